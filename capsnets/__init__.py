@@ -1,0 +1,2 @@
+from capsnets import layers, routing
+from capsnets.models import create_model, list_models, register_model

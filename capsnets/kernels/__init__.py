@@ -1,0 +1,57 @@
+"""Fused kernels for Gaussian routing, and the choice between them and the reference."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from capsnets.kernels.rule import Parents, Plan
+from capsnets.kernels.windows import Windows
+
+BACKENDS = ("auto", "reference", "numba", "triton")
+
+
+class Kernel(Protocol):
+    def __call__(
+        self,
+        poses: Tensor,  # [batch, children of the grid, 16]
+        activations: Tensor,  # [batch, children of the grid]
+        weight: Tensor,  # [children of a window, parents, 4, 4]
+        shift: Tensor | None,  # [children of a window, 4]: added to the last column of a child's votes
+        windows: Windows,
+        plan: Plan,
+        with_responsibilities: bool = False,
+    ) -> Parents: ...
+
+
+def _load(name: str, device: torch.device) -> Kernel | str:
+    """The kernel, or the reason why it cannot run."""
+    try:
+        if name == "numba":
+            if device.type != "cpu":
+                return f"the Numba kernel runs on a CPU, not on {device.type}"
+            from capsnets.kernels.cpu.function import route
+
+            return route
+        return "there is no Triton kernel"
+    except ImportError as error:
+        return f"{name} cannot be imported ({error})"
+
+
+def choose_kernel(backend: str, device: torch.device, dtype: torch.dtype, fusable: bool) -> tuple[Kernel | None, str]:
+    """The kernel to run (None for the reference) and a sentence for the log. Only `auto` falls back."""
+    if backend == "reference":
+        return None, "Routing runs on the reference, as asked."
+    name = backend if backend != "auto" else "triton" if device.type == "cuda" else "numba"
+    found: Kernel | str
+    if not fusable:
+        found = "the fused kernels cover only VMG, VB and EM routing with diagonal covariance"
+    elif dtype == torch.float64:
+        found = "the fused kernels do not compute in float64"
+    else:
+        found = _load(name, device)
+    if not isinstance(found, str):
+        return found, f"Routing runs on the fused {name} kernel."
+    if backend != "auto":
+        raise ValueError(f"backend={backend} cannot run: {found}. Use backend=auto or backend=reference.")
+    return None, f"Routing runs on the reference: {found}."

@@ -1,0 +1,1 @@
+"""Fused Gaussian routing for CPUs, in Numba."""

@@ -1,0 +1,176 @@
+"""Layers of matrix capsules: a 4x4 pose and an activation each."""
+
+import logging
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from capsnets.checks import require_choice, require_count
+from capsnets.kernels import BACKENDS, Kernel, choose_kernel
+from capsnets.kernels.rule import Parents
+from capsnets.kernels.windows import Windows
+from capsnets.layers.stochastic import Matrices
+from capsnets.norm import BatchNorm
+from capsnets.routing import Routing, VMGRouting
+
+log = logging.getLogger("capsnets.backend")
+
+
+class Capsules(NamedTuple):
+    poses: Tensor  # [batch, height, width, types, 16]; class capsules have no height and width
+    logits: Tensor  # [batch, height, width, types]
+
+    @property
+    def activations(self) -> Tensor:
+        return self.logits.sigmoid()
+
+
+class PrimaryCapsules(nn.Module):
+    """A 1x1 convolution from feature maps [batch, channels, height, width] to capsules."""
+
+    def __init__(self, in_channels: int, types: int) -> None:
+        super().__init__()
+        self.poses = nn.Sequential(nn.Linear(in_channels, 16 * types, bias=False), BatchNorm(16 * types))
+        self.logits = nn.Sequential(nn.Linear(in_channels, types, bias=False), BatchNorm(types))
+
+    def forward(self, features: Tensor) -> Capsules:
+        features = features.permute(0, 2, 3, 1).contiguous()
+        return Capsules(self.poses(features).unflatten(-1, (-1, 16)), self.logits(features))
+
+
+def cast_votes(poses: Tensor, weight: Tensor, shift: Tensor | None, windows: Windows) -> Tensor:
+    """All votes in memory, [batch * windows, children, parents, 16], from poses [batch, children of the grid, 16]."""
+    seen = poses[:, windows.children(poses.device)].flatten(0, 1).unflatten(-1, (4, 4))
+    votes = torch.einsum("bnim,nkmj->bnkij", seen, weight)
+    if shift is not None:
+        votes = votes + nn.functional.pad(shift[:, None, :, None], (3, 0))
+    return votes.flatten(-2)
+
+
+class RoutedCapsules(nn.Module):
+    """What convolutional and class capsules share: votes, routing on a backend, and activation."""
+
+    def __init__(
+        self,
+        matrices: int,
+        in_types: int,
+        out_types: int,
+        routing: Callable[[int], Routing],
+        init_scale: float,
+        posterior_scale: float | None,
+        backend: str,
+    ) -> None:
+        super().__init__()
+        require_choice("backend", backend, BACKENDS)
+        self.in_types, self.backend = in_types, backend
+        self.matrices = Matrices(matrices, out_types, init_scale, posterior_scale)
+        self.routing = routing(out_types)
+        self._announced = ""
+
+    def windows(self, height: int, width: int) -> Windows:
+        raise NotImplementedError
+
+    def transforms(self, windows: Windows) -> tuple[Tensor, Tensor | None]:
+        """A matrix for each child of a window and each parent, and what to add to the votes' last column."""
+        return self.matrices(), None
+
+    def _kernel(self, poses: Tensor, fusable: bool) -> Kernel | None:
+        kernel, message = choose_kernel(self.backend, poses.device, poses.dtype, fusable)
+        if not torch.compiler.is_compiling() and message != self._announced:
+            log.info(message)
+            self._announced = message
+        return kernel
+
+    def route(self, children: Capsules, with_responsibilities: bool = False) -> tuple[Parents, Tensor, Windows]:
+        """The fitted parents and their logits, with one row for each window of each image."""
+        if children.poses.ndim != 5 or children.poses.shape[3:] != (self.in_types, 16):
+            raise ValueError(
+                f"This layer takes poses [batch, height, width, {self.in_types}, 16], not {list(children.poses.shape)}."
+            )
+        windows = self.windows(*children.poses.shape[1:3])
+        load = windows.height * windows.width * self.in_types / (windows.places * self.routing.types)
+        # Sums of squares need float32 at least, whatever autocast made of the input.
+        dtype = torch.promote_types(children.poses.dtype, torch.float32)
+        with torch.autocast(children.poses.device.type, enabled=False):
+            poses, activations = children.poses.flatten(1, 3).to(dtype), children.logits.flatten(1).to(dtype).sigmoid()
+            weight, shift = self.transforms(windows)
+            weight, plan = weight.to(dtype), self.routing.plan(load)
+            kernel = self._kernel(poses, plan is not None)
+            if kernel is not None and plan is not None:
+                parents = kernel(poses, activations, weight, shift, windows, plan, with_responsibilities)
+            else:
+                seen = activations[:, windows.children(poses.device)].flatten(0, 1)
+                parents = self.routing.fit(cast_votes(poses, weight, shift, windows), seen, windows.normalise, load)
+            return parents, self.routing.activate(parents, load), windows
+
+
+class ConvCapsules(RoutedCapsules):
+    """Routes each `kernel_size` window of children, without padding, to `out_types` parents."""
+
+    def __init__(
+        self,
+        in_types: int,
+        out_types: int,
+        kernel_size: int = 3,
+        stride: int = 1,
+        routing: Callable[[int], Routing] = VMGRouting,
+        *,
+        normalise_poses: bool = True,
+        init_scale: float = 0.01,
+        posterior_scale: float | None = None,
+        backend: str = "auto",
+    ) -> None:
+        require_count("kernel_size", kernel_size)
+        require_count("stride", stride)
+        super().__init__(kernel_size**2 * in_types, in_types, out_types, routing, init_scale, posterior_scale, backend)
+        self.kernel_size, self.stride = kernel_size, stride
+        self.norm = BatchNorm(16 * out_types, affine=False) if normalise_poses else nn.Identity()
+
+    def windows(self, height: int, width: int) -> Windows:
+        if min(height, width) < self.kernel_size:
+            raise ValueError(f"A {height}x{width} grid of capsules is smaller than the kernel. Use larger images.")
+        kernel = self.kernel_size, self.kernel_size
+        return Windows(height, width, self.in_types, kernel, self.stride, self.routing.overlapping)
+
+    def arrange(self, parents: Parents, logits: Tensor, windows: Windows) -> Capsules:
+        shape = -1, *windows.grid, self.routing.types
+        return Capsules(self.norm(parents.mean.flatten(1)).reshape(*shape, 16), logits.reshape(shape))
+
+    def forward(self, children: Capsules) -> Capsules:
+        return self.arrange(*self.route(children))
+
+
+class ClassCapsules(RoutedCapsules):
+    """Routes a whole grid to one capsule a class, with matrices shared over positions."""
+
+    def __init__(
+        self,
+        in_types: int,
+        num_classes: int,
+        routing: Callable[[int], Routing] = VMGRouting,
+        *,
+        coordinate_addition: bool = False,
+        init_scale: float = 0.01,
+        posterior_scale: float | None = None,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__(in_types, in_types, num_classes, routing, init_scale, posterior_scale, backend)
+        self.coordinate_addition = coordinate_addition
+
+    def windows(self, height: int, width: int) -> Windows:
+        return Windows(height, width, self.in_types, (height, width), 1, overlapping=False)
+
+    def transforms(self, windows: Windows) -> tuple[Tensor, Tensor | None]:
+        weight = self.matrices().repeat(windows.height * windows.width, 1, 1, 1)
+        if not self.coordinate_addition:
+            return weight, None
+        position = torch.arange(len(weight), device=weight.device) // self.in_types
+        row, column = (position // windows.width).to(weight.dtype), (position % windows.width).to(weight.dtype)
+        centres = torch.stack([(row + 0.5) / windows.height, (column + 0.5) / windows.width], dim=1)
+        return weight, nn.functional.pad(centres, (0, 2))
+
+    def forward(self, children: Capsules) -> Capsules:
+        parents, logits, _ = self.route(children)
+        return Capsules(parents.mean, logits)

@@ -1,0 +1,93 @@
+"""Layers with a distribution over their weights. One draw serves a whole batch, so no image depends on its place."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from capsnets.checks import require_number
+
+
+class Stochastic(nn.Module):
+    """Random while training, and at its mean in evaluation unless inside `sampling`."""
+
+    generator: torch.Generator | None = None
+
+    @property
+    def varies(self) -> bool:
+        raise NotImplementedError
+
+
+def is_stochastic(model: nn.Module) -> bool:
+    return any(isinstance(module, Stochastic) and module.varies for module in model.modules())
+
+
+@contextmanager
+def sampling(model: nn.Module, seed: int) -> Iterator[None]:
+    """Within this, each forward pass of a model in evaluation mode takes the next draw of a sequence set by `seed`."""
+    generator = torch.Generator().manual_seed(seed)
+    layers = [module for module in model.modules() if isinstance(module, Stochastic)]
+    for layer in layers:
+        layer.generator = generator
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.generator = None
+
+
+class Matrices(Stochastic):
+    """4x4 transformation matrices, with an optional mean-field Gaussian posterior that has one scale a matrix.
+
+    The scale is learned relative to the root mean square of the layer's means, and the prior is the zero-mean
+    Gaussian with the posterior's second moment. The KL therefore has no say in the size of the votes.
+    """
+
+    def __init__(self, children: int, parents: int, init_scale: float, posterior_scale: float | None) -> None:
+        super().__init__()
+        require_number("init_scale", init_scale, above=0)
+        self.mean = nn.Parameter(init_scale * torch.randn(children, parents, 4, 4))
+        self.log_scale: nn.Parameter | None = None
+        if posterior_scale is not None:
+            require_number("posterior_scale", posterior_scale, above=0)
+            self.log_scale = nn.Parameter(torch.full((children, parents, 1, 1), float(posterior_scale)).log())
+
+    @property
+    def varies(self) -> bool:
+        return self.log_scale is not None
+
+    def forward(self) -> Tensor:
+        if self.log_scale is None or not (self.training or self.generator):
+            return self.mean
+        if self.generator is None:
+            noise = torch.randn_like(self.mean)
+        else:
+            noise = torch.randn(self.mean.shape, generator=self.generator).to(self.mean)
+        size = torch.linalg.vector_norm(self.mean) * self.mean.numel() ** -0.5
+        return torch.addcmul(self.mean, size * self.log_scale.exp(), noise)
+
+    def kl(self) -> Tensor:
+        """KL(posterior || prior) in nats, summed over the entries."""
+        if self.log_scale is None:
+            return self.mean.new_zeros(())
+        return self.mean.numel() * ((2 * self.log_scale).exp().mean().log1p() / 2 - self.log_scale.mean())
+
+
+class Dropout(Stochastic):
+    """Dropout. Under `sampling`, all images share a mask, as they would share sampled weights."""
+
+    def __init__(self, rate: float) -> None:
+        super().__init__()
+        require_number("dropout", rate, least=0, below=1)
+        self.rate = rate
+
+    @property
+    def varies(self) -> bool:
+        return self.rate > 0
+
+    def forward(self, features: Tensor) -> Tensor:
+        if self.generator is None:
+            return nn.functional.dropout(features, self.rate, self.training)
+        keep = torch.rand(features.shape[1:], generator=self.generator) >= self.rate
+        return features * keep.to(features) / (1 - self.rate)

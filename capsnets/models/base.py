@@ -1,0 +1,75 @@
+"""What every model offers to training, uncertainty and explanation."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from capsnets.checks import require_choice
+from capsnets.layers.decoder import Decoder
+
+REGIONS = ("all", "border", "centre")
+
+
+class Input(NamedTuple):
+    channels: int
+    size: int
+
+
+class Output(NamedTuple):
+    logits: Tensor  # [batch, classes]
+    activations: Tensor  # [batch, classes]: how present each class is, for the spread and margin losses
+    poses: Tensor | None  # [batch, classes, dimensions], if the model has class capsules
+    layers: dict[str, tuple[Tensor, ...]]  # hidden layers in order, as tensors [batch, height, width, ...]
+
+
+def border_mask(size: int) -> Tensor:
+    """True on the outer eighth of each side: 4 pixels of 32."""
+    inner = torch.arange(size).minimum(torch.arange(size).flip(0)) >= max(1, round(size / 8))
+    return ~(inner[:, None] & inner)
+
+
+class Classifier(nn.Module):
+    """A deterministic `stem`, then `classify`, which may sample weights. Subclasses define both."""
+
+    stem: nn.Module
+    decoder: Decoder | None
+    visible: Tensor | None
+
+    def __init__(self, input: Input, num_classes: int) -> None:
+        super().__init__()
+        self.input, self.num_classes = input, num_classes
+        self.spec: dict[str, Any] = {}  # the arguments of `create_model`, for checkpoints
+        self.classes = [str(index) for index in range(num_classes)]
+        self.decoder = None
+        self.register_buffer("visible", None, persistent=False)
+
+    def restrict_to(self, region: str) -> None:
+        """Show the model only the images' border or centre, as a control for shortcuts."""
+        require_choice("region", region, REGIONS)
+        border = border_mask(self.input.size).to(next(self.parameters()).device)
+        self.visible = {"all": None, "border": border, "centre": ~border}[region]
+
+    def encode(self, images: Tensor) -> Tensor:
+        channels, size = self.input
+        if images.ndim != 4 or images.shape[1:] != (channels, size, size) or not images.is_floating_point():
+            raise ValueError(
+                f"This model takes floats in [0, 1] of shape [batch, {channels}, {size}, {size}], not {images.dtype} "
+                f"{list(images.shape)}. Convert the images, or create it with other in_channels and image_size."
+            )
+        if self.visible is not None:
+            images = images * self.visible
+        # Channels-last strides make convolutions faster. `contiguous` would not set them for one channel.
+        return self.stem(images.permute(0, 2, 3, 1).clone(memory_format=torch.contiguous_format).permute(0, 3, 1, 2))
+
+    def classify(self, features: Tensor) -> Output:
+        raise NotImplementedError
+
+    def run(self, images: Tensor) -> Output:
+        return self.classify(self.encode(images))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.run(images).logits
+
+    def count_parameters(self) -> int:
+        return sum(parameter.numel() for parameter in self.parameters())

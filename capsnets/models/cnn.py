@@ -1,0 +1,45 @@
+"""A plain convolutional network of VMG's size: the control that any capsule network has to beat."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from capsnets.checks import require_count, require_counts
+from capsnets.layers.stem import conv_block, downsampler
+from capsnets.layers.stochastic import Dropout
+from capsnets.models.base import Classifier, Input, Output
+from capsnets.models.registry import register_model
+
+
+@register_model("cnn")
+class ConvNet(Classifier):
+    def __init__(
+        self,
+        input: Input,
+        num_classes: int,
+        widths: Sequence[int] = (16, 24, 24, 32),
+        stem_kernel: int = 3,
+        dropout: float = 0.1,
+    ) -> None:
+        super().__init__(input, num_classes)
+        require_counts("widths", widths, [f"channels of convolution {number}" for number in (1, 2, 3, 4)])
+        require_count("stem_kernel", stem_kernel)
+        reduce, channels, side = downsampler(*input)
+        self.stem = nn.Sequential(
+            *reduce,
+            conv_block(channels, widths[0], stem_kernel, padding=stem_kernel // 2),
+            nn.MaxPool2d(2),
+            conv_block(widths[0], widths[1], 3, padding=1),
+            nn.MaxPool2d(2),
+            conv_block(widths[1], widths[2], 3, padding=1),
+        )
+        self.hidden = nn.Sequential(Dropout(dropout), conv_block(widths[2], widths[3], 3, padding=1))
+        grid = (side + 1 - stem_kernel % 2) // 4
+        quadrants = nn.AvgPool2d((grid + 1) // 2, stride=grid // 2)
+        self.head = nn.Sequential(quadrants, nn.Flatten(), Dropout(dropout), nn.Linear(4 * widths[3], num_classes))
+
+    def classify(self, features: Tensor) -> Output:
+        hidden = self.hidden(features)
+        logits = self.head(hidden)
+        layers = {"stem": (features.permute(0, 2, 3, 1),), "hidden": (hidden.permute(0, 2, 3, 1),)}
+        return Output(logits, logits.softmax(-1), None, dict(layers))

@@ -1,0 +1,74 @@
+"""Models by name."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from capsnets.checks import require_choice, require_count
+from capsnets.kernels import BACKENDS
+from capsnets.models.base import Classifier, Input
+
+Builder = TypeVar("Builder", bound=Callable[..., Classifier])
+_BUILDERS: dict[str, Callable[..., Classifier]] = {}
+
+
+def register_model(name: str) -> Callable[[Builder], Builder]:
+    """Register `builder(input, num_classes, **options)`. If it has a `backend` argument, it is given the caller's."""
+
+    def register(builder: Builder) -> Builder:
+        _BUILDERS[name] = builder
+        return builder
+
+    return register
+
+
+def list_models() -> list[str]:
+    return sorted(_BUILDERS)
+
+
+def _plain(value: Any) -> Any:
+    """Lists, dicts and built-in scalars, which a checkpoint can hold without pickled classes."""
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return [_plain(item) for item in value]
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise ValueError(f"A model's options must be numbers, strings, lists or dicts, not {type(value).__name__}.")
+
+
+def create_model(
+    name: str,
+    in_channels: int = 1,
+    num_classes: int = 10,
+    *,
+    image_size: int = 32,
+    backend: str = "auto",
+    region: str = "all",
+    **options: Any,
+) -> Classifier:
+    """A new model that maps floats [batch, in_channels, image_size, image_size] in [0, 1] to logits."""
+    require_choice("model", name, list_models())
+    require_choice("backend", backend, BACKENDS)
+    require_count("in_channels", in_channels)
+    require_count("num_classes", num_classes, least=2)
+    require_count("image_size", image_size, least=8)
+    builder = _BUILDERS[name]
+    defaults = {key: value.default for key, value in list(inspect.signature(builder).parameters.items())[2:]}
+    routed = {"backend": backend} if "backend" in defaults else {}
+    if not routed and backend not in ("auto", "reference"):
+        raise ValueError(f"backend={backend} cannot run: the model {name} has no fused kernel. Use backend=auto.")
+    defaults.pop("backend", None)
+    for option in options:
+        require_choice(f"An option of the model {name}", option, defaults)
+    # Defaults are written out, so that a checkpoint still builds this network after a default has changed.
+    options = _plain(defaults | options)
+    model = builder(Input(int(in_channels), int(image_size)), int(num_classes), **options, **routed)
+    model.restrict_to(region)
+    shape = {"in_channels": in_channels, "num_classes": num_classes, "image_size": image_size, "region": region}
+    model.spec = {"name": name, **_plain(shape), **options}
+    return model

@@ -1,0 +1,35 @@
+"""The network of Ribeiro, Leontidis and Kollias (2020)."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from capsnets.models.base import Input
+from capsnets.models.matrix import MatrixCapsNet
+from capsnets.models.registry import register_model
+from capsnets.routing import Priors, VBRouting
+
+
+@register_model("vb")
+def vb(
+    input: Input,
+    num_classes: int,
+    widths: Sequence[int] = (64, 8, 16, 16),
+    stem_kernel: int = 5,
+    iterations: int = 3,
+    uniform_coupling: bool = False,
+    priors: Mapping[str, float] | None = None,
+    init_scale: float = 0.05,
+    decoder: bool = False,
+    backend: str = "auto",
+) -> MatrixCapsNet:
+    return MatrixCapsNet(
+        input,
+        num_classes,
+        partial(VBRouting, iterations=iterations, uniform_coupling=uniform_coupling, priors=Priors.from_options(priors)),
+        widths=widths,
+        stem_kernel=stem_kernel,
+        coordinate_addition=True,
+        init_scale=init_scale,
+        decoder=decoder,
+        backend=backend,
+    )

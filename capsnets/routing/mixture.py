@@ -1,0 +1,111 @@
+"""Variational updates of a Bayesian Gaussian mixture, shared by VMG and VB routing.
+
+Equation numbers are the VMG paper's. Index letters: b batch, n child, k parent, d and e pose entries.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from capsnets.checks import require_choice, require_number
+from capsnets.kernels.rule import BAYES, Rule
+from capsnets.routing.base import Normalise
+
+COVARIANCES = ("diag", "full")
+
+
+@dataclass(frozen=True)
+class Priors:
+    """A Dirichlet(alpha0) over the weights, and for each parent a Gaussian-Wishart(m0, beta0, Psi0 = psi0 I, nu0)."""
+
+    alpha0: float = 1.0
+    beta0: float = 1.0
+    m0: float = 0.0
+    psi0: float = 1.0
+    nu0: float | None = None  # D + 1
+
+    def __post_init__(self) -> None:
+        for name in "alpha0", "beta0", "psi0":
+            require_number(f"priors.{name}", getattr(self, name), above=0)
+        require_number("priors.m0", self.m0)
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, float] | None) -> "Priors":
+        if not isinstance(options, Mapping | None):
+            raise ValueError(f"priors must be a dict such as {{'psi0': 2}}, not {options!r}.")
+        for name in options or {}:
+            require_choice("A prior", name, [field.name for field in fields(cls)])
+        return cls(**(options or {}))
+
+    def degrees(self, dimensions: int) -> float:
+        if self.nu0 is None:
+            return dimensions + 1.0
+        require_number("priors.nu0", self.nu0, above=dimensions - 1)
+        return self.nu0
+
+    def rule(self, evidence: bool) -> Rule:
+        return Rule(BAYES, self.beta0, self.psi0, self.m0, self.alpha0, self.degrees(16), evidence=evidence)
+
+
+class Posterior(NamedTuple):
+    y: Tensor  # [b, k]
+    alpha: Tensor  # [b, k]
+    beta: Tensor  # [b, k]
+    nu: Tensor  # [b, k]
+    m: Tensor  # [b, k, d]
+    psi: Tensor  # [b, k, d], or [b, k, d, e] if full; the paper's inverse W
+    log_det: Tensor  # [b, k]: ln |Psi|
+
+
+def half_steps(nu: Tensor, dimensions: int) -> Tensor:
+    """(nu - i) / 2 for i < D, along a new last axis: the arguments of the multivariate gamma function."""
+    return (nu[..., None] - torch.arange(dimensions, dtype=nu.dtype, device=nu.device)) / 2
+
+
+def update_parameters(x: Tensor, w: Tensor, priors: Priors, covariance: str) -> Posterior:
+    """Equations 23 and 25, for votes x [b, n, k, d] with weights w [b, n, k]."""
+    y = w.sum(1)
+    alpha, beta, nu = priors.alpha0 + y, priors.beta0 + y, priors.degrees(x.shape[-1]) + y
+    m = (priors.beta0 * priors.m0 + (w[..., None] * x).sum(1)) / beta[..., None]
+    # The scatter is taken about m, where it is a sum of squares and so cannot cancel.
+    offset, drift = x - m[:, None], m - priors.m0
+    if covariance == "diag":
+        psi = priors.psi0 + (w[..., None] * offset.square()).sum(1) + priors.beta0 * drift.square()
+        log_det = psi.log().sum(-1)
+    else:
+        # In float32, large votes that span few directions would round Psi0 away and leave Psi singular.
+        offset, drift = offset.double(), drift.double()
+        psi = torch.einsum("bnkd,bnke->bkde", w[..., None] * offset, offset)
+        psi = psi + priors.beta0 * drift[..., None] * drift[..., None, :]
+        ridge = priors.psi0 + 1e-15 * psi.detach().diagonal(dim1=-2, dim2=-1).sum(-1)[..., None, None]
+        psi = psi + ridge * torch.eye(x.shape[-1], dtype=psi.dtype, device=x.device)
+        log_det = torch.linalg.slogdet(psi).logabsdet.to(x.dtype)
+    return Posterior(y, alpha, beta, nu, m, psi, log_det)
+
+
+def log_rho(x: Tensor, q: Posterior) -> Tensor:
+    """Equation 27 without the terms that all parents share, [b, n, k]."""
+    dimensions, offset = x.shape[-1], x - q.m[:, None]
+    if q.psi.ndim == 3:
+        distance = (offset.square() / q.psi[:, None]).sum(-1)
+    else:
+        columns = offset.permute(0, 2, 3, 1).double()  # [b, k, d, n]
+        distance = (columns * torch.linalg.solve(q.psi, columns)).sum(2).transpose(1, 2).to(x.dtype)
+    log_lambda = half_steps(q.nu, dimensions).digamma().sum(-1) - q.log_det
+    bias = q.alpha.digamma() + (log_lambda - dimensions / q.beta) / 2
+    return bias[:, None] - q.nu[:, None] * distance / 2
+
+
+def fit_mixture(
+    x: Tensor, a: Tensor, log_r: Tensor, iterations: int, priors: Priors, covariance: str, normalise: Normalise
+) -> tuple[Posterior, Tensor]:
+    """Algorithm 1's loop from the first log responsibilities. Returns the posterior and the log r that gave it."""
+    require_choice("covariance", covariance, COVARIANCES)
+    q = update_parameters(x, a[..., None] * log_r.exp(), priors, covariance)
+    for _ in range(iterations - 1):
+        log_r = normalise(log_rho(x, q))
+        q = update_parameters(x, a[..., None] * log_r.exp(), priors, covariance)
+    return q, log_r

@@ -1,0 +1,101 @@
+"""Variational Mixture of Gaussians routing: one window of children is one Bayesian Gaussian mixture."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from capsnets.checks import require_choice
+from capsnets.kernels.rule import Parents, Plan
+from capsnets.norm import BatchNorm
+from capsnets.routing.base import Normalise, Routing, check_votes, over_parents
+from capsnets.routing.mixture import COVARIANCES, Posterior, Priors, fit_mixture, half_steps
+from capsnets.routing.vb import negative_entropy
+
+
+class VMGFit(NamedTuple):
+    mean: Tensor  # [batch, parents, D]
+    responsibilities: Tensor  # [batch, children, parents]: those that gave `mean`
+    elbo: Tensor  # [batch]
+    evidence: Tensor  # [batch, parents]: each parent's share L_k of the ELBO
+    mass: Tensor  # [batch, parents]
+    scatter: Tensor  # [batch, parents, D] or [batch, parents, D, D]: Psi
+    log_det: Tensor  # [batch, parents]
+
+
+def _elbo_shares(q: Posterior, entropy: Tensor, priors: Priors) -> Tensor:
+    """Equation 32 right after a parameter update, where most of its terms cancel."""
+    dimensions = q.m.shape[-1]
+    nu0 = priors.degrees(dimensions)
+    return (
+        -dimensions / 2 * (q.y * math.log(math.pi) + (q.beta / priors.beta0).log())
+        + (nu0 * dimensions * math.log(priors.psi0) - q.nu * q.log_det) / 2
+        + half_steps(q.nu, dimensions).lgamma().sum(-1)
+        - sum([math.lgamma((nu0 - i) / 2) for i in range(dimensions)])
+        + (q.alpha.lgamma() - math.lgamma(priors.alpha0))
+        + entropy
+    )
+
+
+def vmg_routing(
+    votes: Tensor,
+    activations: Tensor,
+    iterations: int = 3,
+    covariance: str = "diag",
+    responsibilities: Tensor | None = None,
+    priors: Priors | None = None,
+) -> VMGFit:
+    """Route votes [batch, children, parents, D] from children with activations [batch, children].
+
+    `responsibilities` [batch, children, parents] are those to start from; the default is uniform.
+    """
+    check_votes(votes, activations, iterations)
+    priors = priors or Priors()
+    if responsibilities is None:
+        log_r = over_parents(torch.zeros_like(votes[..., 0]))
+    elif responsibilities.shape != votes.shape[:3]:
+        raise ValueError(f"responsibilities must be {list(votes.shape[:3])}, not {list(responsibilities.shape)}.")
+    else:
+        log_r = responsibilities.to(votes.dtype).clamp_min(torch.finfo(votes.dtype).tiny).log()
+
+    q, log_r = fit_mixture(votes, activations, log_r, iterations, priors, covariance, over_parents)
+
+    r = log_r.exp()
+    evidence = _elbo_shares(q, -(activations[..., None] * (r * log_r)).sum(1), priors)
+    elbo = evidence.sum(1) + math.lgamma(votes.shape[2] * priors.alpha0) - q.alpha.sum(1).lgamma()
+    return VMGFit(q.m, r, elbo, evidence, q.y, q.psi.to(votes.dtype), q.log_det)
+
+
+class VMGRouting(Routing):
+    """A parent's logit is BatchNorm of L_k / beta_k (`mean_elbo`), of L_k (`elbo`), or of VB's score (`entropy`)."""
+
+    def __init__(
+        self,
+        types: int,
+        iterations: int = 3,
+        uniform_coupling: bool = False,
+        covariance: str = "diag",
+        activation: str = "mean_elbo",
+        priors: Priors | None = None,
+    ) -> None:
+        super().__init__(types, iterations, uniform_coupling)
+        require_choice("covariance", covariance, COVARIANCES)
+        require_choice("activation", activation, ("mean_elbo", "elbo", "entropy"))
+        self.covariance, self.activation, self.priors = covariance, activation, priors or Priors()
+        self.rule = self.priors.rule(evidence=activation != "entropy")
+        self.norm = BatchNorm(types)  # its bias is the paper's beta_a - beta_u
+
+    def fit(self, votes: Tensor, activations: Tensor, normalise: Normalise, load: float) -> Parents:
+        fit = vmg_routing(votes, activations, self.iterations, self.covariance, priors=self.priors)
+        return Parents(fit.mean, fit.mass, fit.log_det, fit.evidence, fit.responsibilities)
+
+    def activate(self, parents: Parents, load: float) -> Tensor:
+        if parents.evidence is None or self.activation == "entropy":
+            return self.norm(negative_entropy(parents, self.priors))
+        if self.activation == "elbo":
+            return self.norm(parents.evidence)
+        return self.norm(parents.evidence / (self.priors.beta0 + parents.mass))
+
+    def plan(self, load: float) -> Plan | None:
+        return Plan(self.rule, (0.0,) * self.iterations) if self.covariance == "diag" else None

@@ -1,0 +1,173 @@
+"""The fused kernel against the float64 reference."""
+
+import copy
+import logging
+import os
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+import torch
+
+from capsnets.layers import Capsules, ClassCapsules, ConvCapsules
+from capsnets.routing import EMRouting, Priors, VBRouting, VMGRouting
+
+ROUTINGS = {
+    "vmg": VMGRouting,
+    "vmg_priors": partial(VMGRouting, priors=Priors(alpha0=0.3, beta0=0.2, m0=0.1, psi0=2, nu0=15.5)),
+    "vb": VBRouting,
+    "em": EMRouting,
+}
+
+
+def make_layer(routing, kind="strided", iterations=3, backend="numba", init_scale=0.2):
+    routing = partial(ROUTINGS[routing], iterations=iterations)
+    options = {"init_scale": init_scale, "backend": backend}
+    if kind == "class":
+        layer = ClassCapsules(3, 7, routing, coordinate_addition=True, **options)
+    else:
+        layer = ConvCapsules(3, 5, 3, 2 if kind == "strided" else 1, routing, **options)
+    for name, parameter in layer.routing.named_parameters():
+        if name.startswith("beta"):
+            parameter.data.normal_(std=30 if name == "beta_a" else 0.3)
+    return layer
+
+
+def random_capsules(batch, height=6, width=5):
+    return Capsules(torch.randn(batch, height, width, 3, 16), torch.randn(batch, height, width, 3))
+
+
+def outputs_and_gradients(layer, children):
+    dtype = layer.matrices.mean.dtype
+    inputs = [tensor.detach().to(dtype).requires_grad_() for tensor in children]
+    parents, _, _ = layer.route(Capsules(*inputs), with_responsibilities=True)
+    results = {name: value for name, value in parents._asdict().items() if value is not None}
+    generator = torch.Generator().manual_seed(1)
+    loss = sum(
+        (value * torch.randn(value.shape, generator=generator).to(value)).sum()
+        for name, value in results.items()
+        if name != "responsibilities"
+    )
+    sources = {"poses": inputs[0], "logits": inputs[1]} | dict(layer.named_parameters())
+    gradients = torch.autograd.grad(loss, list(sources.values()), allow_unused=True)
+    return results | {f"by {name}": value for name, value in zip(sources, gradients, strict=True) if value is not None}
+
+
+def assert_matches_reference(layer, children, tolerance=1e-4):
+    reference = copy.deepcopy(layer).double()
+    reference.backend = "reference"
+    actual, expected = outputs_and_gradients(layer, children), outputs_and_gradients(reference, children)
+    assert {"mean", "by poses", "by logits", "by matrices.mean"} <= expected.keys()
+    for name, value in expected.items():
+        assert (actual[name] - value).abs().max() <= tolerance * value.abs().max(), name
+
+
+@pytest.mark.parametrize("routing", ROUTINGS)
+@pytest.mark.parametrize("kind", ["strided", "dense", "class"])
+@pytest.mark.parametrize("batch", [1, 16, 33])
+def test_outputs_and_gradients_match_the_reference(routing, kind, batch):
+    assert_matches_reference(make_layer(routing, kind), random_capsules(batch))
+
+
+@pytest.mark.parametrize("routing", ROUTINGS)
+@pytest.mark.parametrize("iterations", [1, 2, 4])
+def test_any_number_of_iterations(routing, iterations):
+    assert_matches_reference(make_layer(routing, iterations=iterations), random_capsules(3))
+
+
+def test_large_and_alike_votes_do_not_cancel():
+    layer = make_layer("em", iterations=1)
+    layer.matrices.mean.data[:] = torch.eye(4)
+    children = random_capsules(2)
+    parents, _, _ = layer.route(Capsules(children.poses + 1000, children.logits))
+    layer.backend = "reference"
+    expected, _, _ = layer.double().route(Capsules(children.poses.double() + 1000, children.logits.double()))
+    torch.testing.assert_close(parents.log_det, expected.log_det.float(), rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("routing", ROUTINGS)
+@pytest.mark.parametrize("backend", ["numba", "reference"])
+@pytest.mark.parametrize("case", ["zero poses", "zero activations", "identical", "huge", "huge and identical"])
+def test_degenerate_input_stays_finite(routing, backend, case):
+    layer, (poses, logits) = make_layer(routing, backend=backend), random_capsules(3)
+    if "identical" in case:
+        layer.matrices.mean.data[:] = torch.eye(4)
+        poses[:] = poses[0, 0, 0, 0].clone()
+    poses *= 0 if case == "zero poses" else 1e8 if "huge" in case else 1
+    if case == "zero activations":
+        logits[:] = -torch.inf
+    for name, value in outputs_and_gradients(layer, Capsules(poses, logits)).items():
+        assert value.isfinite().all(), name
+
+
+@pytest.mark.parametrize("routing", ROUTINGS)
+def test_a_nan_reaches_its_own_image_and_no_other(routing):
+    children = random_capsules(3)
+    children.poses[1] = torch.nan
+    poses = make_layer(routing).eval()(children).poses
+    assert poses[1].isnan().all()
+    assert poses[[0, 2]].isfinite().all()
+
+
+@pytest.mark.parametrize("routing", ROUTINGS)
+def test_results_repeat_exactly_with_and_without_gradients(routing):
+    layer, children = make_layer(routing, "dense"), random_capsules(33)
+    first, second = outputs_and_gradients(layer, children), outputs_and_gradients(layer, children)
+    assert all(torch.equal(first[name], second[name]) for name in first)
+    with torch.inference_mode():
+        parents, _, _ = layer.route(children, with_responsibilities=True)
+    assert torch.equal(parents.mean, first["mean"])
+    assert torch.equal(parents.responsibilities, first["responsibilities"])
+
+
+def test_autocast_and_strided_input_reach_the_kernel_as_float32():
+    layer, children = make_layer("vmg").eval(), random_capsules(4)
+    rounded = Capsules(*(tensor.bfloat16() for tensor in children))
+    with torch.autocast("cpu"):
+        actual = layer(Capsules(rounded.poses[::2], rounded.logits[::2]))
+    assert torch.equal(actual.poses, layer(Capsules(*(tensor.float() for tensor in rounded))).poses[::2])
+
+
+@pytest.mark.parametrize(
+    ("covariance", "dtype", "said"),
+    [("diag", torch.float32, "numba kernel"), ("diag", torch.float64, "float64"), ("full", torch.float32, "diagonal")],
+)
+def test_auto_says_what_ran_and_a_named_backend_never_falls_back(caplog, covariance, dtype, said):
+    layer = ConvCapsules(3, 2, routing=partial(VMGRouting, covariance=covariance)).to(dtype)
+    children = Capsules(*(tensor.to(dtype) for tensor in random_capsules(2)))
+    with caplog.at_level(logging.INFO, "capsnets"):
+        layer(children)
+    assert said in caplog.text
+    if "kernel" not in said:
+        layer.backend = "numba"
+        with pytest.raises(ValueError, match=said):
+            layer(children)
+
+
+PORTABLE = """
+import llvmlite.binding as llvm, torch
+from capsnets.kernels.cpu import passes, simd
+from tests.test_kernel import assert_matches_reference, make_layer, random_capsules
+
+assert simd.LANES == 4
+torch.manual_seed(0)
+torch.set_num_threads(1)
+for routing in "vmg", "em":
+    assert_matches_reference(make_layer(routing), random_capsules(7))
+assert torch.get_num_threads() == 1
+
+llvm.initialize_all_targets()
+llvm.initialize_all_asmprinters()
+arm = llvm.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine(opt=1)
+for function in passes._fit_window, passes._pull_back_window, passes._pull_back_strip:
+    module = llvm.parse_assembly(function.inspect_llvm(function.signatures[0]))
+    module.triple, module.data_layout = arm.triple, str(arm.target_data)
+    assert "fmla" in arm.emit_assembly(module)
+"""
+
+
+def test_four_lanes_are_correct_and_compile_for_arm(tmp_path):
+    target = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "", "NUMBA_CACHE_DIR": str(tmp_path)}
+    result = subprocess.run([sys.executable, "-c", PORTABLE], env=os.environ | target, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
