@@ -32,12 +32,12 @@ class PrimaryCapsules(nn.Module):
 
     def __init__(self, in_channels: int, types: int) -> None:
         super().__init__()
-        self.poses = nn.Sequential(nn.Linear(in_channels, 16 * types, bias=False), BatchNorm(16 * types))
-        self.logits = nn.Sequential(nn.Linear(in_channels, types, bias=False), BatchNorm(types))
+        self.poses = nn.Sequential(nn.Conv2d(in_channels, 16 * types, 1, bias=False), nn.BatchNorm2d(16 * types))
+        self.logits = nn.Sequential(nn.Conv2d(in_channels, types, 1, bias=False), nn.BatchNorm2d(types))
 
     def forward(self, features: Tensor) -> Capsules:
-        features = features.permute(0, 2, 3, 1).contiguous()
-        return Capsules(self.poses(features).unflatten(-1, (-1, 16)), self.logits(features))
+        poses, logits = self.poses(features).permute(0, 2, 3, 1), self.logits(features).permute(0, 2, 3, 1)
+        return Capsules(poses.unflatten(-1, (-1, 16)), logits)
 
 
 def cast_votes(poses: Tensor, weight: Tensor, shift: Tensor | None, windows: Windows) -> Tensor:

@@ -50,6 +50,9 @@ class Classifier(nn.Module):
         border = border_mask(self.input.size).to(next(self.parameters()).device)
         self.visible = {"all": None, "border": border, "centre": ~border}[region]
 
+    def mask(self, images: Tensor) -> Tensor:
+        return images if self.visible is None else images * self.visible
+
     def encode(self, images: Tensor) -> Tensor:
         channels, size = self.input
         if images.ndim != 4 or images.shape[1:] != (channels, size, size) or not images.is_floating_point():
@@ -57,10 +60,9 @@ class Classifier(nn.Module):
                 f"This model takes floats in [0, 1] of shape [batch, {channels}, {size}, {size}], not {images.dtype} "
                 f"{list(images.shape)}. Convert the images, or create it with other in_channels and image_size."
             )
-        if self.visible is not None:
-            images = images * self.visible
         # Channels-last strides make convolutions faster. `contiguous` would not set them for one channel.
-        return self.stem(images.permute(0, 2, 3, 1).clone(memory_format=torch.contiguous_format).permute(0, 3, 1, 2))
+        pixels = self.mask(images).permute(0, 2, 3, 1).clone(memory_format=torch.contiguous_format)
+        return self.stem(pixels.permute(0, 3, 1, 2))
 
     def classify(self, features: Tensor) -> Output:
         raise NotImplementedError

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from capsnets.kernels.cpu import packing, passes
-from capsnets.kernels.cpu.layout import BY_BETA_A, BY_BETA_U, FIELDS, MASS, OUT_FIELDS, Array, D
+from capsnets.kernels.cpu.layout import BY_BETA_A, BY_BETA_U, CHUNK, FIELDS, MASS, OUT_FIELDS, Array, D
+from capsnets.kernels.cpu.memory import lanes
 from capsnets.kernels.cpu.simd import LANES
 from capsnets.kernels.rule import Parents, Plan, Rule
 from capsnets.kernels.windows import Windows
@@ -45,17 +46,12 @@ def _share_threads() -> int:
     return threads
 
 
-def _lanes(*shape: int) -> Array:
-    """Uninitialised memory from PyTorch, which aligns it to cache lines as NumPy does not."""
-    return torch.empty(*shape, LANES, dtype=torch.float32, device="cpu").numpy()
-
-
 def _array(tensor: Tensor) -> Array:
     return tensor.detach().contiguous().numpy()
 
 
 def _pack(poses: Tensor, scalars: Tensor) -> Array:
-    packed = _lanes(math.ceil(len(poses) / LANES), poses.shape[1], D + scalars.shape[2])
+    packed = lanes(math.ceil(len(poses) / LANES), poses.shape[1], D + scalars.shape[2])
     packing.pack(_array(poses), _array(scalars), packed)
     return packed
 
@@ -83,8 +79,8 @@ class _Routing(torch.autograd.Function):
         children, indices = _pack(poses, activations[..., None]), _indices(windows)
         groups, (count, types) = len(children), weight.shape[:2]
         levels = len(plan.sharpness) if for_backward else 1
-        couplings = _lanes(levels, groups, windows.places, count, types)
-        gaussians = _lanes(levels + 1, groups, windows.places, types, FIELDS)
+        couplings = lanes(levels, groups, windows.places, count, types)
+        gaussians = lanes(levels + 1, groups, windows.places, types, FIELDS)
         # Fixed types, so that an integer prior does not compile the kernel again.
         rule = Rule(plan.rule.kind, *(np.float32(value) for value in plan.rule[1:-1]), plan.rule.evidence)  # type: ignore
         layer = children, _array(weight.flatten(2)), _array(shift)
@@ -112,8 +108,8 @@ class _Routing(torch.autograd.Function):
         if by_scalars is None:
             by_scalars = torch.zeros(context.batch, places * types, OUT_FIELDS - D, dtype=torch.float32)
         strips = min(places, threads // math.gcd(threads, groups))
-        adjoints = _lanes(levels, groups, places, types, FIELDS)
-        by_children = _lanes(strips, *children.shape[:-1])
+        adjoints = lanes(levels, groups, places, types, FIELDS)
+        by_children = lanes(strips, *children.shape[:-1])
         by_weight = torch.zeros(strips, groups, count, types, D, dtype=torch.float32)
         passes.backward(
             children,
@@ -121,11 +117,12 @@ class _Routing(torch.autograd.Function):
             couplings,
             gaussians,
             _pack(by_mean, by_scalars),
-            _lanes(*couplings.shape[:-1]),
+            lanes(*couplings.shape[:-1]),
             adjoints,
             torch.zeros(groups, places, count, LANES, dtype=torch.float32).numpy(),
             by_children,
             by_weight.numpy(),
+            lanes(strips, groups, 2, CHUNK, D),
         )
         summed = by_children[0] if strips == 1 else by_children.sum(0)
         by_poses, by_activations = _unpack(summed, context.batch, D, D + 1)

@@ -93,15 +93,15 @@ def _pull_back_window(
 
 @compiled
 def _pull_back_strip(
-    layer: Array, state: Array, gradients: Array, by_children: Array, by_weight: Array, g: int, first: int, end: int
+    layer: Array, state: Array, gradients: Array, own: Array, g: int, first: int, end: int
 ) -> None:
     couplings, gaussians = state
     _, by_logits, adjoints, by_activation = gradients
-    windows = layer[3]
+    windows, by_children = layer[3], own[0]
     for c in range(len(by_children)):
         store(by_children, (c,), full(0, 17))
     for w in range(first, end):
-        pull_back_votes(layer, couplings, by_logits, gaussians, adjoints, by_children, by_weight, g, w)
+        pull_back_votes(layer, couplings, by_logits, gaussians, adjoints, own, g, w)
         for n in range(windows.shape[1]):
             at = windows[w, n], ACTIVATION
             store(by_children, at, load(by_children, at, 1) + load(by_activation, (g, w, n), 1))
@@ -126,6 +126,7 @@ def backward(
     by_activation: Array,
     by_children: Array,
     by_weight: Array,
+    scratch: Array,
 ) -> None:
     """Each strip of windows adds to its own `by_children[strip, g]` and `by_weight[strip, g]`, so none race."""
     groups, places, contests, strips = len(children), len(windows), len(starts) - 1, len(by_children)
@@ -145,8 +146,7 @@ def backward(
             (children, weight, shift, windows),
             (couplings, gaussians),
             (by_outputs, by_logits, adjoints, by_activation),
-            by_children[strip, g],
-            by_weight[strip, g],
+            (by_children[strip, g], by_weight[strip, g], scratch[strip, g]),
             g,
             strip * places // strips,
             (strip + 1) * places // strips,

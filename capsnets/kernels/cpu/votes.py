@@ -16,6 +16,8 @@ from capsnets.kernels.cpu.simd import (
     total,
 )
 
+_OFFSET, _BY_VOTE = 0, 1
+
 
 @inlined
 def half_vote(layer: Array, g: int, c: int, n: int, k: int, half: int, centre: Vector) -> Vector:
@@ -74,38 +76,48 @@ def evaluate_polynomial(
 
 @compiled
 def pull_back_votes(
-    layer: Array,
-    couplings: Array,
-    by_logits: Array,
-    parents: Array,
-    adjoints: Array,
-    by_children: Array,
-    by_weight: Array,
-    g: int,
-    w: int,
+    layer: Array, couplings: Array, by_logits: Array, parents: Array, adjoints: Array, own: Array, g: int, w: int
 ) -> None:
-    """Gather each vote's gradient from all iterations, and pass it on to its pose and its matrix."""
+    """Gather each vote's gradient from all iterations, and pass it on to its pose and its matrix.
+
+    One loop for all of it would need more registers than there are, so a chunk's votes pass through `scratch`.
+    """
     children, weight, _, windows = layer
+    by_children, by_weight, scratch = own
     count, types = weight.shape[:2]
     last = len(couplings) - 1
     for first in range(0, count, CHUNK):
+        size = min(CHUNK, count - first)
         for k in range(types):
-            for n in range(first, min(first + CHUNK, count)):
-                c = windows[w, n]
-                activation = load(children, (g, c, ACTIVATION), 1)
-                by_matrix = full(0, 16)
-                for half in range(0, 16, 8):
-                    x = half_vote(layer, g, c, n, k, half, full(0, 8))
-                    by_vote = full(0, 8)
-                    for t in range(last + 1):
+            for half in range(0, 16, 8):
+                mean = load(parents, (last + 1, g, w, k, MEAN + half), 8)
+                for i in range(size):
+                    n, c = first + i, windows[w, first + i]
+                    share = load(children, (g, c, ACTIVATION), 1) * load(couplings, (last, g, w, n, k), 1)
+                    d = half_vote(layer, g, c, n, k, half, mean)
+                    slope = load(adjoints, (last, g, w, k, SQUARE + half), 8) * d
+                    store(scratch, (_OFFSET, i, half), d)
+                    by_vote = share * (slope + slope + load(adjoints, (last, g, w, k, LINEAR + half), 8))
+                    store(scratch, (_BY_VOTE, i, half), by_vote)
+            for t in range(last):
+                for row in range(0, 16, 4):
+                    drift = load(parents, (last + 1, g, w, k, MEAN + row), 4) - load(parents, (t + 1, g, w, k, MEAN + row), 4)
+                    linear = load(adjoints, (t, g, w, k, LINEAR + row), 4)
+                    square = 2 * load(adjoints, (t, g, w, k, SQUARE + row), 4)
+                    curvature = 2 * load(parents, (t + 1, g, w, k, SQUARE + row), 4)
+                    for i in range(size):
+                        n = first + i
+                        activation = load(children, (g, windows[w, n], ACTIVATION), 1)
                         share = activation * load(couplings, (t, g, w, n, k), 1)
-                        slope = (share + share) * load(adjoints, (t, g, w, k, SQUARE + half), 8)
-                        if t < last:
-                            by_logit = activation * load(by_logits, (t + 1, g, w, n, k), 1)
-                            slope += (by_logit + by_logit) * load(parents, (t + 1, g, w, k, SQUARE + half), 8)
-                        by_vote += share * load(adjoints, (t, g, w, k, LINEAR + half), 8)
-                        by_vote += slope * (x - load(parents, (t + 1, g, w, k, MEAN + half), 8))
+                        by_logit = activation * load(by_logits, (t + 1, g, w, n, k), 1)
+                        d = load(scratch, (_OFFSET, i, row), 4) + drift
+                        by_vote = load(scratch, (_BY_VOTE, i, row), 4) + share * linear
+                        store(scratch, (_BY_VOTE, i, row), by_vote + (share * square + by_logit * curvature) * d)
+            for i in range(size):
+                n, c = first + i, windows[w, first + i]
+                for half in range(0, 16, 8):
+                    by_vote = load(scratch, (_BY_VOTE, i, half), 8)
                     by_pose = add_abt(by_vote, broadcast(weight, (n, k), 16), load(by_children, (c, half), 8))
                     store(by_children, (c, half), by_pose)
-                    by_matrix = add_atb(load(children, (g, c, half), 8), by_vote, by_matrix)
+                by_matrix = add_atb(load(children, (g, c), 16), load(scratch, (_BY_VOTE, i), 16), full(0, 16))
                 add_lane_sums(by_weight, (n, k), by_matrix)

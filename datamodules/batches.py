@@ -1,0 +1,102 @@
+"""Batches of floats in [0, 1], cut straight from the uint8 cache: no workers and no collation."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from datamodules.augment import augment
+from datamodules.options import Augmentation
+
+Batch = tuple[Tensor, Tensor]
+_RESIDENT_SHARE = 0.25  # of a GPU's free memory
+
+
+@dataclass(frozen=True)
+class Split:
+    """Some rows of a set's images. Iterating gives them in order, in batches for evaluation."""
+
+    images: np.ndarray  # the whole set, often a memory map
+    rows: np.ndarray
+    labels: Tensor  # one for each of `rows`
+
+    @property
+    def size(self) -> int:
+        return len(self.rows)
+
+    @property
+    def batch_size(self) -> int:
+        return 64 if self.images.shape[-1] <= 64 else 16
+
+    def take(self, positions: np.ndarray | slice) -> Batch:
+        return torch.from_numpy(np.asarray(self.images[self.rows[positions]])) / 255, self.labels[positions]
+
+    def select(self, positions: np.ndarray) -> "Split":
+        return replace(self, rows=self.rows[positions], labels=self.labels[positions])
+
+    def sample(self, most: int | None) -> "Split":
+        """The same random choice every time, since a set may be sorted by class."""
+        if most is None or most >= self.size:
+            return self
+        return self.select(np.random.default_rng(0).permutation(self.size)[:most])
+
+    def __len__(self) -> int:
+        return math.ceil(self.size / self.batch_size)
+
+    def __iter__(self) -> Iterator[Batch]:
+        for start in range(0, self.size, self.batch_size):
+            yield self.take(slice(start, start + self.batch_size))
+
+
+class TrainingBatches:
+    """Shuffled, augmented batches. Each depends only on the seed and its step, so a run can resume anywhere.
+
+    An epoch leaves out the images that do not fill a batch: a tiny batch would upset batch normalisation.
+    """
+
+    def __init__(
+        self,
+        split: Split,
+        batch_size: int,
+        augmentation: Augmentation,
+        seed: int,
+        device: torch.device,
+        rank: int = 0,
+        processes: int = 1,
+    ) -> None:
+        self.split, self.augmentation, self.seed, self.device = split, augmentation, seed, device
+        self.batch_size = max(1, min(batch_size, split.size // processes))
+        self.rank, self.processes = rank, processes
+        self.served = 0
+        self.resident: Batch | None = None
+        needed = split.size * split.images[0].nbytes
+        if device.type == "cuda" and needed < _RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]:
+            self.resident = torch.from_numpy(np.asarray(split.images[split.rows])).to(device), split.labels.to(device)
+
+    def __len__(self) -> int:
+        return self.split.size // (self.batch_size * self.processes)
+
+    def __iter__(self) -> Iterator[Batch]:
+        epoch, first = divmod(self.served, len(self))
+        order = np.random.default_rng([self.seed, epoch]).permutation(self.split.size)
+        order = order[: len(self) * self.processes * self.batch_size].reshape(len(self), self.processes, -1)
+        on_device = torch.from_numpy(order).to(self.device) if self.resident else None
+        generator = torch.Generator(self.device)
+        for step in range(first, len(self)):
+            if self.resident and on_device is not None:
+                images, labels = (tensor[on_device[step, self.rank]] for tensor in self.resident)
+                images = images / 255
+            else:
+                images, labels = (tensor.to(self.device) for tensor in self.split.take(order[step, self.rank]))
+            generator.manual_seed(hash((self.seed, self.served, self.rank)) % 2**63)
+            self.served += 1
+            yield augment(images, self.augmentation, generator), labels
+
+    def state_dict(self) -> dict[str, int]:
+        return {"served": self.served}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.served = state["served"]

@@ -1,0 +1,69 @@
+"""Folders of derived data that are built once, by one process, and rebuilt when their sources change."""
+
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+from rich.console import Console
+
+from datamodules.options import DataOptions
+
+console = Console(stderr=True)
+
+_READER_VERSION = 1  # raise it when a reader's output changes
+
+
+def _cache_folder(options: DataOptions) -> Path:
+    chosen = options.cache_dir or os.environ.get("CAPSNETS_CACHE")
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "capsnets"
+    folder = Path(str(chosen or default)).expanduser().absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise ValueError(f"Cannot write the cache {folder}: {error.strerror}. Set data.cache_dir.") from None
+    return folder
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:20]
+
+
+def _state(file: Path) -> list[object]:
+    try:
+        status = file.stat()
+    except OSError:
+        return [str(file)]
+    return [str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+@contextmanager
+def cache_entry(
+    options: DataOptions,
+    identity: Sequence[object],
+    sources: Sequence[Path],
+    build: Callable[[Path], None],
+    is_whole: Callable[[Path], bool] = Path.is_dir,
+) -> Iterator[Path]:
+    """The folder that `build` filled from `sources`, locked against other jobs while it is being opened."""
+    home = _cache_folder(options) / _digest([_READER_VERSION, *identity])
+    home.mkdir(exist_ok=True)
+    entry = home / _digest([_state(file) for file in sources])
+    with FileLock(home.with_suffix(".lock")):
+        if not is_whole(entry):
+            for stale in home.iterdir():
+                shutil.rmtree(stale, ignore_errors=True)
+            partial = home / "partial"
+            partial.mkdir(exist_ok=True)
+            try:
+                build(partial)
+                partial.rename(entry)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+        yield entry

@@ -1,0 +1,68 @@
+"""Zip files, opened within limits and unpacked into the cache."""
+
+import shutil
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PureWindowsPath
+
+from rich.progress import track
+
+from datamodules.cache import cache_entry, console
+from datamodules.options import DataOptions
+
+MOST_BYTES = 200 * 10**9
+MOST_MEMBERS = 5_000_000
+
+
+@contextmanager
+def open_zip(path: Path) -> Iterator[zipfile.ZipFile]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = archive.infolist()
+            if len(members) > MOST_MEMBERS or sum(member.file_size for member in members) > MOST_BYTES:
+                raise ValueError(
+                    f"{path} unpacks to more than {MOST_BYTES // 10**9} GB or {MOST_MEMBERS:,} files. "
+                    "If you trust it, unpack it yourself."
+                )
+            yield archive
+    except (zipfile.BadZipFile, zlib.error, EOFError, UnicodeDecodeError) as error:
+        raise ValueError(f"{path} is damaged or cut short ({error}). Download or copy it again.") from None
+    except (RuntimeError, NotImplementedError):
+        raise ValueError(f"{path} has a password or an unusual compression. Unpack it yourself.") from None
+
+
+def _destination(path: Path, member: zipfile.ZipInfo, folder: Path) -> Path:
+    name = member.filename
+    if not member.flag_bits & 0x800:  # macOS and Linux write UTF-8 names without saying so
+        try:
+            name = name.encode("cp437").decode()
+        except UnicodeError:
+            name = member.filename
+    relative = PureWindowsPath(name)  # takes either kind of slash
+    if relative.anchor or ".." in relative.parts:
+        raise ValueError(f"{path} would write outside its folder ({name}). Do not use it.")
+    return folder.joinpath(*relative.parts)
+
+
+def unpacked(path: Path, options: DataOptions) -> Path:
+    """The folder that holds the archive's content. Links in it become plain files."""
+
+    def unpack(folder: Path) -> None:
+        with open_zip(path) as archive:
+            files = {
+                _destination(path, member, folder): member
+                for member in archive.infolist()
+                if not member.filename.endswith(("/", "\\"))
+            }
+            needed = sum(member.file_size for member in files.values())
+            if needed > shutil.disk_usage(folder).free:
+                raise ValueError(f"{path} needs {needed / 1e9:.1f} GB. Free some space, or set data.cache_dir.")
+            for target, member in track(files.items(), f"Unpacking {len(files):,} files", console=console):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                with archive.open(member) as source, target.open("wb") as file:
+                    shutil.copyfileobj(source, file)
+
+    with cache_entry(options, ["zip", str(path.resolve())], [path], unpack) as folder:
+        return folder

@@ -1,0 +1,74 @@
+"""MedMNIST's .npz files, streamed an image at a time and never unpickled."""
+
+import math
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from numpy.lib import format as npy
+
+from datamodules.options import DataOptions
+from datamodules.reading.archives import open_zip
+from datamodules.reading.depth import MOST_PIXELS, scale_by_depth
+from datamodules.source import TEST, TRAIN, VAL, Part, Source, source_from_arrays
+
+_SPLITS = {"train": TRAIN, "val": VAL, "test": TEST}
+
+
+def _header(archive: zipfile.ZipFile, name: str) -> tuple[tuple[int, ...], bool, np.dtype, int]:
+    """An array's shape, whether it is in Fortran order, its type, and where its values start."""
+    if f"{name}.npy" not in archive.namelist():
+        raise ValueError(f"it has no array {name}")
+    with archive.open(f"{name}.npy") as stream:
+        read = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+        shape, fortran, dtype = read(stream)
+        if dtype.kind not in "uifb" or not shape:
+            raise ValueError(f"{name} is not an array of numbers")
+        if stream.tell() + math.prod(shape) * dtype.itemsize != archive.getinfo(f"{name}.npy").file_size:
+            raise ValueError(f"{name} is cut short")
+        return shape, fortran, dtype, stream.tell()
+
+
+def _labels(archive: zipfile.ZipFile, split: str) -> np.ndarray:
+    shape, images = _header(archive, f"{split}_labels")[0], _header(archive, f"{split}_images")[0]
+    if len(images) < 3 or images[3:] not in ((), (1,), (3,)) or not 0 < images[1] * images[2] <= MOST_PIXELS:
+        raise ValueError(f"{split}_images has the shape {images}, and only 2-D grey or RGB images are supported")
+    if shape not in (images[:1], (images[0], 1)):
+        raise ValueError(f"{split}_labels has the shape {shape}, and each image needs exactly one label")
+    with archive.open(f"{split}_labels.npy") as stream:
+        labels = npy.read_array(stream).ravel()
+    if not np.array_equal(labels, labels.astype(np.int64)):
+        raise ValueError(f"{split}_labels are not whole numbers")
+    return labels.astype(np.int64)
+
+
+def _images(archive: zipfile.ZipFile, name: str, bit_depth: int | None) -> Iterator[np.ndarray]:
+    shape, fortran, dtype, start = _header(archive, name)
+    with archive.open(f"{name}.npy") as stream:
+        if fortran:
+            images = iter(npy.read_array(stream))
+        else:
+            stream.read(start)
+            size = math.prod(shape[1:]) * dtype.itemsize
+            images = (np.frombuffer(stream.read(size), dtype).reshape(shape[1:]) for _ in range(shape[0]))
+        for image in images:
+            image = image[..., 0] if shape[3:] == (1,) else image
+            yield image if dtype == np.uint8 else scale_by_depth(image, None, bit_depth)
+
+
+def read_medmnist(path: Path, options: DataOptions) -> Source:
+    with open_zip(path) as archive:
+        present = [split for split in _SPLITS if split == "train" or f"{split}_images.npy" in archive.namelist()]
+        try:
+            labels = {split: _labels(archive, split) for split in present}
+        except ValueError as error:
+            raise ValueError(f"{path} is not a MedMNIST set of one label an image: {error}. Use another.") from None
+        values = np.unique(np.concatenate(list(labels.values())))
+
+        def parts() -> Iterator[Part]:
+            for split in present:
+                images = _images(archive, f"{split}_images", options.bit_depth)
+                yield _SPLITS[split], images, np.searchsorted(values, labels[split])
+
+        return source_from_arrays(options, [path], parts, [str(value) for value in values])
