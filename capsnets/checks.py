@@ -32,3 +32,8 @@ def require_number(
         limits = {"above": above, "of at least": least, "below": below}
         wanted = " and ".join(f"{word} {limit:g}" for word, limit in limits.items() if math.isfinite(limit))
         raise ValueError(f"{name} must be a {f'number {wanted}' if wanted else 'finite number'}, not {value!r}.")
+
+
+def require_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise ValueError(f"{name} must be true or false, not {value!r}.")

@@ -70,7 +70,7 @@ class TrainingBatches:
         self.split, self.augmentation, self.seed, self.device = split, augmentation, seed, device
         self.batch_size = max(1, min(batch_size, split.size // processes))
         self.rank, self.processes = rank, processes
-        self.served = 0
+        self.served, self.resumed = 0, False
         self.resident: Batch | None = None
         needed = split.size * split.images[0].nbytes
         if device.type == "cuda" and needed < _RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]:
@@ -79,8 +79,9 @@ class TrainingBatches:
     def __len__(self) -> int:
         return self.split.size // (self.batch_size * self.processes)
 
-    def __iter__(self) -> Iterator[Batch]:
-        epoch, first = divmod(self.served, len(self))
+    def rest_of_epoch(self, start: int) -> Iterator[Batch]:
+        """The batches from step `start` of the whole run to the end of that step's epoch."""
+        epoch, first = divmod(start, len(self))
         order = np.random.default_rng([self.seed, epoch]).permutation(self.split.size)
         order = order[: len(self) * self.processes * self.batch_size].reshape(len(self), self.processes, -1)
         on_device = torch.from_numpy(order).to(self.device) if self.resident else None
@@ -91,12 +92,18 @@ class TrainingBatches:
                 images = images / 255
             else:
                 images, labels = (tensor.to(self.device) for tensor in self.split.take(order[step, self.rank]))
-            generator.manual_seed(hash((self.seed, self.served, self.rank)) % 2**63)
-            self.served += 1
+            generator.manual_seed(hash((self.seed, epoch, step, self.rank)) % 2**63)
             yield augment(images, self.augmentation, generator), labels
+
+    def __iter__(self) -> Iterator[Batch]:
+        start = self.served if self.resumed else math.ceil(self.served / len(self)) * len(self)
+        self.resumed = False
+        for served, batch in enumerate(self.rest_of_epoch(start), start + 1):
+            self.served = served
+            yield batch
 
     def state_dict(self) -> dict[str, int]:
         return {"served": self.served}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        self.served = state["served"]
+        self.served, self.resumed = state["served"], True

@@ -66,6 +66,10 @@ class DataOptions:
             _require("bit_depth", self.bit_depth, int, 1, 32)
         if self.train_size is not None:
             _require("train_size", self.train_size, int, 2)
+        flags = {name: getattr(self, name) for name in ("download", "skip_unreadable", "class_weighting")}
+        for name, value in (flags | {"augment.flip": self.augment.flip}).items():
+            if not isinstance(value, bool):
+                raise ValueError(f"data.{name} must be true or false, not {value!r}.")
         if self.channels not in (None, 1, 3):
             raise ValueError(f"data.channels must be 1 (grey), 3 (colour) or null (as stored), not {self.channels!r}.")
         if isinstance(self.exclude_classes, str) or not isinstance(self.exclude_classes, Sequence):

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from capsnets.checks import require_choice, require_count
+from capsnets.checks import require_choice, require_count, require_flag
 from capsnets.kernels import BACKENDS
 from capsnets.models.base import Classifier, Input
 
@@ -41,6 +41,11 @@ def _plain(value: Any) -> Any:
     raise ValueError(f"A model's options must be numbers, strings, lists or dicts, not {type(value).__name__}.")
 
 
+def default_options(name: str) -> dict[str, Any]:
+    parameters = list(inspect.signature(_BUILDERS[name]).parameters.values())
+    return {parameter.name: parameter.default for parameter in parameters[2:]}
+
+
 def create_model(
     name: str,
     in_channels: int = 1,
@@ -57,17 +62,18 @@ def create_model(
     require_count("in_channels", in_channels)
     require_count("num_classes", num_classes, least=2)
     require_count("image_size", image_size, least=8)
-    builder = _BUILDERS[name]
-    defaults = {key: value.default for key, value in list(inspect.signature(builder).parameters.items())[2:]}
+    defaults = default_options(name)
     routed = {"backend": backend} if "backend" in defaults else {}
     if not routed and backend not in ("auto", "reference"):
         raise ValueError(f"backend={backend} cannot run: the model {name} has no fused kernel. Use backend=auto.")
     defaults.pop("backend", None)
     for option in options:
         require_choice(f"An option of the model {name}", option, defaults)
+        if isinstance(defaults[option], bool):
+            require_flag(option, options[option])
     # Defaults are written out, so that a checkpoint still builds this network after a default has changed.
     options = _plain(defaults | options)
-    model = builder(Input(int(in_channels), int(image_size)), int(num_classes), **options, **routed)
+    model = _BUILDERS[name](Input(int(in_channels), int(image_size)), int(num_classes), **options, **routed)
     model.restrict_to(region)
     shape = {"in_channels": in_channels, "num_classes": num_classes, "image_size": image_size, "region": region}
     model.spec = {"name": name, **_plain(shape), **options}

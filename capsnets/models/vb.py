@@ -18,7 +18,7 @@ def vb(
     iterations: int = 3,
     uniform_coupling: bool = False,
     priors: Mapping[str, float] | None = None,
-    init_scale: float = 0.05,
+    init_scale: float = 0.01,
     decoder: bool = False,
     backend: str = "auto",
 ) -> MatrixCapsNet:

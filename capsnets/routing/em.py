@@ -7,12 +7,13 @@ and competition across overlapping positions.
 import torch
 from torch import Tensor, nn
 
+from capsnets.checks import require_number
 from capsnets.kernels.rule import EM, Parents, Plan, Rule
 from capsnets.routing.base import Normalise, Routing, check_votes, over_parents
 
-VARIANCE_FLOOR = 1e-2
-EMPTY_MASS = 1e-4  # a vote of this weight at the origin defines the Gaussian of a parent that has no children
+VARIANCE_FLOOR = 0.5  # with a much lower one, assignments turn hard at once and learning stalls
 _COST_PER_LOAD = 100.0
+EMPTY_MASS = 1e-4  # a vote of this weight at the origin defines the Gaussian of a parent that has no children
 
 
 def inverse_temperature(iteration: int) -> float:
@@ -31,6 +32,7 @@ def em_routing(
     beta_u: Tensor,
     iterations: int = 3,
     cost_scale: float = 1.0,
+    variance_floor: float = VARIANCE_FLOOR,
     normalise: Normalise = over_parents,
 ) -> Parents:
     """Procedure 1 of the paper; `beta_a` and `beta_u` are [parents]. `log_det` is the sum of the log variances."""
@@ -44,7 +46,7 @@ def em_routing(
         mass = w.sum(1)  # [b, k, 1]
         mean = (w * votes).sum(1) / (mass + EMPTY_MASS)
         squares = (votes - mean[:, None]).square()
-        variance = ((w * squares).sum(1) + EMPTY_MASS * mean.square()) / (mass + EMPTY_MASS) + VARIANCE_FLOOR
+        variance = ((w * squares).sum(1) + EMPTY_MASS * mean.square()) / (mass + EMPTY_MASS) + variance_floor
         parents = Parents(mean, mass[..., 0], variance.log().sum(-1), responsibilities=r)
 
         # E step
@@ -57,20 +59,24 @@ def em_routing(
 class EMRouting(Routing):
     overlapping = True
 
-    def __init__(self, types: int, iterations: int = 3, uniform_coupling: bool = False) -> None:
+    def __init__(
+        self, types: int, iterations: int = 3, uniform_coupling: bool = False, variance_floor: float = VARIANCE_FLOOR,
+    ) -> None:
         super().__init__(types, iterations, uniform_coupling)
+        require_number("variance_floor", variance_floor, above=0)
+        self.variance_floor = variance_floor
         self.final_iteration = iterations - 1  # uniform coupling keeps the full model's temperature
         self.beta_a = nn.Parameter(torch.zeros(types))
         self.beta_u = nn.Parameter(torch.zeros(types))
 
     def fit(self, votes: Tensor, activations: Tensor, normalise: Normalise, load: float) -> Parents:
-        scale = _COST_PER_LOAD / load
-        return em_routing(votes, activations, self.beta_a, self.beta_u, self.iterations, scale, normalise)
+        settings = self.iterations, _COST_PER_LOAD / load, self.variance_floor
+        return em_routing(votes, activations, self.beta_a, self.beta_u, *settings, normalise)
 
     def activate(self, parents: Parents, load: float) -> Tensor:
         return _logit(parents, self.beta_a, self.beta_u, _COST_PER_LOAD / load, self.final_iteration)
 
     def plan(self, load: float) -> Plan:
-        rule = Rule(EM, beta0=EMPTY_MASS, psi0=VARIANCE_FLOOR, cost_scale=_COST_PER_LOAD / load)
+        rule = Rule(EM, beta0=EMPTY_MASS, psi0=self.variance_floor, cost_scale=_COST_PER_LOAD / load)
         sharpness = tuple([inverse_temperature(t) for t in range(self.iterations)])
         return Plan(rule, sharpness, torch.stack([self.beta_a, self.beta_u], dim=1))

@@ -1,0 +1,18 @@
+"""Why a model decided: relevance paths, other attribution methods, and tests of whether they are true."""
+
+from capsnets.explain.diagnosis import Diagnosis, diagnose
+from capsnets.explain.faithfulness import deletion_curve, insertion_curve
+from capsnets.explain.methods import METHODS, attribute
+from capsnets.explain.relevance import RULES, RelevancePath, relevance_path
+
+__all__ = [
+    "METHODS",
+    "RULES",
+    "Diagnosis",
+    "RelevancePath",
+    "attribute",
+    "deletion_curve",
+    "diagnose",
+    "insertion_curve",
+    "relevance_path",
+]

@@ -1,0 +1,73 @@
+"""Tests of whether a heat map is true to the model."""
+
+import copy
+import math
+
+import torch
+from torch import Tensor, nn
+
+from capsnets.checks import require_choice, require_count
+from capsnets.models import Classifier
+
+
+def blur(images: Tensor, sigma: float) -> Tensor:
+    radius, channels = math.ceil(3 * sigma), images.shape[1]
+    taps = (-(torch.arange(-radius, radius + 1).to(images) ** 2) / (2 * sigma**2)).softmax(0).expand(channels, 1, 1, -1)
+    padded = nn.functional.pad(images, (radius,) * 4, mode="replicate")
+    return nn.functional.conv2d(nn.functional.conv2d(padded, taps, groups=channels), taps.mT, groups=channels)
+
+
+@torch.no_grad()
+def _curve(model: Classifier, start: Tensor, end: Tensor, heatmaps: Tensor, classes: Tensor, steps: int) -> Tensor:
+    require_count("steps", steps)
+    pixels = heatmaps[0].numel()
+    # Ties are broken in a fixed random order; in reading order, a flat map would wipe the image from the top.
+    shuffle = torch.randperm(pixels, generator=torch.Generator().manual_seed(0)).to(heatmaps.device)
+    order = shuffle[heatmaps.flatten(1)[:, shuffle].argsort(dim=1, descending=True, stable=True)]
+    rank = order.argsort(1).view(len(heatmaps), 1, *heatmaps.shape[1:])
+    stages = (torch.where(rank < round(pixels * step / steps), end, start) for step in range(steps + 1))
+    return torch.cat([model(stage).softmax(1).gather(1, classes[:, None]) for stage in stages], dim=1)
+
+
+def _baseline(images: Tensor, baseline: str) -> Tensor:
+    require_choice("baseline", baseline, ("black", "blur"))
+    return blur(images, images.shape[-1] / 8) if baseline == "blur" else torch.zeros_like(images)
+
+
+def deletion_curve(
+    model: Classifier, images: Tensor, heatmaps: Tensor, classes: Tensor, steps: int = 16, baseline: str = "black"
+) -> Tensor:
+    """The probability of `classes`, [batch, steps + 1], as pixels go to the baseline, the most relevant first."""
+    return _curve(model, images, _baseline(images, baseline), heatmaps, classes, steps)
+
+
+def insertion_curve(
+    model: Classifier, images: Tensor, heatmaps: Tensor, classes: Tensor, steps: int = 16, baseline: str = "black"
+) -> Tensor:
+    """The same as pixels come back from the baseline."""
+    return _curve(model, _baseline(images, baseline), images, heatmaps, classes, steps)
+
+
+def area(curves: Tensor) -> Tensor:
+    return torch.trapezoid(curves, dx=1 / (curves.shape[-1] - 1))
+
+
+@torch.no_grad()
+def randomised(model: Classifier, seed: int = 0) -> Classifier:
+    """A copy with the entries of each parameter shuffled: the same scales, and nothing learned."""
+    model, generator = copy.deepcopy(model), torch.Generator().manual_seed(seed)
+    for parameter in model.parameters():
+        parameter.copy_(parameter.flatten()[torch.randperm(parameter.numel(), generator=generator)].view_as(parameter))
+    return model
+
+
+def rank_correlation(first: Tensor, second: Tensor, images: Tensor) -> Tensor:
+    """Spearman's correlation of two maps for each image, over the pixels that are not black.
+
+    Most methods give black pixels nothing whatever the model, and would agree with themselves there.
+    """
+    from torchmetrics.functional import spearman_corrcoef
+
+    lit = images.amax(1) > 0
+    pairs = zip(first, second, lit, strict=True)
+    return torch.tensor([spearman_corrcoef(a[on], b[on]) if on.sum() > 1 else torch.nan for a, b, on in pairs])

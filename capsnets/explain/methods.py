@@ -1,0 +1,60 @@
+"""Every attribution method behind one call."""
+
+import torch
+from torch import Tensor, nn
+
+from capsnets.checks import require_choice
+from capsnets.explain.relevance import relevance_path, target_classes
+from capsnets.models import Classifier
+from capsnets.models.cnn import ConvNet
+
+METHODS = ("relevance_path", "random", "edges", "intensity", "integrated_gradients", "grad_cam", "occlusion")
+MODEL_FREE = ("random", "edges", "intensity")
+_INTEGRATION_STEPS = 50
+
+
+def _edges(images: Tensor) -> Tensor:
+    """The Sobel gradient's magnitude."""
+    kernel = images.new_tensor([[1, 2, 1], [0, 0, 0], [-1, -2, -1]])
+    grey = nn.functional.pad(images.mean(1, keepdim=True), (1, 1, 1, 1), mode="replicate")
+    return nn.functional.conv2d(grey, torch.stack([kernel, kernel.T])[:, None]).norm(dim=1)
+
+
+def _captum(method: str, model: Classifier, images: Tensor, classes: Tensor) -> Tensor:
+    from captum.attr import IntegratedGradients, LayerGradCam, Occlusion
+
+    def probabilities(inputs: Tensor) -> Tensor:
+        return model(inputs).softmax(1)
+
+    channels, size = model.input
+    batch = max(64 if size <= 64 else 16, len(images))
+    if method == "integrated_gradients":
+        integrator = IntegratedGradients(probabilities)
+        return integrator.attribute(images, target=classes, n_steps=_INTEGRATION_STEPS, internal_batch_size=batch)
+    if method == "occlusion":
+        patch, stride = size // 8, max(1, size // 16)
+        return Occlusion(probabilities).attribute(
+            images, (channels, patch, patch), (channels, stride, stride), 0, classes, None, batch // len(images)
+        )
+    last_convolution = model.hidden if isinstance(model, ConvNet) else model.stem
+    coarse = LayerGradCam(model, last_convolution).attribute(images, classes, relu_attributions=True)
+    return nn.functional.interpolate(coarse, (size, size), mode="bilinear")
+
+
+def attribute(
+    model: Classifier,
+    images: Tensor,
+    classes: Tensor | int | None = None,
+    method: str = "relevance_path",
+    rule: str = "contribution",
+) -> Tensor:
+    """How much each pixel speaks for `classes`, by default the predicted ones: [batch, height, width]."""
+    require_choice("method", method, METHODS)
+    if method == "relevance_path":
+        return relevance_path(model, images, classes, rule).heatmap
+    if method in MODEL_FREE:
+        grey = images.mean(1)
+        return _edges(images) if method == "edges" else grey if method == "intensity" else torch.rand_like(grey)
+    with torch.inference_mode(False):  # as inside Lightning's test_step, where gradients would fail
+        images = images.detach().clone()
+        return _captum(method, model, images, target_classes(model, images, classes).clone()).detach().sum(1).float()

@@ -1,0 +1,97 @@
+"""The relevance path: one unit of relevance, handed down from a class capsule to the pixels without gradients."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from capsnets.checks import require_choice
+from capsnets.explain.trace import Field, Link, trace
+from capsnets.models import Classifier
+
+
+class Level(NamedTuple):
+    relevance: Tensor  # [batch, height, width, types]; sums to one
+    field: Field
+    children: Tensor  # [windows, children]: which of these capsules each window of the level above sees
+    flow: Tensor  # [batch, windows, children, parents]: what each parent handed to each of them
+
+
+class RelevancePath(NamedTuple):
+    classes: Tensor  # [batch]
+    heatmap: Tensor  # [batch, height, width]; sums to one
+    levels: dict[str, Level]  # from the class capsules' children down to the primary capsules
+
+
+def _along(votes: Tensor, directions: Tensor) -> Tensor:
+    """Each vote's dot product with its parent's direction [b, w, k, d]."""
+    return (votes * directions[:, :, None]).sum(-1)
+
+
+def _coupling(link: Link, blank: Link) -> Tensor:
+    return link.weights if link.gaussian else link.weights * link.votes.norm(dim=-1)
+
+
+def _agreement(link: Link, blank: Link) -> Tensor:
+    return _coupling(link, blank) * nn.functional.cosine_similarity(link.votes, link.poses[:, :, None], dim=-1)
+
+
+def _contribution(link: Link, blank: Link) -> Tensor:
+    """How much farther a child pulls its parent, in the direction that the parent took, than on a black image."""
+    origin = blank.poses if link.gaussian else torch.zeros_like(blank.poses)
+    direction = link.poses - origin
+    start = (origin * direction).sum(-1)[:, :, None]
+    pull_when_blank = torch.einsum("wnkd,bwkd->bwnk", blank.votes[0], direction) - start
+    return link.weights * (_along(link.votes, direction) - start) - blank.weights * pull_when_blank
+
+
+RULES: dict[str, Callable[[Link, Link], Tensor]] = {
+    "contribution": _contribution,
+    "agreement": _agreement,
+    "coupling": _coupling,
+}
+
+
+def _shares(claims: Tensor) -> Tensor:
+    """Positive claims, scaled to sum to one over a parent's children; equal shares if there are none."""
+    claims = claims.relu()
+    total = claims.sum(2, keepdim=True)
+    return torch.where(total > 1e-30, claims / total, 1 / claims.shape[2])
+
+
+def _to_pixels(relevance: Tensor, field: Field, images: Tensor) -> Tensor:
+    """Each position's relevance goes to the pixels that it sees, by how much each differs from black."""
+    ink = images.abs().mean(1) + 1e-4
+    first = torch.arange(relevance.shape[1], device=ink.device)[:, None] * field.stride - field.padding
+    pixel = torch.arange(ink.shape[-1], device=ink.device)
+    sees = ((first <= pixel) & (pixel < first + field.size)).to(ink.dtype)  # [positions, pixels] along one axis
+    return ink * (sees.T @ (relevance.sum(-1) / (sees @ ink @ sees.T)) @ sees)
+
+
+def target_classes(model: Classifier, images: Tensor, classes: Tensor | int | None) -> Tensor:
+    if classes is None:
+        with torch.no_grad():
+            return model(images).argmax(1)
+    classes = torch.as_tensor(classes, device=images.device).expand(len(images))
+    if not 0 <= classes.min() <= classes.max() < model.num_classes:
+        raise ValueError(f"A class to explain must be from 0 to {model.num_classes - 1}.")
+    return classes
+
+
+@torch.no_grad()
+def relevance_path(
+    model: Classifier, images: Tensor, classes: Tensor | int | None = None, rule: str = "contribution"
+) -> RelevancePath:
+    """Explain `classes`, by default the predicted ones, at the posterior mean."""
+    require_choice("rule", rule, RULES)
+    links, blanks = trace(model, images), trace(model, torch.zeros_like(images[:1]))
+    classes = target_classes(model, images, classes)
+    relevance, levels = nn.functional.one_hot(classes, model.num_classes).to(images.dtype), {}
+    for link, blank in zip(reversed(links), reversed(blanks), strict=True):
+        batch, windows, _, parents = link.weights.shape
+        flow = _shares(RULES[rule](link, blank)) * relevance.reshape(batch, windows, 1, parents)
+        relevance = flow.new_zeros(batch, *link.shape)
+        relevance.view(batch, -1).index_add_(1, link.children.flatten(), flow.sum(-1).flatten(1))
+        levels[link.name] = Level(relevance, link.field, link.children, flow)
+    return RelevancePath(classes, _to_pixels(relevance, links[0].field, model.mask(images)), levels)

@@ -1,0 +1,87 @@
+"""What routing did in one forward pass, in one form for matrix and vector capsules.
+
+Index letters: b batch, w window, n child in a window, k parent type, d pose entry.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from capsnets.layers import ConvCapsules
+from capsnets.layers.matrix import cast_votes
+from capsnets.layers.texture import GaborConv
+from capsnets.layers.vector import to_vector_capsules
+from capsnets.models import Classifier, MatrixCapsNet
+from capsnets.models.multilane import Lanes
+from capsnets.models.vector import PRIMARY_DIMENSIONS, VectorCapsNet
+
+
+class Field(NamedTuple):
+    """The pixels that a grid's cell sees: `size` of them from `index * stride - padding` on, along each axis."""
+
+    size: int = 1
+    stride: int = 1
+    padding: int = 0
+
+    def then(self, kernel: int, stride: int, padding: int = 0) -> "Field":
+        return Field(self.size + (kernel - 1) * self.stride, self.stride * stride, self.padding + padding * self.stride)
+
+
+class Link(NamedTuple):
+    """The routing from one layer of children to their parents."""
+
+    name: str  # of the children's layer
+    shape: tuple[int, ...]  # the children's height, width and types
+    field: Field  # the children's
+    children: Tensor  # [w, n]: each one's number in its layer
+    votes: Tensor  # [b, w, n, k, d]
+    weights: Tensor  # [b, w, n, k]: coupling times activation; a vector capsule's activation is in its vote
+    poses: Tensor  # [b, w, k, d]: the parents'
+    gaussian: bool  # whether a parent is its votes' mean, and not their squashed sum
+
+
+def has_capsules(model: Classifier) -> bool:
+    return isinstance(model, MatrixCapsNet | VectorCapsNet)
+
+
+def _stem_field(stem: nn.Module) -> Field:
+    field = Field()
+    for module in (stem[-1] if isinstance(stem, Lanes) else stem).modules():  # the last lane sees the farthest
+        if isinstance(module, nn.Conv2d):
+            field = field.then(module.kernel_size[0], module.stride[0], int(module.padding[0]))
+        elif isinstance(module, GaborConv):
+            field = field.then(module.kernel_size, 1, module.kernel_size // 2)
+    return field
+
+
+def _trace_matrices(model: MatrixCapsNet, features: Tensor) -> list[Link]:
+    links, name, field = [], "primary", _stem_field(model.stem)
+    capsules = model.primary(features)
+    for depth, layer in enumerate([*model.hidden, model.head], 1):
+        parents, logits, windows = layer.route(capsules, with_responsibilities=True)  # type: ignore[operator]
+        children, by_image = windows.children(features.device), (len(features), -1)
+        votes = cast_votes(capsules.poses.flatten(1, 3), *layer.transforms(windows), windows)  # type: ignore[operator]
+        weights = parents.responsibilities.unflatten(0, by_image) * capsules.activations.flatten(1)[:, children, None]
+        routed = votes.unflatten(0, by_image), weights, parents.mean.unflatten(0, by_image)
+        links.append(Link(name, tuple(capsules.logits.shape[1:]), field, children, *routed, gaussian=True))
+        if isinstance(layer, ConvCapsules):
+            capsules = layer.arrange(parents, logits, windows)
+            name, field = f"capsules{depth}", field.then(layer.kernel_size, layer.stride)
+    return links
+
+
+@torch.no_grad()
+def trace(model: Classifier, images: Tensor) -> list[Link]:
+    """From the primary capsules up."""
+    if model.training:
+        raise ValueError("A model is explained in evaluation mode. Call model.eval() first.")
+    if isinstance(model, MatrixCapsNet):
+        return _trace_matrices(model, model.encode(images))
+    if not isinstance(model, VectorCapsNet):
+        raise ValueError("This model has no capsules, and so no relevance path. Use integrated_gradients.")
+    primary = to_vector_capsules(model.encode(images), PRIMARY_DIMENSIONS)
+    votes = model.head.votes(primary)
+    fit, children = model.head.routing(votes), torch.arange(votes.shape[1], device=votes.device)[None]
+    routed = votes[:, None], fit.couplings[:, None], fit.poses[:, None]
+    return [Link("primary", tuple(primary.shape[1:4]), _stem_field(model.stem), children, *routed, gaussian=False)]

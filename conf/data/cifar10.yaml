@@ -1,0 +1,3 @@
+defaults: [_base, _self_]
+name: cifar10
+epochs: 10

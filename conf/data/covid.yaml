@@ -1,0 +1,3 @@
+defaults: [_base, _self_]
+name: covid
+kaggle_dataset: tawsifurrahman/covid19-radiography-database

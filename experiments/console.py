@@ -1,0 +1,68 @@
+"""What the terminal shows."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+console = Console(markup=False, highlight=False, emoji=False)
+INPUT_ERRORS = (ValueError, OSError, FloatingPointError, MemoryError)  # reported in a line, with no traceback
+
+
+def printable(text: str) -> str:
+    """Text with control characters and undecodable bytes written as escapes, as a file's name may need."""
+    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
+
+
+class _Handler(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.said: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = printable(record.getMessage())
+        if message in self.said:  # each layer names its backend, for one
+            return
+        self.said.add(message)
+        if record.levelno >= logging.WARNING:
+            print(f"{record.levelname.capitalize()}: {message}", file=sys.stderr, flush=True)
+        else:
+            console.print(message, soft_wrap=True)
+
+
+def start_logging(level: int = logging.INFO) -> None:
+    """Send the packages' messages to the terminal, each once a job."""
+    handler = _Handler()
+    for name in "capsnets", "datamodules", "experiments":
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [handler], False
+        logger.setLevel(level)
+
+
+def wants_traceback() -> bool:
+    return os.environ.get("CAPSNETS_DEBUG", "") not in ("", "0")
+
+
+def describe_error(error: BaseException) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        where = f"{error.filename}: " if error.filename else ""
+        full = "space" in error.strerror or "quota" in error.strerror or "too large" in error.strerror
+        return f"{where}{error.strerror}. {'Free some space' if full else 'Check the path and its permissions'}."
+    if isinstance(error, MemoryError) or "out of memory" in str(error) or "can't allocate memory" in str(error):
+        return "Out of memory. Lower data.batch_size or data.image_size."
+    if isinstance(error, INPUT_ERRORS):
+        return str(error)
+    return f"{type(error).__name__}: {error}\nThis looks like a bug. Set CAPSNETS_DEBUG=1 to see where it arose."
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=None, header_style="bold")
+    for title in header:
+        table.add_column(Text(printable(title)), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(str(cell))) for cell in row))
+    (console if console.is_terminal else Console(width=200)).print(table)

@@ -1,0 +1,1 @@
+def find_runs(x): return []

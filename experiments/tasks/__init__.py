@@ -1,0 +1,1 @@
+"""Each task is a module with `perform(run)`."""

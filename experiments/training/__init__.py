@@ -1,0 +1,1 @@
+"""Fitting a model under Lightning, so that it can be stopped and resumed at any step."""
