@@ -1,6 +1,7 @@
 """The machine that a job runs on."""
 
 import ctypes
+import os
 import platform
 import subprocess
 from pathlib import Path
@@ -11,13 +12,10 @@ _DEFAULT_THREADS = torch.get_num_threads()
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
-def glibc() -> ctypes.CDLL | None:
-    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-
-
 def keep_freed_memory() -> None:
     """Stop glibc from returning each large tensor to the system: faulting it back in can take half of a step."""
-    if library := glibc():
+    if platform.libc_ver()[0] == "glibc":
+        library = ctypes.CDLL(None)
         library.mallopt(_M_MMAP_MAX, 0)
         library.mallopt(_M_TRIM_THRESHOLD, 2**30)
 
@@ -28,6 +26,13 @@ def share_threads(threads: int | None, parallel_jobs: int = 1) -> None:
 
         threads = max(1, cpu_count(only_physical_cores=True) // parallel_jobs)
     torch.set_num_threads(threads or _DEFAULT_THREADS)
+
+
+def child_environment() -> dict[str, str]:
+    """For a Python process that imports this copy of the code, and runs on as many threads as this one."""
+    search_path = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    threads = str(torch.get_num_threads())
+    return os.environ | {"PYTHONPATH": os.pathsep.join(search_path), "PYTHONSAFEPATH": "1", "OMP_NUM_THREADS": threads}
 
 
 def choose_device(accelerator: str) -> torch.device:

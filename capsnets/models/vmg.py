@@ -2,11 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from types import MappingProxyType
 
 from capsnets.models.base import Input
 from capsnets.models.matrix import MatrixCapsNet
 from capsnets.models.registry import register_model
 from capsnets.routing import Priors, VMGRouting
+
+# The size of the votes against psi0 sets how hard routing is. At psi0 = 1 it soon turns hard, and learning suffers.
+PRIORS = MappingProxyType({"alpha0": 1.0, "beta0": 1.0, "m0": 0.0, "psi0": 30.0, "nu0": 17.0})
 
 
 @register_model("vmg")
@@ -19,8 +23,8 @@ def vmg(
     uniform_coupling: bool = False,
     covariance: str = "diag",
     activation: str = "mean_elbo",
-    priors: Mapping[str, float] | None = None,
-    init_scale: float = 0.01,
+    priors: Mapping[str, float] | None = PRIORS,
+    init_scale: float = 0.02,
     posterior: bool = True,
     posterior_scale: float = 0.1,
     decoder: bool = False,
@@ -32,7 +36,7 @@ def vmg(
         uniform_coupling=uniform_coupling,
         covariance=covariance,
         activation=activation,
-        priors=Priors.from_options(priors),
+        priors=Priors.from_options(priors, PRIORS),
     )
     return MatrixCapsNet(
         input,

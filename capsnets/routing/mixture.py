@@ -33,12 +33,12 @@ class Priors:
         require_number("priors.m0", self.m0)
 
     @classmethod
-    def from_options(cls, options: Mapping[str, float] | None) -> "Priors":
+    def from_options(cls, options: Mapping[str, float] | None, defaults: Mapping[str, float] | None = None) -> "Priors":
         if not isinstance(options, Mapping | None):
             raise ValueError(f"priors must be a dict such as {{'psi0': 2}}, not {options!r}.")
         for name in options or {}:
             require_choice("A prior", name, [field.name for field in fields(cls)])
-        return cls(**(options or {}))
+        return cls(**{**(defaults or {}), **(options or {})})
 
     def degrees(self, dimensions: int) -> float:
         if self.nu0 is None:

@@ -7,8 +7,8 @@ model:
   uniform_coupling: false
   covariance: diag # or full
   activation: mean_elbo # or elbo, entropy
-  priors: {alpha0: 1.0, beta0: 1.0, m0: 0.0, psi0: 10.0, nu0: 17.0}
-  init_scale: 0.01
+  priors: {alpha0: 1.0, beta0: 1.0, m0: 0.0, psi0: 30.0, nu0: 17.0}
+  init_scale: 0.02
   posterior: true
   posterior_scale: 0.1 # at the start, relative to the matrices
   decoder: false

@@ -1,10 +1,8 @@
-"""A DDP rank other than the first: python -m experiments.training.helper FOLDER PORT THREADS RANK."""
+"""A DDP rank other than the first: python -m experiments.training.helper FOLDER PORT RANK."""
 
 import logging
 import sys
 from pathlib import Path
-
-import torch
 
 from experiments.console import describe_error, start_logging
 from experiments.machine import keep_freed_memory
@@ -13,10 +11,9 @@ from experiments.training.fit import Training
 from experiments.training.processes import Peers
 
 if __name__ == "__main__":
-    folder, (port, threads, rank) = Path(sys.argv[1]), map(int, sys.argv[2:])
+    folder, (port, rank) = Path(sys.argv[1]), map(int, sys.argv[2:])
     start_logging(logging.ERROR)
     keep_freed_memory()
-    torch.set_num_threads(threads)
     try:
         Training(read_config(folder), folder, read_record(folder)["id"]).fit(Peers(rank, port))
     except Exception as error:

@@ -3,7 +3,6 @@
 Lightning's launcher would run the command again for each rank, which repeats a sweep and makes extra folders.
 """
 
-import os
 import socket
 import subprocess
 import sys
@@ -13,6 +12,8 @@ from pathlib import Path
 
 import torch
 from lightning.pytorch.plugins.environments import LightningEnvironment
+
+from experiments.machine import child_environment
 
 
 class Peers(LightningEnvironment):
@@ -52,9 +53,7 @@ def helpers(folder: Path, processes: int, threads: int | None) -> Iterator[Peers
         port = probe.getsockname()[1]
     own_threads = torch.get_num_threads()
     torch.set_num_threads(threads or max(1, own_threads // processes))
-    command = [sys.executable, "-m", "experiments.training.helper", str(folder), str(port), str(torch.get_num_threads())]
-    search_path = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(search_path), "PYTHONSAFEPATH": "1"}
+    command, environment = [sys.executable, "-m", "experiments.training.helper", str(folder), str(port)], child_environment()
     # In sessions of their own, so that Ctrl-C reaches only rank 0, which saves and then ends them.
     children = [
         subprocess.Popen([*command, str(rank)], env=environment, stdin=subprocess.DEVNULL, start_new_session=True)

@@ -43,3 +43,8 @@ def lanes(*shape: int) -> Array:
     array = np.asarray(block.data)  # through a buffer, so that views keep this array alive and not `block`
     weakref.finalize(array, _release, block).atexit = False
     return array[:size].reshape(*shape, LANES)
+
+
+def release_spare() -> None:
+    with _lock:
+        _spare.clear()

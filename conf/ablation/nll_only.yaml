@@ -1,0 +1,2 @@
+# @package _global_
+recipe: {spread: 0.0}

@@ -1,0 +1,2 @@
+# @package _global_
+data: {train_size: 500}

@@ -1,0 +1,2 @@
+# @package _global_
+model: {uniform_coupling: true}

@@ -1,0 +1,10 @@
+# @package _global_
+# The same model on whole images, on their border alone, and on their centre alone. Add data=.
+name: shortcut_audit
+then: [explain]
+explain: {examples: 4, images: 200, methods: []}
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      model.region: all,border,centre

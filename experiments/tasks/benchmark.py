@@ -1,0 +1,114 @@
+"""task=benchmark: rates and memory of each model and backend, each measured in a process of its own."""
+
+import itertools
+import json
+import logging
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from capsnets.checks import require_choice
+from capsnets.models.registry import default_options, list_models
+from capsnets.module import ClassifierModule
+from capsnets.recipe import Recipe
+from experiments.console import print_table
+from experiments.machine import child_environment, choose_device
+from experiments.reporting.page import Table
+from experiments.run import Run
+from experiments.settings import Config, as_list
+from experiments.training.fit import Training, build_model
+from experiments.training.processes import Peers
+
+log = logging.getLogger(__name__)
+
+_COLUMNS = {
+    "params": "Parameters",
+    "train_images_per_second": "Training images/s",
+    "inference_images_per_second": "Inference images/s",
+    "memory_mb": "MB that a step adds",
+}
+
+
+def _measure(config: Config, name: str, backend: str, device: torch.device) -> dict[str, Any]:
+    own = {key: value for key, value in config["model"].items() if key != "backend"}
+    spec = own if name == own["name"] else {"name": name}
+    spec |= {"in_channels": config["data"]["channels"] or 1, "image_size": config["data"]["image_size"]}
+    arguments = json.dumps(spec), backend, device, config["data"]["batch_size"], config["benchmark"]["seconds"]
+    command = [sys.executable, "-m", "capsnets.benchmark", *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, env=child_environment())
+    if result.returncode:
+        reason = (result.stderr.strip() or "it was killed, perhaps for lack of memory").splitlines()[-1]
+        log.warning(f"{name} could not be measured on the backend {backend}: {reason}")
+        return {}
+    return dict(json.loads(result.stdout.splitlines()[-1]))
+
+
+def _bare_seconds(training: Training) -> float:
+    """The same number of steps, with the same loss and optimiser, on one batch and with nothing around them."""
+    recipe, train = Recipe(**training.config["recipe"]), training.data.splits["train"]
+    module = ClassifierModule(training.model, recipe, train.size).to(training.device).train()
+    images, labels = (part.to(training.device) for part in train.take(slice(training.images_per_step)))
+    optimizer, start = recipe.optimizer(module), time.perf_counter()
+    for _ in range(training.stop):
+        optimizer.zero_grad()
+        module.loss(images, labels, 0.5)[0].backward()
+        optimizer.step()
+    next(module.parameters()).cpu()  # waits for a GPU
+    return time.perf_counter() - start
+
+
+def _lightning_share(config: Config) -> float:
+    """A whole epoch's rate, with its batching, validation and checkpoint, over the bare step's."""
+    length = {"max_epochs": 1, "max_steps": config["trainer"]["max_steps"], "devices": 1}
+    config, shares, data = config | {"trainer": config["trainer"] | length}, [], None
+    end = time.perf_counter() + 5 * config["benchmark"]["seconds"]
+    for rounds in itertools.count():
+        with tempfile.TemporaryDirectory() as folder:
+            training = Training(config, Path(folder), "benchmark", data)
+            logging.disable(logging.INFO)
+            try:
+                training.fit(Peers())
+            finally:
+                logging.disable(logging.NOTSET)
+        data = training.data
+        shares.append(_bare_seconds(training) / training.progress.seconds)
+        if rounds and time.perf_counter() > end:
+            break
+    return statistics.median(shares[1:])  # the first round loads the kernel
+
+
+def perform(run: Run) -> None:
+    config, own = run.config, run.config["model"]["name"]
+    device = choose_device(config["trainer"]["accelerator"])
+    names = as_list(config["benchmark"]["models"]) or ([own] if "model" in run.typed else list_models())
+    for name in names:
+        require_choice("Each of benchmark.models", name, list_models())
+    build_model(config, 1, ["a", "b"])
+    run.start()
+    rows, failures = [], 0
+    for name, backend in itertools.product(names, as_list(config["benchmark"]["backends"])):
+        if (backend == "compiled" and name != own) or (backend == "kernel" and "backend" not in default_options(name)):
+            continue
+        log.info(f"Measuring {name} on the backend {backend}." + " Compiling takes minutes." * (backend == "compiled"))
+        result = _measure(config, name, backend, device)
+        failures += not result
+        run.add_metrics({f"benchmark/{name}/{backend}/{key}": value for key, value in result.items()})
+        rows.append([name, backend, *("" if result.get(key) is None else f"{result[key]:,.0f}" for key in _COLUMNS)])
+    caption = f"Batches of {config['data']['batch_size']} on {run.record['hardware']}."
+    if own in names:
+        share = _lightning_share(config)
+        run.add_metrics({f"benchmark/{own}/lightning_share": share})
+        caption += f" An epoch of {own} on {config['data']['name']} runs at {share:.0%} of the bare step's rate."
+    table = Table("benchmark", ["Model", "Backend", *_COLUMNS.values()], rows, caption)
+    run.page.title = "Benchmark"
+    run.page.add("Speed and memory", table)
+    print_table(table.header, table.rows)
+    log.info(caption)
+    if failures:
+        raise ValueError(f"{failures} of the measurements failed, as said above. Leave them out of benchmark.backends.")

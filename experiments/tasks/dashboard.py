@@ -1,0 +1,49 @@
+"""task=dashboard: publish a W&B workspace with the panels that runs fill."""
+
+import logging
+from typing import Any
+
+from experiments.run import Run
+from experiments.tracking import is_logged_in
+
+log = logging.getLogger(__name__)
+
+_CURVES = "val/accuracy", "val/balanced_accuracy", "val/nll", "train/loss", "train/accuracy", "train/kl"
+_SCORES = "test/accuracy", "test/balanced_accuracy", "test/nll", "test/ece", "conformal/coverage", "params"
+_FIGURES = "confusion", "reliability", "uncertainty"
+_TABLES = "accuracy", "error", "parameters", "time", "calibration", "ood", "faithfulness"
+
+
+def build_workspace(entity: str, project: str) -> Any:
+    import wandb_workspaces.reports.v2 as panels
+    import wandb_workspaces.workspaces as workspaces
+
+    sections: dict[str, list[Any]] = {
+        "Comparison": [panels.WeavePanelSummaryTable(table_name=f"tables/{name}") for name in _TABLES],
+        "Test scores": [
+            *(panels.BarPlot(title=name, metrics=[name]) for name in _SCORES),
+            panels.ScatterPlot(title="Accuracy against size", x="params", y="test/accuracy", log_x=True),
+        ],
+        "Curves": [panels.LinePlot(title=name, x="Step", y=[name]) for name in _CURVES],
+        "Uncertainty": [panels.MediaBrowser(media_keys=[f"figures/{name}"]) for name in _FIGURES],
+    }
+    return workspaces.Workspace(
+        entity=entity,
+        project=project,
+        name="capsnets",
+        sections=[workspaces.Section(name=name, panels=content, is_open=True) for name, content in sections.items()],
+    )
+
+
+def perform(run: Run) -> None:
+    settings = run.config["logger"]
+    if settings["name"] != "wandb" or settings["mode"] in ("offline", "disabled") or not is_logged_in():
+        raise ValueError("A dashboard lives on W&B's server. Run `wandb login`, and keep logger=wandb online.")
+    import wandb
+
+    try:
+        workspace = build_workspace(settings["entity"] or wandb.Api().default_entity, str(settings["project"]))
+        workspace.save()
+    except Exception as error:  # whatever the server or the network said
+        raise ValueError(f"W&B did not take the dashboard: {error} Check logger.entity and logger.project.") from None
+    log.info(f"Dashboard: {workspace.url}")
