@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: setup run test
+.PHONY: setup run test test-gpu test-gpu-kernels
 
 setup: $(INSTALLED)
 
@@ -20,3 +20,12 @@ test: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-gpu: setup
+	$(MAKE) test-gpu-kernels PYTHON=$(BIN)/python
+	$(BIN)/python run.py task=benchmark trainer=gpu logger=csv
+	$(BIN)/python run.py task=benchmark trainer=gpu logger=csv data.batch_size=256
+
+# Installs nothing: PYTHON needs only PyTorch, Triton and pytest.
+test-gpu-kernels:
+	$(PYTHON) -m pytest --confcutdir tests/gpu tests/gpu/test_device.py

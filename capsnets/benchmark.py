@@ -1,6 +1,6 @@
 """Speed and memory of one model on one backend. Needs only PyTorch and the kernel's compiler.
 
-    python -m capsnets.benchmark '{"name": "vmg"}' kernel cuda 32 3
+python -m capsnets.benchmark '{"name": "vmg"}' kernel cuda 32 3
 """
 
 import ctypes

@@ -46,7 +46,9 @@ def to_onnx(model: Classifier, temperature: float = 1.0) -> bytes:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             example, shapes = (torch.rand(2, channels, size, size),), ({0: torch.export.Dim.DYNAMIC},)
             program = torch.export.export(model, example, dynamic_shapes=shapes)
-            program = program.run_decompositions({torch.ops.aten.digamma.default: digamma, torch.ops.aten.lgamma.default: lgamma})
+            program = program.run_decompositions(
+                {torch.ops.aten.digamma.default: digamma, torch.ops.aten.lgamma.default: lgamma}
+            )
             exported = torch.onnx.export(program, input_names=["images"], output_names=["logits"], verbose=False)
     finally:
         logging.disable(silenced)

@@ -1,5 +1,6 @@
 """The LightningModule that trains any model by a `Recipe`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from capsnets.checkpoint import describe
 from capsnets.metrics import Scores, prefixed
-from capsnets.models import Classifier
+from capsnets.models import Classifier, Output
 from capsnets.recipe import Recipe, total_kl
 
 Batch = tuple[Tensor, Tensor]
@@ -34,11 +35,16 @@ class ClassifierModule(LightningModule):
         super().__init__()
         self.model, self.recipe, self.train_size, self.steps = model, recipe, train_size, steps
         self.register_buffer("class_weights", class_weights, persistent=False)
+        self.run_network: Callable[[Tensor], Output] = model.run
         self.scores = Scores(model.classes)
         self.totals = torch.zeros(3)  # this process's loss, correct answers and images in this epoch
 
     def forward(self, images: Tensor) -> Tensor:
         return self.model(images)
+
+    def compile_network(self) -> None:
+        """Compile training's forward and backward passes. On a GPU, each is then replayed as one CUDA graph."""
+        self.run_network = torch.compile(self.model.run, mode="reduce-overhead", dynamic=False)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self.recipe.optimizer(self.model)
@@ -51,7 +57,7 @@ class ClassifierModule(LightningModule):
 
     def loss(self, images: Tensor, labels: Tensor, progress: float) -> tuple[Tensor, Tensor]:
         """The training objective, and the logits."""
-        output = self.model.run(images)
+        output = self.run_network(images)
         losses = self.recipe.data_loss(self.model, output, images, labels, progress)
         loss = (losses if self.class_weights is None else losses * self.class_weights[labels]).mean()
         kl = total_kl(self.model)

@@ -1,14 +1,31 @@
-"""Batch normalisation that also trains on a batch of one."""
+"""Batch normalisation that suits small sets: short runs, and batches of one."""
 
+import torch
 from torch import Tensor, nn
 
 
-class BatchNorm(nn.BatchNorm1d):
-    """Normalises the last axis over all the others. A single row has no spread, so it gets the running statistics."""
+class BatchNorm2d(nn.modules.batchnorm._BatchNorm):
+    """Normalises axis 1. A single value has no spread, so it gets the running statistics.
+
+    Those begin as a plain average of the batches. PyTorch's begin at a variance of one, and votes vary so
+    little that it would take hundreds of steps to forget that.
+    """
 
     def forward(self, values: Tensor) -> Tensor:
-        rows = values.reshape(-1, values.shape[-1])
-        if self.training and len(rows) > 1:
-            return super().forward(rows).view_as(values)
-        statistics = self.running_mean, self.running_var
-        return nn.functional.batch_norm(rows, *statistics, self.weight, self.bias, eps=self.eps).view_as(values)
+        running_mean, running_var, batches = self.running_mean, self.running_var, self.num_batches_tracked
+        training = self.training and values.numel() > values.shape[1]
+        if not training or running_mean is None or running_var is None or batches is None:
+            return nn.functional.batch_norm(values, running_mean, running_var, self.weight, self.bias, eps=self.eps)
+        mean, var = torch.zeros_like(running_mean), torch.zeros_like(running_var)
+        result = nn.functional.batch_norm(values, mean, var, self.weight, self.bias, True, 1.0, self.eps)
+        rate = batches.add_(1).reciprocal().clamp_min(self.momentum or 0).to(mean.dtype)
+        running_mean.lerp_(mean, rate)
+        running_var.lerp_(var, rate)
+        return result
+
+
+class BatchNorm(BatchNorm2d):
+    """The same for the last axis."""
+
+    def forward(self, values: Tensor) -> Tensor:
+        return super().forward(values.reshape(-1, values.shape[-1])).view_as(values)

@@ -30,7 +30,7 @@ class Recipe:
     spread: float = 0.0
     margin: float = 0.0
     reconstruction: float = 0.0005
-    kl: float = 0.1
+    kl: float = 0.01
     kl_warmup: float = 0.2
 
     def __post_init__(self) -> None:

@@ -33,7 +33,7 @@ recipe:
   spread: 0.0
   margin: 0.0
   reconstruction: 0.0005
-  kl: 0.1
+  kl: 0.01
   kl_warmup: 0.2
 
 uncertainty:

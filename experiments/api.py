@@ -37,9 +37,7 @@ def _configure(task: str, ckpt: Paths, options: dict[str, Any]) -> Config:
     return dict(config)
 
 
-def predict(
-    ckpt: Paths, input: Paths, *, samples: int = 100, seed: int = 0, bit_depth: int | None = None
-) -> list[Row]:
+def predict(ckpt: Paths, input: Paths, *, samples: int = 100, seed: int = 0, bit_depth: int | None = None) -> list[Row]:
     """The rows of predictions.csv for image files or folders; `prediction_set` is a list. Nothing is written."""
     options = {"uncertainty.samples": samples, "seed": seed, "data.bit_depth": bit_depth}
     files: Iterator[Path] = input_files(_texts(input))

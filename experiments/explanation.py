@@ -82,7 +82,9 @@ def _feature_maps(model: Classifier, image: Tensor) -> dict[str, Tensor]:
     if "stem" not in layers:  # a vector network's stem ends in its primary capsules, so show what comes before
         for name, module in model.stem.named_modules():
             if isinstance(module, torch.nn.ReLU):
-                hook = module.register_forward_hook(lambda _, __, out, name=name: maps.update({f"stem {name}": out[0].permute(1, 2, 0)}))
+                hook = module.register_forward_hook(
+                    lambda _, __, out, name=name: maps.update({f"stem {name}": out[0].permute(1, 2, 0)})
+                )
                 model.encode(image)
                 hook.remove()
     for name, parts in layers.items():
@@ -101,9 +103,13 @@ def draw_case(page: Page, model: Classifier, cases: Cases, index: int, arrays: d
     page.add(section, f"Predicted: {names[leading[0]]}.{truth}{strange}")
 
     method = main_method(model)
-    maps = {f"{rank}. {names[k][:16]}": attribute(model, image, k, method, rule)[0].cpu() for rank, k in enumerate(shown, 1)}
+    maps = {
+        f"{rank}. {names[k][:16]}": attribute(model, image, k, method, rule)[0].cpu() for rank, k in enumerate(shown, 1)
+    }
     caption = f"The pixels that speak for each class, by {method.replace('_', ' ')}."
-    page.add(section, Picture(f"{key}/heatmaps", explanation_plots.heatmaps(cases.original(index), maps), caption, private))
+    page.add(
+        section, Picture(f"{key}/heatmaps", explanation_plots.heatmaps(cases.original(index), maps), caption, private)
+    )
 
     header, rows = ["Class", "Probability"], [[names[k], percent(float(probabilities[k]))] for k in shown]
     if not has_capsules(model):
@@ -121,6 +127,8 @@ def draw_case(page: Page, model: Classifier, cases: Cases, index: int, arrays: d
         levels = {name: level._replace(relevance=level.relevance.cpu()) for name, level in levels.items()}
         graph = explanation_plots.part_whole(image[0].cpu(), levels, target, names[target])
         legend = "The most relevant capsules of each layer, the pixels that each sees, and what flows between them."
-        page.add(section, Table(key, header, rows, caption, private=True), Picture(f"{key}/parts", graph, legend, private))
+        page.add(
+            section, Table(key, header, rows, caption, private=True), Picture(f"{key}/parts", graph, legend, private)
+        )
     features = explanation_plots.feature_maps(_feature_maps(model, image))
     page.add(section, Picture(f"{key}/features", features, "The first feature maps of each layer.", private))

@@ -18,7 +18,9 @@ def quote_path(argument: str, multirun: bool) -> str:
     key, _, value = argument.partition("=")
     if key not in _PATH_KEYS or value in ("", "null") or value[0] in "'\"":
         return argument
-    is_hydra_syntax = (value[0], value[-1]) == ("[", "]") or (multirun and "," in value and key != "out") or "${" in value
+    is_hydra_syntax = (
+        (value[0], value[-1]) == ("[", "]") or (multirun and "," in value and key != "out") or "${" in value
+    )
     if is_hydra_syntax and not os.path.exists(value):
         return argument
     escaped = re.sub(r"(\\*)('|$)", lambda match: 2 * match[1] + (match[2] and "\\'"), value.replace("${", "\\${"))

@@ -48,7 +48,7 @@ _OPTIONAL_COUNTS = {
 _INCIDENTAL = (
     *("out", "resume", "name", "backend", "model.backend", "logger.", "benchmark."),
     *("data.download", "data.download_timeout", "data.cache_dir"),
-    *("trainer.threads", "trainer.checkpoint_seconds", "trainer.accelerator"),
+    *("trainer.threads", "trainer.compile", "trainer.checkpoint_seconds", "trainer.accelerator"),
 )
 
 
@@ -58,7 +58,7 @@ def _check_names(config: Config) -> None:
     known = {group: list(base[group]) for group in ("recipe", "uncertainty", "eval", "explain", "benchmark")}
     known["data"] = ["epochs", *(field.name for field in fields(DataOptions))]
     for group, default in ("trainer", "default"), ("logger", "wandb"):
-        known[group] = [key for key in yaml.safe_load((CONF / group / f"{default}.yaml").read_text())]
+        known[group] = list(yaml.safe_load((CONF / group / f"{default}.yaml").read_text()))
     for key in config:
         require_choice("An option", key, sorted({*base, *known} - {"defaults", "hydra"}))
     for group, names in known.items():
@@ -88,7 +88,7 @@ def check(config: Config) -> None:
     require_number("benchmark.seconds", flat["benchmark.seconds"], above=0)
     for key in "uncertainty.coverage", "uncertainty.ood_keep":
         require_number(key, flat[key], above=0, below=1)
-    for key in "logger.images", "logger.checkpoints":
+    for key in "logger.images", "logger.checkpoints", "trainer.compile":
         require_flag(key, flat.get(key, False))
     if not flat["out"]:
         raise ValueError("out must name a folder. Leave it out to get a new one under outputs/.")

@@ -106,7 +106,9 @@ class Subject:
         """An ensemble, or a checkpoint other than a finished run's best, is calibrated on the spot."""
         if self.predictor.is_calibrated:
             return
-        if any(part.get("data", {}).get("fingerprint") != self.stored_data.get("fingerprint") for part in self.checkpoints):
+        if any(
+            part.get("data", {}).get("fingerprint") != self.stored_data.get("fingerprint") for part in self.checkpoints
+        ):
             raise ValueError("The ensemble's models were trained on different data or splits. Train them on one.")
         log.info("No calibration is stored for this model, so it is fitted now on the validation images.")
         calibrate(self.predictor, self.data, self.config["uncertainty"])

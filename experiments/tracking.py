@@ -87,7 +87,9 @@ class Tracker:
             self.run = wandb.init(mode=mode, resume="allow" if mode == "online" and run_id else None, **arguments)
         except wandb.Error as error:
             if mode != "online":
-                raise ValueError(f"W&B did not start: {error} Correct the logger settings, or use logger=csv.") from None
+                raise ValueError(
+                    f"W&B did not start: {error} Correct the logger settings, or use logger=csv."
+                ) from None
             log.warning(f"W&B cannot be reached ({error}), so this run is logged offline.")
             self.run = wandb.init(mode="offline", **arguments)
 

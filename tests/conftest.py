@@ -1,7 +1,43 @@
+import os
+
 import pytest
 import torch
+
+from tests.helpers import SMALL_VMG, capsnets_cli, write_classes
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated(tmp_path_factory):
+    """No test sees the user's cache, data or W&B account, or the network."""
+    home = tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(("WANDB_", "CAPSNETS_"))]:
+            patch.delenv(name)
+        for name in "CAPSNETS_CACHE", "CAPSNETS_DATA", "WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR":
+            patch.setenv(name, str(home / name))
+        (home / "netrc").touch()
+        patch.setenv("NETRC", str(home / "netrc"))
+        patch.setenv("WANDB_MODE", "offline")
+        patch.setenv("WANDB_ERROR_REPORTING", "false")
+        patch.setenv("OMP_NUM_THREADS", "1")  # test processes run side by side
+        torch.set_num_threads(1)
+        yield
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def pictures(tmp_path_factory):
+    return write_classes(tmp_path_factory.mktemp("pictures"), {"left": 60, "right <b>&": 60, "=top": 60})
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, pictures):
+    """The folder of a small VMG network that has learned `pictures`."""
+    out = tmp_path_factory.mktemp("trained") / "run"
+    data = "data=folder", f"data.root={pictures}", "data.val_fraction=0.3", "data.batch_size=16"
+    capsnets_cli(*data, *SMALL_VMG, "trainer.max_epochs=20", f"out={out}")
+    return out

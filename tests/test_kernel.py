@@ -1,6 +1,5 @@
 """The fused kernel against the float64 reference."""
 
-import copy
 import logging
 import os
 import subprocess
@@ -10,57 +9,17 @@ from functools import partial
 import pytest
 import torch
 
-from capsnets.layers import Capsules, ClassCapsules, ConvCapsules
-from capsnets.routing import EMRouting, Priors, VBRouting, VMGRouting
-
-ROUTINGS = {
-    "vmg": VMGRouting,
-    "vmg_priors": partial(VMGRouting, priors=Priors(alpha0=0.3, beta0=0.2, m0=0.1, psi0=2, nu0=15.5)),
-    "vb": VBRouting,
-    "em": EMRouting,
-}
-
-
-def make_layer(routing, kind="strided", iterations=3, backend="numba", init_scale=0.2):
-    routing = partial(ROUTINGS[routing], iterations=iterations)
-    options = {"init_scale": init_scale, "backend": backend}
-    if kind == "class":
-        layer = ClassCapsules(3, 7, routing, coordinate_addition=True, **options)
-    else:
-        layer = ConvCapsules(3, 5, 3, 2 if kind == "strided" else 1, routing, **options)
-    for name, parameter in layer.routing.named_parameters():
-        if name.startswith("beta"):
-            parameter.data.normal_(std=30 if name == "beta_a" else 0.3)
-    return layer
-
-
-def random_capsules(batch, height=6, width=5):
-    return Capsules(torch.randn(batch, height, width, 3, 16), torch.randn(batch, height, width, 3))
-
-
-def outputs_and_gradients(layer, children):
-    dtype = layer.matrices.mean.dtype
-    inputs = [tensor.detach().to(dtype).requires_grad_() for tensor in children]
-    parents, _, _ = layer.route(Capsules(*inputs), with_responsibilities=True)
-    results = {name: value for name, value in parents._asdict().items() if value is not None}
-    generator = torch.Generator().manual_seed(1)
-    loss = sum(
-        (value * torch.randn(value.shape, generator=generator).to(value)).sum()
-        for name, value in results.items()
-        if name != "responsibilities"
-    )
-    sources = {"poses": inputs[0], "logits": inputs[1]} | dict(layer.named_parameters())
-    gradients = torch.autograd.grad(loss, list(sources.values()), allow_unused=True)
-    return results | {f"by {name}": value for name, value in zip(sources, gradients, strict=True) if value is not None}
-
-
-def assert_matches_reference(layer, children, tolerance=1e-4):
-    reference = copy.deepcopy(layer).double()
-    reference.backend = "reference"
-    actual, expected = outputs_and_gradients(layer, children), outputs_and_gradients(reference, children)
-    assert {"mean", "by poses", "by logits", "by matrices.mean"} <= expected.keys()
-    for name, value in expected.items():
-        assert (actual[name] - value).abs().max() <= tolerance * value.abs().max(), name
+from capsnets.layers import Capsules, ConvCapsules
+from capsnets.routing import VMGRouting
+from tests.kernel_checks import (
+    DEGENERATE,
+    ROUTINGS,
+    assert_matches_reference,
+    assert_stays_finite,
+    make_layer,
+    outputs_and_gradients,
+    random_capsules,
+)
 
 
 @pytest.mark.parametrize("routing", ROUTINGS)
@@ -88,17 +47,9 @@ def test_large_and_alike_votes_do_not_cancel():
 
 @pytest.mark.parametrize("routing", ROUTINGS)
 @pytest.mark.parametrize("backend", ["numba", "reference"])
-@pytest.mark.parametrize("case", ["zero poses", "zero activations", "identical", "huge", "huge and identical"])
+@pytest.mark.parametrize("case", DEGENERATE)
 def test_degenerate_input_stays_finite(routing, backend, case):
-    layer, (poses, logits) = make_layer(routing, backend=backend), random_capsules(3)
-    if "identical" in case:
-        layer.matrices.mean.data[:] = torch.eye(4)
-        poses[:] = poses[0, 0, 0, 0].clone()
-    poses *= 0 if case == "zero poses" else 1e8 if "huge" in case else 1
-    if case == "zero activations":
-        logits[:] = -torch.inf
-    for name, value in outputs_and_gradients(layer, Capsules(poses, logits)).items():
-        assert value.isfinite().all(), name
+    assert_stays_finite(make_layer(routing, backend=backend), random_capsules(3), case)
 
 
 @pytest.mark.parametrize("routing", ROUTINGS)
@@ -148,7 +99,7 @@ def test_auto_says_what_ran_and_a_named_backend_never_falls_back(caplog, covaria
 PORTABLE = """
 import llvmlite.binding as llvm, torch
 from capsnets.kernels.cpu import passes, simd
-from tests.test_kernel import assert_matches_reference, make_layer, random_capsules
+from tests.kernel_checks import assert_matches_reference, make_layer, random_capsules
 
 assert simd.LANES == 4
 torch.manual_seed(0)

@@ -24,18 +24,25 @@ class Kernel(Protocol):
     ) -> Parents: ...
 
 
-def _load(name: str, device: torch.device) -> Kernel | str:
+def _load_numba(device: torch.device) -> Kernel | str:
     """The kernel, or the reason why it cannot run."""
+    if device.type != "cpu":
+        return f"the Numba kernel runs on a CPU, not on {device.type}"
     try:
-        if name == "numba":
-            if device.type != "cpu":
-                return f"the Numba kernel runs on a CPU, not on {device.type}"
-            from capsnets.kernels.cpu.function import route
-
-            return route
-        return "there is no Triton kernel"
+        from capsnets.kernels.cpu.function import route
     except ImportError as error:
-        return f"{name} cannot be imported ({error})"
+        return f"Numba cannot be imported ({error})"
+    return route
+
+
+def _load_triton(device: torch.device, backend: str) -> Kernel | str:
+    from capsnets.kernels.gpu.check import triton_problem
+
+    if problem := triton_problem(device, backend):
+        return problem
+    from capsnets.kernels.gpu.function import route
+
+    return route
 
 
 def choose_kernel(backend: str, device: torch.device, dtype: torch.dtype, fusable: bool) -> tuple[Kernel | None, str]:
@@ -49,7 +56,7 @@ def choose_kernel(backend: str, device: torch.device, dtype: torch.dtype, fusabl
     elif dtype == torch.float64:
         found = "the fused kernels do not compute in float64"
     else:
-        found = _load(name, device)
+        found = _load_numba(device) if name == "numba" else _load_triton(device, backend)
     if not isinstance(found, str):
         return found, f"Routing runs on the fused {name} kernel."
     if backend != "auto":

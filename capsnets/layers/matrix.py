@@ -12,7 +12,7 @@ from capsnets.kernels import BACKENDS, Kernel, choose_kernel
 from capsnets.kernels.rule import Parents
 from capsnets.kernels.windows import Windows
 from capsnets.layers.stochastic import Matrices
-from capsnets.norm import BatchNorm
+from capsnets.norm import BatchNorm, BatchNorm2d
 from capsnets.routing import Routing, VMGRouting
 
 log = logging.getLogger("capsnets.backend")
@@ -32,8 +32,8 @@ class PrimaryCapsules(nn.Module):
 
     def __init__(self, in_channels: int, types: int) -> None:
         super().__init__()
-        self.poses = nn.Sequential(nn.Conv2d(in_channels, 16 * types, 1, bias=False), nn.BatchNorm2d(16 * types))
-        self.logits = nn.Sequential(nn.Conv2d(in_channels, types, 1, bias=False), nn.BatchNorm2d(types))
+        self.poses = nn.Sequential(nn.Conv2d(in_channels, 16 * types, 1, bias=False), BatchNorm2d(16 * types))
+        self.logits = nn.Sequential(nn.Conv2d(in_channels, types, 1, bias=False), BatchNorm2d(types))
 
     def forward(self, features: Tensor) -> Capsules:
         poses, logits = self.poses(features).permute(0, 2, 3, 1), self.logits(features).permute(0, 2, 3, 1)

@@ -2,13 +2,15 @@
 
 from torch import nn
 
+from capsnets.norm import BatchNorm2d
+
 LARGEST_SIDE = 40  # routing's cost grows with the area, so larger images are first halved down to this
 _REDUCED_CHANNELS = 16
 
 
 def conv_block(in_channels: int, out_channels: int, kernel: int, stride: int = 1, padding: int = 0) -> nn.Sequential:
     convolution = nn.Conv2d(in_channels, out_channels, kernel, stride, padding, bias=False)
-    return nn.Sequential(convolution, nn.BatchNorm2d(out_channels), nn.ReLU(inplace=True))
+    return nn.Sequential(convolution, BatchNorm2d(out_channels), nn.ReLU(inplace=True))
 
 
 def downsampler(channels: int, side: int) -> tuple[nn.Sequential, int, int]:

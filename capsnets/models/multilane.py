@@ -14,6 +14,7 @@ from capsnets.layers.vector import VectorClassCapsules
 from capsnets.models.base import Input
 from capsnets.models.registry import register_model
 from capsnets.models.vector import PRIMARY_DIMENSIONS, VectorCapsNet
+from capsnets.norm import BatchNorm2d
 from capsnets.routing import kmeans_routing
 
 _NATS_PER_LENGTH = 8.0
@@ -43,7 +44,7 @@ class MultiLaneCapsNet(VectorCapsNet):
         require_count("iterations", iterations)
         require_number("power", power, above=0)
         filters, first, second, types = widths
-        gabor = nn.Sequential(GaborConv(input.channels, filters), nn.BatchNorm2d(filters), nn.ReLU(inplace=True))
+        gabor = nn.Sequential(GaborConv(input.channels, filters), BatchNorm2d(filters), nn.ReLU(inplace=True))
         self.stem = Lanes()
         for texture, planes in (LocalBinaryPatterns(), 8 * input.channels), (gabor, filters):
             reduce, channels, side = downsampler(planes, input.size)

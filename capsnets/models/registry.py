@@ -4,8 +4,6 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-import numpy as np
-
 from capsnets.checks import require_choice, require_count, require_flag
 from capsnets.kernels import BACKENDS
 from capsnets.models.base import Classifier, Input
@@ -30,7 +28,7 @@ def list_models() -> list[str]:
 
 def _plain(value: Any) -> Any:
     """Lists, dicts and built-in scalars, which a checkpoint can hold without pickled classes."""
-    if isinstance(value, np.generic | np.ndarray):
+    if hasattr(value, "tolist"):  # NumPy's and PyTorch's numbers
         return value.tolist()
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}

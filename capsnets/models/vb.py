@@ -2,11 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from types import MappingProxyType
 
 from capsnets.models.base import Input
 from capsnets.models.matrix import MatrixCapsNet
 from capsnets.models.registry import register_model
 from capsnets.routing import Priors, VBRouting
+
+PRIORS = MappingProxyType({"alpha0": 1.0, "beta0": 1.0, "m0": 0.0, "psi0": 1.0, "nu0": 17.0})
 
 
 @register_model("vb")
@@ -17,7 +20,7 @@ def vb(
     stem_kernel: int = 5,
     iterations: int = 3,
     uniform_coupling: bool = False,
-    priors: Mapping[str, float] | None = None,
+    priors: Mapping[str, float] | None = PRIORS,
     init_scale: float = 0.01,
     decoder: bool = False,
     backend: str = "auto",
@@ -25,7 +28,9 @@ def vb(
     return MatrixCapsNet(
         input,
         num_classes,
-        partial(VBRouting, iterations=iterations, uniform_coupling=uniform_coupling, priors=Priors.from_options(priors)),
+        partial(
+            VBRouting, iterations=iterations, uniform_coupling=uniform_coupling, priors=Priors.from_options(priors)
+        ),
         widths=widths,
         stem_kernel=stem_kernel,
         coordinate_addition=True,

@@ -10,7 +10,7 @@ from capsnets.models.registry import register_model
 from capsnets.routing import Priors, VMGRouting
 
 # The size of the votes against psi0 sets how hard routing is. At psi0 = 1 it soon turns hard, and learning suffers.
-PRIORS = MappingProxyType({"alpha0": 1.0, "beta0": 1.0, "m0": 0.0, "psi0": 30.0, "nu0": 17.0})
+PRIORS = MappingProxyType({"alpha0": 1.0, "beta0": 1.0, "m0": 0.0, "psi0": 10.0, "nu0": 17.0})
 
 
 @register_model("vmg")
@@ -24,7 +24,7 @@ def vmg(
     covariance: str = "diag",
     activation: str = "mean_elbo",
     priors: Mapping[str, float] | None = PRIORS,
-    init_scale: float = 0.02,
+    init_scale: float = 0.03,
     posterior: bool = True,
     posterior_scale: float = 0.1,
     decoder: bool = False,

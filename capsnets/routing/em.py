@@ -20,9 +20,9 @@ def inverse_temperature(iteration: int) -> float:
     return 0.01 * (1 - 0.95 ** (iteration + 1))
 
 
-def _logit(parents: Parents, beta_a: Tensor, beta_u: Tensor, cost_scale: float, iteration: int) -> Tensor:
+def activation_logit(parents: Parents, beta_a: Tensor, beta_u: Tensor, cost_scale: float, sharpness: float) -> Tensor:
     cost = (parents.mean.shape[-1] * beta_u + parents.log_det / 2) * parents.mass
-    return inverse_temperature(iteration) * (beta_a - cost_scale * cost)
+    return sharpness * (beta_a - cost_scale * cost)
 
 
 def em_routing(
@@ -51,7 +51,9 @@ def em_routing(
 
         # E step
         if t + 1 < iterations:
-            log_activation = nn.functional.logsigmoid(_logit(parents, beta_a, beta_u, cost_scale, t))
+            log_activation = nn.functional.logsigmoid(
+                activation_logit(parents, beta_a, beta_u, cost_scale, inverse_temperature(t))
+            )
             logits = (log_activation - parents.log_det / 2)[:, None] - (squares / variance[:, None]).sum(-1) / 2
     return parents
 
@@ -60,12 +62,16 @@ class EMRouting(Routing):
     overlapping = True
 
     def __init__(
-        self, types: int, iterations: int = 3, uniform_coupling: bool = False, variance_floor: float = VARIANCE_FLOOR,
+        self,
+        types: int,
+        iterations: int = 3,
+        uniform_coupling: bool = False,
+        variance_floor: float = VARIANCE_FLOOR,
     ) -> None:
         super().__init__(types, iterations, uniform_coupling)
         require_number("variance_floor", variance_floor, above=0)
         self.variance_floor = variance_floor
-        self.final_iteration = iterations - 1  # uniform coupling keeps the full model's temperature
+        self.sharpness = inverse_temperature(iterations - 1)  # uniform coupling keeps the full model's
         self.beta_a = nn.Parameter(torch.zeros(types))
         self.beta_u = nn.Parameter(torch.zeros(types))
 
@@ -74,7 +80,7 @@ class EMRouting(Routing):
         return em_routing(votes, activations, self.beta_a, self.beta_u, *settings, normalise)
 
     def activate(self, parents: Parents, load: float) -> Tensor:
-        return _logit(parents, self.beta_a, self.beta_u, _COST_PER_LOAD / load, self.final_iteration)
+        return activation_logit(parents, self.beta_a, self.beta_u, _COST_PER_LOAD / load, self.sharpness)
 
     def plan(self, load: float) -> Plan:
         rule = Rule(EM, beta0=EMPTY_MASS, psi0=self.variance_floor, cost_scale=_COST_PER_LOAD / load)

@@ -5,13 +5,12 @@ Equation numbers are the VMG paper's. Index letters: b batch, n child, k parent,
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from capsnets.checks import require_choice, require_number
-from capsnets.kernels.rule import BAYES, Rule
+from capsnets.kernels.rule import BAYES, Parents, Rule
 from capsnets.routing.base import Normalise
 
 COVARIANCES = ("diag", "full")
@@ -50,26 +49,18 @@ class Priors:
         return Rule(BAYES, self.beta0, self.psi0, self.m0, self.alpha0, self.degrees(16), evidence=evidence)
 
 
-class Posterior(NamedTuple):
-    y: Tensor  # [b, k]
-    alpha: Tensor  # [b, k]
-    beta: Tensor  # [b, k]
-    nu: Tensor  # [b, k]
-    m: Tensor  # [b, k, d]
-    psi: Tensor  # [b, k, d], or [b, k, d, e] if full; the paper's inverse W
-    log_det: Tensor  # [b, k]: ln |Psi|
-
-
 def half_steps(nu: Tensor, dimensions: int) -> Tensor:
     """(nu - i) / 2 for i < D, along a new last axis: the arguments of the multivariate gamma function."""
     return (nu[..., None] - torch.arange(dimensions, dtype=nu.dtype, device=nu.device)) / 2
 
 
-def update_parameters(x: Tensor, w: Tensor, priors: Priors, covariance: str) -> Posterior:
-    """Equations 23 and 25, for votes x [b, n, k, d] with weights w [b, n, k]."""
+def update_parameters(x: Tensor, w: Tensor, priors: Priors, covariance: str) -> tuple[Parents, Tensor]:
+    """Equations 23 and 25, for votes x [b, n, k, d] with weights w [b, n, k].
+
+    alpha, beta and nu are their priors plus the mass y. Also returns Psi, the paper's inverse W: [b, k, d(, e)].
+    """
     y = w.sum(1)
-    alpha, beta, nu = priors.alpha0 + y, priors.beta0 + y, priors.degrees(x.shape[-1]) + y
-    m = (priors.beta0 * priors.m0 + (w[..., None] * x).sum(1)) / beta[..., None]
+    m = (priors.beta0 * priors.m0 + (w[..., None] * x).sum(1)) / (priors.beta0 + y)[..., None]
     # The scatter is taken about m, where it is a sum of squares and so cannot cancel.
     offset, drift = x - m[:, None], m - priors.m0
     if covariance == "diag":
@@ -83,29 +74,35 @@ def update_parameters(x: Tensor, w: Tensor, priors: Priors, covariance: str) -> 
         ridge = priors.psi0 + 1e-15 * psi.detach().diagonal(dim1=-2, dim2=-1).sum(-1)[..., None, None]
         psi = psi + ridge * torch.eye(x.shape[-1], dtype=psi.dtype, device=x.device)
         log_det = torch.linalg.slogdet(psi).logabsdet.to(x.dtype)
-    return Posterior(y, alpha, beta, nu, m, psi, log_det)
+    return Parents(m, y, log_det), psi
 
 
-def log_rho(x: Tensor, q: Posterior) -> Tensor:
-    """Equation 27 without the terms that all parents share, [b, n, k]."""
-    dimensions, offset = x.shape[-1], x - q.m[:, None]
-    if q.psi.ndim == 3:
-        distance = (offset.square() / q.psi[:, None]).sum(-1)
+def parent_bias(q: Parents, priors: Priors) -> Tensor:
+    """The part of equation 27 that depends on the parent alone, less what all parents share, [b, k]."""
+    dimensions = q.mean.shape[-1]
+    alpha, beta, nu = priors.alpha0 + q.mass, priors.beta0 + q.mass, priors.degrees(dimensions) + q.mass
+    log_lambda = half_steps(nu, dimensions).digamma().sum(-1) - q.log_det
+    return alpha.digamma() + (log_lambda - dimensions / beta) / 2
+
+
+def log_rho(x: Tensor, q: Parents, psi: Tensor, priors: Priors) -> Tensor:
+    """Equation 27, [b, n, k]."""
+    offset, nu = x - q.mean[:, None], priors.degrees(x.shape[-1]) + q.mass
+    if psi.ndim == 3:
+        distance = (offset.square() / psi[:, None]).sum(-1)
     else:
         columns = offset.permute(0, 2, 3, 1).double()  # [b, k, d, n]
-        distance = (columns * torch.linalg.solve(q.psi, columns)).sum(2).transpose(1, 2).to(x.dtype)
-    log_lambda = half_steps(q.nu, dimensions).digamma().sum(-1) - q.log_det
-    bias = q.alpha.digamma() + (log_lambda - dimensions / q.beta) / 2
-    return bias[:, None] - q.nu[:, None] * distance / 2
+        distance = (columns * torch.linalg.solve(psi, columns)).sum(2).transpose(1, 2).to(x.dtype)
+    return parent_bias(q, priors)[:, None] - nu[:, None] * distance / 2
 
 
 def fit_mixture(
     x: Tensor, a: Tensor, log_r: Tensor, iterations: int, priors: Priors, covariance: str, normalise: Normalise
-) -> tuple[Posterior, Tensor]:
-    """Algorithm 1's loop from the first log responsibilities. Returns the posterior and the log r that gave it."""
+) -> tuple[Parents, Tensor, Tensor]:
+    """Algorithm 1's loop from the first log responsibilities. Returns the parents, Psi, and the log r behind them."""
     require_choice("covariance", covariance, COVARIANCES)
-    q = update_parameters(x, a[..., None] * log_r.exp(), priors, covariance)
+    q, psi = update_parameters(x, a[..., None] * log_r.exp(), priors, covariance)
     for _ in range(iterations - 1):
-        log_r = normalise(log_rho(x, q))
-        q = update_parameters(x, a[..., None] * log_r.exp(), priors, covariance)
-    return q, log_r
+        log_r = normalise(log_rho(x, q, psi, priors))
+        q, psi = update_parameters(x, a[..., None] * log_r.exp(), priors, covariance)
+    return q, psi, log_r

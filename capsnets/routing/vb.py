@@ -21,8 +21,8 @@ def vb_routing(
     """VMG's updates, with `normalise` deciding which parents compete for a child."""
     check_votes(votes, activations, iterations)
     log_r = normalise(torch.zeros_like(votes[..., 0]))
-    q, log_r = fit_mixture(votes, activations, log_r, iterations, priors or Priors(), "diag", normalise)
-    return Parents(q.m, q.y, q.log_det, responsibilities=log_r.exp())
+    q, _, log_r = fit_mixture(votes, activations, log_r, iterations, priors or Priors(), "diag", normalise)
+    return Parents(q.mean, q.mass, q.log_det, responsibilities=log_r.exp())
 
 
 def negative_entropy(parents: Parents, priors: Priors) -> Tensor:

@@ -10,7 +10,7 @@ from capsnets.checks import require_choice
 from capsnets.kernels.rule import Parents, Plan
 from capsnets.norm import BatchNorm
 from capsnets.routing.base import Normalise, Routing, check_votes, over_parents
-from capsnets.routing.mixture import COVARIANCES, Posterior, Priors, fit_mixture, half_steps
+from capsnets.routing.mixture import COVARIANCES, Priors, fit_mixture, half_steps
 from capsnets.routing.vb import negative_entropy
 
 
@@ -24,16 +24,17 @@ class VMGFit(NamedTuple):
     log_det: Tensor  # [batch, parents]
 
 
-def _elbo_shares(q: Posterior, entropy: Tensor, priors: Priors) -> Tensor:
+def elbo_shares(q: Parents, entropy: Tensor, priors: Priors) -> Tensor:
     """Equation 32 right after a parameter update, where most of its terms cancel."""
-    dimensions = q.m.shape[-1]
+    dimensions, y = q.mean.shape[-1], q.mass
     nu0 = priors.degrees(dimensions)
+    alpha, beta, nu = priors.alpha0 + y, priors.beta0 + y, nu0 + y
     return (
-        -dimensions / 2 * (q.y * math.log(math.pi) + (q.beta / priors.beta0).log())
-        + (nu0 * dimensions * math.log(priors.psi0) - q.nu * q.log_det) / 2
-        + half_steps(q.nu, dimensions).lgamma().sum(-1)
+        -dimensions / 2 * (y * math.log(math.pi) + (beta / priors.beta0).log())
+        + (nu0 * dimensions * math.log(priors.psi0) - nu * q.log_det) / 2
+        + half_steps(nu, dimensions).lgamma().sum(-1)
         - sum([math.lgamma((nu0 - i) / 2) for i in range(dimensions)])
-        + (q.alpha.lgamma() - math.lgamma(priors.alpha0))
+        + (alpha.lgamma() - math.lgamma(priors.alpha0))
         + entropy
     )
 
@@ -59,12 +60,12 @@ def vmg_routing(
     else:
         log_r = responsibilities.to(votes.dtype).clamp_min(torch.finfo(votes.dtype).tiny).log()
 
-    q, log_r = fit_mixture(votes, activations, log_r, iterations, priors, covariance, over_parents)
+    q, psi, log_r = fit_mixture(votes, activations, log_r, iterations, priors, covariance, over_parents)
 
     r = log_r.exp()
-    evidence = _elbo_shares(q, -(activations[..., None] * (r * log_r)).sum(1), priors)
-    elbo = evidence.sum(1) + math.lgamma(votes.shape[2] * priors.alpha0) - q.alpha.sum(1).lgamma()
-    return VMGFit(q.m, r, elbo, evidence, q.y, q.psi.to(votes.dtype), q.log_det)
+    evidence = elbo_shares(q, -(activations[..., None] * (r * log_r)).sum(1), priors)
+    elbo = evidence.sum(1) + math.lgamma(votes.shape[2] * priors.alpha0) - (priors.alpha0 + q.mass).sum(1).lgamma()
+    return VMGFit(q.mean, r, elbo, evidence, q.mass, psi.to(votes.dtype), q.log_det)
 
 
 class VMGRouting(Routing):

@@ -7,8 +7,8 @@ model:
   uniform_coupling: false
   covariance: diag # or full
   activation: mean_elbo # or elbo, entropy
-  priors: {alpha0: 1.0, beta0: 1.0, m0: 0.0, psi0: 30.0, nu0: 17.0}
-  init_scale: 0.02
+  priors: {alpha0: 1.0, beta0: 1.0, m0: 0.0, psi0: 10.0, nu0: 17.0}
+  init_scale: 0.03
   posterior: true
   posterior_scale: 0.1 # at the start, relative to the matrices
   decoder: false
@@ -16,4 +16,4 @@ recipe:
   lr: 0.006
   weight_decay: 0.05
   spread: 0.3
-  kl: 0.03
+  kl: 0.01

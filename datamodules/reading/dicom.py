@@ -77,7 +77,9 @@ def read_dicom(path: Path, bit_depth: int | None) -> np.ndarray:
         raise UnreadableImage("the DICOM file holds no image, or is cut short; remove it or export it again")
     check_size(data.Columns, data.Rows, int(data.get("NumberOfFrames") or 1))
     if "TransferSyntaxUID" not in data.file_meta:  # old files have no header
-        data.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if data.original_encoding[0] else uid.ExplicitVRLittleEndian
+        data.file_meta.TransferSyntaxUID = (
+            uid.ImplicitVRLittleEndian if data.original_encoding[0] else uid.ExplicitVRLittleEndian
+        )
     stored, photometric = data.pixel_array, data.PhotometricInterpretation
     if photometric == "PALETTE COLOR":
         colours = pixels.apply_color_lut(stored, data)[..., :3]

@@ -67,7 +67,8 @@ def _open(path: Path, bit_depth: int | None) -> Image.Image:
         return _from_samples(read_dicom(path, bit_depth))
     if kind == "tiff" and (deep := read_deep_tiff(path, bit_depth)):
         return _from_samples(*deep)
-    with Image.open(path, formats=_FORMATS) as picture:
+    # Given a path, Pillow maps an uncompressed TIFF into memory and scrambles it if it is stored rotated.
+    with path.open("rb") as file, Image.open(file, formats=_FORMATS) as picture:
         # A phone's JPEG may carry a depth map or a preview as further frames.
         check_size(*picture.size, 1 if picture.format in ("MPO", "TIFF") else getattr(picture, "n_frames", 1))
         if kind == "png" and _header(path)[_PNG_DEPTH_OFFSET] == 16:

@@ -4,6 +4,7 @@ import math
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
+from tokenize import TokenError
 
 import numpy as np
 from numpy.lib import format as npy
@@ -22,7 +23,10 @@ def _header(archive: zipfile.ZipFile, name: str) -> tuple[tuple[int, ...], bool,
         raise ValueError(f"it has no array {name}")
     with archive.open(f"{name}.npy") as stream:
         read = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-        shape, fortran, dtype = read(stream)
+        try:
+            shape, fortran, dtype = read(stream)
+        except (SyntaxError, TokenError, TypeError):
+            raise ValueError(f"{name} is damaged") from None
         if dtype.kind not in "uifb" or not shape:
             raise ValueError(f"{name} is not an array of numbers")
         if stream.tell() + math.prod(shape) * dtype.itemsize != archive.getinfo(f"{name}.npy").file_size:

@@ -66,7 +66,9 @@ def _from_folders(root: Path) -> list[_Sample]:
     children = subfolders(root)
     splits = {child: _SPLITS[child.name.casefold()] for child in children if child.name.casefold() in _SPLITS}
     # `train` may also be a class, as beside `car` and `ship`; a split holds folders, or has only splits beside it.
-    if not any(split == TRAIN and (subfolders(child) or len(splits) == len(children)) for child, split in splits.items()):
+    if not any(
+        split == TRAIN and (subfolders(child) or len(splits) == len(children)) for child, split in splits.items()
+    ):
         return _from_class_folders(root, TRAIN)
     if others := [child.name for child in children if child not in splits]:
         log.warning(f"Beside the train, val and test folders, these are not used: {', '.join(others)}.")

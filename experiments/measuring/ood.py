@@ -84,7 +84,12 @@ def measure_ood(run: Run, predictor: Predictor, test: Prediction, sets: dict[str
         f"OOD score: {default}": {name: p.ood_scores["default"] for name, p in everything.items()},
     }
     summary = [
-        [name, f"{len(p.ood):,}", percent(float(p.ood.double().mean())), number(float(p.uncertainty.epistemic.mean()), 4)]
+        [
+            name,
+            f"{len(p.ood):,}",
+            percent(float(p.ood.double().mean())),
+            number(float(p.uncertainty.epistemic.mean()), 4),
+        ]
         for name, p in everything.items()
     ]
     keep = predictor.calibration.ood_keep
@@ -113,4 +118,6 @@ def measure_ood(run: Run, predictor: Predictor, test: Prediction, sets: dict[str
                 rows.append([f"{score} (default)" if score == default else score, *map(number, results.values())])
         run.add_metrics({f"ood/{name}/{key}": value for key, value in metrics.items()})
         caption = f"Telling {name} (the positives) from test images. An AUROC of 0.5 is chance."
-        run.page.add(section, Table(f"ood/{name}", [f"Score, against {name}", "AUROC", "AUPR", "FPR at 95% TPR"], rows, caption))
+        run.page.add(
+            section, Table(f"ood/{name}", [f"Score, against {name}", "AUROC", "AUPR", "FPR at 95% TPR"], rows, caption)
+        )

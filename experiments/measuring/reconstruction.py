@@ -61,7 +61,9 @@ def draw_reconstructions(run: Run, model: Classifier, images: Tensor, labels: Te
         return
     wrong = (ranking[:, 0] != labels).nonzero()[:, 0]
     second = int((ranking[wrong, 1] == labels[wrong]).sum())
-    run.add_metrics({"explain/mistakes": len(wrong), "explain/true_class_second": second / len(wrong) if len(wrong) else None})
+    run.add_metrics(
+        {"explain/mistakes": len(wrong), "explain/true_class_second": second / len(wrong) if len(wrong) else None}
+    )
     if not len(wrong):
         run.page.add(_SECTION, f"None of these {len(images):,} images is misclassified.")
         return

@@ -46,7 +46,9 @@ DISTORTIONS = {
     "rotation": Distortion(rotate, (10, 20, 30, 45, 90), "degrees"),
     "affine": Distortion(distort, (0.1, 0.2, 0.3, 0.45), "largest change to the matrix"),
     "noise": Distortion(add_noise, (0.025, 0.05, 0.1, 0.2), "standard deviation"),
-    "blur": Distortion(lambda x, sigma, _: blur(x, sigma * x.shape[-1] / 32), (0.5, 1, 2, 3), "sigma, in 1/32 of the side"),
+    "blur": Distortion(
+        lambda x, sigma, _: blur(x, sigma * x.shape[-1] / 32), (0.5, 1, 2, 3), "sigma, in 1/32 of the side"
+    ),
 }
 
 

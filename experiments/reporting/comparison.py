@@ -104,7 +104,9 @@ def _shortcuts(runs: Sequence[Result]) -> list[Cell]:
 
 def compare(runs: Sequence[Result]) -> list[Comparison]:
     """Tables with no cells are left out."""
-    theirs = f"Columns marked paper's are the VMG paper's figures, after {paper.BUDGET}. Our budgets are in the last table."
+    theirs = (
+        f"Columns marked paper's are the VMG paper's figures, after {paper.BUDGET}. Our budgets are in the last table."
+    )
     if any(run.data == "covid" for run in runs):
         theirs += " X-ray scores are comparable only if the whole published set of 21,165 images was used."
     error = Measure("Validation error %", "val/accuracy", ".2f", lambda fraction: 100 - 100 * fraction, "error")
@@ -116,27 +118,48 @@ def compare(runs: Sequence[Result]) -> list[Comparison]:
         Measure("Brier score", "test/brier"),
         _percent("Coverage of prediction sets %", "conformal/coverage"),
     ]
-    ood = [Measure(f"AUROC against {name}", f"ood/{name}/default/auroc") for name in _matching(runs, "ood/", "/default/auroc")]
+    ood = [
+        Measure(f"AUROC against {name}", f"ood/{name}/default/auroc")
+        for name in _matching(runs, "ood/", "/default/auroc")
+    ]
     faithfulness = [
         Measure(f"{method}: {curve} area", f"explain/{method}/{curve}_auc")
         for curve in ("deletion", "insertion")
         for method in _matching(runs, "explain/", "/deletion_auc")
     ]
-    budget = [Measure("Training images seen", "images_seen", ",.0f"), Measure("Training seconds", "train_seconds", ",.0f")]
+    budget = [
+        Measure("Training images seen", "images_seen", ",.0f"),
+        Measure("Training seconds", "train_seconds", ",.0f"),
+    ]
     hardware = "; ".join(sorted({run.record.get("hardware", "unknown") for run in runs}))
     tables = [
         ("error", "Table 1: validation error (%)", theirs, [error]),
         ("parameters", "Table 2: parameters", theirs, [Measure("Parameters", "params", ",.0f", float, "parameters")]),
         ("accuracy", "Table 3: test accuracy (%)", theirs, [_percent("Test accuracy %", "test/accuracy", "accuracy")]),
-        ("time", "Table 3: inference time (s for 10,000 images)", f"One pass, on {hardware}. The paper's is one average over its test sets, on a GTX 1060.", [seconds]),
+        (
+            "time",
+            "Table 3: inference time (s for 10,000 images)",
+            f"One pass, on {hardware}. The paper's is one average over its test sets, on a GTX 1060.",
+            [seconds],
+        ),
         ("calibration", "Calibration", "On test images, after the temperature unless stated.", calibration),
         ("ood", "Out-of-distribution detection", "By each model's default score.", ood),
-        ("faithfulness", "Faithfulness of explanations", "Lower deletion and higher insertion are better.", faithfulness),
+        (
+            "faithfulness",
+            "Faithfulness of explanations",
+            "Lower deletion and higher insertion are better.",
+            faithfulness,
+        ),
     ]
     audit = "A model that does well from the border alone may have learned where images came from, not what they show."
     comparisons = [
         *(Comparison(key, title, caption, list(_cells(runs, measures))) for key, title, caption, measures in tables),
         Comparison("shortcuts", "Shortcut audit: test accuracy (%) and relevance", audit, _shortcuts(runs)),
-        Comparison("budget", "Training budgets", f"Ours, on {hardware}. The paper's: {paper.BUDGET}.", list(_cells(runs, budget))),
+        Comparison(
+            "budget",
+            "Training budgets",
+            f"Ours, on {hardware}. The paper's: {paper.BUDGET}.",
+            list(_cells(runs, budget)),
+        ),
     ]
     return [comparison for comparison in comparisons if comparison.cells]

@@ -85,7 +85,9 @@ def faithfulness(curves: Mapping[str, tuple[Tensor, Tensor]]) -> Figure:
     figure, (row,) = grid(1, 2, 5, 3.4, sharey=True)
     for method, pair in curves.items():
         for axes, curve in zip(row, pair, strict=True):
-            axes.plot(torch.linspace(0, 1, len(curve)), curve, label=method, lw=2.5 if method == "relevance_path" else 1)
+            axes.plot(
+                torch.linspace(0, 1, len(curve)), curve, label=method, lw=2.5 if method == "relevance_path" else 1
+            )
     row[0].set(title="Deletion: lower is better", xlabel="share of pixels removed", ylabel="probability of the class")
     row[1].set(title="Insertion: higher is better", xlabel="share of pixels restored")
     row[0].legend()

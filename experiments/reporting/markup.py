@@ -62,6 +62,10 @@ def to_latex(tables: Mapping[str, Table], note: str) -> str:
         for start in range(0, len(table.rows), 30):  # a tabular cannot break across pages
             lines += [r"\sbox0{%", rf"\begin{{tabular}}{{l{'r' * (len(table.header) - 1)}}}", r"\toprule"]
             lines += [line(table.header), r"\midrule", *map(line, table.rows[start : start + 30]), r"\bottomrule"]
-            lines += [r"\end{tabular}}", r"\ifdim\wd0>\linewidth\resizebox{\linewidth}{!}{\usebox0}\else\usebox0\fi", ""]
+            lines += [
+                r"\end{tabular}}",
+                r"\ifdim\wd0>\linewidth\resizebox{\linewidth}{!}{\usebox0}\else\usebox0\fi",
+                "",
+            ]
         lines.append(rf"\smallskip {_latex(table.caption)}")
     return "\n".join([*lines, r"\end{document}", ""])

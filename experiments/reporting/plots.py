@@ -60,7 +60,9 @@ def reliability(probabilities: Mapping[str, Tensor], labels: Tensor, risk: Tenso
     diagram.set(xlabel="confidence", ylabel="accuracy", title="Reliability")
     diagram.legend()
     selective.plot(torch.arange(1, len(risk) + 1) / len(risk), risk)
-    selective.set(xlabel="share of images answered, most confident first", ylabel="error rate", title="Risk and coverage")
+    selective.set(
+        xlabel="share of images answered, most confident first", ylabel="error rate", title="Risk and coverage"
+    )
     return figure
 
 
@@ -73,7 +75,7 @@ def histograms(panels: Mapping[str, Mapping[str, Tensor]], threshold: float | No
         low, high = float(values.min()), float(values.quantile(0.995))
         for name, value in sets.items():
             shares = torch.full((len(value),), 1 / len(value))
-            axes.hist(value.clamp(max=high), 30, (low, high + 1e-6), weights=shares, histtype="step", label=short(name))
+            axes.hist(value.double().clamp(max=high), 30, (low, max(high, low + 1e-3)), weights=shares, histtype="step", label=short(name))
         axes.set(title=title)
     if threshold is not None:
         row[-1].axvline(threshold, color="black", linestyle=":", label="threshold")

@@ -56,7 +56,9 @@ def _draw_spreads(run: Run, subject: Subject, test: Split, ood: dict[str, Split]
         )
         shows_others = key == "unfamiliar" and not set(ood) <= {"noise", "digits", "mnist", "fashion_mnist", "cifar10"}
         figure = plots.spreads(images, titles, samples, own.classes)
-        run.page.add("Single predictions", Picture(key, figure, caption, shows_others or not subject.data.source.public))
+        run.page.add(
+            "Single predictions", Picture(key, figure, caption, shows_others or not subject.data.source.public)
+        )
 
 
 def assess(run: Run, subject: Subject, test: Split, ood: dict[str, Split], thorough: bool) -> None:
@@ -79,7 +81,9 @@ def summarise(run: Run) -> None:
         [f"Coverage of {metrics['conformal/target']:.0%} sets", percent(metrics["conformal/coverage"])],
     ]
     suffix = "/default/auroc"
-    rows += [[f"AUROC against {key[4 : -len(suffix)]}", number(v)] for key, v in metrics.items() if key.endswith(suffix)]
+    rows += [
+        [f"AUROC against {key[4 : -len(suffix)]}", number(v)] for key, v in metrics.items() if key.endswith(suffix)
+    ]
     print_table(["Test", f"{metrics['test/images']:,} images"], rows)
     log.info(f"Report: {run.folder / 'report.html'}")
 

@@ -83,7 +83,9 @@ def perform(run: Run) -> None:
         cases, errors = _input_cases(subject)
         subject.start(run, "Explanations")
         run.page.warnings += errors
-        _explain(run, subject, cases, settings["examples"] or _INPUT_EXAMPLES, len(cases.images), settings["images"] or 0)
+        _explain(
+            run, subject, cases, settings["examples"] or _INPUT_EXAMPLES, len(cases.images), settings["images"] or 0
+        )
         if errors:
             run.page.publish(run.folder, run.tracker)
             raise ValueError("\n".join([*errors, f"The other images are explained in {run.folder / 'report.html'}"]))

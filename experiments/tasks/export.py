@@ -28,7 +28,9 @@ def add_to(run: Run, subject: Subject) -> None:
         actual = torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
         gap = gap.maximum((actual - expected).abs().max() / expected.abs().max().clamp_min(1))
     if not gap <= _TOLERANCE:
-        raise ValueError(f"The ONNX model differs from PyTorch's by {gap:.1e}, so it was not kept. Upgrade onnxruntime.")
+        raise ValueError(
+            f"The ONNX model differs from PyTorch's by {gap:.1e}, so it was not kept. Upgrade onnxruntime."
+        )
     write_atomically(run.folder / "model.onnx", graph)
     run.add_metrics({"export/relative_difference": float(gap)})
     log.info(f"ONNX model, within {gap:.0e} of PyTorch's logits: {run.folder / 'model.onnx'}")

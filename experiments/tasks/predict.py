@@ -20,7 +20,9 @@ _ROWS_BETWEEN_LINES = 1024
 
 
 def _cells(row: Row) -> list[object]:
-    path = row["path"] if csv_cell(row["path"]) == row["path"] else os.path.join(".", row["path"])  # text, and still a path
+    path = (
+        row["path"] if csv_cell(row["path"]) == row["path"] else os.path.join(".", row["path"])
+    )  # text, and still a path
     row = row | {"path": path, "prediction_set": format_set(row["prediction_set"] or [])}
     return [f"{value:.7g}" if isinstance(value, float) else csv_cell(value) for value in row.values()]
 

@@ -80,7 +80,9 @@ class Keeper(Callback):
     def _check_losses(self) -> None:
         finite, self.losses = torch.stack(self.losses).isfinite().tolist() if self.losses else [], []
         if not all(finite):
-            raise diverged("The loss", self.progress.step - len(finite) + finite.index(False) + 1, self.checkpoints.best)
+            raise diverged(
+                "The loss", self.progress.step - len(finite) + finite.index(False) + 1, self.checkpoints.best
+            )
 
     def _save(self, module: Any, is_best: bool = False) -> None:
         self._check_losses()

@@ -84,7 +84,13 @@ class Training:
         self.data = data = data or ImageDataModule(data_options(config["data"]), config["seed"])
         self.model = build_model(config, data.channels, data.classes)
         batches = TrainingBatches(
-            data.splits["train"], data.options.batch_size, data.options.augment, 0, torch.device("cpu"), 0, settings["devices"]
+            data.splits["train"],
+            data.options.batch_size,
+            data.options.augment,
+            0,
+            torch.device("cpu"),
+            0,
+            settings["devices"],
         )
         self.images_per_step = batches.batch_size * settings["devices"]
         self.stop = total_steps(settings, config["data"]["epochs"], len(batches))
@@ -120,6 +126,8 @@ class Training:
         steps, data = range(self.progress.step, self.stop), self.data
         recipe = Recipe(**self.config["recipe"])
         module = ClassifierModule(self.model, recipe, data.splits["train"].size, data.class_weights(), steps)
+        if self.config["trainer"]["compile"]:
+            module.compile_network()
         if self.last:
             module.load_state_dict(self.last["state_dict"])
         display = ProgressDisplay(self.progress, steps, self.checkpoints.steps_per_epoch)
@@ -129,7 +137,9 @@ class Training:
             on_epoch(row)
 
         keeper = Keeper(self.progress, self.checkpoints, self.config["trainer"], report)
-        callbacks: list[Callback] = [Reproducible(self.config["seed"], steps.start, self.last and self.last["training"])]
+        callbacks: list[Callback] = [
+            Reproducible(self.config["seed"], steps.start, self.last and self.last["training"])
+        ]
         for name in "lightning.pytorch", "lightning.fabric":
             logging.getLogger(name).setLevel(logging.ERROR)
         try:

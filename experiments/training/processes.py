@@ -53,7 +53,10 @@ def helpers(folder: Path, processes: int, threads: int | None) -> Iterator[Peers
         port = probe.getsockname()[1]
     own_threads = torch.get_num_threads()
     torch.set_num_threads(threads or max(1, own_threads // processes))
-    command, environment = [sys.executable, "-m", "experiments.training.helper", str(folder), str(port)], child_environment()
+    command, environment = (
+        [sys.executable, "-m", "experiments.training.helper", str(folder), str(port)],
+        child_environment(),
+    )
     # In sessions of their own, so that Ctrl-C reaches only rank 0, which saves and then ends them.
     children = [
         subprocess.Popen([*command, str(rank)], env=environment, stdin=subprocess.DEVNULL, start_new_session=True)

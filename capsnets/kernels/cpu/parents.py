@@ -55,16 +55,17 @@ def update_parent(rule: Rule, costs: Array, sharpness: float, centres: Array, pa
     per_mass, per_beta = 1 / maximum(y, TINY), 1 / (rule.beta0 + y)
     scatter_scale = per_beta if rule.kind == EM else full(1, 1)
     confidence = full(1, 1) if rule.kind == EM else rule.nu0 + y
-    log_det = full(0, 1)
+    growth = full(0, 1)  # ln |Psi| - ln |Psi0|, which is small, and would lose digits in the whole
     for d in range(D):
         first = load(parents, (g, w, k, LINEAR + d), 1)
         within = maximum(load(parents, (g, w, k, SQUARE + d), 1) - first * per_mass * first, 0)
         gap = load(centres, (g, w, k, MEAN + d), 1) + first * per_mass - rule.m0
         pull = y * per_beta * gap
         spread = rule.psi0 + scatter_scale * (within + rule.beta0 * pull * gap)
-        log_det += log(spread)
+        growth += log(spread / rule.psi0)
         store(parents, (g, w, k, MEAN + d), rule.m0 + pull)
         store(parents, (g, w, k, SQUARE + d), -0.5 * confidence / spread)
+    log_det = growth + D * math.log(rule.psi0)
     if rule.kind == EM:
         bias = log_sigmoid(sharpness * (costs[k, 0] - y * _em_cost(rule, costs, k, log_det)))
     else:
@@ -72,18 +73,17 @@ def update_parent(rule: Rule, costs: Array, sharpness: float, centres: Array, pa
     store(parents, (g, w, k, CONSTANT), bias - 0.5 * log_det)
     store(parents, (g, w, k, MASS), y)
     store(parents, (g, w, k, LOG_DET), log_det)
-    store(parents, (g, w, k, EVIDENCE), full(0, 1))
+    store(parents, (g, w, k, EVIDENCE), growth)
 
 
 @compiled
-def elbo_share(rule: Rule, y: Vector, log_det: Vector) -> Vector:
-    """L_k, without the entropy of the responsibilities."""
-    prior_log_det = D * math.log(rule.psi0)
+def elbo_share(rule: Rule, y: Vector, growth: Vector) -> Vector:
+    """L_k, without the entropy of the responsibilities. `update_parent` leaves `growth` in the field EVIDENCE."""
     return (
         wishart_log_ratio(rule.nu0, y)
         + log_gamma_ratio(rule.alpha0, y)
-        - D / 2 * (y * _LN_PI + log(1 + y / rule.beta0))
-        - 0.5 * (rule.nu0 * (log_det - prior_log_det) + y * log_det)
+        - D / 2 * (y * (_LN_PI + math.log(rule.psi0)) + log(1 + y / rule.beta0))
+        - 0.5 * (rule.nu0 + y) * growth
     )
 
 

@@ -4,7 +4,7 @@ from numba import intp, prange
 
 from capsnets.kernels.cpu.competition import entropy, normalise, pull_back_entropy, pull_back_normalise
 from capsnets.kernels.cpu.jit import compiled, entry_point
-from capsnets.kernels.cpu.layout import ACTIVATION, EVIDENCE, LOG_DET, MASS, MEAN, Array
+from capsnets.kernels.cpu.layout import ACTIVATION, EVIDENCE, MASS, MEAN, Array
 from capsnets.kernels.cpu.parents import elbo_share, pull_back_logits, pull_back_outputs, update_parent
 from capsnets.kernels.cpu.simd import full, load, store
 from capsnets.kernels.cpu.votes import evaluate_polynomial, half_vote, pull_back_votes, sum_moments
@@ -40,7 +40,7 @@ def _fit_window(
         evaluate_polynomial(layer, parents, parents, None, couplings[(t + 1) % len(couplings)], g, w)
     elif rule.evidence:
         for k in range(parents.shape[2]):
-            share = elbo_share(rule, load(parents, (g, w, k, MASS), 1), load(parents, (g, w, k, LOG_DET), 1))
+            share = elbo_share(rule, load(parents, (g, w, k, MASS), 1), load(parents, (g, w, k, EVIDENCE), 1))
             store(parents, (g, w, k, EVIDENCE), share + entropy(layer, coupling, (g, w, k)))
 
 
@@ -92,9 +92,7 @@ def _pull_back_window(
 
 
 @compiled
-def _pull_back_strip(
-    layer: Array, state: Array, gradients: Array, own: Array, g: int, first: int, end: int
-) -> None:
+def _pull_back_strip(layer: Array, state: Array, gradients: Array, own: Array, g: int, first: int, end: int) -> None:
     couplings, gaussians = state
     _, by_logits, adjoints, by_activation = gradients
     windows, by_children = layer[3], own[0]

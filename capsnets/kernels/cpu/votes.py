@@ -101,7 +101,9 @@ def pull_back_votes(
                     store(scratch, (_BY_VOTE, i, half), by_vote)
             for t in range(last):
                 for row in range(0, 16, 4):
-                    drift = load(parents, (last + 1, g, w, k, MEAN + row), 4) - load(parents, (t + 1, g, w, k, MEAN + row), 4)
+                    drift = load(parents, (last + 1, g, w, k, MEAN + row), 4) - load(
+                        parents, (t + 1, g, w, k, MEAN + row), 4
+                    )
                     linear = load(adjoints, (t, g, w, k, LINEAR + row), 4)
                     square = 2 * load(adjoints, (t, g, w, k, SQUARE + row), 4)
                     curvature = 2 * load(parents, (t + 1, g, w, k, SQUARE + row), 4)

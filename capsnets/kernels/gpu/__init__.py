@@ -1,0 +1,1 @@
+"""Gaussian routing for NVIDIA GPUs, in Triton."""

@@ -1,0 +1,115 @@
+from unittest import mock
+
+import pytest
+import torch
+
+import capsnets
+from capsnets.explain import METHODS, RULES, Diagnosis, attribute, deletion_curve, insertion_curve, relevance_path
+from capsnets.explain.diagnosis import presence_and_agreement
+from capsnets.explain.faithfulness import area, randomised, rank_correlation
+from capsnets.explain.trace import Link, trace
+from capsnets.recipe import Recipe
+from tests.test_models import settled, small
+
+CAPSULE_MODELS = [name for name in capsnets.list_models() if name != "cnn"]
+
+
+@pytest.mark.parametrize("name", CAPSULE_MODELS)
+@pytest.mark.parametrize("size", [32, 64])
+def test_relevance_is_conserved_with_no_backward_pass(name, size):
+    model, images = settled(small(name, 3, image_size=size)), torch.rand(3, 3, size, size)
+    images[2] = 0
+    for rule in RULES:
+        with mock.patch("torch.autograd.backward", None), mock.patch("torch.autograd.grad", None):
+            path = relevance_path(model, images, torch.tensor([0, 4, 9]), rule)
+        for relevance in path.heatmap, *(level.relevance for level in path.levels.values()):
+            assert relevance.min() >= 0
+            torch.testing.assert_close(relevance.flatten(1).sum(1), torch.ones(3))
+        assert path.heatmap.shape == (3, size, size)
+        assert not torch.equal(path.heatmap[0], relevance_path(model, images, 1, rule).heatmap[0])
+
+
+@pytest.mark.parametrize("name", CAPSULE_MODELS)
+def test_a_capsules_field_holds_every_pixel_that_moves_it(name):
+    model, images = settled(small(name, image_size=64)), torch.rand(2, 1, 64, 64).requires_grad_()
+    field = trace(model, images)[0].field
+    model.run(images).layers["primary"][0][:, 1, 1].sum().backward()
+    rows = images.grad.abs().sum((0, 1, 3)).nonzero()
+    first = field.stride - field.padding
+    assert (rows.min(), rows.max()) == (max(first, 0), min(first + field.size - 1, 63))
+
+
+def patch_task(count):
+    """A patch's texture decides the class. A brighter patch with stronger edges is a decoy."""
+    images, labels = 0.1 + 0.1 * torch.rand(count, 1, 32, 32), torch.arange(count) % 2
+    stripes = 0.6 * (torch.arange(8) % 2).expand(8, 8)
+    images[:, 0, 6:14, 6:14] = torch.where(labels[:, None, None] == 0, stripes, stripes.T)
+    images[:, 0, 18:26, 18:26] = 0.7 + 0.3 * torch.rand(count, 8, 8)
+    return images, labels
+
+
+@pytest.fixture(scope="module")
+def patch_model():
+    torch.manual_seed(0)
+    model = small("vmg", classes=2)
+    optimizer = Recipe(lr=0.005).optimizer(model)
+    for _ in range(120):
+        images, labels = patch_task(16)
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(images), labels).backward()
+        optimizer.step()
+    return model.eval()
+
+
+def test_the_path_finds_the_deciding_patch_and_needs_the_weights_to(patch_model):
+    images, labels = patch_task(16)
+    assert torch.equal(patch_model(images).argmax(1), labels)
+
+    def on_patch(maps):
+        return (maps[:, 6:14, 6:14].sum() / maps.sum()).item()
+
+    path, unlearned = attribute(patch_model, images), attribute(randomised(patch_model), images, labels)
+    assert on_patch(path) > 2 * max(on_patch(unlearned), on_patch(attribute(patch_model, images, method="intensity")))
+    assert on_patch(path) > path[:, 18:26, 18:26].sum() / 16
+    assert rank_correlation(path, path, images).min() > 0.99 > rank_correlation(path, unlearned, images).max()
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("name", ["vmg", "cnn", "multilane"])
+def test_every_method_gives_a_map_even_in_inference_mode(name, method):
+    model = settled(small(name, 3))
+    with torch.inference_mode():
+        images = torch.rand(2, 3, 32, 32)
+        if (name, method) == ("cnn", "relevance_path"):
+            with pytest.raises(ValueError, match="no capsules"):
+                attribute(model, images, 1, method)
+        else:
+            maps = attribute(model, images, 1, method)
+            assert maps.shape == (2, 32, 32)
+            assert maps.isfinite().all()
+
+
+def test_curves_on_a_model_whose_answer_is_known():
+    def share_of_ink(images):
+        ink = images.sum((1, 2, 3)) / 10
+        return torch.stack([ink, 1 - ink], dim=1).clamp_min(1e-12).log()
+
+    images, first = torch.tensor([[[[1.0, 2], [3, 4]]]]), torch.tensor([0])
+    assert deletion_curve(share_of_ink, images, images[0], first, 4)[0].tolist() == pytest.approx(
+        [1, 0.6, 0.3, 0.1, 0], abs=1e-6
+    )
+    insertion = insertion_curve(share_of_ink, images, images[0], first, 2)
+    assert area(insertion).item() == pytest.approx(0.6)
+    assert deletion_curve(share_of_ink, torch.full((1, 1, 2, 2), 2.0), images[0], first, 2, "blur")[
+        0
+    ].tolist() == pytest.approx([0.8] * 3)
+
+
+@pytest.mark.parametrize("gaussian", [True, False])
+def test_absent_parts_are_told_from_disagreeing_ones(gaussian):
+    votes = (1 + 0.1 * torch.randn(1, 1, 50, 1, 16)).repeat(1, 1, 1, 3, 1)
+    weights = torch.tensor([1, 0.1, 1]).expand(1, 1, 50, 3)
+    votes[..., 2, :] *= torch.randn(50, 16).sign()
+    presence, agreement = presence_and_agreement(Link("", (), None, None, votes, weights, None, gaussian))
+    diagnosis = Diagnosis(torch.tensor([0]), presence / presence[0, 0], agreement / agreement[0, 0])
+    assert [diagnosis.verdict(0, label) for label in range(3)] == ["chosen", "parts absent", "parts disagree"]

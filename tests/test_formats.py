@@ -1,0 +1,66 @@
+"""Files from every released format still open, and other files are refused."""
+
+import json
+import os
+import shutil
+
+import pytest
+import torch
+
+import capsnets
+from capsnets.checkpoint import FORMAT_VERSION
+from experiments.run import FOLDER_FORMAT
+from tests.helpers import ROOT, capsnets_cli, read_csv, read_json, refusal
+
+STORED = ROOT / "tests" / "stored"
+RAMP = torch.linspace(0, 1, 32 * 32).view(1, 1, 32, 32)
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_stored_checkpoint_gives_its_stored_answers(version):
+    path, expected = STORED / f"v{version}/checkpoints/best.ckpt", read_json(STORED / f"v{version}.json")
+    assert capsnets.load(path)(RAMP)[0].tolist() == pytest.approx(expected["logits"], abs=1e-3)
+    prediction = capsnets.Predictor.load(path)(RAMP)
+    assert prediction.probabilities[0].tolist() == pytest.approx(expected["probabilities"], abs=0.01)
+    assert prediction.ood_scores["default"].item() == pytest.approx(expected["ood_score"], abs=1e-2)
+
+
+@pytest.mark.parametrize("version", range(1, FOLDER_FORMAT + 1))
+def test_a_stored_run_folder_reports_and_resumes(version, tmp_path):
+    run = shutil.copytree(STORED / f"v{version}", tmp_path / "run")
+    capsnets_cli("task=report", f"input={run}", f"out={tmp_path}/report")
+    accuracy = read_json(run / "metrics.json")["test/accuracy"]
+    assert float(read_csv(tmp_path / "report/runs.csv")[0]["test_accuracy"]) == accuracy
+
+    (run / "run.json").write_text(json.dumps(read_json(run / "run.json") | {"status": "interrupted"}))
+    (run / "config.yaml").write_text((run / "config.yaml").read_text().replace("max_steps: 6", "max_steps: 8"))
+    capsnets_cli(f"resume={run}")
+    assert read_csv(run / "metrics.csv")[-1]["step"] == "8"
+
+
+def test_a_newer_run_folder_is_refused(tmp_path):
+    (tmp_path / "run.json").write_text(json.dumps({"format_version": FOLDER_FORMAT + 1}))
+    assert "Upgrade capsnets" in refusal(f"resume={tmp_path}")
+
+
+def test_other_files_are_refused_and_never_run(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    path, stored = tmp_path / "model.ckpt", STORED / "v1/checkpoints/best.ckpt"
+    good = torch.load(stored)
+    for content, said in (
+        (good | {"format_version": FORMAT_VERSION + 1}, "newer format"),
+        (good | {"extra": Trap()}, "more than tensors"),
+        (good | {"model": {"name": "cnn"}}, "do not fit"),
+        (good["state_dict"], "not a capsnets checkpoint"),
+    ):
+        torch.save(content, path)
+        with pytest.raises(ValueError, match=said):
+            capsnets.load(path)
+    assert not (tmp_path / "ran").exists()
+    for length in 0, 100, stored.stat().st_size - 30:
+        path.write_bytes(stored.read_bytes()[:length])
+        with pytest.raises(ValueError, match="cut short"):
+            capsnets.load(path)

@@ -1,0 +1,216 @@
+"""What must hold for every model in the registry."""
+
+import copy
+import json
+
+import onnxruntime
+import pytest
+import torch
+import yaml
+from lightning import Trainer
+
+import capsnets
+from capsnets import export
+from capsnets.explain.trace import has_capsules, trace
+from capsnets.models.registry import default_options
+from capsnets.module import ClassifierModule
+from capsnets.recipe import Recipe
+from datamodules import DataOptions, ImageDataModule
+from tests.helpers import ROOT, small_widths
+
+every_model = pytest.mark.parametrize("name", capsnets.list_models())
+
+
+def small(name, channels=1, classes=10, **options):
+    return capsnets.create_model(name, channels, classes, widths=small_widths(name), **options)
+
+
+def preset(name):
+    return yaml.safe_load((ROOT / "conf" / "model" / f"{name}.yaml").read_text())
+
+
+def training_loss(model, images, labels, progress=0.5):
+    recipe = Recipe(**preset(model.spec["name"])["recipe"])
+    return ClassifierModule(model, recipe, train_size=50_000).loss(images, labels, progress)[0]
+
+
+def settled(model):
+    """With running statistics that fit its weights, as after training."""
+    with torch.no_grad():
+        for _ in range(3):
+            model(torch.rand(8, model.input.channels, model.input.size, model.input.size))
+    return model.eval()
+
+
+@every_model
+@pytest.mark.parametrize(("channels", "classes", "batch"), [(1, 10, 3), (3, 4, 1), (3, 2, 2)])
+def test_every_parameter_gets_a_finite_gradient(name, channels, classes, batch):
+    model, images = small(name, channels, classes), torch.rand(batch, channels, 32, 32)
+    assert model(images).shape == (batch, classes)
+    training_loss(model, images, torch.arange(batch) % classes).backward()
+    for label, parameter in model.named_parameters():
+        assert parameter.grad.isfinite().all(), label
+        assert batch < 3 or parameter.grad.any(), label
+
+
+@every_model
+def test_black_images_stay_finite(name):
+    model = small(name)
+    loss = training_loss(model, torch.zeros(2, 1, 32, 32), torch.tensor([0, 1]))
+    loss.backward()
+    assert all(tensor.isfinite().all() for tensor in (loss, *(p.grad for p in model.parameters())))
+
+
+@every_model
+def test_an_image_does_not_depend_on_its_batch(name):
+    model, images = settled(small(name)), torch.rand(19, 1, 32, 32)
+    together = model(images)
+    assert together.std(0).min() > 0
+    torch.testing.assert_close(model(images[17:18]), together[17:18], atol=1e-3, rtol=1e-4)
+
+
+@every_model
+def test_it_overfits_a_small_batch(name):
+    model, images, labels = small(name, classes=4), torch.rand(8, 1, 32, 32), torch.arange(8) % 4
+    optimizer = Recipe(**preset(name)["recipe"]).optimizer(model)
+    for step in range(80):
+        optimizer.zero_grad()
+        training_loss(model, images, labels, step / 80).backward()
+        optimizer.step()
+    assert torch.equal(model.eval()(images).argmax(1), labels)
+
+
+@every_model
+def test_a_checkpoint_restores_it_exactly(name, tmp_path):
+    model, images = settled(small(name, 3, 4, region="centre")), torch.rand(2, 3, 32, 32)
+    model.classes = list("abcd")
+    capsnets.save(model, tmp_path / "model.ckpt")
+    restored = capsnets.load(tmp_path / "model.ckpt")
+    assert torch.equal(restored(images), model(images))
+    assert restored.classes == list("abcd")
+
+
+@every_model
+@pytest.mark.parametrize("size", [28, 45, 224])
+def test_other_image_sizes_cost_routing_no_more(name, size):
+    model = small(name, image_size=size)
+    output = model.run(torch.rand(2, 1, size, size))
+    training_loss(model, torch.rand(2, 1, size, size), torch.tensor([0, 1])).backward()
+    assert all(parts[0].shape[1] <= 20 for parts in output.layers.values())
+
+
+@every_model
+def test_the_yaml_states_the_librarys_defaults(name):
+    assert capsnets.create_model(**preset(name)["model"]).spec == capsnets.create_model(name).spec
+
+
+@pytest.mark.parametrize("name", [name for name in capsnets.list_models() if name != "cnn"])
+def test_uniform_coupling_treats_all_parents_alike_and_routing_does_not(name):
+    for uniform in True, False:
+        model = settled(small(name, uniform_coupling=uniform))
+        assert has_capsules(model)
+        alike = all(link.weights.std(-1).max() < 1e-7 for link in trace(model, torch.rand(2, 1, 32, 32)))
+        assert alike == uniform
+
+
+@pytest.mark.parametrize("name", [name for name in capsnets.list_models() if "backend" in default_options(name)])
+def test_a_whole_network_on_the_kernel_matches_the_float64_reference(name):
+    options = {"posterior": False} if "posterior" in default_options(name) else {}
+    model, images, labels = small(name, backend="numba", **options), torch.rand(33, 1, 32, 32), torch.arange(33) % 10
+    reference = small(name, backend="reference", **options).double()
+    reference.load_state_dict(copy.deepcopy(model.state_dict()))
+    results = []
+    for network, inputs in (model, images), (reference, images.double()):
+        logits = network(inputs)
+        torch.nn.functional.cross_entropy(logits, labels).backward()
+        results.append((logits, torch.cat([parameter.grad.flatten() for parameter in network.parameters()])))
+    for actual, expected in zip(*results, strict=True):
+        assert (actual - expected).norm() <= 1e-4 * expected.norm()
+
+
+@every_model
+def test_onnx_matches_pytorch_at_two_batch_sizes(name):
+    model = settled(small(name, classes=3))
+    model.classes = ["é", "b", "c"]
+    session = onnxruntime.InferenceSession(export.to_onnx(model, temperature=1.5))
+    for batch in 1, 5:
+        images = torch.rand(batch, 1, 32, 32)
+        logits = torch.from_numpy(session.run(["logits"], {"images": images.numpy()})[0])
+        torch.testing.assert_close(logits, model(images), atol=2e-3, rtol=1e-3)
+    facts = {key: json.loads(value) for key, value in session.get_modelmeta().custom_metadata_map.items()}
+    assert (facts["classes"], facts["temperature"]) == (model.classes, 1.5)
+
+
+def test_the_series_for_onnx_match_pytorchs_functions():
+    x = torch.logspace(-2, 4, 200).double()
+    torch.testing.assert_close(export.digamma(x), x.digamma(), atol=1e-7, rtol=1e-9)
+    torch.testing.assert_close(export.lgamma(x), x.lgamma(), atol=1e-7, rtol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "count", "tolerance"),
+    [
+        ("vmg", {"posterior": False}, 17_600, 0.01),
+        ("vb", {}, 68_404, 0.01),
+        ("dynamic", {"image_size": 28}, 8_200_000, 0.01),
+        ("multilane", {}, 4_100_000, 0.1),
+        ("multilane", {"in_channels": 3}, 4_100_000, 0.1),
+        ("multilane", {"num_classes": 4}, 3_700_000, 0.1),
+        ("cnn", {}, 17_600, 0.1),
+    ],
+)
+def test_parameter_counts(name, options, count, tolerance):
+    assert capsnets.create_model(name, **options).count_parameters() == pytest.approx(count, rel=tolerance)
+
+
+@pytest.mark.parametrize(
+    "options", [{"covariance": "full"}, {"activation": "elbo"}, {"activation": "entropy"}, {"decoder": True}]
+)
+def test_vmgs_options_train(options):
+    model = small("vmg", **options)
+    training_loss(model, torch.rand(3, 1, 32, 32), torch.arange(3)).backward()
+    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
+
+
+@pytest.mark.parametrize(("region", "seen"), [("border", [True, False]), ("centre", [False, True])])
+def test_a_region_hides_the_rest(region, seen):
+    model, images = settled(small("cnn", region=region)), torch.rand(1, 1, 32, 32).repeat(3, 1, 1, 1)
+    images[1, 0, 3], images[2, 0, 4:28, 4:28] = 1, 1
+    logits = model(images)
+    assert [not torch.allclose(other, logits[0]) for other in logits[1:]] == seen
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "said"),
+    [
+        ("vgm", {}, "must be one of"),
+        ("vmg", {"width": 3}, "Did you mean widths"),
+        ("vmg", {"widths": (32, 4)}, "must be 4 numbers"),
+        ("vmg", {"image_size": 10}, "at least 14"),
+        ("vmg", {"priors": {"nu0": 3}}, "above 15"),
+        ("vmg", {"posterior": "no"}, "true or false"),
+        ("cnn", {"backend": "numba"}, "no fused kernel"),
+    ],
+)
+def test_bad_options_are_named(name, options, said):
+    with pytest.raises(ValueError, match=said):
+        capsnets.create_model(name, **options)
+
+
+def test_bad_images_are_named():
+    with pytest.raises(ValueError, match=r"\[batch, 1, 32, 32\]"):
+        small("vmg")(torch.rand(2, 3, 32, 32))
+
+
+def test_the_modules_work_under_a_users_own_trainer(tmp_path):
+    data = ImageDataModule(DataOptions(name="digits", class_weighting=True))
+    module = ClassifierModule(small("cnn"), Recipe(lr=0.01), data.splits["train"].size, data.class_weights())
+    trainer = Trainer(
+        accelerator="cpu", max_epochs=4, default_root_dir=tmp_path, logger=False, enable_progress_bar=False
+    )
+    trainer.fit(module, datamodule=data)
+    (scores,) = trainer.test(module, datamodule=data, verbose=False)
+    assert scores["test/accuracy"] > 0.8
+    assert {"test/balanced_accuracy", "test/recall/7", "test/nll", "test/ece"} <= scores.keys()
+    images = torch.rand(2, 1, 32, 32)
+    assert torch.equal(capsnets.load(trainer.checkpoint_callback.best_model_path)(images), module.eval()(images))

@@ -1,0 +1,249 @@
+"""The tasks, through the command line."""
+
+import re
+import shutil
+from html.parser import HTMLParser
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+import yaml
+
+import capsnets
+import experiments
+from datamodules import read_image
+from tests.helpers import QUICK, SMALL_VMG, capsnets_cli, read_csv, read_json, refusal, write_classes
+from tests.test_images import GREY_FORMS
+
+LIGHT = "uncertainty.samples=4", "eval.robustness_images=8"
+
+
+def page_text(folder):
+    """The report's text, once it is seen to be self-contained and to have no tag from a class's name."""
+
+    class Reader(HTMLParser):
+        text = ""
+
+        def handle_starttag(self, tag, attributes):
+            assert tag not in ("script", "link")
+            assert all(value.startswith(("data:", "#")) for key, value in attributes if key in ("src", "href"))
+
+        def handle_data(self, data):
+            self.text += data
+
+    reader = Reader()
+    reader.feed((folder / "report.html").read_text())
+    return reader.text
+
+
+@pytest.fixture
+def ckpt(trained):
+    return f"ckpt={trained}/checkpoints/best.ckpt"
+
+
+def test_training_leaves_a_whole_run_folder(trained):
+    metrics, config = read_json(trained / "metrics.json"), yaml.safe_load((trained / "config.yaml").read_text())
+    assert metrics["test/accuracy"] > 0.9
+    assert metrics["params"] == capsnets.load(trained / "checkpoints/last.ckpt").count_parameters()
+    assert {"val/accuracy", "test/balanced_accuracy", "test/nll", "test/ece", "conformal/coverage"} <= metrics.keys()
+    assert config["model"]["backend"] == "auto"
+    history = read_csv(trained / "metrics.csv")
+    assert [int(row["step"]) for row in history] == list(range(5, 101, 5))
+    assert all(float(row["train/kl"]) > 0 for row in history)
+    best = max(history, key=lambda row: (float(row["val/accuracy"]), -float(row["val/nll"])))
+    assert metrics["best_step"] == int(best["step"])
+    assert (trained / "curves.png").read_bytes().startswith(b"\x89PNG")
+    assert "right <b>&" in page_text(trained)
+    assert not (trained / "wandb").exists()
+
+
+def test_a_seed_decides_the_weights_and_max_steps_the_length(tmp_path, capsys):
+    weights = []
+    for name, seed in ("a", 1), ("é (b), c=[1]", 1), ("d", 2):
+        capsnets_cli(*QUICK, "data.epochs=1", "trainer.max_steps=4", f"seed={seed}", f"out={tmp_path / name}")
+        weights.append(capsnets.load(tmp_path / name / "checkpoints/last.ckpt").head.matrices.mean)
+    assert torch.equal(weights[0], weights[1])
+    assert not torch.equal(weights[0], weights[2])
+    assert [row["step"] for row in read_csv(tmp_path / "a/metrics.csv")] == ["3", "4"]
+    output = capsys.readouterr().out
+    assert output.count("fused numba kernel") == 3
+    assert re.search(r"Epoch 1/2: .* left", output)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "said"),
+    [
+        (["trainer.max_epoch=3"], "Did you mean trainer.max_epochs"),
+        (["model=vgm"], "Choose from cnn"),
+        (["task=evaluate"], "task must be one of"),
+        (["+data.batchsize=3"], "Did you mean batch_size"),
+        (["model=cnn", "model.iterations=2"], "has no option model.iterations"),
+        (["model.iterations=0"], "at least 1"),
+        (["trainer.max_epochs=-2"], "trainer.max_epochs must be"),
+        (["data.batch_size=1.5"], "data.batch_size must be a whole number"),
+        (["data.download=flase"], "true or false"),
+        (["recipe.lr=0"], "recipe.lr must be a number above 0"),
+        (["uncertainty.coverage=90"], "below 1"),
+        (["seed=1,2"], "Add -m"),
+        (["ood=[é]"], "quote a value"),
+        (["ood=[mnsit]"], "not a folder of images"),
+        (["task=predict", "input=."], "needs ckpt="),
+        (["task=eval", "ckpt=nowhere.ckpt"], "no checkpoint file"),
+        (["ckpt=best.ckpt"], "Add task=eval"),
+        (["data=covid", "data.download=false"], "kaggle.com/datasets"),
+        (["task=dashboard"], "wandb login"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_leaves_no_folder(tmp_path, monkeypatch, overrides, said):
+    monkeypatch.chdir(write_classes(tmp_path, {"a": 1}))
+    message = refusal(*overrides, "out=run")
+    assert said in message
+    assert "\n" not in message
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_folder_that_holds_a_run_is_left_alone(trained):
+    before = {path: path.stat().st_mtime_ns for path in trained.rglob("*")}
+    assert "already holds a run" in refusal(*QUICK, f"out={trained}")
+    assert "keeps its stored settings" in refusal(f"resume={trained}", "recipe.lr=0.1")
+    capsnets_cli(f"resume={trained}")
+    assert {path: path.stat().st_mtime_ns for path in trained.rglob("*")} == before
+
+
+def test_eval_finds_its_own_data_and_repeats_trainings_scores(trained, ckpt, tmp_path):
+    strange = write_classes(tmp_path, {"a": 0, "b": 0, "c": 0, "bottom": 12}) / "bottom"
+    compare = f"eval.compare={trained}/checkpoints/last.ckpt"
+    capsnets_cli("task=eval", ckpt, f"ood=[noise,digits,{strange}]", *LIGHT, compare, f"out={tmp_path}/out")
+    metrics, before = read_json(tmp_path / "out/metrics.json"), read_json(trained / "metrics.json")
+    for key in "test/accuracy", "test/nll", "test/ece", "conformal/coverage":
+        assert metrics[key] == pytest.approx(before[key], abs=1e-6)
+    for name in "noise", "digits", "bottom":
+        assert metrics[f"ood/{name}/default/auroc"] == metrics[f"ood/{name}/density/auroc"] > 0.95
+        assert metrics[f"ood/{name}/epistemic_ratio"] > 0
+    assert metrics["robustness/rotation/90/accuracy"] < metrics["robustness/rotation/0/accuracy"]
+    assert "Out-of-distribution images" in page_text(tmp_path / "out")
+
+
+def test_eval_of_an_ensemble_against_a_class_left_out(tmp_path):
+    for seed in 0, 1:
+        options = "model=cnn", *QUICK[1:], "data.exclude_classes=[9]", "trainer.max_steps=3"
+        capsnets_cli(*options, f"seed={seed}", f"out={tmp_path}/{seed}")
+    members = ",".join(f"{tmp_path}/{seed}/checkpoints/best.ckpt" for seed in (0, 1))
+    capsnets_cli("task=eval", f"ckpt=[{members}]", *LIGHT, f"out={tmp_path}/out")
+    metrics = read_json(tmp_path / "out/metrics.json")
+    assert metrics["params"] == 2 * read_json(tmp_path / "0/metrics.json")["params"]
+    assert metrics["temperature"] != 1
+    assert "ood/excluded/default/auroc" in metrics
+
+
+def test_eval_refuses_other_classes(ckpt, tmp_path):
+    assert "for other classes" in refusal("task=eval", ckpt, "data=digits", f"out={tmp_path}/out")
+
+
+@pytest.fixture
+def inbox(tmp_path, pictures):
+    folder = tmp_path / "in box"
+    (folder / "later").mkdir(parents=True)
+    shutil.copy(pictures / "left/patient-0.png", folder / "1 é.PNG")
+    shutil.copy(pictures / "=top/patient-0.png", folder / "later/2.png")
+    GREY_FORMS["IM0001"](folder / "IM0001")
+    (folder / "broken.jpg").write_text("no")
+    (folder / "notes.txt").write_text("no")
+    return folder
+
+
+def test_predict_does_the_rest_when_one_file_is_unreadable(trained, inbox, tmp_path, capsys):
+    moved = shutil.copy(trained / "checkpoints/best.ckpt", tmp_path / "model.ckpt")
+    assert "1 of the images" in refusal("task=predict", f"ckpt={moved}", f"input={inbox}", f"out={tmp_path}/out")
+    rows = left, broken, strange, top = read_csv(tmp_path / "out/predictions.csv")
+    assert list(left) == [
+        *("path", "prediction", "confidence", "p_=top", "p_left", "p_right <b>&"),
+        *("aleatoric", "epistemic", "ood_score", "ood", "prediction_set", "refer", "error"),
+    ]
+    assert (left["path"], left["prediction"], top["prediction"]) == (str(inbox / "1 é.PNG"), "left", "'=top")
+    assert (strange["ood"], strange["refer"], left["ood"]) == ("true", "true", "false")
+    assert [bool(row["error"]) for row in rows] == [False, True, False, False]
+    assert (broken["prediction"], broken["refer"]) == ("", "true")
+    assert "refer: unfamiliar image" in capsys.readouterr().out
+    assert not any(b"Zebulon" in path.read_bytes() for path in (tmp_path / "out").iterdir())
+
+    (alone,) = experiments.predict(moved, inbox / "1 é.PNG")
+    assert alone["confidence"] == pytest.approx(float(left["confidence"]), abs=1e-5)
+    assert alone["refer"] == (alone["ood"] or len(alone["prediction_set"]) != 1)
+
+
+def test_predict_reads_one_batch_at_a_time(trained, pictures, monkeypatch):
+    from experiments import api, prediction
+
+    read = []
+    monkeypatch.setattr(prediction, "read_image", lambda *arguments: read.append(1) or read_image(*arguments))
+    subject = api.load_subject(api._configure("predict", trained / "checkpoints/best.ckpt", {}), ())
+    next(prediction.predict_files(subject, prediction.input_files([pictures])))
+    assert len(read) == 64
+
+
+def test_predict_refers_everything_without_a_calibration(tmp_path, inbox, caplog):
+    capsnets.save(capsnets.create_model("cnn"), tmp_path / "bare.ckpt")
+    (row,) = experiments.predict(tmp_path / "bare.ckpt", inbox / "IM0001", samples=2)
+    assert (row["refer"], row["ood_score"]) == (True, None)
+    assert "no calibration" in caplog.text
+
+
+def test_explain_on_test_images(ckpt, tmp_path):
+    options = "explain.images=4", "explain.examples=1", "explain.target=left", "explain.steps=4"
+    capsnets_cli("task=explain", ckpt, *options, f"out={tmp_path}")
+    metrics, arrays = read_json(tmp_path / "metrics.json"), np.load(tmp_path / "explanations.npz")
+    for method in capsnets.explain.METHODS:
+        assert 0 < metrics[f"explain/{method}/deletion_auc"] < 1
+    assert arrays["heatmaps"].sum((1, 2)) == pytest.approx(np.ones(4), abs=1e-4)
+    assert arrays["classes"][arrays["targets"]].tolist() == ["left"] * 4
+    assert metrics["explain/border_area"] == 0.4375
+    assert "Parts agree" in page_text(tmp_path)
+
+
+def test_explain_from_python_with_masks(trained, pictures, tmp_path):
+    from PIL import Image
+
+    for kind in "images", "masks":
+        (tmp_path / kind).mkdir()
+    shutil.copy(pictures / "left/patient-0.png", tmp_path / "images/a.png")
+    Image.fromarray(np.repeat([[255] * 20 + [0] * 20], 40, 0).astype(np.uint8)).save(tmp_path / "masks/a.png")
+    report = experiments.explain(trained / "checkpoints/best.ckpt", tmp_path, out=tmp_path / "out")
+    metrics, heatmaps = read_json(tmp_path / "out/metrics.json"), np.load(tmp_path / "out/explanations.npz")["heatmaps"]
+    assert len(heatmaps) == 1
+    assert metrics["explain/mask_share"] == pytest.approx(heatmaps[0, :, :16].sum(), abs=0.02)
+    assert "Predicted: left" in page_text(report.parent)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        ["experiment=relevance_path", "data=digits", "model.widths=[8,2]"],
+        ["model.decoder=true", SMALL_VMG[0], "then=[explain]"],
+    ],
+)
+def test_a_decoder_adds_the_relevance_papers_figures(tmp_path, model):
+    options = "trainer.max_steps=2", "explain.images=0", "explain.examples=1"
+    capsnets_cli(*model, *QUICK[1:], *options, f"out={tmp_path}")
+    assert all(
+        f'alt="{key}"' in (tmp_path / "report.html").read_text() for key in ("dimensions", "capsules", "mistakes")
+    )
+    assert 0 <= read_json(tmp_path / "metrics.json")["explain/true_class_second"] <= 1
+
+
+def test_export(trained, ckpt, pictures, tmp_path):
+    capsnets_cli("task=export", ckpt, f"out={tmp_path}")
+    image = read_image(pictures / "left/patient-0.png")[None] / 255
+    (logits,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"images": image.numpy()})
+    torch.testing.assert_close(torch.from_numpy(logits), capsnets.load(ckpt[5:])(image), atol=1e-3, rtol=1e-3)
+
+
+def test_benchmark_reports_each_backend(tmp_path):
+    options = "model=vmg", "benchmark.backends=[kernel,reference]", "benchmark.seconds=0.01", "data.batch_size=8"
+    capsnets_cli("task=benchmark", *QUICK, *options, f"out={tmp_path}")
+    metrics = read_json(tmp_path / "metrics.json")
+    for backend in "kernel", "reference":
+        assert metrics[f"benchmark/vmg/{backend}/train_images_per_second"] > 0
+        assert metrics[f"benchmark/vmg/{backend}/inference_images_per_second"] > 0
+    assert metrics["benchmark/vmg/lightning_share"] > 0

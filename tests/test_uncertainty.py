@@ -1,0 +1,135 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from sklearn import metrics
+
+import capsnets
+from capsnets.metrics import score
+from capsnets.uncertainty import Predictor, measure_uncertainty
+from capsnets.uncertainty.calibration import conformal_quantile, fit_temperature
+from capsnets.uncertainty.density import fit_gaussian, log_distance
+from capsnets.uncertainty.predictor import Calibration
+from experiments.measuring.classification import brier, class_metrics, risk_curve
+from experiments.measuring.ood import separation
+from tests.test_models import settled, small
+
+
+def test_the_papers_equations_on_a_worked_example():
+    result = measure_uncertainty(torch.tensor([[[1.0, 0], [0.5, 0.5]], [[0, 1.0], [0.5, 0.5]]]))
+    assert result.probabilities.tolist() == [[0.5, 0.5]] * 2
+    assert result.entropy.tolist() == result.nll.tolist() == pytest.approx([math.log(2)] * 2)
+    assert result.epistemic.tolist() == pytest.approx([math.log(2), 0])
+    assert result.aleatoric.tolist() == pytest.approx([0, math.log(2)])
+    assert result.variance.tolist() == [0.5, 0]
+
+
+@pytest.mark.parametrize(("name", "options"), [("vmg", {"posterior": False}), ("cnn", {"dropout": 0}), ("em", {})])
+def test_a_deterministic_model_has_exactly_no_epistemic_part_but_an_ensemble_does(name, options):
+    models, images = [settled(small(name, **options)) for _ in range(2)], torch.rand(5, 1, 32, 32)
+    assert not Predictor(models[0])(images).uncertainty.epistemic.any()
+    assert not Predictor([models[0]] * 3)(images).uncertainty.epistemic.any()
+    assert Predictor(models)(images).uncertainty.epistemic.all()
+
+
+@pytest.mark.parametrize("name", ["vmg", "cnn"])
+def test_sampling_ignores_the_batch_and_runs_the_stem_once(name):
+    model, images, stems = settled(small(name)), torch.rand(20, 1, 32, 32), []
+    model.stem.register_forward_hook(lambda *_: stems.append(1))
+    predictor, mean = Predictor(model, samples=8), model(images)
+    whole, alone, backwards = predictor(images), predictor(images[18:19]), predictor(images.flip(0))
+    assert len(stems) == 4
+    assert whole.uncertainty.epistemic.all()
+    torch.testing.assert_close(alone.samples, whole.samples[:, 18:19], atol=1e-4, rtol=0)
+    torch.testing.assert_close(backwards.samples.flip(1), whole.samples, atol=1e-4, rtol=0)
+    assert torch.equal(model(images), mean)
+
+
+def test_the_temperature_undoes_overconfidence_and_survives_a_perfect_set():
+    logits = 2 * torch.randn(20_000, 5)
+    labels = torch.distributions.Categorical(logits=logits).sample()
+    assert fit_temperature(3 * logits[None], labels) == pytest.approx(3, rel=0.03)
+    perfect = 4 * torch.eye(2).repeat(5, 1)
+    assert (perfect / fit_temperature(perfect[None], perfect.argmax(1))).softmax(1).max() < 0.95
+
+
+def test_conformal_bounds_cover_as_promised():
+    covered = [conformal_quantile(torch.rand(19), 0.9) for _ in range(4000)]  # of a uniform score
+    assert np.mean(covered) == pytest.approx(0.9, abs=0.005)
+    assert conformal_quantile(torch.rand(8), 0.9) == math.inf
+
+
+def test_a_class_with_too_few_images_is_always_in_its_set(caplog):
+    labels = torch.tensor([0] * 30 + [1] * 30 + [2] * 3)
+    known = {"density": torch.rand(63)}
+    calibration = Calibration(
+        sets="per_class", conformal_scores=torch.zeros(63), conformal_labels=labels, ood_scores=known
+    )
+    predictor = Predictor(settled(small("cnn", classes=3)), 2, calibration=calibration)
+    predictor.warn_of_thin_calibration()
+    assert predictor(torch.rand(4, 1, 32, 32)).prediction_set.tolist() == [[False, False, True]] * 4
+    assert "always in those sets: 2." in caplog.text
+
+
+def test_the_density_is_a_mahalanobis_distance():
+    mixing, labels = torch.randn(6, 6) + 3 * torch.eye(6), torch.arange(40_000) % 2
+    gaussian = fit_gaussian(torch.randn(40_000, 6) @ mixing + 2 * labels[:, None], labels)
+    points = 3 * torch.randn(50, 6)
+    expected = torch.stack([((points - shift) @ mixing.inverse()).square().mean(1) for shift in (0, 2)]).amin(0)
+    torch.testing.assert_close(log_distance(gaussian, points), expected.log(), atol=0.08, rtol=0)
+
+
+def test_each_part_of_the_data_fits_only_its_own_piece():
+    def batches():
+        return [(torch.rand(40, 1, 32, 32), torch.arange(40) % 2)]
+
+    predictor, (train, val, held, other) = Predictor(settled(small("cnn", classes=2)), 2), [batches() for _ in range(4)]
+    fits = []
+    for held_out in held, other:
+        predictor.calibrate(train, val, held_out)
+        fits.append(predictor.calibration)
+    assert fits[0].temperature == fits[1].temperature
+    true = predictor(other[0][0]).probabilities[range(40), other[0][1]]
+    torch.testing.assert_close(fits[1].conformal_scores, 1 - true)
+
+
+def test_a_trained_checkpoint_flags_what_is_strange(trained):
+    predictor = capsnets.Predictor.load(trained / "checkpoints/best.ckpt", samples=4)
+    strange = torch.stack([torch.zeros(1, 32, 32), torch.ones(1, 32, 32), torch.rand(1, 32, 32)])
+    prediction = predictor(strange)
+    assert prediction.ood.all()
+    assert prediction.refer.all()
+
+
+def test_metrics_match_scikit_learn():
+    probabilities, labels = (
+        (2 * torch.randn(500, 4)).softmax(1),
+        torch.randint(4, (500,)).clamp(max=torch.randint(4, (500,))),
+    )
+    labels[:200] = probabilities[:200].argmax(1)
+    predicted = probabilities.argmax(1)
+    ours = score(probabilities, labels, "abcd") | class_metrics(probabilities, labels, "abcd")[0]
+    confidence, bins = probabilities.amax(1), (15 * probabilities.amax(1)).long()
+    expected = {
+        "accuracy": metrics.accuracy_score(labels, predicted),
+        "balanced_accuracy": metrics.balanced_accuracy_score(labels, predicted),
+        "nll": metrics.log_loss(labels, probabilities.numpy()),
+        "ece": float(bins.bincount(confidence - (predicted == labels).float()).abs().sum() / 500),
+        "macro_f1": metrics.f1_score(labels, predicted, average="macro"),
+        "macro_auroc": metrics.roc_auc_score(labels, probabilities, multi_class="ovr"),
+        "sensitivity/b": metrics.recall_score(labels == 1, predicted == 1),
+        "specificity/b": metrics.recall_score(labels != 1, predicted != 1),
+    }
+    assert {name: ours[name] for name in expected} == pytest.approx(expected, abs=1e-5)
+    assert ours["accuracy_high"] - ours["accuracy_low"] == pytest.approx(0.087, abs=0.003)
+    assert brier(probabilities, labels) == pytest.approx(
+        metrics.brier_score_loss(labels, probabilities.numpy()), abs=1e-5
+    )
+
+
+def test_risk_and_separation_on_worked_examples():
+    risk = risk_curve(torch.tensor([0.6, 0.9, 0.7, 0.7]), torch.tensor([True, False, True, False]))
+    assert risk.tolist() == pytest.approx([0, 0.25, 1 / 3, 0.5])
+    result = separation(torch.tensor([0.0, 1, 2, 5]), torch.tensor([3.0, 4]))
+    assert result == pytest.approx({"auroc": 0.75, "aupr": (1 / 2 + 2 / 3) / 2, "fpr95": 0.25})
