@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -49,7 +50,7 @@ class Recipe:
         for name, parameter in model.named_parameters():
             is_matrix = parameter.ndim > 1 and name.rpartition(".")[2] in ("weight", "mean")
             (decayed if is_matrix else others).append(parameter)
-        groups = [{"params": decayed}, {"params": others, "weight_decay": 0.0}]
+        groups: list[dict[str, Any]] = [{"params": decayed}, {"params": others, "weight_decay": 0.0}]
         return torch.optim.AdamW(groups, lr=self.lr, weight_decay=self.weight_decay, fused=True)
 
     def learning_rate(self, progress: float) -> float:

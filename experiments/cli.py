@@ -16,10 +16,22 @@ from experiments.overrides import CONF, explain_hydra_error, quote_path
 from experiments.sweep import JobFailed, SweepWatcher, finish_sweep
 
 
+def _stop(error: Exception) -> NoReturn:
+    if wants_traceback():
+        raise error
+    from_hydra = isinstance(error, HydraException | OmegaConfBaseException)
+    sys.exit(f"Error: {printable(explain_hydra_error(error) if from_hydra else describe_error(error))}")
+
+
 def _job(config: DictConfig) -> None:
     from experiments.job import run_job
 
-    run_job(config)
+    try:
+        run_job(config)
+    except JobFailed:
+        raise
+    except Exception as error:  # here, before Hydra adds a line of its own
+        _stop(error)
 
 
 def _terminate(number: int, frame: FrameType | None) -> NoReturn:
@@ -48,7 +60,4 @@ def main() -> None:
         print("Interrupted.", file=sys.stderr)
         sys.exit(130)
     except Exception as error:
-        if wants_traceback():
-            raise
-        from_hydra = isinstance(error, HydraException | OmegaConfBaseException)
-        sys.exit(f"Error: {printable(explain_hydra_error(error) if from_hydra else describe_error(error))}")
+        _stop(error)

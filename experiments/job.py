@@ -97,7 +97,7 @@ def run_job(composed: DictConfig) -> None:
     keep_freed_memory()
     hydra = HydraConfig.get()
     config: Any = OmegaConf.to_container(composed, resolve=True)
-    typed = {override.lstrip("+~").partition("=")[0] for override in OmegaConf.to_container(hydra.overrides.task)}  # type: ignore[union-attr]
+    typed = {str(override).lstrip("+~").partition("=")[0] for override in hydra.overrides.task}
     for group in "data", "model", "trainer", "logger":
         if not isinstance(config.get(group), dict):
             raise ValueError(f"{group} cannot be removed or replaced. Choose one, as in {group}=NAME.")

@@ -70,7 +70,8 @@ class Subject:
 
     def _module(self, data: Config) -> ImageDataModule:
         channels, size = self.model.input
-        module = ImageDataModule(data_options(data | {"channels": channels, "image_size": size}))
+        data = self.config["data"] = data | {"channels": channels, "image_size": size}  # for the run's config.yaml
+        module = ImageDataModule(data_options(data))
         if module.classes != self.model.classes:
             raise ValueError(
                 f"The checkpoint is for other classes ({', '.join(self.model.classes)}) than {data['name']} has "
@@ -117,6 +118,7 @@ class Subject:
         """Start a run about this model. Its metrics join the training run's in tables if they are of the same data."""
         joins = data is not None and len(self.checkpoints) == 1 and self.has_own_data
         joins = joins and "training" not in self.checkpoints[0]  # last.ckpt is not the model that the tables show
+        run.config["model"] = self.model.spec | {"backend": run.config["model"]["backend"]}
         run.start(tags=[self.name], trained_run=self.checkpoints[0].get("run_id") if joins else None)
         run.page.title = f"{title}: {self.name}" + (f" on {data.options.name}" if data else "")
         parameters = sum(model.count_parameters() for model in self.predictor.models)

@@ -113,3 +113,15 @@ def test_absent_parts_are_told_from_disagreeing_ones(gaussian):
     presence, agreement = presence_and_agreement(Link("", (), None, None, votes, weights, None, gaussian))
     diagnosis = Diagnosis(torch.tensor([0]), presence / presence[0, 0], agreement / agreement[0, 0])
     assert [diagnosis.verdict(0, label) for label in range(3)] == ["chosen", "parts absent", "parts disagree"]
+
+
+@pytest.mark.parametrize("name", ["vmg", "vb", "em"])
+def test_a_votes_support_is_the_slope_of_its_class_logit(name):
+    model, images = settled(small(name, uniform_coupling=True)).double(), torch.rand(1, 1, 32, 32).double()
+    link, routing = trace(model, images)[-1], model.head.routing
+    votes, activations = link.votes[:, 0], (10 * link.weights[:, 0, :, 0]).requires_grad_()
+    parents = routing.fit(votes, activations, lambda logits: logits.log_softmax(-1), votes.shape[1] / 10)
+    (slopes,) = torch.autograd.grad(routing.activate(parents, votes.shape[1] / 10)[0, 3], activations)
+    support = link.support.of(votes, torch.full_like(link.weights[:, 0], 0.1))[0, :, 3]
+    assert torch.corrcoef(torch.stack([slopes[0], support]))[0, 1] > 0.999
+    assert support.std().item() == pytest.approx(slopes.std().item(), rel=0.02)

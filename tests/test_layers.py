@@ -9,6 +9,7 @@ from torch.distributions import Normal, kl_divergence
 from capsnets.layers.stochastic import Matrices, sampling
 from capsnets.layers.texture import GaborConv, LocalBinaryPatterns
 from capsnets.losses import margin_loss, spread_loss
+from capsnets.norm import BatchNorm
 from capsnets.recipe import Recipe
 
 
@@ -63,3 +64,16 @@ def test_schedules():
     recipe = Recipe(lr=1, warmup=0.2, kl=0.5, kl_warmup=0.5)
     assert [recipe.learning_rate(at) for at in (0.1, 0.2, 0.6, 1)] == pytest.approx([0.5, 1, 0.5, 0])
     assert [recipe.kl_weight(at) for at in (0, 0.25, 0.9)] == [0, 0.25, 0.5]
+
+
+def test_running_statistics_start_from_the_data_and_then_move_as_pytorchs():
+    ours, theirs = BatchNorm(3), torch.nn.BatchNorm1d(3)
+    first = 1e-2 * torch.randn(50, 3)
+    ours(first)
+    torch.testing.assert_close(ours.running_var, first.var(0), atol=0, rtol=1e-4)
+    ours.num_batches_tracked.fill_(100)
+    theirs.load_state_dict(ours.state_dict())
+    second = torch.randn(50, 3)
+    torch.testing.assert_close(ours(second), theirs(second))
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+    torch.testing.assert_close(ours(second[:1]), theirs.eval()(second[:1]))

@@ -58,7 +58,9 @@ def test_a_sweep_survives_a_failure_and_repeats_only_what_is_unfinished(tmp_path
     assert all(run["tags"] == ["cnn", "digits"] and b"my-sweep" in run["bytes"] for run in runs)
 
     finished = [job for job, status in zip(jobs(sweep), statuses(sweep), strict=True) if status == "finished"]
-    summary = json.dumps(wandb_says("summary", "--limit", "1000", wandb_run(finished[0])["file"]))
+    summary = json.dumps(
+        wandb_says("summary", "--keys", "test/accuracy,val/nll,figures/*", wandb_run(finished[0])["file"])
+    )
     assert all(
         key in summary for key in ("test/accuracy", "val/nll", "figures/confusion", "figures/reliability", "dropout")
     )

@@ -38,12 +38,18 @@ def _agreement(link: Link, blank: Link) -> Tensor:
 
 
 def _contribution(link: Link, blank: Link) -> Tensor:
-    """How much farther a child pulls its parent, in the direction that the parent took, than on a black image."""
-    origin = blank.poses if link.gaussian else torch.zeros_like(blank.poses)
-    direction = link.poses - origin
-    start = (origin * direction).sum(-1)[:, :, None]
+    """What a child does for its parent, beyond what it does on a black image."""
+    if link.support is not None:  # for a class: how much more it raises that logit than the others'
+        gain = link.support.of(link.votes[:, 0], link.weights[:, 0]) - link.support.of(
+            blank.votes[:, 0], blank.weights[:, 0]
+        )
+        return (gain - gain.mean(-1, keepdim=True))[:, None]
+    direction = link.poses - blank.poses
+    start = (blank.poses * direction).sum(-1)[:, :, None]
     pull_when_blank = torch.einsum("wnkd,bwkd->bwnk", blank.votes[0], direction) - start
-    return link.weights * (_along(link.votes, direction) - start) - blank.weights * pull_when_blank
+    pull = link.weights * (_along(link.votes, direction) - start) - blank.weights * pull_when_blank
+    # Squared, since the many weak pulls of soft routing would smear the map.
+    return (pull.relu() / pull.amax(2, keepdim=True).clamp_min(1e-30)).square()
 
 
 RULES: dict[str, Callable[[Link, Link], Tensor]] = {

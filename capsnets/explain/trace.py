@@ -3,11 +3,12 @@
 Index letters: b batch, w window, n child in a window, k parent type, d pose entry.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from capsnets.explain.support import Support, gaussian_support, vector_support
 from capsnets.layers import ConvCapsules
 from capsnets.layers.matrix import cast_votes
 from capsnets.layers.texture import GaborConv
@@ -39,6 +40,7 @@ class Link(NamedTuple):
     weights: Tensor  # [b, w, n, k]: coupling times activation; a vector capsule's activation is in its vote
     poses: Tensor  # [b, w, k, d]: the parents'
     gaussian: bool  # whether a parent is its votes' mean, and not their squashed sum
+    support: Support | None = None  # if the parents are the class capsules
 
 
 def has_capsules(model: Classifier) -> bool:
@@ -58,17 +60,20 @@ def _stem_field(stem: nn.Module) -> Field:
 def _trace_matrices(model: MatrixCapsNet, features: Tensor) -> list[Link]:
     links, name, field = [], "primary", _stem_field(model.stem)
     capsules = model.primary(features)
-    for depth, layer in enumerate([*model.hidden, model.head], 1):
-        parents, logits, windows = layer.route(capsules, with_responsibilities=True)  # type: ignore[operator]
+    layers: list[Any] = [*model.hidden, model.head]
+    for depth, layer in enumerate(layers, 1):
+        parents, logits, windows = layer.route(capsules, with_responsibilities=True)
         children, by_image = windows.children(features.device), (len(features), -1)
-        votes = cast_votes(capsules.poses.flatten(1, 3), *layer.transforms(windows), windows)  # type: ignore[operator]
+        weight, shift = layer.transforms(windows)
+        votes = cast_votes(capsules.poses.flatten(1, 3), weight, shift, windows)
         weights = parents.responsibilities.unflatten(0, by_image) * capsules.activations.flatten(1)[:, children, None]
         routed = votes.unflatten(0, by_image), weights, parents.mean.unflatten(0, by_image)
         links.append(Link(name, tuple(capsules.logits.shape[1:]), field, children, *routed, gaussian=True))
         if isinstance(layer, ConvCapsules):
             capsules = layer.arrange(parents, logits, windows)
             name, field = f"capsules{depth}", field.then(layer.kernel_size, layer.stride)
-    return links
+    support = gaussian_support(model.head.routing, parents, votes, weights[:, 0])
+    return [*links[:-1], links[-1]._replace(support=support)]
 
 
 @torch.no_grad()
@@ -84,4 +89,5 @@ def trace(model: Classifier, images: Tensor) -> list[Link]:
     votes = model.head.votes(primary)
     fit, children = model.head.routing(votes), torch.arange(votes.shape[1], device=votes.device)[None]
     routed = votes[:, None], fit.couplings[:, None], fit.poses[:, None]
-    return [Link("primary", tuple(primary.shape[1:4]), _stem_field(model.stem), children, *routed, gaussian=False)]
+    shape, field = tuple(primary.shape[1:4]), _stem_field(model.stem)
+    return [Link("primary", shape, field, children, *routed, gaussian=False, support=vector_support(fit.poses))]

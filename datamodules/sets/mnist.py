@@ -46,7 +46,7 @@ def _load(options: DataOptions, dataset: str, classes: Sequence[str]) -> Source:
         fetch_urls(origin.mirrors, origin.resources, options.download_timeout, staging)
 
     def parts() -> Iterator[Part]:
-        for split, image_file, label_file in (TRAIN, *files[:2]), (TEST, *files[2:]):
+        for split, image_file, label_file in (TRAIN, files[0], files[1]), (TEST, files[2], files[3]):
             images, labels = read_idx(image_file, 3), read_idx(label_file, 1)
             if len(images) != len(labels):
                 raise ValueError(f"{image_file} and {label_file.name} differ in length. Copy the set again.")

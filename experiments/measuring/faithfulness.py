@@ -39,11 +39,13 @@ def _maps(model: Classifier, images: Tensor, classes: Tensor, method: str, rule:
 def measure_faithfulness(run: Run, model: Classifier, images: Tensor) -> dict[str, Tensor]:
     """Returns each method's maps and mean curves, as arrays to save."""
     settings = run.config["explain"]
+    steps, baseline = settings["steps"], settings["baseline"]
     methods = [method for method in as_list(settings["methods"]) if method != "relevance_path" or has_capsules(model)]
     with torch.no_grad():
         classes = torch.cat([model(part).argmax(1) for part in images.split(BATCH)])
     scrambled, few = randomised(model), slice(_RANDOMISED_IMAGES)
-    arrays, curves, rows = {}, {}, []
+    arrays: dict[str, Tensor] = {}
+    curves, rows = {}, []
     torch.manual_seed(run.config["seed"])
     for method in methods:
         log.info(f"Measuring {method} on {len(images):,} images.")
@@ -54,7 +56,9 @@ def measure_faithfulness(run: Run, model: Classifier, images: Tensor) -> dict[st
         metrics = {"seconds_per_image": (time.perf_counter() - start) / len(images)}
         batches = list(zip(*(part.split(2 * BATCH) for part in (images, maps, classes)), strict=True))
         deletion, insertion = (
-            torch.cat([curve(model, *batch, settings["steps"], settings["baseline"]) for batch in batches]).cpu()
+            torch.cat(
+                [curve(model, x, heat, y, steps, baseline) for x, heat, y in batches]
+            ).cpu()
             for curve in (deletion_curve, insertion_curve)
         )
         metrics |= {"deletion_auc": float(area(deletion).mean()), "insertion_auc": float(area(insertion).mean())}
@@ -68,7 +72,7 @@ def measure_faithfulness(run: Run, model: Classifier, images: Tensor) -> dict[st
         rows.append([method, *scores, number(1000 * metrics["seconds_per_image"], 2)])
     header = ["Method", "Deletion area ↓", "Insertion area ↑", "Correlation with random weights", "ms an image"]
     caption = (
-        f"On {len(images):,} images, for the predicted class, against a {settings['baseline']} baseline. "
+        f"On {len(images):,} images, for the predicted class, against a {baseline} baseline. "
         "A method that cannot beat random, edges and intensity says nothing about the model. Nor does one whose "
         "map stays the same when the weights are shuffled: that rank correlation should be near zero."
     )

@@ -97,7 +97,7 @@ def faithfulness(curves: Mapping[str, tuple[Tensor, Tensor]]) -> Figure:
 @as_png
 def image_grid(images: Tensor, rows: Sequence[str], titles: Sequence[Sequence[str]]) -> Figure:
     """From images [rows, columns, channels, height, width], with `titles` for the first rows."""
-    figure, axes = grid(*images.shape[:2], 0.85, 0.8 + 0.25 * len(titles) / len(rows))
+    figure, axes = grid(len(rows), images.shape[1], 0.85, 0.8 + 0.25 * len(titles) / len(rows))
     figure.set_figwidth(max(figure.get_figwidth(), 2))
     for index, (row, name) in enumerate(zip(axes, rows, strict=True)):
         for column, panel in enumerate(row):

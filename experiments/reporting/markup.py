@@ -27,8 +27,8 @@ def _latex_character(character: str) -> str:
     if character in _LATEX:
         return _LATEX[character]
     # pdfLaTeX stops at a character that its fonts lack. They have ASCII letters with the common accents.
-    base, *accents = unicodedata.normalize("NFD", character)
-    if base.isascii() and base.isprintable() and (not accents or ord(character) <= 0xFF):
+    base = unicodedata.normalize("NFD", character)[0]
+    if base.isascii() and base.isprintable() and ord(character) <= 0xFF:
         return character
     return f"<U+{ord(character):04X}>".replace("<", _LATEX["<"]).replace(">", _LATEX[">"])
 

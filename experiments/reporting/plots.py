@@ -75,12 +75,19 @@ def histograms(panels: Mapping[str, Mapping[str, Tensor]], threshold: float | No
         low, high = float(values.min()), float(values.quantile(0.995))
         for name, value in sets.items():
             shares = torch.full((len(value),), 1 / len(value))
-            axes.hist(value.double().clamp(max=high), 30, (low, max(high, low + 1e-3)), weights=shares, histtype="step", label=short(name))
+            axes.hist(
+                value.double().clamp(max=high),
+                30,
+                (low, max(high, low + 1e-3)),
+                weights=shares,
+                histtype="step",
+                label=short(name),
+            )
         axes.set(title=title)
     if threshold is not None:
         row[-1].axvline(threshold, color="black", linestyle=":", label="threshold")
     row[0].set(ylabel="share of images")
-    row[-1].legend()
+    figure.legend(*row[-1].get_legend_handles_labels(), loc="outside upper center", ncols=6)
     return figure
 
 

@@ -42,7 +42,7 @@ def perform(run: Run) -> None:
     import wandb
 
     try:
-        workspace = build_workspace(settings["entity"] or wandb.Api().default_entity, str(settings["project"]))
+        workspace = build_workspace(str(settings["entity"] or wandb.Api().default_entity), str(settings["project"]))
         workspace.save()
     except Exception as error:  # whatever the server or the network said
         raise ValueError(f"W&B did not take the dashboard: {error} Check logger.entity and logger.project.") from None

@@ -34,21 +34,25 @@ def layer_on_device(routing, kind="strided", iterations=3):
 
 
 @pytest.mark.parametrize("routing", ROUTINGS)
-@pytest.mark.parametrize("kind", ["dense", "class"])
-def test_outputs_and_gradients_match_the_reference(routing, kind):
-    assert_matches_reference(layer_on_device(routing, kind), random_capsules(3, 3, 4 if kind == "dense" else 2))
+def test_overlapping_windows_match_the_reference(routing):
+    layer = capsnets.layers.ConvCapsules(3, 5, 2, 1, ROUTINGS[routing], init_scale=0.2, backend="triton").to(DEVICE)
+    assert_matches_reference(layer, random_capsules(3, 2, 3) if INTERPRETED else random_capsules(33))
+
+
+def test_class_capsules_with_coordinates_match_the_reference():
+    assert_matches_reference(layer_on_device("em", "class", iterations=2), random_capsules(3, 3, 2))
 
 
 @pytest.mark.parametrize("batch", [1, 9] if INTERPRETED else [1, 33, 256])
 def test_any_batch_and_any_number_of_parents(batch):
     layer = capsnets.layers.ConvCapsules(3, 11, 1, 2, init_scale=0.2, backend="triton").to(DEVICE)
-    assert_matches_reference(layer, random_capsules(batch, 1, 3))
+    assert_matches_reference(layer, random_capsules(batch, 1, 1 if INTERPRETED else 5))
 
 
 @pytest.mark.parametrize("routing", ["vmg", "em"])
 @pytest.mark.parametrize("case", DEGENERATE)
 def test_degenerate_input_stays_finite(routing, case):
-    assert_stays_finite(layer_on_device(routing, "class"), random_capsules(2, 1, 1), case)
+    assert_stays_finite(layer_on_device(routing, "class", 2), random_capsules(2, 1, 1), case)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -70,27 +74,38 @@ def test_the_operators_are_registered_correctly():
         assert set(results.values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("name", ["vmg", "vb", "em"])
-def test_a_whole_network_compiles_as_one_graph(name):
-    options = {"posterior": False} if name == "vmg" else {}
-    size, widths = (14, (4, 1, 1, 1)) if INTERPRETED else (32, (8, 4, 4, 4))
-    model = capsnets.create_model(
-        name, image_size=size, widths=widths, stem_kernel=2, iterations=2, backend="triton", **options
-    )
-    model, images = model.to(DEVICE), torch.rand(4, 1, size, size, device=DEVICE)
+def gradient(network, parameter, inputs):
+    parameter.grad = None
+    network(inputs)[1].square().sum().backward()
+    return parameter.grad.clone()
+
+
+def test_a_compiled_layer_has_the_same_gradient():
+    layer = layer_on_device("em", "class")
+    children = Capsules(*(tensor.to(DEVICE) for tensor in random_capsules(4, 1, 1)))
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager" if INTERPRETED else "inductor")
+    actual, expected = (gradient(network, layer.matrices.mean, children) for network in (compiled, layer))
+    assert (actual - expected).norm() <= 1e-3 * expected.norm()
+
+
+@pytest.mark.parametrize("name", ["vmg", "vb"])
+def test_a_whole_network_is_one_graph(name, monkeypatch):
+    model = capsnets.create_model(name, widths=(8, 2, 2, 2), iterations=2, backend="triton").to(DEVICE)
+    images, launches = torch.rand(4, 1, 32, 32, device=DEVICE), []
     torch.compiler.reset()
-    how = {"backend": "aot_eager"} if INTERPRETED else {"mode": "reduce-overhead"}
-    compiled, gradients = torch.compile(model, fullgraph=True, **how), []
-    for network in [compiled] * (1 if INTERPRETED else 3) + [model]:  # CUDA graphs are replayed from the third call
-        model.zero_grad()
-        torch.nn.functional.cross_entropy(network(images), torch.arange(4, device=DEVICE)).backward()
-        gradients.append(model.head.matrices.mean.grad.clone())
-    assert (gradients[-2] - gradients[-1]).norm() <= 1e-2 * gradients[-1].norm()
+    if INTERPRETED:  # tracing is what is tested here, and interpreting a whole network takes a minute
+        assert check.triton_problem(DEVICE, "triton") is None
+        monkeypatch.setattr(operators, "_launch", lambda kernel, *_: launches.append(kernel))
+        gradient(torch.compile(model, fullgraph=True, backend="aot_eager"), model.log_sharpness, images)
+        assert len(set(launches)) == 3
+    else:
+        compiled = torch.compile(model.eval(), fullgraph=True, mode="reduce-overhead")
+        networks = [compiled] * 3 + [model]  # CUDA graphs are replayed from the third call
+        *_, actual, expected = (gradient(network, model.head.matrices.mean, images) for network in networks)
+        assert (actual - expected).norm() <= 1e-2 * expected.norm()
 
 
 def test_a_wrong_kernel_is_caught_at_first_use(monkeypatch, caplog):
-    check._tried.cache_clear()
-    assert check.triton_problem(DEVICE, "auto") is None
     check._tried.cache_clear()
     monkeypatch.setattr(function, "polynomial", lambda *arguments: 1.1 * operators.polynomial(*arguments))
     assert "differs from the reference" in check.triton_problem(DEVICE, "auto")

@@ -13,7 +13,7 @@ from torch.autograd.function import once_differentiable
 from capsnets.kernels.cpu import packing, passes
 from capsnets.kernels.cpu.layout import BY_BETA_A, BY_BETA_U, CHUNK, FIELDS, MASS, OUT_FIELDS, Array, D
 from capsnets.kernels.cpu.memory import lanes
-from capsnets.kernels.cpu.simd import LANES
+from capsnets.kernels.cpu.simd import LANES, config
 from capsnets.kernels.rule import Parents, Plan, Rule
 from capsnets.kernels.windows import Windows
 
@@ -38,7 +38,7 @@ def _indices(windows: Windows) -> _Indices:
 def _share_threads() -> int:
     """Give Numba as many threads as PyTorch has. Starting Numba's pool can reset PyTorch's count."""
     wanted = torch.get_num_threads()
-    threads = min(wanted, numba.config.NUMBA_NUM_THREADS)
+    threads = min(wanted, config.NUMBA_NUM_THREADS)
     if numba.get_num_threads() != threads:
         numba.set_num_threads(threads)
     if torch.get_num_threads() != wanted:

@@ -8,7 +8,7 @@ from typing import Any
 from numba import njit
 
 # Only entry points are called from Python; leaving the others' wrappers out shortens compilation.
-_INNER = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+_INNER: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
 inlined: Callable[[Callable[..., Any]], Any] = njit(forceinline=True, **_INNER)
 compiled: Callable[[Callable[..., Any]], Any] = njit(**_INNER)
 

@@ -11,10 +11,14 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numba
 from llvmlite import binding, ir
-from numba import config, types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
+
+config: Any = numba.config
+intrinsic: Any = extending.intrinsic  # callers leave out the first argument, which a type checker cannot know
 
 
 def _native_lanes() -> int:

@@ -18,9 +18,9 @@ def _disagreement(device: torch.device) -> float:
     from capsnets.layers.matrix import cast_votes
     from capsnets.routing import VBRouting
 
-    routing, windows = VBRouting(9, iterations=2), Windows(3, 4, 2, (3, 3), 1, overlapping=True)
+    routing, windows = VBRouting(3, iterations=2), Windows(3, 4, 2, (3, 3), 1, overlapping=True)
     generator, results = torch.Generator().manual_seed(0), []
-    start = [torch.rand(shape, generator=generator) for shape in ((9, 24, 16), (9, 24), (18, 9, 4, 4))]
+    start = [torch.rand(shape, generator=generator) for shape in ((3, 24, 16), (3, 24), (18, 3, 4, 4))]
     for place, dtype in (device, torch.float32), (torch.device("cpu"), torch.float64):
         poses, activations, weight = inputs = [tensor.to(place, dtype, copy=True).requires_grad_() for tensor in start]
         if dtype == torch.float32:
