@@ -1,5 +1,6 @@
 """Convolutions in front of the capsules."""
 
+import torch
 from torch import nn
 
 from capsnets.norm import BatchNorm2d
@@ -11,6 +12,20 @@ _REDUCED_CHANNELS = 16
 def conv_block(in_channels: int, out_channels: int, kernel: int, stride: int = 1, padding: int = 0) -> nn.Sequential:
     convolution = nn.Conv2d(in_channels, out_channels, kernel, stride, padding, bias=False)
     return nn.Sequential(convolution, BatchNorm2d(out_channels), nn.ReLU(inplace=True))
+
+
+@torch.no_grad()
+def first_block(in_channels: int, out_channels: int, kernel: int, stride: int) -> nn.Sequential:
+    """A block that starts as edge detectors, with a quarter of its channels left to threshold the brightness.
+
+    Neighbouring pixels are so alike that small random filters would all measure brightness.
+    """
+    block, plain = conv_block(in_channels, out_channels, kernel, stride), out_channels // 4
+    filters, _, thresholds = block.parameters()
+    if kernel > 1:
+        filters[plain:] -= filters[plain:].mean((1, 2, 3), keepdim=True)
+    thresholds[:plain].uniform_(-1, 1)
+    return block
 
 
 def downsampler(channels: int, side: int) -> tuple[nn.Sequential, int, int]:

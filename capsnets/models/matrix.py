@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from capsnets.checks import require_count, require_counts
 from capsnets.layers import ClassCapsules, ConvCapsules, PrimaryCapsules
 from capsnets.layers.decoder import Decoder
-from capsnets.layers.stem import conv_block, downsampler
+from capsnets.layers.stem import downsampler, first_block
 from capsnets.models.base import Classifier, Input, Output
 from capsnets.routing import Routing
 
@@ -43,7 +43,7 @@ class MatrixCapsNet(Classifier):
                 f"Images of {input.size} pixels are too small for stem_kernel={stem_kernel}. "
                 f"Use an image_size of at least {stem_kernel + 2 * _SMALLEST_GRID - 2}, or a smaller kernel."
             )
-        self.stem = nn.Sequential(*reduce, conv_block(channels, features, stem_kernel, stride=2))
+        self.stem = nn.Sequential(*reduce, first_block(channels, features, stem_kernel, stride=2))
         self.primary = PrimaryCapsules(features, primary)
         self.hidden = nn.ModuleList(
             ConvCapsules(
