@@ -28,7 +28,11 @@ def require_counts(name: str, values: object, meaning: Sequence[str]) -> None:
 def require_number(
     name: str, value: object, *, above: float = -math.inf, least: float = -math.inf, below: float = math.inf
 ) -> None:
-    if isinstance(value, bool) or not isinstance(value, Real) or not (above < float(value) < below and float(value) >= least):
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Real)
+        or not (above < float(value) < below and float(value) >= least)
+    ):
         limits = {"above": above, "of at least": least, "below": below}
         wanted = " and ".join(f"{word} {limit:g}" for word, limit in limits.items() if math.isfinite(limit))
         raise ValueError(f"{name} must be a {f'number {wanted}' if wanted else 'finite number'}, not {value!r}.")

@@ -56,29 +56,32 @@ def measure_faithfulness(run: Run, model: Classifier, images: Tensor) -> dict[st
         metrics = {"seconds_per_image": (time.perf_counter() - start) / len(images)}
         batches = list(zip(*(part.split(2 * BATCH) for part in (images, maps, classes)), strict=True))
         deletion, insertion = (
-            torch.cat(
-                [curve(model, x, heat, y, steps, baseline) for x, heat, y in batches]
-            ).cpu()
+            torch.cat([curve(model, x, heat, y, steps, baseline) for x, heat, y in batches]).cpu()
             for curve in (deletion_curve, insertion_curve)
         )
         metrics |= {"deletion_auc": float(area(deletion).mean()), "insertion_auc": float(area(insertion).mean())}
         if method not in MODEL_FREE:
             unlearned = _maps(scrambled, images[few], classes[few], method, settings["rule"])
+            blind = deletion_curve(model, images[few], unlearned, classes[few], steps, baseline).cpu()
+            metrics["randomised_deletion_rise"] = float((area(blind) - area(deletion[few])).mean())
             metrics["randomised_correlation"] = float(rank_correlation(maps[few], unlearned, images[few]).nanmean())
         run.add_metrics({f"explain/{method}/{name}": value for name, value in metrics.items()})
         curves[method] = deletion.mean(0), insertion.mean(0)
         arrays |= {f"{method}_maps": maps, f"{method}_deletion": deletion, f"{method}_insertion": insertion}
-        scores = [number(metrics.get(key)) for key in ("deletion_auc", "insertion_auc", "randomised_correlation")]
+        shown = "deletion_auc", "insertion_auc", "randomised_deletion_rise", "randomised_correlation"
+        scores = [number(metrics.get(key)) for key in shown]
         rows.append([method, *scores, number(1000 * metrics["seconds_per_image"], 2)])
-    header = ["Method", "Deletion area ↓", "Insertion area ↑", "Correlation with random weights", "ms an image"]
+    header = ["Method", "Deletion area ↓", "Insertion area ↑", "Shuffled: deletion rise ↑", "Shuffled: correlation ↓"]
     caption = (
         f"On {len(images):,} images, for the predicted class, against a {baseline} baseline. "
         "A method that cannot beat random, edges and intensity says nothing about the model. Nor does one whose "
-        "map stays the same when the weights are shuffled: that rank correlation should be near zero."
+        f"map stays as good, or stays the same, when the weights are shuffled (on {len(images[few])} images)."
     )
     if rows:
         figure = Picture("faithfulness", explanation_plots.faithfulness(curves), "Means over the images.")
-        run.page.add("Are the explanations true?", Table("faithfulness", header, rows, caption), figure)
+        run.page.add(
+            "Are the explanations true?", Table("faithfulness", [*header, "ms an image"], rows, caption), figure
+        )
     return arrays
 
 
