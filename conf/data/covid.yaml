@@ -1,3 +1,4 @@
 defaults: [_base, _self_]
 name: covid
 kaggle_dataset: tawsifurrahman/covid19-radiography-database
+augment: {shift: 1}

@@ -1,4 +1,3 @@
 defaults: [_base, _self_]
 name: digits
-epochs: 40
 augment: {shift: 1, rotate: 8, scale: 0.08}

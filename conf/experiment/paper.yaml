@@ -3,7 +3,7 @@
 name: paper
 trainer: {max_epochs: 100}
 recipe: {lr: 0.001, schedule: constant, weight_decay: 0.0}
-data: {batch_size: 32}
+data: {batch_size: 32, augment: {shift: 0}}
 hydra:
   mode: MULTIRUN
   sweeper:

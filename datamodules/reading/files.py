@@ -44,7 +44,11 @@ def find_images(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Itera
     real = folder.resolve()
     if real in ancestors:
         return
-    content = entries(folder)
+    try:
+        content = entries(folder)
+    except PermissionError:  # the reader then reports it among the unreadable files
+        yield folder
+        return
     has_masks = any(entry.name.casefold() == "images" for entry in content)
     for entry in content:
         if not entry.is_dir():

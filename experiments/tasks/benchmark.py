@@ -27,6 +27,7 @@ from experiments.training.processes import Peers
 
 log = logging.getLogger(__name__)
 
+_EPOCHS_TIMED = 5  # alternating with the bare steps, since a shared machine's speed drifts
 _COLUMNS = {
     "params": "Parameters",
     "train_images_per_second": "Training images/s",
@@ -67,8 +68,7 @@ def _lightning_share(config: Config) -> float:
     """A whole epoch's rate, with its batching, validation and checkpoint, over the bare step's."""
     length = {"max_epochs": 1, "max_steps": config["trainer"]["max_steps"], "devices": 1}
     config, shares, data = config | {"trainer": config["trainer"] | length}, [], None
-    end = time.perf_counter() + 5 * config["benchmark"]["seconds"]
-    for rounds in itertools.count():
+    for _ in range(1 + _EPOCHS_TIMED):
         with tempfile.TemporaryDirectory() as folder:
             training = Training(config, Path(folder), "benchmark", data)
             logging.disable(logging.INFO)
@@ -78,8 +78,6 @@ def _lightning_share(config: Config) -> float:
                 logging.disable(logging.NOTSET)
         data = training.data
         shares.append(_bare_seconds(training) / training.progress.seconds)
-        if rounds and time.perf_counter() > end:
-            break
     return statistics.median(shares[1:])  # the first round loads the kernel
 
 
