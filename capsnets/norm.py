@@ -11,15 +11,19 @@ class BatchNorm2d(nn.modules.batchnorm._BatchNorm):
     little that it would take hundreds of steps to forget that.
     """
 
+    def _centre(self, values: Tensor) -> tuple[Tensor, Tensor | float]:
+        return values, 0.0
+
     def forward(self, values: Tensor) -> Tensor:
         running_mean, running_var, batches = self.running_mean, self.running_var, self.num_batches_tracked
         training = self.training and values.numel() > values.shape[1]
         if not training or running_mean is None or running_var is None or batches is None:
             return nn.functional.batch_norm(values, running_mean, running_var, self.weight, self.bias, eps=self.eps)
+        values, offset = self._centre(values)
         mean, var = torch.zeros_like(running_mean), torch.zeros_like(running_var)
         result = nn.functional.batch_norm(values, mean, var, self.weight, self.bias, True, 1.0, self.eps)
         rate = batches.add_(1).reciprocal().clamp_min(self.momentum or 0).to(mean.dtype)
-        running_mean.lerp_(mean, rate)
+        running_mean.lerp_(mean + offset, rate)
         running_var.lerp_(var, rate)
         return result
 
@@ -29,3 +33,10 @@ class BatchNorm(BatchNorm2d):
 
     def forward(self, values: Tensor) -> Tensor:
         return super().forward(values.reshape(-1, values.shape[-1])).view_as(values)
+
+
+class ScoreNorm(BatchNorm):
+    """For scores [rows, types] whose mean is thousands of times their spread: it is taken out first, or digits go."""
+
+    def _centre(self, values: Tensor) -> tuple[Tensor, Tensor | float]:
+        return values - values[0].detach(), values[0].detach()

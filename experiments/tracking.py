@@ -85,7 +85,7 @@ class Tracker:
         }
         try:
             self.run = wandb.init(mode=mode, resume="allow" if mode == "online" and run_id else None, **arguments)
-        except wandb.Error as error:
+        except Exception as error:  # not all of W&B's errors share a base
             if mode != "online":
                 raise ValueError(
                     f"W&B did not start: {error} Correct the logger settings, or use logger=csv."
@@ -127,3 +127,6 @@ class Tracker:
         elif not run.disabled:
             log.info(f"W&B: {run.url}")
         run.finish(exit_code=int(failed))
+        import wandb
+
+        wandb.teardown()  # its service and settings would pass to the next job, and to child processes

@@ -44,7 +44,9 @@ def patch_task(count):
     images, labels = 0.1 + 0.1 * torch.rand(count, 1, 32, 32), torch.arange(count) % 2
     stripes = 0.6 * (torch.arange(8) % 2).expand(8, 8)
     images[:, 0, 6:14, 6:14] = torch.where(labels[:, None, None] == 0, stripes, stripes.T)
-    images[:, 0, 18:26, 18:26] = 0.7 + 0.3 * torch.rand(count, 8, 8)
+    images[:, 0, 18:26, 18:26] = 0.9 * ((torch.arange(8) + torch.arange(8)[:, None]) % 2) + 0.1 * torch.rand(
+        count, 8, 8
+    )
     return images, labels
 
 
@@ -65,13 +67,18 @@ def test_the_path_finds_the_deciding_patch_and_needs_the_weights_to(patch_model)
     images, labels = patch_task(16)
     assert torch.equal(patch_model(images).argmax(1), labels)
 
-    def on_patch(maps):
-        return (maps[:, 6:14, 6:14].sum() / maps.sum()).item()
+    def patch_and_decoy(maps):
+        return maps[:, 6:14, 6:14].sum() / maps.sum(), maps[:, 18:26, 18:26].sum() / maps.sum()
 
-    path, unlearned = attribute(patch_model, images), attribute(randomised(patch_model), images, labels)
-    assert on_patch(path) > 2 * max(on_patch(unlearned), on_patch(attribute(patch_model, images, method="intensity")))
-    assert on_patch(path) > path[:, 18:26, 18:26].sum() / 16
-    assert rank_correlation(path, path, images).min() > 0.99 > rank_correlation(path, unlearned, images).max()
+    path = attribute(patch_model, images)
+    patch, decoy = patch_and_decoy(path)
+    assert patch > decoy
+    assert patch > 3 * patch_and_decoy(attribute(patch_model, images, method="intensity"))[0]
+
+    # With shuffled weights, which of the two gets the relevance is a matter of chance.
+    unlearned = [attribute(randomised(patch_model, seed), images, labels) for seed in range(16)]
+    assert {bool(torch.gt(*patch_and_decoy(maps))) for maps in unlearned} == {True, False}
+    assert rank_correlation(path, path, images).min() > 0.99 > rank_correlation(path, unlearned[0], images).max()
 
 
 @pytest.mark.parametrize("method", METHODS)

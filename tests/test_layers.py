@@ -9,7 +9,7 @@ from torch.distributions import Normal, kl_divergence
 from capsnets.layers.stochastic import Matrices, sampling
 from capsnets.layers.texture import GaborConv, LocalBinaryPatterns
 from capsnets.losses import margin_loss, spread_loss
-from capsnets.norm import BatchNorm
+from capsnets.norm import BatchNorm, ScoreNorm
 from capsnets.recipe import Recipe
 
 
@@ -66,8 +66,9 @@ def test_schedules():
     assert [recipe.kl_weight(at) for at in (0, 0.25, 0.9)] == [0, 0.25, 0.5]
 
 
-def test_running_statistics_start_from_the_data_and_then_move_as_pytorchs():
-    ours, theirs = BatchNorm(3), torch.nn.BatchNorm1d(3)
+@pytest.mark.parametrize("norm", [BatchNorm, ScoreNorm])
+def test_running_statistics_start_from_the_data_and_then_move_as_pytorchs(norm):
+    ours, theirs = norm(3), torch.nn.BatchNorm1d(3)
     first = 1e-2 * torch.randn(50, 3)
     ours(first)
     torch.testing.assert_close(ours.running_var, first.var(0), atol=0, rtol=1e-4)

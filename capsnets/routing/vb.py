@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from capsnets.kernels.rule import Parents, Plan
-from capsnets.norm import BatchNorm
+from capsnets.norm import ScoreNorm
 from capsnets.routing.base import Normalise, Routing, check_votes, over_parents
 from capsnets.routing.mixture import Priors, fit_mixture, half_steps
 
@@ -43,7 +43,7 @@ class VBRouting(Routing):
         super().__init__(types, iterations, uniform_coupling)
         self.priors = priors or Priors()
         self.rule = self.priors.rule(evidence=False)
-        self.norm = BatchNorm(types)
+        self.norm = ScoreNorm(types)
 
     def fit(self, votes: Tensor, activations: Tensor, normalise: Normalise, load: float) -> Parents:
         return vb_routing(votes, activations, self.iterations, self.priors, normalise)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from capsnets.checks import require_choice
 from capsnets.kernels.rule import Parents, Plan
-from capsnets.norm import BatchNorm
+from capsnets.norm import ScoreNorm
 from capsnets.routing.base import Normalise, Routing, check_votes, over_parents
 from capsnets.routing.mixture import COVARIANCES, Priors, fit_mixture, half_steps
 from capsnets.routing.vb import negative_entropy
@@ -85,7 +85,7 @@ class VMGRouting(Routing):
         require_choice("activation", activation, ("mean_elbo", "elbo", "entropy"))
         self.covariance, self.activation, self.priors = covariance, activation, priors or Priors()
         self.rule = self.priors.rule(evidence=activation != "entropy")
-        self.norm = BatchNorm(types)  # its bias is the paper's beta_a - beta_u
+        self.norm = ScoreNorm(types)  # its bias is the paper's beta_a - beta_u
 
     def fit(self, votes: Tensor, activations: Tensor, normalise: Normalise, load: float) -> Parents:
         fit = vmg_routing(votes, activations, self.iterations, self.covariance, priors=self.priors)
