@@ -153,6 +153,13 @@ def test_a_bad_table_names_its_line(root, text, said):
         load(root / "labels.csv")
 
 
+def test_one_value_in_several_spellings_is_one_value(root, caplog):
+    rows = "a.png;Sain;1200", "b.png; sain.;1200,0", "c.png;\uff33ain;1.20E+03"
+    (root / "labels.csv").write_text("\n".join(["path;label;group", *rows]), encoding="utf-8")
+    assert {(row.label, row.group) for row in read_table(root / "labels.csv", root)} == {("Sain", "1200")}
+    assert "more than one way" in caplog.text
+
+
 def test_damaged_tables_are_read_or_refused(root):
     rng, outcomes = np.random.default_rng(0), set()
     for _ in range(300):

@@ -7,6 +7,7 @@ import logging
 import re
 import unicodedata
 from collections.abc import Iterator
+from decimal import Decimal
 from functools import cache
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
@@ -52,7 +53,7 @@ def _text(path: Path) -> str:
 def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
     for cells in reader:
-        yield reader.line_num, [cell.strip().strip("\ufeff\u200b") for cell in cells]
+        yield reader.line_num, [cell.strip().strip("\ufeff\u200b\0") for cell in cells]
 
 
 def _header(text: str) -> tuple[int, str, dict[str, int]] | None:
@@ -112,8 +113,11 @@ class _Locator:
 
 
 def _spelling(value: str) -> str:
-    """One key for values that differ only in case, spacing or a spreadsheet's `.0`."""
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", " ".join(_fold(value).split()))
+    """One key for values that differ only in case, spacing, width, a last full stop or a number's format."""
+    key = " ".join(unicodedata.normalize("NFKC", value).casefold().split()).rstrip(".")
+    if re.fullmatch(r"-?[0-9]+([.,]0+|[.,][0-9]+e\+[0-9]{1,2})", key):
+        return f"{Decimal(key.replace(',', '.')).normalize():f}"
+    return key
 
 
 def read_table(path: Path, root: Path) -> list[Row]:
