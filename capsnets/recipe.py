@@ -11,6 +11,7 @@ from capsnets.checks import require_choice, require_number
 from capsnets.layers.stochastic import Matrices
 from capsnets.losses import margin_loss, spread_loss
 from capsnets.models import Classifier, Output
+from capsnets.muon import MuonAdamW
 
 
 def total_kl(model: nn.Module) -> Tensor | None:
@@ -25,6 +26,7 @@ class Recipe:
 
     lr: float = 3e-3
     weight_decay: float = 0.0
+    muon: float = 0.0
     schedule: str = "cosine"
     warmup: float = 0.1
     nll: float = 1.0
@@ -36,21 +38,33 @@ class Recipe:
 
     def __post_init__(self) -> None:
         require_number("recipe.lr", self.lr, above=0)
-        require_choice("recipe.schedule", self.schedule, ("cosine", "constant"))
+        require_choice("recipe.schedule", self.schedule, ("cosine", "linear", "constant"))
         require_number("recipe.warmup", self.warmup, least=0, below=1)
-        for name in "weight_decay", "nll", "spread", "margin", "reconstruction", "kl", "kl_warmup":
+        for name in "weight_decay", "muon", "nll", "spread", "margin", "reconstruction", "kl", "kl_warmup":
             require_number(f"recipe.{name}", getattr(self, name), least=0)
         if not (self.nll or self.spread or self.margin):
             raise ValueError("Nothing would teach the classes: set recipe.nll, recipe.spread or recipe.margin above 0.")
 
     def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
-        """AdamW. Biases, normalisation, posterior scales and Gabor parameters are not decayed."""
+        """AdamW, with Muon for hidden convolutions if `muon` is set.
+
+        Biases, normalisation, posterior scales and Gabor parameters are not decayed.
+        """
+        filters: list[Tensor] = []
         decayed: list[Tensor] = []
         others: list[Tensor] = []
         for name, parameter in model.named_parameters():
             is_matrix = parameter.ndim > 1 and name.rpartition(".")[2] in ("weight", "mean")
-            (decayed if is_matrix else others).append(parameter)
+            is_hidden_filter = name.endswith("weight") and parameter.ndim == 4 and parameter.shape[1] > 3
+            if self.muon and is_hidden_filter and parameter.shape[2] > 1:
+                filters.append(parameter)
+            else:
+                (decayed if is_matrix else others).append(parameter)
         groups: list[dict[str, Any]] = [{"params": decayed}, {"params": others, "weight_decay": 0.0}]
+        if filters:
+            groups.append({"params": filters, "muon": self.muon})
+            # Not fused: a fused optimiser is handed gradients that mixed precision has yet to unscale.
+            return MuonAdamW(groups, lr=self.lr, weight_decay=self.weight_decay, foreach=True)
         return torch.optim.AdamW(groups, lr=self.lr, weight_decay=self.weight_decay, fused=True)
 
     def learning_rate(self, progress: float) -> float:
@@ -58,7 +72,8 @@ class Recipe:
             return self.lr
         if progress < self.warmup:
             return self.lr * progress / self.warmup
-        return self.lr * (1 + math.cos(math.pi * min(1, (progress - self.warmup) / (1 - self.warmup)))) / 2
+        decay = min(1, (progress - self.warmup) / (1 - self.warmup))
+        return self.lr * (1 - decay if self.schedule == "linear" else (1 + math.cos(math.pi * decay)) / 2)
 
     def kl_weight(self, progress: float) -> float:
         return self.kl * min(1, progress / self.kl_warmup) if self.kl_warmup else self.kl

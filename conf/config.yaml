@@ -4,6 +4,7 @@ defaults:
   - model: vmg
   - trainer: default
   - logger: wandb
+  - optional tuned: null
   - ablation: null
   - experiment: null
   - override hydra/job_logging: none
@@ -16,6 +17,7 @@ ckpt: null # a checkpoint; for eval and predict, a list of them is an ensemble
 input: null
 ood: null # data sets, folders, `noise`, or `excluded` for data.exclude_classes
 resume: null
+runs_csv: null # for report: a CSV that keeps its rows and gains one for each run
 then: [] # eval, explain or export, to run on the best checkpoint after training
 backend: auto # auto, reference, numba or triton
 name: null # of the experiment preset
@@ -27,7 +29,8 @@ model:
 recipe:
   lr: 0.003
   weight_decay: 0.0
-  schedule: cosine # or constant
+  muon: 0.0 # above 0, hidden convolutions learn by Muon at this multiple of lr
+  schedule: cosine # or linear, constant
   warmup: 0.1 # like kl_warmup, a fraction of the run
   nll: 1.0 # this and the next four weigh the terms of the loss
   spread: 0.0

@@ -10,7 +10,7 @@ from typing import Any
 _PACKAGED = Path(__file__).parent / "conf"
 CONF = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[1] / "conf"  # a wheel, or a checkout
 
-_PATH_KEYS = ("out", "ckpt", "input", "resume", "data.root", "data.csv", "data.cache_dir", "eval.compare")
+_PATH_KEYS = ("out", "ckpt", "input", "resume", "runs_csv", "data.root", "data.csv", "data.cache_dir", "eval.compare")
 
 
 def quote_path(argument: str, multirun: bool) -> str:

@@ -46,7 +46,7 @@ _OPTIONAL_COUNTS = {
 
 # What says where and how fast a run goes, and not what it computes.
 _INCIDENTAL = (
-    *("out", "resume", "name", "backend", "model.backend", "logger.", "benchmark."),
+    *("out", "resume", "runs_csv", "name", "backend", "model.backend", "logger.", "benchmark."),
     *("data.download", "data.download_timeout", "data.cache_dir"),
     *("trainer.threads", "trainer.compile", "trainer.checkpoint_seconds", "trainer.accelerator"),
 )
@@ -90,6 +90,8 @@ def check(config: Config) -> None:
         require_number(key, flat[key], above=0, below=1)
     for key in "logger.images", "logger.checkpoints", "trainer.compile":
         require_flag(key, flat.get(key, False))
+    if flat.get("runs_csv") and flat["task"] != "report":
+        raise ValueError("Only task=report writes runs_csv. Run it afterwards, with input= the runs' folder.")
     if not flat["out"]:
         raise ValueError("out must name a folder. Leave it out to get a new one under outputs/.")
     Recipe(**config["recipe"])

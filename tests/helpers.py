@@ -14,7 +14,12 @@ from PIL import Image
 ROOT = Path(__file__).parents[1]
 SMALL_VMG = "model.widths=[8,2,4,4]", "uncertainty.samples=4"
 QUICK = *SMALL_VMG, "data.train_size=96", "data.test_fraction=0.05", "data.val_fraction=0.05"
-SMALL_WIDTHS = {"dynamic": (16, 4), "multilane": (8, 8, 16, 2), "cnn": (8, 8, 8, 16)}
+SMALL_WIDTHS = {
+    "dynamic": (16, 4),
+    "multilane": (8, 8, 16, 2),
+    "cnn": (8, 8, 8, 16),
+    "vmg_plus": (8, 8, 8, 8, 8, 16, 2),
+}
 
 
 def small_widths(name):

@@ -7,6 +7,7 @@ import capsnets
 from capsnets.explain import METHODS, RULES, Diagnosis, attribute, deletion_curve, insertion_curve, relevance_path
 from capsnets.explain.diagnosis import presence_and_agreement
 from capsnets.explain.faithfulness import area, randomised, rank_correlation
+from capsnets.explain.field import stem_field
 from capsnets.explain.trace import Link, trace
 from capsnets.recipe import Recipe
 from tests.test_models import settled, small
@@ -37,6 +38,16 @@ def test_a_capsules_field_holds_every_pixel_that_moves_it(name):
     rows = images.grad.abs().sum((0, 1, 3)).nonzero()
     first = field.stride - field.padding
     assert (rows.min(), rows.max()) == (max(first, 0), min(first + field.size - 1, 63))
+
+
+def test_a_field_weighs_pixels_by_their_paths():
+    stem = torch.nn.Sequential(*(torch.nn.Conv2d(1, 1, 3, stride, 1, bias=False) for stride in (2, 1, 2)))
+    for parameter in stem.parameters():
+        torch.nn.init.ones_(parameter)
+    images = torch.zeros(1, 1, 32, 32, requires_grad=True)
+    stem(images)[0, 0, 4, 4].backward()
+    paths = images.grad[0, 0].sum(0)
+    torch.testing.assert_close(stem_field(stem).sight(8, 32)[4], paths / paths.max())
 
 
 def patch_task(count):

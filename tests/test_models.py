@@ -14,7 +14,7 @@ from capsnets import export
 from capsnets.explain.trace import has_capsules, trace
 from capsnets.models.registry import default_options
 from capsnets.module import ClassifierModule
-from capsnets.recipe import Recipe
+from capsnets.recipe import Recipe, total_kl
 from datamodules import DataOptions, ImageDataModule
 from tests.helpers import ROOT, small_widths
 
@@ -72,8 +72,11 @@ def test_an_image_does_not_depend_on_its_batch(name):
 @every_model
 def test_it_overfits_a_small_batch(name):
     model, images, labels = small(name, classes=4), torch.rand(8, 1, 32, 32), torch.arange(8) % 4
-    optimizer = Recipe(**preset(name)["recipe"]).optimizer(model)
+    recipe = Recipe(**preset(name)["recipe"])
+    optimizer = recipe.optimizer(model)
     for step in range(80):
+        for group in optimizer.param_groups:
+            group["lr"] = recipe.learning_rate((step + 0.5) / 80)
         optimizer.zero_grad()
         training_loss(model, images, labels, step / 80).backward()
         optimizer.step()
@@ -161,6 +164,21 @@ def test_the_series_for_onnx_match_pytorchs_functions():
 )
 def test_parameter_counts(name, options, count, tolerance):
     assert capsnets.create_model(name, **options).count_parameters() == pytest.approx(count, rel=tolerance)
+
+
+@pytest.mark.parametrize(("channels", "classes", "size"), [(1, 10, 32), (3, 10, 32), (1, 4, 64)])
+def test_vmg_plus_keeps_to_its_budget_with_a_posterior(channels, classes, size):
+    model = capsnets.create_model("vmg_plus", channels, classes, image_size=size)
+    assert model.count_parameters() <= 50_000
+    assert total_kl(model) > 0
+
+
+@pytest.mark.parametrize("size", [8, 28, 32, 45, 224])
+def test_the_control_without_capsules_has_the_same_stem(size):
+    control, model = (small("vmg_plus", capsules=capsules, image_size=size) for capsules in (False, True))
+    control.stem.load_state_dict(model.stem.state_dict())
+    assert not has_capsules(control)
+    assert control(torch.rand(2, 1, size, size)).shape == model(torch.rand(2, 1, size, size)).shape == (2, 10)
 
 
 @pytest.mark.parametrize(

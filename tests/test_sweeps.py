@@ -12,7 +12,7 @@ from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 
 import capsnets
-from experiments.overrides import CONF
+from experiments.overrides import CONF, flatten
 from experiments.settings import check
 from experiments.tasks.dashboard import build_workspace
 from experiments.training.fit import build_model
@@ -148,6 +148,21 @@ def test_tables_keep_unlike_runs_apart_and_label_the_papers_figures(report):
     ]
 
 
+def test_a_kept_csv_gains_new_runs_and_renews_repeated_ones(trained, tmp_path):
+    kept = tmp_path / "results (all)" / "runs.csv"
+    for name, seed, accuracy in ("a", 0, 0.1), ("b", 1, 0.2), ("c", 0, 0.3):
+        metrics = {"test/accuracy": accuracy, f"only/{name}": 1}
+        variant(trained, tmp_path / name, metrics=metrics, seed=seed, **{"model.iterations": 2})
+        capsnets_cli("task=report", f"input={tmp_path / name}", f"runs_csv={kept}", f"out={tmp_path}/report-{name}")
+    assert [(row["model"], row["variant"], row["test_accuracy"], row["only_b"]) for row in read_csv(kept)] == [
+        ("vmg", "iterations=2", "0.2", "1"),
+        ("vmg", "iterations=2", "0.3", ""),
+    ]
+    kept.write_text("path,label\n")
+    assert "is not a runs.csv" in refusal("task=report", f"input={trained}", f"runs_csv={kept}", f"out={tmp_path}/no")
+    assert kept.read_text() == "path,label\n"
+
+
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX")
 def test_the_latex_tables_compile(report):
     result = subprocess.run(["pdflatex", "-halt-on-error", "tables.tex"], cwd=report, capture_output=True, input=b"")
@@ -196,7 +211,8 @@ PRESETS = [f"{path.parent.name}={path.stem}" for path in sorted(CONF.glob("*/[!_
 @pytest.mark.parametrize("preset", PRESETS)
 def test_every_preset_composes_into_a_valid_job(preset):
     with initialize_config_dir(str(CONF), version_base="1.3"):
-        config = OmegaConf.to_container(compose("config", [preset, "out=unused"]), resolve=True)
+        model = ["model=vmg_plus"] * (preset == "ablation=no_capsules")
+        config = OmegaConf.to_container(compose("config", [preset, *model, "out=unused"]), resolve=True)
     check(config)
     assert build_model(config, 1, ["a", "b"]).spec["name"] == config["model"]["name"]
     params = (yaml.safe_load((CONF / f"{preset.replace('=', '/')}.yaml").read_text()).get("hydra") or {}).get(
@@ -204,6 +220,19 @@ def test_every_preset_composes_into_a_valid_job(preset):
     )
     for group in {"model", "data"} & params.get("params", {}).keys():
         assert {f"{group}={name}" for name in params["params"][group].split(",")} <= set(PRESETS)
+
+
+@pytest.mark.parametrize("data", ["fashion_mnist", "covid"])
+def test_a_control_differs_from_the_best_recipe_in_one_option(data):
+    with initialize_config_dir(str(CONF), version_base="1.3"):
+        best, control = (
+            flatten(OmegaConf.to_container(compose("config", overrides)))
+            for overrides in (
+                [f"experiment=best_{data}"],
+                ["experiment=controls", f"data={data}", "ablation=no_capsules"],
+            )
+        )
+    assert {key for key in best if best[key] != control[key]} == {"name", "model.capsules"}
 
 
 @pytest.mark.parametrize(

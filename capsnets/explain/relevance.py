@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from capsnets.checks import require_choice
-from capsnets.explain.trace import Field, Link, trace
+from capsnets.explain.field import Field
+from capsnets.explain.trace import Link, trace
 from capsnets.models import Classifier
 
 
@@ -69,9 +70,7 @@ def _shares(claims: Tensor) -> Tensor:
 def _to_pixels(relevance: Tensor, field: Field, images: Tensor) -> Tensor:
     """Each position's relevance goes to the pixels that it sees, by how much each differs from black."""
     ink = images.abs().mean(1) + 1e-4
-    first = torch.arange(relevance.shape[1], device=ink.device)[:, None] * field.stride - field.padding
-    pixel = torch.arange(ink.shape[-1], device=ink.device)
-    sees = ((first <= pixel) & (pixel < first + field.size)).to(ink.dtype)  # [positions, pixels] along one axis
+    sees = field.sight(relevance.shape[1], ink.shape[-1]).to(ink)
     return ink * (sees.T @ (relevance.sum(-1) / (sees @ ink @ sees.T)) @ sees)
 
 

@@ -6,27 +6,16 @@ Index letters: b batch, w window, n child in a window, k parent type, d pose ent
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from capsnets.explain.field import Field, stem_field
 from capsnets.explain.support import Support, gaussian_support, vector_support
 from capsnets.layers import ConvCapsules
 from capsnets.layers.matrix import cast_votes
-from capsnets.layers.texture import GaborConv
 from capsnets.layers.vector import to_vector_capsules
-from capsnets.models import Classifier, MatrixCapsNet
-from capsnets.models.multilane import Lanes
+from capsnets.models import Classifier
+from capsnets.models.matrix import StemCapsNet
 from capsnets.models.vector import PRIMARY_DIMENSIONS, VectorCapsNet
-
-
-class Field(NamedTuple):
-    """The pixels that a grid's cell sees: `size` of them from `index * stride - padding` on, along each axis."""
-
-    size: int = 1
-    stride: int = 1
-    padding: int = 0
-
-    def then(self, kernel: int, stride: int, padding: int = 0) -> "Field":
-        return Field(self.size + (kernel - 1) * self.stride, self.stride * stride, self.padding + padding * self.stride)
 
 
 class Link(NamedTuple):
@@ -44,21 +33,11 @@ class Link(NamedTuple):
 
 
 def has_capsules(model: Classifier) -> bool:
-    return isinstance(model, MatrixCapsNet | VectorCapsNet)
+    return isinstance(model, StemCapsNet | VectorCapsNet)
 
 
-def _stem_field(stem: nn.Module) -> Field:
-    field = Field()
-    for module in (stem[-1] if isinstance(stem, Lanes) else stem).modules():  # the last lane sees the farthest
-        if isinstance(module, nn.Conv2d):
-            field = field.then(module.kernel_size[0], module.stride[0], int(module.padding[0]))
-        elif isinstance(module, GaborConv):
-            field = field.then(module.kernel_size, 1, module.kernel_size // 2)
-    return field
-
-
-def _trace_matrices(model: MatrixCapsNet, features: Tensor) -> list[Link]:
-    links, name, field = [], "primary", _stem_field(model.stem)
+def _trace_matrices(model: StemCapsNet, features: Tensor) -> list[Link]:
+    links, name, field = [], "primary", stem_field(model.stem)
     capsules = model.primary(features)
     layers: list[Any] = [*model.hidden, model.head]
     for depth, layer in enumerate(layers, 1):
@@ -81,7 +60,7 @@ def trace(model: Classifier, images: Tensor) -> list[Link]:
     """From the primary capsules up."""
     if model.training:
         raise ValueError("A model is explained in evaluation mode. Call model.eval() first.")
-    if isinstance(model, MatrixCapsNet):
+    if isinstance(model, StemCapsNet):
         return _trace_matrices(model, model.encode(images))
     if not isinstance(model, VectorCapsNet):
         raise ValueError("This model has no capsules, and so no relevance path. Use integrated_gradients.")
@@ -89,5 +68,5 @@ def trace(model: Classifier, images: Tensor) -> list[Link]:
     votes = model.head.votes(primary)
     fit, children = model.head.routing(votes), torch.arange(votes.shape[1], device=votes.device)[None]
     routed = votes[:, None], fit.couplings[:, None], fit.poses[:, None]
-    shape, field = tuple(primary.shape[1:4]), _stem_field(model.stem)
+    shape, field = tuple(primary.shape[1:4]), stem_field(model.stem)
     return [Link("primary", shape, field, children, *routed, gaussian=False, support=vector_support(fit.poses))]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from capsnets.checks import require_count, require_counts
-from capsnets.layers.stem import conv_block, downsampler
+from capsnets.layers.stem import conv_block, downsampler, quadrant_means
 from capsnets.layers.stochastic import Dropout
 from capsnets.models.base import Classifier, Input, Output
 from capsnets.models.registry import register_model
@@ -34,9 +34,8 @@ class ConvNet(Classifier):
             conv_block(widths[1], widths[2], 3, padding=1),
         )
         self.hidden = nn.Sequential(Dropout(dropout), conv_block(widths[2], widths[3], 3, padding=1))
-        grid = (side + 1 - stem_kernel % 2) // 4
-        quadrants = nn.AvgPool2d((grid + 1) // 2, stride=grid // 2)
-        self.head = nn.Sequential(quadrants, nn.Flatten(), Dropout(dropout), nn.Linear(4 * widths[3], num_classes))
+        quadrants = quadrant_means((side + 1 - stem_kernel % 2) // 4)
+        self.head = nn.Sequential(*quadrants, Dropout(dropout), nn.Linear(4 * widths[3], num_classes))
 
     def classify(self, features: Tensor) -> Output:
         hidden = self.hidden(features)

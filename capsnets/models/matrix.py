@@ -1,4 +1,4 @@
-"""The matrix-capsule network that VMG, VB and EM routing share."""
+"""Networks of matrix capsules, which VMG, VB and EM routing share."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,14 +8,41 @@ from torch import Tensor, nn
 from capsnets.checks import require_count, require_counts
 from capsnets.layers import ClassCapsules, ConvCapsules, PrimaryCapsules
 from capsnets.layers.decoder import Decoder
-from capsnets.layers.stem import downsampler, first_block
+from capsnets.layers.stem import downsampler, first_block, reduced_side
 from capsnets.models.base import Classifier, Input, Output
 from capsnets.routing import Routing
 
 _SMALLEST_GRID = 7  # what the two 3x3 capsule layers need to leave one position
 
 
-class MatrixCapsNet(Classifier):
+class StemCapsNet(Classifier):
+    """Any stem, then primary capsules, any convolutional capsule layers, and class capsules."""
+
+    def __init__(
+        self,
+        input: Input,
+        stem: nn.Module,
+        primary: PrimaryCapsules,
+        hidden: Sequence[ConvCapsules],
+        head: ClassCapsules,
+        decoder: bool,
+    ) -> None:
+        super().__init__(input, head.routing.types)
+        self.stem, self.primary, self.hidden, self.head = stem, primary, nn.ModuleList(hidden), head
+        # Class logits start at about unit spread, too narrow for a confident softmax.
+        self.log_sharpness = nn.Parameter(torch.ones(()))
+        self.decoder = Decoder(self.num_classes, 16, input.channels, reduced_side(input.size)) if decoder else None
+
+    def classify(self, features: Tensor) -> Output:
+        capsules = self.primary(features)
+        layers: dict[str, tuple[Tensor, ...]] = {"stem": (features.permute(0, 2, 3, 1),), "primary": capsules}
+        for depth, layer in enumerate(self.hidden, 1):
+            layers[f"capsules{depth}"] = capsules = layer(capsules)
+        classes = self.head(capsules)
+        return Output(classes.logits * self.log_sharpness.exp(), classes.activations, classes.poses, layers)
+
+
+class MatrixCapsNet(StemCapsNet):
     """A stride-2 convolution, primary capsules, two 3x3 capsule layers of stride 2 and 1, and class capsules."""
 
     def __init__(
@@ -33,7 +60,6 @@ class MatrixCapsNet(Classifier):
         decoder: bool = False,
         backend: str = "auto",
     ) -> None:
-        super().__init__(input, num_classes)
         require_counts("widths", widths, ("stem channels", "primary types", "first types", "second types"))
         require_count("stem_kernel", stem_kernel)
         features, primary, first, second = widths
@@ -43,9 +69,9 @@ class MatrixCapsNet(Classifier):
                 f"Images of {input.size} pixels are too small for stem_kernel={stem_kernel}. "
                 f"Use an image_size of at least {stem_kernel + 2 * _SMALLEST_GRID - 2}, or a smaller kernel."
             )
-        self.stem = nn.Sequential(*reduce, first_block(channels, features, stem_kernel, stride=2))
-        self.primary = PrimaryCapsules(features, primary)
-        self.hidden = nn.ModuleList(
+        stem = nn.Sequential(*reduce, first_block(channels, features, stem_kernel, stride=2))
+        primary_capsules = PrimaryCapsules(features, primary)
+        hidden = [
             ConvCapsules(
                 children,
                 parents,
@@ -58,8 +84,8 @@ class MatrixCapsNet(Classifier):
                 backend=backend,
             )
             for children, parents, stride in ((primary, first, 2), (first, second, 1))
-        )
-        self.head = ClassCapsules(
+        ]
+        head = ClassCapsules(
             second,
             num_classes,
             routing,
@@ -68,14 +94,4 @@ class MatrixCapsNet(Classifier):
             posterior_scale=posterior_scale,
             backend=backend,
         )
-        # Class logits start at about unit spread, too narrow for a confident softmax.
-        self.log_sharpness = nn.Parameter(torch.ones(()))
-        self.decoder = Decoder(num_classes, 16, input.channels, side) if decoder else None
-
-    def classify(self, features: Tensor) -> Output:
-        capsules = self.primary(features)
-        layers: dict[str, tuple[Tensor, ...]] = {"stem": (features.permute(0, 2, 3, 1),), "primary": capsules}
-        for depth, layer in enumerate(self.hidden, 1):
-            layers[f"capsules{depth}"] = capsules = layer(capsules)
-        classes = self.head(capsules)
-        return Output(classes.logits * self.log_sharpness.exp(), classes.activations, classes.poses, layers)
+        super().__init__(input, stem, primary_capsules, hidden, head, decoder)

@@ -9,4 +9,4 @@ hydra:
   mode: MULTIRUN
   sweeper:
     params:
-      ablation: glob(*)
+      ablation: glob(*, exclude=no_capsules)

@@ -10,5 +10,5 @@ hydra:
   mode: MULTIRUN
   sweeper:
     params:
-      model: vmg,cnn,vb,em,multilane,dynamic
+      model: vmg,vmg_plus,cnn,vb,em,multilane,dynamic
       data: mnist,fashion_mnist,cifar10,covid

@@ -8,4 +8,4 @@ hydra:
   mode: MULTIRUN
   sweeper:
     params:
-      model: vmg,cnn,vb,em,multilane,dynamic
+      model: vmg,vmg_plus,cnn,vb,em,multilane,dynamic

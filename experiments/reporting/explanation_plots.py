@@ -59,8 +59,9 @@ def part_whole(image: Tensor, levels: Mapping[str, Level], label: int, name: str
                 axes.plot([x, column], [y, -depth + 0.3], color=BLUE, alpha=0.6, linewidth=thickness)
             inset = axes.inset_axes((column - 0.3, -depth - 0.3, 0.6, 0.6), transform=axes.transData)
             show_image(inset, image)
-            top, left = (index * field.stride - field.padding - 0.5 for index in divmod(child // types, width))
-            inset.add_patch(Rectangle((left, top), field.size, field.size, fill=False, color=ORANGE, linewidth=1.5))
+            top, left = (index * field.stride + field.core.start - 0.5 for index in divmod(child // types, width))
+            side = len(field.core)
+            inset.add_patch(Rectangle((left, top), side, side, fill=False, color=ORANGE, linewidth=1.5))
             axes.text(column + 0.27, -depth, f"type {child % types}\n{relevance[child]:.1%}", va="center", fontsize=7)
         above = {child: (column, -depth - 0.3) for column, child in enumerate(chosen)}
     return figure

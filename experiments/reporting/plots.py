@@ -76,10 +76,10 @@ def histograms(panels: Mapping[str, Mapping[str, Tensor]], threshold: float | No
         for name, value in sets.items():
             shares = torch.full((len(value),), 1 / len(value))
             axes.hist(
-                value.double().clamp(max=high),
-                30,
-                (low, max(high, low + 1e-3)),
-                weights=shares,
+                value.double().clamp(max=high).numpy(),
+                bins=30,
+                range=(low, max(high, low + 1e-3)),
+                weights=shares.numpy(),
                 histtype="step",
                 label=short(name),
             )

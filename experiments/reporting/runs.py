@@ -28,8 +28,8 @@ class Result:
     record: dict[str, Any]
     config: Config
     metrics: dict[str, Any]
-    label: str = ""  # the model, with whatever sets its settings apart
-    column: str = ""  # the data set, likewise
+    variant: str = ""  # whatever sets its settings apart
+    column: str = ""  # the data set, with whatever sets its images apart
     protocols: dict[str, str] = field(default_factory=dict)  # how each OOD or explanation metric was measured
 
     @property
@@ -39,6 +39,14 @@ class Result:
     @property
     def data(self) -> str:
         return str(self.config["data"]["name"])
+
+    @property
+    def data_name(self) -> str:
+        return Path(self.config["data"]["root"]).name if self.data == "folder" else self.data
+
+    @property
+    def label(self) -> str:
+        return f"{self.model} ({self.variant})" if self.variant else self.model
 
     @property
     def settings(self) -> dict[str, str]:
@@ -101,7 +109,7 @@ def _name_columns(runs: list[Result]) -> None:
     for run in runs:
         variants[run.data].add(run.record["data"])
     for run in runs:
-        run.column = Path(run.config["data"]["root"]).name if run.data == "folder" else run.data
+        run.column = run.data_name
         if len(variants[run.data]) > 1:
             size = run.config["data"]["train_size"]
             run.column += f" ({f'{size} images, ' if size else ''}{run.record['data'][:6]})"
@@ -116,8 +124,7 @@ def _name_rows(runs: list[Result]) -> None:
         varying = [key for key in sorted(set().union(*settings)) if len({own.get(key) for own in settings}) > 1]
         for run, own in zip(group, settings, strict=True):
             marks = run.departures | {key: own.get(key, "null") for key in varying}
-            details = ", ".join(f"{key.removeprefix('model.')}={value}" for key, value in marks.items())
-            run.label = f"{run.model} ({details})" if details else run.model
+            run.variant = ", ".join(f"{key.removeprefix('model.')}={value}" for key, value in marks.items())
 
 
 def _protocol(result: Result, metric: str) -> str:

@@ -8,6 +8,7 @@ from experiments.console import print_table
 from experiments.files import write_csv, write_text
 from experiments.reporting import plots
 from experiments.reporting.comparison import compare
+from experiments.reporting.ledger import read_ledger, write_ledger
 from experiments.reporting.markup import to_latex, to_markdown
 from experiments.reporting.page import Page, Picture
 from experiments.reporting.runs import Result, find_runs
@@ -18,15 +19,6 @@ from experiments.tracking import Tracker
 log = logging.getLogger(__name__)
 
 _NOTE = "Each cell is the mean ± the standard deviation over n seeds. An empty cell has no finished run."
-_RUN_METRICS = "params", "images_seen", "train_seconds", "test/accuracy"
-
-
-def _run_row(run: Result) -> dict[str, object]:
-    row = {"experiment": run.config["name"], "model": run.label, "data": run.column, "seed": run.config["seed"]}
-    per_class = "/recall/", "/sensitivity/", "/specificity/"
-    others = sorted(key for key in run.metrics if not any(part in key for part in per_class))
-    row |= {key.replace("/", "_"): run.metrics[key] for key in (*_RUN_METRICS, *others)}
-    return row | {key: run.record.get(key) for key in ("commit", "hardware")}
 
 
 def _add_curves(page: Page, runs: Sequence[Result]) -> None:
@@ -49,7 +41,7 @@ def write_report(runs: Sequence[Result], folder: Path, tracker: Tracker) -> None
     fields = "model", "data", "measure", "mean", "spread", "seeds", "paper"
     cells = ({"table": c.key} | {name: getattr(cell, name) for name in fields} for c in comparisons for cell in c.cells)
     write_csv(folder / "tables.csv", cells)
-    write_csv(folder / "runs.csv", map(_run_row, runs))
+    write_ledger(folder / "runs.csv", runs)
     page = Page("Comparison", f"{len(runs)} runs. {_NOTE}")
     for title, table in tables.items():
         page.add(title, table)
@@ -66,5 +58,10 @@ def perform(run: Run) -> None:
     runs = find_runs(folder)
     if not runs:
         raise ValueError(f"There is no finished training run under {folder}. Give a sweep's or a run's folder.")
+    ledger = as_path(run.config["runs_csv"]) if run.config["runs_csv"] else None
+    earlier = read_ledger(ledger) if ledger else []
     run.start()
     write_report(runs, run.folder, run.tracker)
+    if ledger:
+        write_ledger(ledger, runs, earlier)
+        log.info(f"Rows for {len(runs)} runs: {ledger}")

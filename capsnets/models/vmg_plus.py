@@ -1,0 +1,78 @@
+"""Our best VMG network under 50,000 parameters: a deeper stem, and few primary capsules routed straight to classes."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import pairwise
+
+from torch import Tensor, nn
+
+from capsnets.checks import require_counts
+from capsnets.layers import ClassCapsules, PrimaryCapsules
+from capsnets.layers.stem import LARGEST_SIDE, conv_block, downsampler, first_block, quadrant_means, reduced_side
+from capsnets.models.base import Classifier, Input, Output
+from capsnets.models.matrix import StemCapsNet
+from capsnets.models.registry import register_model
+from capsnets.models.vmg import PRIORS
+from capsnets.routing import Priors, VMGRouting
+
+_POOLED = 1, 3  # the convolutions whose output is halved
+
+
+def _stem(input: Input, widths: Sequence[int]) -> nn.Sequential:
+    stride = 2 if input.size > LARGEST_SIDE else 1  # the first convolution does the last halving of a large image
+    reduce, channels, _ = downsampler(input.channels, math.ceil(input.size / stride))
+    blocks = [first_block(channels, widths[0], 3, stride, padding=1)]
+    blocks += [conv_block(before, after, 3, padding=1) for before, after in pairwise(widths)]
+    for index in _POOLED:
+        blocks[index].insert(1, nn.MaxPool2d(2))  # before the normalisation, which then has a quarter of the work
+    return nn.Sequential(*reduce, *blocks)
+
+
+class StemOnly(Classifier):
+    """The control without capsules: a linear layer on the stem's mean in each quadrant."""
+
+    def __init__(self, input: Input, num_classes: int, stem: nn.Module, features: int) -> None:
+        super().__init__(input, num_classes)
+        quadrants = quadrant_means(reduced_side(input.size) // 2 ** len(_POOLED))
+        self.stem, self.head = stem, nn.Sequential(*quadrants, nn.Linear(4 * features, num_classes))
+
+    def classify(self, features: Tensor) -> Output:
+        logits = self.head(features)
+        return Output(logits, logits.softmax(-1), None, {"stem": (features.permute(0, 2, 3, 1),)})
+
+
+@register_model("vmg_plus")
+def vmg_plus(
+    input: Input,
+    num_classes: int,
+    widths: Sequence[int] = (16, 24, 32, 32, 40, 40, 4),
+    capsules: bool = True,
+    iterations: int = 3,
+    uniform_coupling: bool = False,
+    priors: Mapping[str, float] | None = PRIORS,
+    init_scale: float = 0.03,
+    posterior: bool = True,
+    posterior_scale: float = 0.1,
+    decoder: bool = False,
+    backend: str = "auto",
+) -> Classifier:
+    require_counts("widths", widths, [*(f"channels of convolution {n}" for n in range(1, 7)), "primary types"])
+    *channels, types = widths
+    if not capsules:
+        if decoder or uniform_coupling or backend not in ("auto", "reference"):
+            raise ValueError("With capsules=false there is no decoder, coupling or kernel. Leave those options out.")
+        return StemOnly(input, num_classes, _stem(input, channels), channels[-1])
+    routing = partial(
+        VMGRouting, iterations=iterations, uniform_coupling=uniform_coupling, priors=Priors.from_options(priors, PRIORS)
+    )
+    head = ClassCapsules(
+        types,
+        num_classes,
+        routing,
+        coordinate_addition=True,
+        init_scale=init_scale,
+        posterior_scale=posterior_scale if posterior else None,
+        backend=backend,
+    )
+    return StemCapsNet(input, _stem(input, channels), PrimaryCapsules(channels[-1], types), [], head, decoder)

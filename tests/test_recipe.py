@@ -1,0 +1,61 @@
+import copy
+
+import pytest
+import torch
+
+from capsnets.muon import orthogonalise
+from capsnets.recipe import Recipe
+from tests.helpers import QUICK, capsnets_cli, read_json
+from tests.test_models import small
+
+
+@pytest.mark.parametrize("shape", [(8, 4, 3, 3), (60, 4, 3, 3)])
+def test_muons_direction_is_near_the_polar_factor(shape):
+    gradient = torch.randn(shape)
+    left, _, right = torch.linalg.svd(gradient.flatten(1), full_matrices=False)
+    in_singular_basis = left.T @ orthogonalise(gradient).flatten(1) @ right.T
+    torch.testing.assert_close(in_singular_basis, in_singular_basis.diagonal().diag(), atol=1e-4, rtol=0)
+    assert 0.65 < in_singular_basis.diagonal().min() <= in_singular_basis.diagonal().max() < 1.25
+
+
+def step(model, optimizer, images):
+    torch.manual_seed(0)
+    optimizer.zero_grad()
+    torch.nn.functional.cross_entropy(model(images), torch.arange(len(images))).backward()
+    optimizer.step()
+
+
+def test_muon_takes_over_the_hidden_filters_alone():
+    first, images = small("cnn"), torch.rand(4, 1, 32, 32)
+    second = copy.deepcopy(first)
+    for model, muon in (first, 0), (second, 3):
+        step(model, Recipe(muon=muon, weight_decay=0.1).optimizer(model), images)
+    pairs = zip(first.named_parameters(), second.parameters(), strict=True)
+    differing = [name for (name, own), other in pairs if not torch.allclose(own, other, atol=1e-6)]
+    assert differing == ["stem.2.0.weight", "stem.4.0.weight", "hidden.1.0.weight"]
+
+
+def test_muon_goes_on_exactly_from_its_saved_state():
+    first, images, recipe = small("vmg_plus"), torch.rand(4, 1, 32, 32), Recipe(muon=3)
+    optimizer = recipe.optimizer(first)
+    step(first, optimizer, images)
+    second = copy.deepcopy(first)
+    restored = recipe.optimizer(second)
+    restored.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    step(first, optimizer, images)
+    step(second, restored, images)
+    torch.testing.assert_close(first.state_dict(), second.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("schedule", "rates"), [("linear", [0.5, 1, 0.75, 0]), ("cosine", [0.5, 1, 0.8536, 0])])
+def test_the_rate_warms_up_and_falls_to_zero(schedule, rates):
+    recipe = Recipe(lr=1, warmup=0.2, schedule=schedule)
+    assert [recipe.learning_rate(progress) for progress in (0.1, 0.2, 0.4, 1)] == pytest.approx(rates, abs=1e-4)
+
+
+def test_vmg_plus_is_evaluated_and_explained_like_vmg(tmp_path):
+    tasks = "then=[eval,explain]", "eval.robustness_images=4", "explain.images=2", "explain.examples=1"
+    capsnets_cli("model=vmg_plus", *QUICK[1:], "trainer.max_steps=6", *tasks, f"out={tmp_path}")
+    metrics = read_json(tmp_path / "metrics.json")
+    assert metrics["test/epistemic"] > 0
+    assert {"ood/noise/default/auroc", "explain/relevance_path/deletion_auc"} <= metrics.keys()
