@@ -1,4 +1,4 @@
 # @package _global_
-data: {epochs: 24, batch_size: 64, augment: {shift: 2, flip: true}}
+data: {epochs: 20, batch_size: 64, augment: {shift: 2, flip: true}}
 trainer: {monitor: nll}
 ood: [mnist, noise]
