@@ -1,5 +1,7 @@
 """Batch normalisation that suits small sets: short runs, and batches of one."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor, nn
 
@@ -40,3 +42,22 @@ class ScoreNorm(BatchNorm):
 
     def _centre(self, values: Tensor) -> tuple[Tensor, Tensor | float]:
         return values - values[0].detach(), values[0].detach()
+
+
+@torch.no_grad()
+def refresh_statistics(model: nn.Module, batches: Iterable[Tensor]) -> None:
+    """Replace the running statistics of a model in evaluation mode by their average over `batches`.
+
+    A class's score varies far less between images than between steps, so statistics that trail the weights by a few
+    steps can cost tens of points of accuracy.
+    """
+    momenta = {module: module.momentum for module in model.modules() if isinstance(module, BatchNorm2d)}
+    for norm in momenta:
+        norm.train().momentum = None
+        norm.get_buffer("num_batches_tracked").zero_()
+    try:
+        for images in batches:
+            model(images)
+    finally:
+        for norm, momentum in momenta.items():
+            norm.eval().momentum = momentum

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from capsnets.muon import orthogonalise
+from capsnets.norm import refresh_statistics
 from capsnets.recipe import Recipe
-from tests.helpers import QUICK, capsnets_cli, read_json
-from tests.test_models import small
+from tests.helpers import QUICK, capsnets_cli, read_csv, read_json
+from tests.test_models import settled, small
 
 
 @pytest.mark.parametrize("shape", [(8, 4, 3, 3), (60, 4, 3, 3)])
@@ -51,6 +52,23 @@ def test_muon_goes_on_exactly_from_its_saved_state():
 def test_the_rate_warms_up_and_falls_to_zero(schedule, rates):
     recipe = Recipe(lr=1, warmup=0.2, schedule=schedule)
     assert [recipe.learning_rate(progress) for progress in (0.1, 0.2, 0.4, 1)] == pytest.approx(rates, abs=1e-4)
+
+
+def test_refreshed_statistics_forget_the_old_weights():
+    model, images = settled(small("vmg_plus", posterior=False)), torch.rand(256, 1, 32, 32)
+    model.head.matrices.mean.data *= 3
+    expected = copy.deepcopy(model).train()(images)
+    assert (model(images) - expected).abs().max() > 5
+    refresh_statistics(model, [images])
+    assert not any(module.training for module in model.modules())
+    torch.testing.assert_close(model(images), expected, atol=0.02, rtol=0.01)
+
+
+def test_validation_is_sound_at_a_high_constant_rate(tmp_path):
+    options = "recipe.schedule=constant", "trainer.max_epochs=4", "uncertainty.samples=2"
+    capsnets_cli("model=vmg_plus", "model.widths=[8,8,8,8,8,16,2]", *options, f"out={tmp_path}")
+    for row in read_csv(tmp_path / "metrics.csv"):
+        assert float(row["val/accuracy"]) > float(row["train/accuracy"]) - 0.05
 
 
 def test_vmg_plus_is_evaluated_and_explained_like_vmg(tmp_path):

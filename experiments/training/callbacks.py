@@ -1,6 +1,7 @@
 """What happens around each training step: seeding, guards, checkpoints, logs and progress."""
 
 import logging
+import math
 import shlex
 import signal
 import threading
@@ -10,10 +11,13 @@ from datetime import timedelta
 from types import FrameType
 from typing import Any
 
+import numpy as np
 import torch
 from lightning import Callback, Trainer
 from rich import progress as bars
 
+from capsnets.norm import refresh_statistics
+from datamodules.batches import Split
 from experiments.console import console
 from experiments.training.state import Checkpoints, Progress, diverged, restore_training
 
@@ -38,6 +42,18 @@ class Reproducible(Callback):
         torch.default_generator.manual_seed(seed)
         if module.device.type == "cuda":
             torch.cuda.manual_seed(seed)
+
+
+class FreshStatistics(Callback):
+    """Before each validation, measures the normalisation's statistics anew on the same few training images."""
+
+    def __init__(self, train: Split) -> None:
+        count = min(train.size, max(512, min(2048, train.size // 25)))
+        chosen = np.random.default_rng(0).permutation(train.size)[:count]
+        self.train, self.batches = train, np.array_split(chosen, math.ceil(count / train.batch_size))
+
+    def on_validation_start(self, trainer: Trainer, module: Any) -> None:
+        refresh_statistics(module.model, (self.train.take(batch)[0].to(module.device) for batch in self.batches))
 
 
 class Keeper(Callback):

@@ -21,7 +21,7 @@ from datamodules import ImageDataModule
 from datamodules.batches import Batch, Split, TrainingBatches
 from experiments.machine import choose_device
 from experiments.settings import Config, data_options
-from experiments.training.callbacks import Keeper, ProgressDisplay, Reproducible
+from experiments.training.callbacks import FreshStatistics, Keeper, ProgressDisplay, Reproducible
 from experiments.training.processes import Peers
 from experiments.training.state import Checkpoints, Progress, total_steps
 
@@ -138,7 +138,8 @@ class Training:
 
         keeper = Keeper(self.progress, self.checkpoints, self.config["trainer"], report)
         callbacks: list[Callback] = [
-            Reproducible(self.config["seed"], steps.start, self.last and self.last["training"])
+            Reproducible(self.config["seed"], steps.start, self.last and self.last["training"]),
+            FreshStatistics(data.splits["train"]),
         ]
         for name in "lightning.pytorch", "lightning.fabric":
             logging.getLogger(name).setLevel(logging.ERROR)
