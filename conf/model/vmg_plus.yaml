@@ -15,4 +15,4 @@ recipe:
   muon: 3.0
   weight_decay: 0.05
   schedule: linear
-  kl: 0.01
+  kl: 1.0 # its few matrices can bear the full KL
