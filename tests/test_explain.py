@@ -41,13 +41,18 @@ def test_a_capsules_field_holds_every_pixel_that_moves_it(name):
 
 
 def test_a_field_weighs_pixels_by_their_paths():
-    stem = torch.nn.Sequential(*(torch.nn.Conv2d(1, 1, 3, stride, 1, bias=False) for stride in (2, 1, 2)))
+    stem = torch.nn.Sequential(*(torch.nn.Conv2d(1, 1, *shape, bias=False) for shape in ((4, 2, 1), (3, 1, 1), (2, 2))))
     for parameter in stem.parameters():
         torch.nn.init.ones_(parameter)
     images = torch.zeros(1, 1, 32, 32, requires_grad=True)
     stem(images)[0, 0, 4, 4].backward()
     paths = images.grad[0, 0].sum(0)
     torch.testing.assert_close(stem_field(stem).sight(8, 32)[4], paths / paths.max())
+
+
+def test_strided_fields_cover_the_image_evenly():
+    cover = stem_field(small("vmg_plus", image_size=128).stem).sight(8, 128).sum(0)[60:68]
+    torch.testing.assert_close(cover, cover.mean().expand(8))
 
 
 def patch_task(count):

@@ -15,7 +15,7 @@ class Field(NamedTuple):
     `paths` counts the ways from each of them to the cell. Through a deep stem, few lead from the field's edge.
     """
 
-    paths: tuple[int, ...] = (1,)
+    paths: tuple[float, ...] = (1.0,)
     stride: int = 1
     padding: int = 0
 
@@ -30,10 +30,12 @@ class Field(NamedTuple):
         return range(strong[0] - self.padding, strong[-1] + 1 - self.padding)
 
     def then(self, kernel: int, stride: int, padding: int = 0) -> "Field":
-        paths = [0] * (self.size + (kernel - 1) * self.stride)
+        paths = [0.0] * (self.size + (kernel - 1) * self.stride)
         for tap in range(kernel):
+            # A stride lets more windows see some cells than others, which would draw a chequerboard.
+            windows = len(range(tap % stride, kernel, stride))
             for offset, count in enumerate(self.paths, tap * self.stride):
-                paths[offset] += count
+                paths[offset] += count / windows
         return Field(tuple(paths), self.stride * stride, self.padding + padding * self.stride)
 
     def sight(self, cells: int, pixels: int) -> Tensor:
