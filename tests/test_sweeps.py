@@ -176,6 +176,7 @@ def test_a_later_eval_joins_its_training_run(trained, tmp_path):
     capsnets_cli("task=report", f"input={tmp_path}", f"out={tmp_path}/report")
     (cell,) = cells(tmp_path / "report", "ood")
     assert float(cell["mean"]) == read_json(tmp_path / "eval/metrics.json")["ood/noise/default/auroc"]
+    assert "AUROC against noise" in (tmp_path / "report/tables.md").read_text()
 
 
 def test_the_smoke_preset_trains_every_model(tmp_path):

@@ -45,7 +45,8 @@ class Comparison:
         by_place = {(cell.model, cell.measure, cell.data): cell for cell in self.cells}
         columns = sorted({cell.data for cell in self.cells})
         in_paper = {cell.data for cell in self.cells if cell.paper}
-        several = len({cell.measure for cell in self.cells}) > 1
+        # An OOD measure names its set, which the title does not.
+        several = len({cell.measure for cell in self.cells}) > 1 or self.key == "ood"
         header = ["Model", "Measure"] if several else ["Model"]
         header += [name for data in columns for name in [data, f"{data}, paper's"][: 1 + (data in in_paper)]]
         rows = []
