@@ -3,7 +3,9 @@
 defaults:
   - override /data: fashion_mnist
 name: ablation
-trainer: {max_steps: 3000}
+trainer: {max_steps: 1000}
+uncertainty: {samples: 5}
+eval: {ood_images: 500}
 ood: [mnist]
 hydra:
   mode: MULTIRUN

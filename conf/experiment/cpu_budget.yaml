@@ -1,11 +1,13 @@
 # @package _global_
-# Every model on every set, with 96,000 training images each.
+# Every model on every set, with 32,000 training images each.
 name: cpu_budget
-trainer: {max_steps: 3000}
+trainer: {max_steps: 1000}
 data: {batch_size: 32}
+uncertainty: {samples: 5} # at 20, testing would take longer than training
 ood: [noise, digits]
+eval: {ood_images: 500}
 then: [explain]
-explain: {examples: 2, images: 32}
+explain: {examples: 2, images: 32, methods: [relevance_path, random, intensity, integrated_gradients]}
 hydra:
   mode: MULTIRUN
   sweeper:
