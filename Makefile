@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: setup run test test-gpu test-gpu-kernels
+.PHONY: setup run test results test-gpu test-gpu-kernels
 
 setup: $(INSTALLED)
 
@@ -20,6 +20,9 @@ test: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+results: setup
+	$(BIN)/python -m tools.publish
 
 test-gpu: setup
 	$(MAKE) test-gpu-kernels PYTHON=$(BIN)/python

@@ -3,7 +3,7 @@
 from datamodules.module import ImageDataModule
 from datamodules.options import Augmentation, DataOptions
 from datamodules.reading.image import UnreadableImage, read_image
-from datamodules.sets import list_sets, register_set
+from datamodules.sets import register_set
 from datamodules.source import Source, source_from_arrays
 
 __all__ = [
@@ -12,7 +12,6 @@ __all__ = [
     "ImageDataModule",
     "Source",
     "UnreadableImage",
-    "list_sets",
     "read_image",
     "register_set",
     "source_from_arrays",

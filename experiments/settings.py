@@ -10,10 +10,11 @@ from typing import Any
 import yaml
 
 from capsnets.checks import require_choice, require_count, require_flag, require_number
-from capsnets.explain import METHODS, RULES
+from capsnets.explain.methods import METHODS
+from capsnets.explain.relevance import RULES
 from capsnets.kernels import BACKENDS
 from capsnets.recipe import Recipe
-from capsnets.uncertainty import OOD_SCORES
+from capsnets.uncertainty.predictor import OOD_SCORES
 from datamodules import Augmentation, DataOptions
 from experiments.overrides import CONF, flatten
 

@@ -4,10 +4,12 @@ import pytest
 import torch
 
 import capsnets
-from capsnets.explain import METHODS, RULES, Diagnosis, attribute, deletion_curve, insertion_curve, relevance_path
+from capsnets.explain import Diagnosis, attribute, deletion_curve, insertion_curve, relevance_path
 from capsnets.explain.diagnosis import presence_and_agreement
 from capsnets.explain.faithfulness import area, randomised, rank_correlation
 from capsnets.explain.field import stem_field
+from capsnets.explain.methods import METHODS
+from capsnets.explain.relevance import RULES
 from capsnets.explain.trace import Link, trace
 from capsnets.recipe import Recipe
 from tests.test_models import settled, small

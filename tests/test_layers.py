@@ -13,17 +13,22 @@ from capsnets.norm import BatchNorm, ScoreNorm
 from capsnets.recipe import Recipe
 
 
+def lbp_codes(image, *options):
+    bits = LocalBinaryPatterns(*options)(image[None, None])[0].long()
+    return (bits << torch.arange(len(bits))[:, None, None]).sum(0)
+
+
 @pytest.mark.filterwarnings("ignore:Applying `local_binary_pattern`")
 @pytest.mark.parametrize(("points", "radius"), [(8, 1), (12, 2)])
 def test_lbp_gives_scikit_images_codes(points, radius):
     image = torch.rand(20, 24)
-    codes = LocalBinaryPatterns(points, radius).codes(image[None, None])[0, 0]
+    codes = lbp_codes(image, points, radius)
     np.testing.assert_array_equal(codes, local_binary_pattern(image.double().numpy(), points, radius))
 
 
 def test_lbp_on_a_photograph_differs_only_at_exact_ties():
     image = data.camera()[::4, ::4]
-    codes = LocalBinaryPatterns().codes(torch.from_numpy(image)[None, None] / 255)[0, 0].numpy()
+    codes = lbp_codes(torch.from_numpy(image) / 255).numpy()
     theirs = local_binary_pattern(image, 8, 1).astype(int)
     assert (codes == theirs).mean() > 0.98
     assert (theirs & ~codes == 0).all()  # where rounding decides a tie for them, we set the bit

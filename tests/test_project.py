@@ -1,6 +1,7 @@
 """The wheel, the layering of the packages, and the examples in the docs."""
 
 import ast
+import importlib
 import os
 import re
 import shutil
@@ -48,6 +49,16 @@ def test_the_libraries_stand_alone(package, other):
             {"lightning"} if path.name != "module.py" else set()
         )
         assert not banned & {name.partition(".")[0] for name in names}, path
+
+
+def test_the_docs_list_the_public_interface_exactly():
+    listed = re.findall(r"^\| `([\w.]+)` \| (.*) \|$", (ROOT / "docs/extending.md").read_text(), re.MULTILINE)
+    assert len(listed) == 10
+    for name, text in listed:
+        module, names = importlib.import_module(name), set(re.findall(r"`(\w+)`", text))
+        assert all(hasattr(module, public) for public in names)
+        exported = {public for public in getattr(module, "__all__", names) if f"{name}.{public}" not in dict(listed)}
+        assert exported == names
 
 
 def test_the_examples_of_extension_run(tmp_path):

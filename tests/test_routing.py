@@ -12,8 +12,9 @@ from scipy.special import digamma, expit, gammaln, multigammaln, softmax
 from sklearn.mixture import BayesianGaussianMixture
 
 from capsnets.layers import Capsules, ClassCapsules, ConvCapsules
-from capsnets.routing import EMRouting, Priors, VBRouting, dynamic_routing, kmeans_routing, vmg_routing
+from capsnets.routing import EMRouting, Priors, VBRouting, dynamic_routing, vmg_routing
 from capsnets.routing.dynamic import squash
+from capsnets.routing.kmeans import kmeans_routing
 from capsnets.routing.vb import negative_entropy
 
 D = 16

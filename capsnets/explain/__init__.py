@@ -2,12 +2,10 @@
 
 from capsnets.explain.diagnosis import Diagnosis, diagnose
 from capsnets.explain.faithfulness import deletion_curve, insertion_curve
-from capsnets.explain.methods import METHODS, attribute
-from capsnets.explain.relevance import RULES, RelevancePath, relevance_path
+from capsnets.explain.methods import attribute
+from capsnets.explain.relevance import RelevancePath, relevance_path
 
 __all__ = [
-    "METHODS",
-    "RULES",
     "Diagnosis",
     "RelevancePath",
     "attribute",

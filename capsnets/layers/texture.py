@@ -31,11 +31,6 @@ class LocalBinaryPatterns(nn.Module):
             rise = nn.functional.conv2d(images.to(stencils.dtype), stencils, padding=self.radius, groups=channels)
         return (rise >= -1e-6).to(images.dtype)
 
-    def codes(self, images: Tensor) -> Tensor:
-        """The bits as integers, [batch, channels, height, width]."""
-        bits = self(images).unflatten(1, (images.shape[1], -1)).long()
-        return (bits << torch.arange(bits.shape[2], device=bits.device)[:, None, None]).sum(2)
-
 
 class GaborConv(nn.Module):
     """A convolution whose kernels are real Gabor functions with learned frequency, angle, widths and phase."""

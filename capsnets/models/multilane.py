@@ -15,7 +15,7 @@ from capsnets.models.base import Input
 from capsnets.models.registry import register_model
 from capsnets.models.vector import PRIMARY_DIMENSIONS, VectorCapsNet
 from capsnets.norm import BatchNorm2d
-from capsnets.routing import kmeans_routing
+from capsnets.routing.kmeans import kmeans_routing
 
 _NATS_PER_LENGTH = 8.0
 

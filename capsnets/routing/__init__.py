@@ -1,17 +1,15 @@
 """Routing algorithms, each a pure function that can be read beside its paper, and a module for capsule layers."""
 
 from capsnets.kernels.rule import Parents
-from capsnets.routing.base import Normalise, Routing
+from capsnets.routing.base import Routing
 from capsnets.routing.dynamic import dynamic_routing
 from capsnets.routing.em import EMRouting, em_routing
-from capsnets.routing.kmeans import kmeans_routing
 from capsnets.routing.mixture import Priors
 from capsnets.routing.vb import VBRouting, vb_routing
 from capsnets.routing.vmg import VMGRouting, vmg_routing
 
 __all__ = [
     "EMRouting",
-    "Normalise",
     "Parents",
     "Priors",
     "Routing",
@@ -19,7 +17,6 @@ __all__ = [
     "VMGRouting",
     "dynamic_routing",
     "em_routing",
-    "kmeans_routing",
     "vb_routing",
     "vmg_routing",
 ]

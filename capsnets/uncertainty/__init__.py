@@ -1,6 +1,6 @@
 """Predictions that say how unsure they are: weight sampling, a temperature, conformal sets and an OOD score."""
 
 from capsnets.uncertainty.measures import Uncertainty, measure_uncertainty
-from capsnets.uncertainty.predictor import OOD_SCORES, Prediction, Predictor
+from capsnets.uncertainty.predictor import Prediction, Predictor
 
-__all__ = ["OOD_SCORES", "Prediction", "Predictor", "Uncertainty", "measure_uncertainty"]
+__all__ = ["Prediction", "Predictor", "Uncertainty", "measure_uncertainty"]

@@ -1,4 +1,4 @@
 defaults: [_base, _self_]
 name: digits
-epochs: 12
+epochs: 16
 augment: {shift: 1, rotate: 8, scale: 0.08}

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from capsnets.uncertainty import Prediction, Predictor
-from datamodules import DataOptions, ImageDataModule, list_sets
+from datamodules import DataOptions, ImageDataModule
 from datamodules.batches import Split
 from datamodules.reading.files import find_images
+from datamodules.sets import list_sets
 from datamodules.source import source_from_files
 from experiments.reporting import plots
 from experiments.reporting.page import Picture, Table, number, percent

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from experiments.files import write_csv
-from experiments.reporting.runs import Result
+from experiments.reporting.runs import Result, spell_out
 from experiments.settings import identity
 
 _RUN_METRICS = "params", "images_seen", "train_seconds", "test/accuracy"
@@ -17,12 +17,18 @@ _LAST = "commit", "hardware", "settings", "images"
 Row = dict[str, object]
 
 
+def _variant(run: Result) -> str:
+    """The recipe is set against the model's own, since rows that were reported apart come to stand side by side."""
+    marks = {key: value for key, value in run.marks.items() if not key.startswith("recipe.")}
+    subset = run.config["data"]["train_size"]
+    return spell_out(marks | run.departures_in("recipe") | ({"data.train_size": str(subset)} if subset else {}))
+
+
 def _row(run: Result) -> Row:
     config = run.config
     row = {"experiment": config["name"], "model": run.model, "data": run.data_name, "seed": config["seed"]}
     row |= {key.replace("/", "_"): run.metrics[key] for key in _RUN_METRICS}
-    subset = config["data"]["train_size"]
-    row["variant"] = ", ".join(filter(None, [run.variant, subset and f"data.train_size={subset}"]))
+    row["variant"] = _variant(run)
     others = sorted(key for key in run.metrics if not any(part in key for part in _PER_CLASS))
     row |= {key.replace("/", "_"): run.metrics[key] for key in others}
     origin = run.record.get("commit"), run.record.get("hardware"), identity(config), run.record["data"]

@@ -7,6 +7,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ class Result:
     record: dict[str, Any]
     config: Config
     metrics: dict[str, Any]
-    variant: str = ""  # whatever sets its settings apart
+    marks: dict[str, str] = field(default_factory=dict)  # the settings that set it apart
     column: str = ""  # the data set, with whatever sets its images apart
     protocols: dict[str, str] = field(default_factory=dict)  # how each OOD or explanation metric was measured
 
@@ -46,7 +47,7 @@ class Result:
 
     @property
     def label(self) -> str:
-        return f"{self.model} ({self.variant})" if self.variant else self.model
+        return f"{self.model} ({spell_out(self.marks)})" if self.marks else self.model
 
     @property
     def settings(self) -> dict[str, str]:
@@ -59,8 +60,11 @@ class Result:
     @property
     def departures(self) -> dict[str, str]:
         """The model's options that are not its defaults."""
-        defaults = _model_defaults(self.model)
-        own = {key: value for key, value in self.settings.items() if key.startswith("model.") and key != "model.name"}
+        return self.departures_in("model")
+
+    def departures_in(self, group: str) -> dict[str, str]:
+        defaults = _defaults(self.model)
+        own = {key: value for key, value in self.settings.items() if key.startswith(f"{group}.")}
         return {key: value for key, value in own.items() if value != defaults.get(key)}
 
     def history(self) -> list[dict[str, float]]:
@@ -74,11 +78,21 @@ def _text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), ensure_ascii=False)
 
 
-def _model_defaults(name: str) -> dict[str, str]:
-    options = {"region": "all"} | (default_options(name) if name in list_models() else {})
-    if name in list_models() and (preset := CONF / "model" / f"{name}.yaml").is_file():
-        options |= yaml.safe_load(preset.read_text()).get("model", {})
-    return {key: _text(value) for key, value in flatten(options, "model.").items()}
+def spell_out(settings: dict[str, str]) -> str:
+    return ", ".join(f"{key.removeprefix('model.')}={value}" for key, value in settings.items())
+
+
+@cache
+def _defaults(name: str) -> dict[str, str]:
+    """The options and the recipe that `model=name` gives."""
+    groups = {
+        "model": {"name": name, "region": "all"} | (default_options(name) if name in list_models() else {}),
+        "recipe": yaml.safe_load((CONF / "config.yaml").read_text())["recipe"],
+    }
+    if name in list_models() and (file := CONF / "model" / f"{name}.yaml").is_file():
+        preset = yaml.safe_load(file.read_text())
+        groups = {group: options | preset.get(group, {}) for group, options in groups.items()}
+    return {key: _text(value) for key, value in flatten(groups).items()}
 
 
 def _folders(top: Path) -> Iterator[Path]:
@@ -123,8 +137,7 @@ def _name_rows(runs: list[Result]) -> None:
         settings = [run.settings for run in group]
         varying = [key for key in sorted(set().union(*settings)) if len({own.get(key) for own in settings}) > 1]
         for run, own in zip(group, settings, strict=True):
-            marks = run.departures | {key: own.get(key, "null") for key in varying}
-            run.variant = ", ".join(f"{key.removeprefix('model.')}={value}" for key, value in marks.items())
+            run.marks = run.departures | {key: own.get(key, "null") for key in varying}
 
 
 def _protocol(result: Result, metric: str) -> str:

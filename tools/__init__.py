@@ -1,0 +1,1 @@
+"""For maintainers, and not installed: the docs' tables and picture, made from docs/results/runs.csv."""

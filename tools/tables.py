@@ -1,0 +1,202 @@
+"""The docs' tables. Each yields its header and then its rows, and is named in the docs by its function's name."""
+
+from collections.abc import Callable, Iterator
+
+from experiments.reporting import paper
+from tools.rows import Rows
+
+Lines = Iterator[list[str]]
+TABLES: dict[str, Callable[[Rows], Lines]] = {}
+
+SETS = {"mnist": "MNIST", "fashion_mnist": "Fashion-MNIST", "cifar10": "CIFAR-10", "covid": "X-rays"}
+MODELS = "vmg", "vmg_plus", "cnn", "vb", "em", "multilane", "dynamic"
+_ABLATIONS = {
+    "uniform_coupling=true": "Uniform coupling: no routing",
+    "iterations=2": "2 iterations",
+    "iterations=5": "5 iterations",
+    "covariance=full": "Full covariance",
+    "activation=elbo": "Activation from the undivided ELBO",
+    "activation=entropy": "Activation from VB's entropy",
+    "recipe.spread=0": "NLL alone",
+    "recipe.nll=0, recipe.spread=1": "Spread loss alone",
+    "posterior=false": "No weight posterior",
+    "data.train_size=5000": "5,000 training images",
+    "data.train_size=500": "500 training images",
+}
+
+
+def table(function: Callable[[Rows], Lines]) -> Callable[[Rows], Lines]:
+    TABLES[function.__name__] = function
+    return function
+
+
+def at_budget(runs: Rows, model: str, data: str = "fashion_mnist") -> Rows:
+    return runs.where(experiment="cpu_budget", model=model, data=data)
+
+
+def tuned(runs: Rows, data: str) -> Rows:
+    return runs.where(experiment=f"best_{data}")
+
+
+def _three_epochs(runs: Rows) -> Rows:
+    return runs.where(experiment="", model="vmg", data="fashion_mnist", variant="")
+
+
+def _longer_vmg(runs: Rows) -> dict[str, Rows]:
+    return {
+        "Fashion-MNIST, 3 epochs": _three_epochs(runs),
+        "X-rays, 10 epochs": runs.where(experiment="shortcut_audit", variant=""),
+    }
+
+
+def _papers(model: str, data: str, field: str) -> str:
+    return paper.reported(model, {}, data, field)
+
+
+def _budget_lines(runs: Rows) -> Lines:
+    yield ["Model", "Parameters", *SETS.values()]
+    for model in MODELS:
+        cells = [at_budget(runs, model, data).accuracy() for data in SETS]
+        yield [f"`{model}`", at_budget(runs, model).number("params", ",.0f"), *cells]
+
+
+@table
+def headline(runs: Rows) -> Lines:
+    yield from _budget_lines(runs)
+    parameters = tuned(runs, "fashion_mnist").number("params", ",.0f")
+    yield ["`vmg_plus`, 8 to 30 epochs", parameters, *(tuned(runs, data).accuracy() for data in SETS)]
+    theirs = [_papers("vmg", data, "accuracy") for data in SETS]
+    yield ["The paper's VMG, 100 epochs", _papers("vmg", "fashion_mnist", "parameters"), *theirs]
+
+
+@table
+def accuracy(runs: Rows) -> Lines:
+    yield ["Model", *(name for title in SETS.values() for name in (title, "The paper's"))]
+    for model in MODELS:
+        pairs = [(at_budget(runs, model, data).accuracy(), _papers(model, data, "accuracy")) for data in SETS]
+        yield [f"`{model}`", *(cell for pair in pairs for cell in pair)]
+
+
+@table
+def size(runs: Rows) -> Lines:
+    yield ["Parameters on Fashion-MNIST", *(f"`{model}`" for model in MODELS)]
+    yield ["Ours", *(at_budget(runs, model).number("params", ",.0f") for model in MODELS)]
+    yield ["The paper's", *(_papers(model, "fashion_mnist", "parameters") for model in MODELS)]
+
+
+@table
+def calibration(runs: Rows) -> Lines:
+    yield ["ECE %, before → after the temperature", *SETS.values()]
+    for model in MODELS:
+        found = [at_budget(runs, model, data) for data in SETS]
+        cells = [f"{own.percent('test_ece_uncalibrated')} → {own.percent('test_ece')}" if own else "" for own in found]
+        yield [f"`{model}`", *cells]
+
+
+@table
+def ood(runs: Rows) -> Lines:
+    yield ["AUROC against digits: entropy / density", *list(SETS.values())[1:]]  # MNIST is digits too
+    for model in MODELS:
+        found = [at_budget(runs, model, data) for data in list(SETS)[1:]]
+        pairs = [[own.number(f"ood_digits_{score}_auroc", ".2f") for score in ("entropy", "density")] for own in found]
+        yield [f"`{model}`", *(" / ".join(filter(None, pair)) for pair in pairs)]
+
+
+@table
+def robustness(runs: Rows) -> Lines:
+    levels = {
+        "Unchanged": "rotation_0",
+        "Turned 20°": "rotation_20",
+        "Turned 45°": "rotation_45",
+        "Affine 0.2": "affine_0.2",
+        "Noise 0.1": "noise_0.1",
+        "Blur of 1 pixel": "blur_1",
+    }
+    yield ["Accuracy %", *levels]
+    for model in MODELS:
+        yield [f"`{model}`", *(at_budget(runs, model).percent(f"robustness_{k}_accuracy", 0) for k in levels.values())]
+
+
+@table
+def deletion(runs: Rows) -> Lines:
+    methods = "relevance_path", "integrated_gradients", "intensity", "random"
+    yield ["Deletion area, lower is better", *(f"`{method}`" for method in methods)]
+    for model in MODELS:
+        yield [f"`{model}`", *(at_budget(runs, model).number(f"explain_{m}_deletion_auc", ".2f") for m in methods)]
+
+
+def _quality(runs: Rows, unfamiliar: str, digits: int = 1) -> list[str]:
+    columns = "test_nll", "test_ece", f"ood_{unfamiliar}_entropy_auroc", f"ood_{unfamiliar}_density_auroc"
+    return [runs.accuracy(digits), *map(runs.number, columns)]
+
+
+_QUALITY = "Test accuracy %", "NLL", "ECE", "AUROC by entropy", "AUROC by density"
+
+
+@table
+def ablation(runs: Rows) -> Lines:
+    yield ["Change", *_QUALITY]
+    yield ["None: `vmg`", *_quality(runs.where(experiment="ablation", variant=""), "mnist")]
+    for variant, title in _ABLATIONS.items():
+        yield [title, *_quality(runs.where(experiment="ablation", variant=variant), "mnist")]
+
+
+@table
+def tuned_accuracy(runs: Rows) -> Lines:
+    yield ["Set", "Test accuracy %", "Parameters", "Images seen", "Minutes of training", "The paper's VMG, 100 epochs"]
+    for data, title in SETS.items():
+        own = tuned(runs, data)
+        counts = [own.number(column, ",.0f") for column in ("params", "images_seen")]
+        minutes = own.number("train_seconds", ".0f", 1 / 60)
+        yield [title, own.accuracy(2), *counts, minutes, _papers("vmg", data, "accuracy")]
+
+
+@table
+def controls(runs: Rows) -> Lines:
+    yield ["Set", "Network", *_QUALITY]
+    for data, unfamiliar in ("fashion_mnist", "mnist"), ("covid", "cifar10"):
+        found = runs.where(experiment="controls", data=data).rows
+        yield [SETS[data], "`vmg_plus`", *_quality(tuned(runs, data), unfamiliar, 2)]
+        for mark, title in ("uniform_coupling=true", "Uniform coupling"), ("capsules=false", "No capsules"):
+            yield ["", title, *_quality(Rows([row for row in found if mark in row["variant"]]), unfamiliar, 2)]
+
+
+@table
+def uncertainty(runs: Rows) -> Lines:
+    found = dict(zip(("mnist", "cifar10"), _longer_vmg(runs).values(), strict=True))
+    yield ["`vmg`", *_longer_vmg(runs)]
+    percents = {"Test accuracy %": "test_accuracy", "Balanced accuracy %": "test_balanced_accuracy"}
+    percents |= {"ECE %": "test_ece", "Coverage of 90% sets": "conformal_coverage"}
+    percents |= {"Test images flagged %": "test_flagged", "Unfamiliar images flagged %": "ood_{}_flagged"}
+    numbers = {"Mutual information on test images, nats": "test_epistemic"}
+    numbers |= {"How many times that on unfamiliar images": "ood_{}_epistemic_ratio"}
+    for score in "density", "evidence", "max_probability", "entropy", "mutual_information", "variance":
+        numbers[f"AUROC by `{score}`"] = f"ood_{{}}_{score}_auroc"
+    for title, column in percents.items():
+        yield [title, *(own.percent(column.format(name), 2) for name, own in found.items())]
+    for title, column in numbers.items():
+        yield [title, *(own.number(column.format(name)) for name, own in found.items())]
+
+
+@table
+def faithfulness(runs: Rows) -> Lines:
+    own = _three_epochs(runs)
+    columns = {
+        "Deletion area, lower is better": "deletion_auc",
+        "Insertion area, higher is better": "insertion_auc",
+        "Shuffled weights: rise in deletion area": "randomised_deletion_rise",
+        "Shuffled weights: rank correlation": "randomised_correlation",
+    }
+    yield ["Method", *columns, "ms an image"]
+    for method in "relevance_path", "random", "edges", "intensity", "integrated_gradients", "grad_cam", "occlusion":
+        cells = [own.number(f"explain_{method}_{column}") for column in columns.values()]
+        yield [f"`{method}`", *cells, own.number(f"explain_{method}_seconds_per_image", ".1f", 1000)]
+
+
+@table
+def shortcuts(runs: Rows) -> Lines:
+    audit = runs.where(experiment="shortcut_audit")
+    regions = {"Whole images": "", "The centre alone": "region=centre", "The border alone": "region=border"}
+    yield ["The model sees", *regions, "Nothing: the majority class"]
+    cells = [audit.where(variant=variant).accuracy(2) for variant in regions.values()]
+    yield ["Test accuracy %", *cells, audit.where(variant="").percent("test_majority_accuracy", 2)]
