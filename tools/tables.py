@@ -86,11 +86,13 @@ def size(runs: Rows) -> Lines:
 
 @table
 def calibration(runs: Rows) -> Lines:
-    yield ["ECE %, before → after the temperature", *SETS.values()]
+    def cell(own: Rows) -> str:
+        before, after = own.percent("test_ece_uncalibrated"), own.percent("test_ece")
+        return f"{before} → {after} ({own.number('temperature', '.2f')})" if own else ""
+
+    yield ["Model", *SETS.values()]
     for model in MODELS:
-        found = [at_budget(runs, model, data) for data in SETS]
-        cells = [f"{own.percent('test_ece_uncalibrated')} → {own.percent('test_ece')}" if own else "" for own in found]
-        yield [f"`{model}`", *cells]
+        yield [f"`{model}`", *(cell(at_budget(runs, model, data)) for data in SETS)]
 
 
 @table

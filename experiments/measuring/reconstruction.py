@@ -10,7 +10,7 @@ from experiments.reporting.page import Picture
 from experiments.run import Run
 
 _SECTION = "What the class capsules hold"
-_OFFSETS = torch.linspace(-0.25, 0.25, 11)
+_OFFSETS = torch.arange(-5, 6) / 20
 _ROWS, _MISTAKES_DRAWN = 8, 11
 
 
