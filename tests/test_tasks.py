@@ -12,6 +12,7 @@ import yaml
 
 import capsnets
 import experiments
+from capsnets.explain.methods import METHODS
 from datamodules import read_image
 from tests.helpers import QUICK, SMALL_VMG, capsnets_cli, read_csv, read_json, refusal, write_classes
 from tests.test_images import GREY_FORMS
@@ -194,7 +195,7 @@ def test_explain_on_test_images(ckpt, tmp_path):
     options = "explain.images=4", "explain.examples=1", "explain.target=left", "explain.steps=4"
     capsnets_cli("task=explain", ckpt, *options, f"out={tmp_path}")
     metrics, arrays = read_json(tmp_path / "metrics.json"), np.load(tmp_path / "explanations.npz")
-    for method in capsnets.explain.METHODS:
+    for method in METHODS:
         assert 0 < metrics[f"explain/{method}/deletion_auc"] < 1
     assert arrays["heatmaps"].sum((1, 2)) == pytest.approx(np.ones(4), abs=1e-4)
     assert arrays["classes"][arrays["targets"]].tolist() == ["left"] * 4
