@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
+from capsnets.explain.methods import METHODS
 from experiments.reporting import paper
 from tools.rows import Rows
 
@@ -42,27 +43,16 @@ def _three_epochs(runs: Rows) -> Rows:
     return runs.where(experiment="", model="vmg", data="fashion_mnist", variant="")
 
 
-def _longer_vmg(runs: Rows) -> dict[str, Rows]:
-    return {
-        "Fashion-MNIST, 3 epochs": _three_epochs(runs),
-        "X-rays, 10 epochs": runs.where(experiment="shortcut_audit", variant=""),
-    }
-
-
 def _papers(model: str, data: str, field: str) -> str:
     return paper.reported(model, {}, data, field)
 
 
-def _budget_lines(runs: Rows) -> Lines:
+@table
+def headline(runs: Rows) -> Lines:
     yield ["Model", "Parameters", *SETS.values()]
     for model in MODELS:
         cells = [at_budget(runs, model, data).accuracy() for data in SETS]
         yield [f"`{model}`", at_budget(runs, model).number("params", ",.0f"), *cells]
-
-
-@table
-def headline(runs: Rows) -> Lines:
-    yield from _budget_lines(runs)
     parameters = tuned(runs, "fashion_mnist").number("params", ",.0f")
     yield ["`vmg_plus`, 8 to 30 epochs", parameters, *(tuned(runs, data).accuracy() for data in SETS)]
     theirs = [_papers("vmg", data, "accuracy") for data in SETS]
@@ -165,8 +155,8 @@ def controls(runs: Rows) -> Lines:
 
 @table
 def uncertainty(runs: Rows) -> Lines:
-    found = dict(zip(("mnist", "cifar10"), _longer_vmg(runs).values(), strict=True))
-    yield ["`vmg`", *_longer_vmg(runs)]
+    found = {"mnist": _three_epochs(runs), "cifar10": runs.where(experiment="shortcut_audit", variant="")}  # by OOD set
+    yield ["`vmg`", "Fashion-MNIST, 3 epochs", "X-rays, 10 epochs"]
     percents = {"Test accuracy %": "test_accuracy", "Balanced accuracy %": "test_balanced_accuracy"}
     percents |= {"ECE %": "test_ece", "Coverage of 90% sets": "conformal_coverage"}
     percents |= {"Test images flagged %": "test_flagged", "Unfamiliar images flagged %": "ood_{}_flagged"}
@@ -190,7 +180,7 @@ def faithfulness(runs: Rows) -> Lines:
         "Shuffled weights: rank correlation": "randomised_correlation",
     }
     yield ["Method", *columns, "ms an image"]
-    for method in "relevance_path", "random", "edges", "intensity", "integrated_gradients", "grad_cam", "occlusion":
+    for method in METHODS:
         cells = [own.number(f"explain_{method}_{column}") for column in columns.values()]
         yield [f"`{method}`", *cells, own.number(f"explain_{method}_seconds_per_image", ".1f", 1000)]
 
