@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from experiments.files import write_text
 from experiments.reporting.canvas import BLUE, GREY, ORANGE, as_png, grid
 from experiments.reporting.ledger import read_ledger
+from experiments.reporting.markup import markdown_table
 from tools.rows import Rows
 from tools.tables import MODELS, SETS, TABLES, at_budget
 
@@ -28,9 +29,7 @@ def with_tables(text: str, runs: Rows) -> str:
     def block(match: re.Match[str]) -> str:
         if match[1] not in TABLES:
             raise ValueError(f"There is no table {match[1]}. Choose from {', '.join(TABLES)}.")
-        header, *rows = TABLES[match[1]](runs)
-        lines = [f"| {' | '.join(cells)} |\n" for cells in (header, ["---"] * len(header), *rows)]
-        return f"<!-- table: {match[1]} -->\n{''.join(lines)}"
+        return f"<!-- table: {match[1]} -->\n{markdown_table(*TABLES[match[1]](runs))}\n"
 
     return _BLOCK.sub(block, text)
 

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from experiments.reporting.page import Table
 
@@ -37,15 +37,16 @@ def _latex(text: str) -> str:
     return "".join(map(_latex_character, unicodedata.normalize("NFC", " ".join(text.split()))))
 
 
-def to_markdown(tables: Mapping[str, Table], note: str) -> str:
-    def line(cells: Iterable[str]) -> str:
-        return f"| {' | '.join(cells)} |"
+def markdown_table(header: Sequence[str], *rows: Sequence[str]) -> str:
+    """The cells are Markdown already, so nothing is escaped."""
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows))
 
+
+def to_markdown(tables: Mapping[str, Table], note: str) -> str:
     parts = ["# Comparison", _markdown(note)]
     for title, table in tables.items():
-        lines = [line(map(_markdown, table.header)), line(["---"] * len(table.header))]
-        lines += [line(map(_markdown, row)) for row in table.rows]
-        parts += [f"## {_markdown(title)}", "\n".join(lines), _markdown(table.caption)]
+        rows = ([*map(_markdown, row)] for row in (table.header, *table.rows))
+        parts += [f"## {_markdown(title)}", markdown_table(*rows), _markdown(table.caption)]
     return "\n\n".join(parts) + "\n"
 
 
