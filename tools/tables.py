@@ -12,6 +12,7 @@ TABLES: dict[str, Callable[[Rows], Lines]] = {}
 SETS = {"mnist": "MNIST", "fashion_mnist": "Fashion-MNIST", "cifar10": "CIFAR-10", "covid": "X-rays"}
 MODELS = "vmg", "vmg_plus", "cnn", "vb", "em", "multilane", "dynamic"
 _ABLATIONS = {
+    "": "None: `vmg`",
     "uniform_coupling=true": "Uniform coupling: no routing",
     "iterations=2": "2 iterations",
     "iterations=5": "5 iterations",
@@ -128,9 +129,17 @@ _QUALITY = "Test accuracy %", "NLL", "ECE", "AUROC by entropy", "AUROC by densit
 @table
 def ablation(runs: Rows) -> Lines:
     yield ["Change", *_QUALITY]
-    yield ["None: `vmg`", *_quality(runs.where(experiment="ablation", variant=""), "mnist")]
     for variant, title in _ABLATIONS.items():
-        yield [title, *_quality(runs.where(experiment="ablation", variant=variant), "mnist")]
+        yield [title, *_quality(runs.where(experiment="ablation", model="vmg", variant=variant), "mnist")]
+
+
+@table
+def small_sets(runs: Rows) -> Lines:
+    sizes = {"55,000": "", "5,000": "data.train_size=5000", "500": "data.train_size=500"}
+    yield ["Test accuracy % by training images", *sizes]
+    for model in "vmg", "cnn":
+        own = runs.where(experiment="ablation", model=model)
+        yield [f"`{model}`", *(own.where(variant=variant).accuracy() for variant in sizes.values())]
 
 
 @table
