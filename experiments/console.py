@@ -54,6 +54,8 @@ def describe_error(error: BaseException) -> str:
         return f"{where}{error.strerror}. {'Free some space' if full else 'Check the path and its permissions'}."
     if isinstance(error, MemoryError) or "out of memory" in str(error) or "can't allocate memory" in str(error):
         return "Out of memory. Lower data.batch_size or data.image_size."
+    if isinstance(error, RuntimeError) and 'Could not detect "srun"' in str(error):  # submitit's words
+        return "Slurm's srun was not found. Start the sweep on a cluster's login node, or use hydra/launcher=joblib."
     if isinstance(error, INPUT_ERRORS):
         return str(error)
     return f"{type(error).__name__}: {error}\nThis looks like a bug. Set CAPSNETS_DEBUG=1 to see where it arose."

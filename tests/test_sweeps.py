@@ -249,6 +249,11 @@ def test_other_launchers_run_every_job_and_report_a_failure(tmp_path, launcher):
     assert len(cells(tmp_path, "accuracy")) == 1
 
 
+def test_the_slurm_launcher_without_slurm_names_the_cure(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "login node" in refusal("-m", *CNN, "seed=0,1", "hydra/launcher=submitit_slurm", f"out={tmp_path}/sweep")
+
+
 def test_ddp_in_a_sweep_makes_one_run_a_job_resumes_and_tests_like_one_process(tmp_path):
     length = "data.batch_size=8", "trainer.max_epochs=5", "trainer.checkpoint_seconds=0"
     command = "trainer=ddp", "trainer.accelerator=cpu", "trainer.threads=1", *QUICK, *length
