@@ -75,15 +75,24 @@ def size(runs: Rows) -> Lines:
     yield ["The paper's", *(_papers(model, "fashion_mnist", "parameters") for model in MODELS)]
 
 
+def _recalibration(runs: Rows) -> str:
+    before, after = runs.percent("test_ece_uncalibrated"), runs.percent("test_ece")
+    return f"{before} → {after} ({runs.number('temperature', '.2f')})" if runs else ""
+
+
+@table
+def paper_protocol(runs: Rows) -> Lines:
+    yield ["X-rays, 100 epochs", "Test accuracy %", "The paper's, on the full set", "ECE % → calibrated (temperature)"]
+    for model in "vmg", "vb":
+        own = runs.where(experiment="paper", model=model, data="covid")
+        yield [f"`{model}`", own.accuracy(), _papers(model, "covid", "accuracy"), _recalibration(own)]
+
+
 @table
 def calibration(runs: Rows) -> Lines:
-    def cell(own: Rows) -> str:
-        before, after = own.percent("test_ece_uncalibrated"), own.percent("test_ece")
-        return f"{before} → {after} ({own.number('temperature', '.2f')})" if own else ""
-
     yield ["Model", *SETS.values()]
     for model in MODELS:
-        yield [f"`{model}`", *(cell(at_budget(runs, model, data)) for data in SETS)]
+        yield [f"`{model}`", *(_recalibration(at_budget(runs, model, data)) for data in SETS)]
 
 
 @table
