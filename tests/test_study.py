@@ -193,6 +193,16 @@ def test_a_stopped_search_goes_on_with_the_same_trials(home, tmp_path):
         assert read_csv(tmp_path / "whole" / name) == read_csv(tmp_path / "broken" / name)
 
 
+def test_a_search_tries_each_choice_once_and_ends_when_none_is_left(home, tmp_path):
+    space = "search.space.model.dropout=[choice,0.1,0.2,0.3]", "search.space.data.batch_size=[int,4,5]"
+    options = "search.trials=9", "search.prune=false", "trainer.max_steps=1", f"out={tmp_path}"
+    capsnets_cli("task=search", *TINY, f"data.root={home}/scans", *space, *options)
+    trials = pd.read_csv(tmp_path / "trials.csv")
+    tried = sorted(zip(trials["model.dropout"], trials["data.batch_size"], strict=True))
+    assert tried == [(dropout, size) for dropout in (0.1, 0.2, 0.3) for size in (4, 5)]
+    assert read_json(tmp_path / "run.json")["status"] == "finished"
+
+
 def test_a_study_under_joblib_saves_when_it_is_stopped_and_goes_on_under_submitit(home, tmp_path):
     command = "task=study", *TINY, f"data.root={home}/scans", "study.folds=2", "trainer.max_steps=200", "logger=csv"
     command += "+trainer.check_val_every_n_epoch=10", "trainer.threads=1"

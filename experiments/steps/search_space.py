@@ -10,6 +10,7 @@ from experiments.config.tree import flatten
 _KINDS = "log", "uniform", "int", "choice"
 _OF_DATA = "augment", "batch_size", "image_size", "class_weighting", "epochs"
 _FIXED = "model.name", "trainer.monitor", "trainer.devices", "trainer.num_nodes"
+_DRAWS = 2000  # enough to find the last untried setting among hundreds
 
 
 def _distribution(key: str, spec: Any) -> Any:
@@ -58,6 +59,14 @@ class SearchSpace:
             value = parameters[key]
             chosen[key] = choices[value] if kind == "choice" else value if kind == "int" else float(f"{value:.3g}")
         return chosen
+
+    def untried(self, tried: list[dict[str, Any]], seed: int) -> dict[str, Any] | None:
+        """Random parameters whose settings are not among `tried`, if there are any."""
+        import optuna
+
+        scratch = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed))
+        draws = (scratch.ask(self.distributions).params for _ in range(_DRAWS))
+        return next((parameters for parameters in draws if self.values(parameters) not in tried), None)
 
     def ends(self) -> list[dict[str, Any]]:
         """Each setting at each of its extremes, for checking before the first trial."""

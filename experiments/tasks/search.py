@@ -83,12 +83,23 @@ class _Search:
             study.tell(stopped.number, state=TrialState.FAIL)
         return study
 
-    def try_next(self, study: optuna.Study, number: int) -> None:
+    def ask(self, study: optuna.Study, number: int) -> optuna.Trial | None:
+        """A trial with settings that no other had, if any are left."""
         # Seeded by the trial's number, so that a search that was stopped asks for the same trial again.
-        study.sampler = optuna.samplers.TPESampler(
-            seed=(self.run.config.seed + number) % 2**32, n_startup_trials=_RANDOM_TRIALS
-        )
+        seed = (self.run.config.seed + number) % 2**32
+        study.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=_RANDOM_TRIALS)
+        tried = [ended.user_attrs["settings"] for ended in study.get_trials(states=_ENDED)]
         trial = study.ask(self.space.distributions)
+        if self.space.values(trial.params) not in tried:
+            return trial
+        study.tell(trial, state=TrialState.FAIL)  # the sampler likes to repeat its best choices
+        untried = self.space.untried(tried, seed)
+        if untried is None:
+            return None
+        study.enqueue_trial(untried)
+        return study.ask(self.space.distributions)
+
+    def try_out(self, study: optuna.Study, trial: optuna.Trial, number: int) -> None:
         values = self.space.values(trial.params)
         trial.set_user_attr("settings", values)
         log.info(f"\nTrial {number} of {self.run.config.search.trials}: {as_overrides(values)}")
@@ -168,7 +179,11 @@ def perform(run: Run) -> None:
     study = search.open_study()
     monitor = "nll" if config.trainer.monitor == "last" else config.trainer.monitor
     while (done := len(study.get_trials(states=_ENDED))) < config.search.trials:
-        search.try_next(study, done + 1)
+        trial = search.ask(study, done + 1)
+        if trial is None:
+            log.info(f"\nThe search ends after {done} trials: search.space holds no other settings.")
+            break
+        search.try_out(study, trial, done + 1)
         write_table(run.folder / "trials.csv", _trials(study, monitor).drop(columns="_settings"))
 
     trials = _trials(study, monitor)
