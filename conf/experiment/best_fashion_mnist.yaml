@@ -2,5 +2,7 @@
 defaults:
   - override /tuned: fashion_mnist
   - override /data: fashion_mnist
-  - override /model: vmg_plus
+  - override /model: vmg_plus_wide
 name: best_fashion_mnist
+data: {epochs: 36, batch_size: 128, image_size: 28, augment: {shift: 2}}
+recipe: {weight_decay: 0.04}
