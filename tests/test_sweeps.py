@@ -266,17 +266,20 @@ def test_every_preset_composes_into_a_valid_job(preset):
         assert {f"{group}={name}" for name in params["params"][group].split(",")} <= set(PRESETS)
 
 
-@pytest.mark.parametrize("data", ["fashion_mnist", "covid"])
-def test_a_control_differs_from_the_best_recipe_in_one_option(data):
+@pytest.mark.parametrize(
+    ("data", "recipe"),
+    [
+        ("fashion_mnist", ["model=vmg_plus", "data=fashion_mnist", "tuned=fashion_mnist"]),
+        ("covid", ["experiment=best_covid"]),
+    ],
+)
+def test_a_control_differs_from_the_tuned_recipe_in_one_option(data, recipe):
     with initialize_config_dir(str(CONF), version_base="1.3"):
-        best, control = (
+        tuned, control = (
             flatten(OmegaConf.to_container(compose("config", overrides)))
-            for overrides in (
-                [f"experiment=best_{data}"],
-                ["experiment=controls", f"data={data}", "ablation=no_capsules"],
-            )
+            for overrides in (recipe, ["experiment=controls", f"data={data}", "ablation=no_capsules"])
         )
-    assert {key for key in best if best[key] != control[key]} == {"name", "model.capsules"}
+    assert {key for key in tuned if tuned[key] != control[key]} == {"name", "model.capsules"}
 
 
 @pytest.mark.parametrize(

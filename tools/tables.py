@@ -1,6 +1,7 @@
 """The docs' tables. Each yields its header and then its rows, and is named in the docs by its function's name."""
 
 from collections.abc import Callable, Iterator
+from itertools import product
 
 import pandas as pd
 
@@ -97,10 +98,10 @@ def _recalibration(runs: Rows) -> str:
 
 @table
 def paper_protocol(runs: Rows) -> Lines:
-    yield ["X-rays, 100 epochs", "Test accuracy %", "The paper's, on the full set", "ECE % → calibrated (temperature)"]
-    for model in "vmg", "vb":
-        own = runs.where(experiment="paper", model=model, data="covid")
-        yield [f"`{model}`", own.accuracy(), _papers(model, "covid", "accuracy"), _recalibration(own)]
+    yield ["100 epochs of", "Model", "Test accuracy %", "The paper's", "ECE % → calibrated (temperature)"]
+    for (data, title), model in product(SETS.items(), MODELS):
+        if own := runs.where(experiment="paper", model=model, data=data):
+            yield [title, f"`{model}`", own.accuracy(), _papers(model, data, "accuracy"), _recalibration(own)]
 
 
 @table

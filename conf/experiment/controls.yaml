@@ -1,5 +1,5 @@
 # @package _global_
-# What the capsules add: vmg_plus by its best recipe, with uniform coupling, and as a stem with no capsules.
+# What the capsules add: vmg_plus by the recipe in conf/tuned, with uniform coupling, and as a stem with no capsules.
 defaults:
   - override /tuned: ${data}
   - override /model: vmg_plus

@@ -1,5 +1,5 @@
 # @package _global_
-# The VMG paper's protocol, for every row of its tables. It takes weeks on two cores.
+# The VMG paper's protocol, for every row of its tables and for a CNN. It takes weeks on two cores.
 name: paper
 trainer: {max_epochs: 100}
 recipe: {lr: 0.001, schedule: constant, weight_decay: 0.0}
@@ -10,5 +10,5 @@ hydra:
   mode: MULTIRUN
   sweeper:
     params:
-      model: vmg,vb,vb_16_16_16,vb_16_32_32,em_16_16_16,em_16_32_32,multilane,dynamic
+      model: vmg,vb,vb_16_16_16,vb_16_32_32,em_16_16_16,em_16_32_32,multilane,dynamic,cnn
       data: mnist,fashion_mnist,cifar10,covid
