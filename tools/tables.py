@@ -210,7 +210,7 @@ def controls(runs: Rows) -> Lines:
     for data, unfamiliar in ("fashion_mnist", "mnist"), ("covid", "cifar10"):
         found = runs.where(experiment="controls", data=data).rows
         whole = [row for row in found if not any(mark in row["variant"] for mark, _ in _CONTROLS)]
-        yield [SETS[data], "`vmg_plus`", *_quality(Rows(whole) or tuned(runs, data), unfamiliar, 2)]
+        yield [SETS[data], "`vmg_plus`", *_quality(Rows(whole), unfamiliar, 2)]
         for mark, title in _CONTROLS:
             yield ["", title, *_quality(Rows([row for row in found if mark in row["variant"]]), unfamiliar, 2)]
 
