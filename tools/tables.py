@@ -31,6 +31,17 @@ _ABLATIONS = {
     "data.train_size=5000": "5,000 training images",
     "data.train_size=500": "500 training images",
 }
+_PAPERS_RECIPE = {"recipe.lr=0.001", "recipe.weight_decay=0", "recipe.schedule=constant"}
+_READINGS = {
+    "": "Ours: `vmg`",
+    "recipe.kl=0": "No KL",
+    "recipe.kl=1": "The full KL",
+    "priors.psi0=1": "`Psi0 = I`",
+    "priors.psi0=100": "`Psi0 = 100 I`",
+    "activation=elbo": "Activation from the undivided ELBO",
+    "activation=entropy": "Activation from VB's entropy",
+    "stem_kernel=5": "VB's 5x5 stem",
+}
 
 
 def table(function: Callable[[Rows], Lines]) -> Callable[[Rows], Lines]:
@@ -102,6 +113,19 @@ def paper_protocol(runs: Rows) -> Lines:
     for (data, title), model in product(SETS.items(), MODELS):
         if own := runs.where(experiment="paper", model=model, data=data):
             yield [title, f"`{model}`", own.accuracy(), _papers(model, data, "accuracy"), _recalibration(own)]
+
+
+def _reading(row: dict[str, str]) -> str:
+    return ", ".join(change for change in row["variant"].split(", ") if change not in _PAPERS_RECIPE)
+
+
+@table
+def readings(runs: Rows) -> Lines:
+    yield ["Reading", "Validation accuracy %", "NLL"]
+    found = runs.where(experiment="readings", model="vmg", data="cifar10").rows
+    for change, title in _READINGS.items():
+        own = Rows([row for row in found if _reading(row) == change])
+        yield [title, own.percent("val_accuracy"), own.number("val_nll")]
 
 
 @table
