@@ -8,10 +8,11 @@ from scipy import special, stats
 from sklearn import metrics
 
 from capsnets import evaluation
-from capsnets.evaluation.bootstrap import WeightedScores
+from capsnets.evaluation.bootstrap import scorer_of
 from capsnets.evaluation.comparison import holm
 from capsnets.evaluation.curves import risk_curve
 from capsnets.evaluation.intervals import intervals
+from capsnets.evaluation.metrics import basic_scores
 from capsnets.evaluation.ood import separation
 from capsnets.formats.tables import read_table, write_table
 from capsnets.uncertainty.calibration import Calibration
@@ -50,12 +51,22 @@ def test_scores_match_scikit_learn():
     curve = evaluation.roc_curve(table, "c")
     assert metrics.auc(1 - curve["specificity"], curve["sensitivity"]) == pytest.approx(ours["test/auroc/c"], abs=1e-5)
 
+    logged = basic_scores(torch.tensor(p), torch.tensor(true), "abcd")
+    shared = "accuracy", "balanced_accuracy", "nll", "ece", "sensitivity/b"
+    assert [logged[name] for name in ("auroc", *shared)] == pytest.approx(
+        [expected[name] for name in ("macro_auroc", *shared)], abs=1e-5
+    )
+
     times = np.random.default_rng(1).poisson(1, 500)
-    resampled = WeightedScores(table, [1, 0, 2, 3])(times[:, None].astype(np.float32))
+    resampled = scorer_of(table, [1, 0, 2, 3])(times[:, None].astype(np.float32))
     repeated = evaluation.score(table.loc[table.index.repeat(times)], order="bacd", with_intervals=False)
     assert {name: resampled[name][0] for name in expected} == pytest.approx(
         {name: repeated[f"test/{name}"] for name in expected}, abs=1e-5
     )
+
+
+def test_a_diverged_model_is_scored_without_an_error():
+    assert np.isnan(basic_scores(torch.full((4, 2), torch.nan), torch.arange(4) % 2, "ab")["nll"])
 
 
 def test_four_views_of_a_patient_count_once():

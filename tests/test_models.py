@@ -236,7 +236,7 @@ def test_the_modules_work_under_a_users_own_trainer(tmp_path):
     trainer.fit(module, datamodule=data)
     (scores,) = trainer.test(module, datamodule=data, verbose=False)
     assert scores["test/accuracy"] > 0.8
-    assert {"test/balanced_accuracy", "test/recall/7", "test/nll", "test/ece"} <= scores.keys()
+    assert {"test/balanced_accuracy", "test/sensitivity/7", "test/nll", "test/ece"} <= scores.keys()
     images = torch.rand(2, 1, 32, 32)
     assert torch.equal(capsnets.load(trainer.checkpoint_callback.best_model_path)(images), module.eval()(images))
 

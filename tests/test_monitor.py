@@ -4,8 +4,7 @@ import pytest
 import torch
 from sklearn.metrics import roc_auc_score
 
-import capsnets
-from capsnets.evaluation.metrics import basic_scores
+from capsnets.evaluation.metrics import Scorer, basic_scores
 from capsnets.training.progress import BestWeights
 from tests.helpers import QUICK, capsnets_cli, read_csv, read_json
 
@@ -25,6 +24,7 @@ def test_one_class_has_no_auroc_to_monitor():
 
 def test_the_best_auroc_picks_the_checkpoint(tmp_path, monkeypatch):
     aurocs = iter([0.6, 0.9, 0.7, 0.5])
-    monkeypatch.setattr(capsnets.evaluation.metrics.Scores, "_mean_auroc", lambda *_: {"auroc": next(aurocs, 0.5)})
+    real = Scorer.scores
+    monkeypatch.setattr(Scorer, "scores", lambda self: real(self) | {"macro_auroc": next(aurocs, 0.5)})
     capsnets_cli("model=cnn", *QUICK[1:], "trainer.max_epochs=4", "trainer.monitor=auroc", f"out={tmp_path}")
     assert read_json(tmp_path / "metrics.json")["best_step"] == int(read_csv(tmp_path / "metrics.csv")[1]["step"])

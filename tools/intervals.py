@@ -7,7 +7,7 @@ import pandas as pd
 from scipy import special
 
 from capsnets import evaluation
-from capsnets.evaluation.bootstrap import WeightedScores
+from capsnets.evaluation.bootstrap import scorer_of
 from capsnets.evaluation.intervals import intervals
 
 _SCORES = "accuracy", "balanced_accuracy", "macro_auroc", "sensitivity/b", "nll", "ece"
@@ -29,7 +29,7 @@ def simulated(
 
 def coverage(patients: int, views: int, trials: int, by_patient: bool = True) -> dict[str, float]:
     rng = np.random.default_rng(0)
-    truth = WeightedScores(simulated(rng, 200_000)).whole()
+    truth = scorer_of(simulated(rng, 200_000)).scores()
     tables = (simulated(rng, patients, views) for _ in range(trials))
     found = [intervals(table if by_patient else table.drop(columns="group")) for table in tables]
     return {name: float(np.mean([own[name][0] <= truth[name] <= own[name][1] for own in found])) for name in _SCORES}

@@ -9,7 +9,7 @@ import pandas as pd
 from scipy import stats
 
 from capsnets.checks import require_choice
-from capsnets.evaluation.bootstrap import WeightedScores, resample
+from capsnets.evaluation.bootstrap import resample, scorer_of
 from capsnets.evaluation.intervals import critical_value, standard_error
 from capsnets.evaluation.scores import grade_ranks
 from capsnets.evaluation.table import classes_of, independent_units, scorable
@@ -52,12 +52,20 @@ def compare_models(
     """A row for each score and pair of models: `first` less `second`, its 95% interval, `p` and `p_corrected`.
 
     Both models meet the same resamples of the patients. Holm's correction is over the pairs, for each score.
+
+    Args:
+        predictions: The rows of two or more models on the same images, with the columns `model` and `path`.
+        scores: The names of the scores to compare, such as `accuracy` or `sensitivity/<class>`.
+        order: The classes from the lowest grade to the highest, for the quadratic kappa.
+
+    Returns:
+        The columns `score`, `first`, `second`, `difference`, `low`, `high`, `p` and `p_corrected`.
     """
     tables = _aligned(predictions)
     units = independent_units(next(iter(tables.values())))
     ranks = grade_ranks(classes_of(predictions), order)
-    scorers = {name: WeightedScores(table, ranks) for name, table in tables.items()}
-    values = {name: scorer.whole() for name, scorer in scorers.items()}
+    scorers = {name: scorer_of(table, ranks) for name, table in tables.items()}
+    values = {name: scorer.scores() for name, scorer in scorers.items()}
     for score in scores:
         require_choice("A score to compare", score, list(next(iter(values.values()))))
     replicates = {name: resample(scorer, units) for name, scorer in scorers.items()}

@@ -18,7 +18,15 @@ def _against_rest(predictions: pd.DataFrame, positive: str) -> tuple[np.ndarray,
 
 
 def roc_curve(predictions: pd.DataFrame, positive: str) -> pd.DataFrame:
-    """`threshold`, `sensitivity` and `specificity` of one class against the rest."""
+    """The ROC curve of one class against the rest.
+
+    Args:
+        predictions: A table with `label` and a `p_<class>` for each class.
+        positive: The name of the class.
+
+    Returns:
+        The columns `threshold`, `sensitivity` and `specificity`.
+    """
     from sklearn import metrics
 
     false_alarms, sensitivity, thresholds = metrics.roc_curve(*_against_rest(predictions, positive))
@@ -26,7 +34,15 @@ def roc_curve(predictions: pd.DataFrame, positive: str) -> pd.DataFrame:
 
 
 def precision_recall_curve(predictions: pd.DataFrame, positive: str) -> pd.DataFrame:
-    """`threshold`, `precision` and `recall` of one class against the rest."""
+    """The precision-recall curve of one class against the rest.
+
+    Args:
+        predictions: A table with `label` and a `p_<class>` for each class.
+        positive: The name of the class.
+
+    Returns:
+        The columns `threshold`, `precision` and `recall`.
+    """
     from sklearn import metrics
 
     pair = _against_rest(predictions, positive)

@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from capsnets.evaluation.bootstrap import ECE_NOISE, WeightedScores, resample
+from capsnets.evaluation.bootstrap import resample, scorer_of
+from capsnets.evaluation.metrics import ECE_NOISE
 from capsnets.evaluation.table import classes_of, independent_units, labels_of
 
 _UNBOUNDED = "nll", "brier", "quadratic_kappa"
@@ -57,9 +58,9 @@ def _units_behind(table: pd.DataFrame, units: np.ndarray) -> dict[str, int]:
 
 
 def intervals(table: pd.DataFrame, ranks: Sequence[int] | None = None, seed: int = 0) -> dict[str, tuple[float, float]]:
-    """For each score that `WeightedScores` gives. One patient alone gives no interval."""
-    scores = WeightedScores(table, ranks)
-    values = scores.whole()
+    """For each score that the `Scorer` gives. One patient alone gives no interval."""
+    scores = scorer_of(table, ranks)
+    values = scores.scores()
     units = independent_units(table)
     count = int(units.max()) + 1
     if count < 2:

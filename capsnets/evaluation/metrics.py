@@ -1,61 +1,133 @@
-"""Classification metrics on probabilities, through torchmetrics."""
+"""The scorer. It scores many weightings of the rows at once, so a validation and a bootstrap use the same formulas.
 
-import warnings
-from collections.abc import Sequence
+Index letters: n row, k class, b weighting.
+"""
 
-import torch
-from torch import Tensor, nn
-from torchmetrics import MeanMetric
-from torchmetrics.classification import MulticlassAUROC, MulticlassCalibrationError, MulticlassConfusionMatrix
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from scipy.sparse import csr_array
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 CALIBRATION_BINS = 15
+ECE_NOISE = "ece_noise"  # how far a weighting's bins lie from those of the rows as they are
+
+Replicates = dict[str, np.ndarray]  # each score under each weighting; NaN where a weighting cannot give it
 
 
-class Scores(nn.Module):
-    """Accuracy, balanced accuracy, each class's recall, AUROC, NLL and ECE."""
+def _summer(keys: np.ndarray, count: int, values: np.ndarray | None = None) -> csr_array:
+    """[count, n]: times weights [n, b], it sums the weighted `values` of each key."""
+    values = np.ones(len(keys)) if values is None else values
+    return csr_array((values.astype(np.float32), (keys, np.arange(len(keys)))), shape=(count, len(keys)))
 
-    def __init__(self, classes: Sequence[str]) -> None:
-        super().__init__()
+
+class _Ranking:
+    """One class against the rest, sorted once for all weightings."""
+
+    def __init__(self, scores: np.ndarray, is_positive: np.ndarray) -> None:
+        self.positives = np.flatnonzero(is_positive)
+        negatives = np.flatnonzero(~is_positive)
+        self.negatives = negatives[np.argsort(scores[negatives])]
+        self.below = np.searchsorted(scores[self.negatives], scores[self.positives], "left")
+        self.not_above = np.searchsorted(scores[self.negatives], scores[self.positives], "right")
+
+    def auroc(self, weights: np.ndarray) -> np.ndarray:
+        passed = np.zeros((len(self.negatives) + 1, weights.shape[1]), np.float32)
+        np.cumsum(weights[self.negatives], axis=0, out=passed[1:])
+        own = weights[self.positives].astype(np.float64)
+        beaten = (own * (passed[self.below] + passed[self.not_above])).sum(0) / 2
+        return beaten / (own.sum(0) * passed[-1])
+
+
+def _macro(values: np.ndarray) -> np.ndarray:
+    """The mean over the classes that have images."""
+    return np.nansum(values, 0) / np.isfinite(values).sum(0)
+
+
+class Scorer:
+    """From probabilities `p` [n, k]. The predicted class is by default the most probable one.
+
+    `ranks` is each class's place in an order, if the classes are grades. `means` are further columns to average.
+    """
+
+    def __init__(
+        self,
+        p: np.ndarray,
+        true: np.ndarray,
+        classes: Sequence[str],
+        predicted: np.ndarray | None = None,
+        ranks: Sequence[int] | None = None,
+        means: Mapping[str, np.ndarray] | None = None,
+    ) -> None:
         self.classes = classes
-        self.confusion = MulticlassConfusionMatrix(len(classes), validate_args=False)
-        self.ece = MulticlassCalibrationError(len(classes), CALIBRATION_BINS, validate_args=False)
-        self.auroc = MulticlassAUROC(len(classes), average=None, validate_args=False)
-        self.nll = MeanMetric(nan_strategy="disable")
+        self.ranks = None if ranks is None else np.array(ranks)
+        predicted = p.argmax(1) if predicted is None else predicted
+        count = len(classes)
+        self.true = _summer(true, count)
+        self.predicted = _summer(predicted, count)
+        self.hits = _summer(true, count, true == predicted)
+        confidence = p.max(1)
+        bins = np.fmin(confidence * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)  # fmin gives NaN a bin too
+        self.overconfidence = _summer(bins, CALIBRATION_BINS, confidence - (p.argmax(1) == true))
+        self.rankings = [_Ranking(p[:, k], true == k) for k in range(count)]
+        of_true = p[np.arange(len(p)), true]
+        self.means = {"nll": -np.log(of_true.clip(1e-30)), "brier": np.square(p).sum(1) - 2 * of_true + 1}
+        self.means |= {name: values.astype(np.float32) for name, values in (means or {}).items()}
+        if self.ranks is not None:
+            self.means["squared_gap"] = np.square(self.ranks[true] - self.ranks[predicted]).astype(np.float32)
 
-    def update(self, probabilities: Tensor, labels: Tensor) -> None:
-        self.confusion.update(probabilities, labels)
-        self.auroc.update(probabilities, labels)
-        # torchmetrics gives a confidence of exactly one a bin of its own.
-        self.ece.update(probabilities.clamp(max=1 - 1e-6), labels)
-        self.nll.update(-probabilities.gather(1, labels[:, None]).clamp_min(1e-30).log())
+    @np.errstate(divide="ignore", invalid="ignore")
+    def __call__(self, weights: np.ndarray) -> Replicates:
+        """From weights [n, b]."""
+        true, predicted, hits = ((part @ weights).astype(float) for part in (self.true, self.predicted, self.hits))
+        total = true.sum(0)
+        rejections = total - true - predicted + hits
+        by_class = {
+            "sensitivity": hits / true,
+            "specificity": rejections / (total - true),
+            "ppv": hits / predicted,
+            "npv": rejections / (total - predicted),
+            "auroc": np.stack([ranking.auroc(weights) for ranking in self.rankings]),
+        }
+        scores = {"accuracy": hits.sum(0) / total, "balanced_accuracy": _macro(by_class["sensitivity"])}
+        scores["macro_f1"] = _macro(np.where(true > 0, 2 * hits / (true + predicted), np.nan))
+        scores["macro_auroc"] = _macro(by_class["auroc"])
+        scores |= {name: values @ weights / total for name, values in self.means.items()}
+        gaps = self.overconfidence @ weights / total
+        scores["ece"] = np.abs(gaps).sum(0)
+        scores[ECE_NOISE] = np.abs(gaps - self.overconfidence.mean(1)[:, None]).sum(0)
+        if self.ranks is not None:
+            by_chance = np.einsum("kb,kl,lb->b", true, np.square(self.ranks[:, None] - self.ranks), predicted)
+            scores["quadratic_kappa"] = 1 - scores.pop("squared_gap") / (by_chance / total**2)
+        for name, values in by_class.items():
+            scores |= {f"{name}/{label}": row for label, row in zip(self.classes, values, strict=True)}
+        return scores
 
-    def _mean_auroc(self, present: Tensor) -> dict[str, float]:
-        if present.sum() < 2:
-            return {}
-        with warnings.catch_warnings(action="ignore"):  # of the absent classes
-            return {"auroc": float(self.auroc.compute().cpu()[present].mean())}
-
-    def compute(self) -> dict[str, float]:
-        """A class with no images has no recall, and no part in the balanced accuracy or the AUROC."""
-        confusion = self.confusion.compute().cpu().double()
-        recalls = confusion.diagonal() / confusion.sum(1)
-        return {
-            "accuracy": float(confusion.trace() / confusion.sum()),
-            "balanced_accuracy": float(recalls.nanmean()),
-            "nll": float(self.nll.compute()),
-            "ece": float(self.ece.compute()),
-            **self._mean_auroc(confusion.sum(1) > 0),
-        } | {f"recall/{name}": float(r) for name, r in zip(self.classes, recalls, strict=True) if not torch.isnan(r)}
-
-    def reset(self) -> None:
-        for metric in self.confusion, self.auroc, self.ece, self.nll:
-            metric.reset()
+    def scores(self) -> dict[str, float]:
+        """The scores of the rows as they are."""
+        scores = self(np.ones((self.true.shape[1], 1)))
+        return {name: float(value[0]) for name, value in scores.items() if name != ECE_NOISE}
 
 
-def basic_scores(probabilities: Tensor, labels: Tensor, classes: Sequence[str]) -> dict[str, float]:
-    scores = Scores(classes)
-    scores.update(probabilities, labels)
-    return scores.compute()
+def basic_scores(probabilities: "Tensor", labels: "Tensor", classes: Sequence[str]) -> dict[str, float]:
+    """The scores that a validation logs.
+
+    Args:
+        probabilities: [images, classes], on any device.
+        labels: Each image's true class, as a number.
+        classes: The names of the classes.
+
+    Returns:
+        `accuracy`, `balanced_accuracy`, `nll`, `ece`, `auroc` and `sensitivity/<class>`. A class with no images has no
+        sensitivity and no part in the means. There is no `auroc` if all images are of one class.
+    """
+    scores = Scorer(probabilities.detach().cpu().float().numpy(), labels.cpu().numpy(), classes).scores()
+    optional = {"auroc": scores["macro_auroc"]} | {f"sensitivity/{c}": scores[f"sensitivity/{c}"] for c in classes}
+    always = {name: scores[name] for name in ("accuracy", "balanced_accuracy", "nll", "ece")}
+    return always | {name: value for name, value in optional.items() if not np.isnan(value)}
 
 
 def prefixed(prefix: str, metrics: dict[str, float]) -> dict[str, float]:

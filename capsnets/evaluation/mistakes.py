@@ -7,7 +7,14 @@ from capsnets.evaluation.table import classes_of, labels_of, probabilities_of, s
 
 
 def confident_mistakes(predictions: pd.DataFrame) -> pd.DataFrame:
-    """The wrong rows, the most confident first, and each image once."""
+    """Find the misclassified images.
+
+    Args:
+        predictions: A table with `label` and a `p_<class>` for each class.
+
+    Returns:
+        The wrong rows, the most confident first, and each image once.
+    """
     table = scorable(predictions)
     predicted = labels_of(table, "prediction")
     table = table.assign(confidence=probabilities_of(table)[np.arange(len(table)), predicted])
@@ -16,10 +23,16 @@ def confident_mistakes(predictions: pd.DataFrame) -> pd.DataFrame:
 
 
 def likely_wrong_labels(predictions: pd.DataFrame) -> pd.DataFrame:
-    """`path`, `label`, `suggested` and the probability of each, the least probable label first.
+    """Find the images whose label may be wrong.
 
-    The probabilities must be out of fold, and are averaged over models and repeats. An image is listed if another
-    class leads, and reaches the mean probability of that class's own images (Northcutt, Jiang and Chuang, 2021).
+    An image is listed if another class leads, and reaches the mean probability of that class's own images (Northcutt,
+    Jiang and Chuang, 2021).
+
+    Args:
+        predictions: Out-of-fold predictions. They are averaged over models and repeats.
+
+    Returns:
+        `path`, `label`, `suggested` and the probability of each, the least probable label first.
     """
     table = scorable(predictions)
     classes = np.array(classes_of(table), dtype=object)

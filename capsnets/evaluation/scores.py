@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
-import torch
-from torchmetrics.functional import classification
+from scipy import special
 
-from capsnets.evaluation.curves import confusion, risk_curve
+from capsnets.evaluation.bootstrap import scorer_of
+from capsnets.evaluation.curves import risk_curve
 from capsnets.evaluation.intervals import intervals
-from capsnets.evaluation.metrics import basic_scores, prefixed
+from capsnets.evaluation.metrics import Scorer, prefixed
 from capsnets.evaluation.table import (
     classes_of,
     independent_units,
@@ -39,55 +39,15 @@ def grade_ranks(classes: Sequence[str], order: Sequence[object] | None = None) -
     return [names.index(name) for name in classes]
 
 
-def _probability_scores(table: pd.DataFrame, prefix: str) -> Metrics:
-    probabilities = torch.from_numpy(probabilities_of(table, prefix))
-    labels = torch.from_numpy(labels_of(table))
-    scores = basic_scores(probabilities, labels, classes_of(table))
-    errors = probabilities - torch.nn.functional.one_hot(labels, probabilities.shape[1])
-    return {"nll": scores["nll"], "ece": scores["ece"], "brier": float(errors.square().sum(1).mean())}
+def _curve_areas(table: pd.DataFrame) -> Metrics:
+    from sklearn.metrics import average_precision_score
 
-
-def _decision_scores(table: pd.DataFrame) -> Metrics:
-    """Macro averages leave out classes that have no images."""
-    counts = torch.from_numpy(confusion(table)).double()
-    hits = counts.diagonal()
-    true = counts.sum(1)
-    predicted = counts.sum(0)
-    rejections = len(table) - true - predicted + hits
-    scores = {
-        "accuracy": float(hits.sum() / len(table)),
-        "balanced_accuracy": float((hits / true).nanmean()),
-        "macro_f1": float((2 * hits / (true + predicted))[true > 0].mean()),
-    }
-    by_class = {
-        "sensitivity": hits / true,
-        "specificity": rejections / (len(table) - true),
-        "ppv": hits / predicted,
-        "npv": rejections / (len(table) - predicted),
-    }
-    for k, name in enumerate(classes_of(table)):
-        scores |= {f"{score}/{name}": float(values[k]) for score, values in by_class.items()}
-        if true[k]:
-            scores[f"recall/{name}"] = scores[f"sensitivity/{name}"]
-    return scores
-
-
-def _ranking_scores(table: pd.DataFrame) -> Metrics:
-    probabilities = torch.from_numpy(probabilities_of(table)).clamp(0, 1)
-    labels = torch.from_numpy(labels_of(table))
     scores = {}
+    labels = labels_of(table)
     for k, name in enumerate(classes_of(table)):
         is_mixed = 0 < (labels == k).sum() < len(labels)
-        pair = probabilities[:, k], (labels == k).long()
-        scores[f"auroc/{name}"] = float(classification.binary_auroc(*pair)) if is_mixed else math.nan
-        scores[f"aupr/{name}"] = float(classification.binary_average_precision(*pair)) if is_mixed else math.nan
-    aurocs = pd.Series([value for name, value in scores.items() if name.startswith("auroc/")])
-    return scores | {"macro_auroc": float(aurocs.mean()), "aurc": float(risk_curve(table).mean())}
-
-
-def _kappa(table: pd.DataFrame, ranks: Sequence[int]) -> float:
-    predicted, true = (torch.tensor(ranks)[labels_of(table, column)] for column in ("prediction", "label"))
-    return float(classification.multiclass_cohen_kappa(predicted, true, len(ranks), weights="quadratic"))
+        scores[f"aupr/{name}"] = average_precision_score(labels == k, table[f"p_{name}"]) if is_mixed else math.nan
+    return scores | {"aurc": float(risk_curve(table).mean())}
 
 
 def _doubt_scores(table: pd.DataFrame) -> Metrics:
@@ -95,7 +55,7 @@ def _doubt_scores(table: pd.DataFrame) -> Metrics:
     columns |= {"flagged": "ood", "referred": "refer"}
     columns |= {name: name for name in ("confidence", "paper_confidence", "paper_aleatoric", "paper_epistemic")}
     scores = {name: float(table[column].astype(float).mean()) for name, column in columns.items() if column in table}
-    scores["entropy"] = float(torch.special.entr(torch.from_numpy(probabilities_of(table))).sum(1).mean())
+    scores["entropy"] = float(special.entr(probabilities_of(table)).sum(1).mean())
     if "refer" in table:
         is_right = pd.Series(labels_of(table) == labels_of(table, "prediction"))
         scores["accuracy_not_referred"] = float(is_right[~table["refer"].to_numpy(bool)].mean())
@@ -129,24 +89,32 @@ def _unseen_scores(table: pd.DataFrame) -> Metrics:
 def score(
     predictions: pd.DataFrame, split: str = "test", order: Sequence[object] | None = None, with_intervals: bool = True
 ) -> Metrics:
-    """`<split>/...` and `conformal/...`, with `<key>_low` and `<key>_high` for each 95% interval.
+    """Score one model's predictions.
 
-    Only `label` and a `p_<class>` for each class are needed; other columns add their scores. Rows that share a
-    `group` are one patient. Images of classes that the model does not know are counted under `unseen/`.
-    `order` lists the classes from the lowest grade to the highest, for the quadratic kappa.
+    Args:
+        predictions: A table with `label` and a `p_<class>` for each class. Other columns add their scores. Rows that
+            share a `group` are one patient.
+        split: The prefix of the keys.
+        order: The classes from the lowest grade to the highest, for the quadratic kappa.
+        with_intervals: Whether to add `<key>_low` and `<key>_high`, the ends of each 95% interval.
+
+    Returns:
+        The scores, as `<split>/...` and `conformal/...`. Images of classes that the model does not know are counted
+        under `unseen/`.
     """
     if "model" in predictions and predictions["model"].nunique() > 1:
         raise ValueError("These predictions are of several models. Score the rows of one, or use compare_models.")
     table = scorable(predictions)
     classes = classes_of(table)
-    scores = _decision_scores(table) | _ranking_scores(table) | _probability_scores(table, "p_") | _doubt_scores(table)
+    ranks = grade_ranks(classes, order)
+    scores = scorer_of(table, ranks).scores() | _curve_areas(table) | _doubt_scores(table)
+    scores.pop("coverage", None)  # it stands with the other scores of the prediction sets
     scores["images"] = table["path"].nunique() if "repeat" in table else len(table)
     scores["groups"] = int(independent_units(table).max()) + 1
-    if (ranks := grade_ranks(classes, order)) is not None:
-        scores["quadratic_kappa"] = _kappa(table, ranks)
     for stage, prefix in ("uncalibrated", "uncalibrated_"), ("paper", "paper_p_"):
         if prefix + classes[0] in table:
-            scores |= {f"{name}_{stage}": value for name, value in _probability_scores(table, prefix).items()}
+            staged = Scorer(probabilities_of(table, prefix), labels_of(table), classes).scores()
+            scores |= {f"{name}_{stage}": staged[name] for name in ("nll", "ece", "brier")}
     metrics = prefixed(split, scores)
     for prefix, column in _SETS.items():
         if column in table:
@@ -170,7 +138,16 @@ def subgroup_column(columns: Sequence[str], name: object) -> str:
 def score_subgroups(
     predictions: pd.DataFrame, by: str | Sequence[str], order: Sequence[object] | None = None
 ) -> pd.DataFrame:
-    """A row for each value of each column in `by`: `column`, `value`, its size, and its scores with their intervals."""
+    """Score each subgroup of one model's predictions.
+
+    Args:
+        predictions: A table as for `score`.
+        by: The columns whose values are the subgroups.
+        order: The classes from the lowest grade to the highest, for the quadratic kappa.
+
+    Returns:
+        A row for each subgroup: `column`, `value`, its size, and its scores with their intervals.
+    """
     table = scorable(predictions)
     rows = []
     for name in [by] if isinstance(by, str) else by:

@@ -102,7 +102,14 @@ def independent_units(table: pd.DataFrame) -> np.ndarray:
 
 
 def read_predictions(path: str | Path) -> pd.DataFrame:
-    """A run's predictions.csv. Labels, groups and the user's columns are text."""
+    """Read a run's predictions.
+
+    Args:
+        path: The file predictions.csv.
+
+    Returns:
+        The table. Labels, groups and the user's columns are text.
+    """
     table = read_table(Path(path).expanduser())
     for name in table.columns:
         if name in _NUMBERS or name.startswith(_PER_CLASS):
