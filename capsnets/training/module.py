@@ -12,7 +12,7 @@ from lightning import LightningModule
 from lightning.pytorch.plugins import MixedPrecision
 from torch import Tensor
 
-from capsnets.evaluation.metrics import Scores, prefixed
+from capsnets.evaluation.metrics import basic_scores, prefixed
 from capsnets.formats.checkpoint import describe, read_checkpoint, restore_model
 from capsnets.models import Classifier, Output
 from capsnets.norm import refresh_statistics
@@ -65,7 +65,7 @@ class ClassifierModule(LightningModule):
         self.register_buffer("class_weights", class_weights, persistent=False)
         self.calibration: Calibration | None = None
         self.run_network: Callable[[Tensor], Output] = model.run
-        self.scores = Scores(model.classes)
+        self._answers: list[Batch] = []  # probabilities and labels
         # This process's loss, correct answers and images since the last log: logging each step is slow.
         self.totals = torch.zeros(3)
         self._counts_images = train_size is None
@@ -118,7 +118,7 @@ class ClassifierModule(LightningModule):
         if len(data.classes) > self.model.num_classes:
             raise ValueError(f"The data has {len(data.classes)} classes. Create the model with that num_classes.")
         if self.model.classes == [str(index) for index in range(len(data.classes))]:
-            self.model.classes = self.scores.classes = list(data.classes)
+            self.model.classes = list(data.classes)
         if self.class_weights is None and (weights := data.class_weights()) is not None:
             self.class_weights = weights.to(self.device)
 
@@ -244,14 +244,18 @@ class ClassifierModule(LightningModule):
         self._refresh_statistics()
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        self.scores.update(self._logits(batch[0]).float().softmax(1), batch[1])
+        self._answers.append((self._logits(batch[0]).float().softmax(1), batch[1]))
 
     def test_step(self, batch: Batch, batch_idx: int) -> None:
         self.validation_step(batch, batch_idx)
 
     def _log_scores(self, split: str) -> None:
-        self.log_dict(prefixed(split, self.scores.compute()))
-        self.scores.reset()
+        gathered = [[torch.cat(parts).cpu() for parts in zip(*self._answers, strict=True)]] * self.trainer.world_size
+        if self.trainer.world_size > 1:
+            torch.distributed.all_gather_object(gathered, gathered[0])
+        probabilities, labels = (torch.cat(parts) for parts in zip(*gathered, strict=True))
+        self.log_dict(prefixed(split, basic_scores(probabilities, labels, self.model.classes)))
+        self._answers.clear()
 
     def on_validation_epoch_end(self) -> None:
         if not self.trainer.sanity_checking:
