@@ -94,8 +94,13 @@ def rank_correlation(first: Tensor, second: Tensor, images: Tensor) -> Tensor:
 
     Most methods give black pixels nothing whatever the model, and would agree with themselves there.
     """
-    from torchmetrics.functional import spearman_corrcoef
+    from scipy.stats import rankdata
+
+    def ranks(values: Tensor) -> Tensor:
+        return torch.from_numpy(rankdata(values.detach().cpu().numpy()) - (len(values) + 1) / 2).float()
 
     lit = images.amax(1) > 0
     pairs = zip(first, second, lit, strict=True)
-    return torch.tensor([spearman_corrcoef(a[on], b[on]) if on.sum() > 1 else torch.nan for a, b, on in pairs])
+    return torch.tensor(
+        [torch.cosine_similarity(ranks(a[on]), ranks(b[on]), 0) if on.sum() > 1 else torch.nan for a, b, on in pairs]
+    )
