@@ -14,7 +14,7 @@ from datamodules.layouts.locator import Locator
 from datamodules.layouts.path_column import find_path_column
 from datamodules.layouts.roles import Roles, assign_roles
 from datamodules.layouts.table import Table, as_table
-from datamodules.layouts.titles import group_rank, label_rank, names_path, names_role
+from datamodules.layouts.titles import group_rank, label_rank, names_path
 from datamodules.layouts.words import spelling
 from datamodules.options import DataOptions
 from datamodules.reading.files import has_image_suffix
@@ -41,7 +41,7 @@ class Tables:
         try:
             if path.suffix.casefold() in UNREAD_SUFFIXES:
                 raise ValueError(f"{path} is in a format that is not read. Save it as CSV, and name it with data.csv.")
-            sheets = read_sheets(path, self.locator.knows, names_role, self.locator.find_folder)
+            sheets = read_sheets(path, self.locator.knows)
         except (ValueError, OSError) as error:
             if is_named:
                 raise

@@ -17,7 +17,7 @@ from datamodules.source import MANIFEST_COLUMNS, UNUSED, Source
 
 def read_splits_file(path: Path) -> Sheet | None:
     """None for any other table."""
-    sheets = read_sheets(path, MANIFEST_COLUMNS.__contains__)
+    sheets = read_sheets(path)
     return next((sheet for sheet in sheets if set(MANIFEST_COLUMNS) <= set(sheet.records[0].cells)), None)
 
 

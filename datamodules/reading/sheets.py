@@ -4,20 +4,17 @@ import csv
 import io
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 TEXT_SUFFIXES = ".csv", ".tsv", ".txt", ".lst"
 WORKBOOK_SUFFIXES = ".xlsx", ".xlsm", ".xls", ".ods"
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
-_SPACES = " "
-_LAST_SPACE = "last space"  # `my scan.png 1`
-_DELIMITERS = "\t", ";", ",", "|", _SPACES, _LAST_SPACE
-_TRIAL_ROWS = 300
+_DELIMITERS = ["\t", ";", ",", "|"]
+_TRIAL_ROWS, _TRIAL_LETTERS = 100, 50_000
+_MOST_WORDS = 12  # in a file's name
 _GUARDED_FORMULA = re.compile(r"'+(\s*[=+\-@]|[\t\r])")
-
-Sign = Callable[[str], object]  # true of a cell that was cut out whole, such as an image's name
 
 
 class Record(NamedTuple):
@@ -51,28 +48,26 @@ def _clean(cell: str) -> str:
 
 def split_records(text: str, delimiter: str) -> Iterator[Record]:
     lines = io.StringIO(text, newline="")
-    if delimiter == _LAST_SPACE:
-        for number, line in enumerate(lines, 1):
-            yield Record(number, [_clean(cell) for cell in line.rsplit(None, 1)])
-        return
     trimmed = (line.strip().replace("\t", " ") for line in lines)
-    reader = csv.reader(trimmed if delimiter == _SPACES else lines, delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(trimmed if delimiter == " " else lines, delimiter=delimiter, skipinitialspace=True)
     for cells in reader:
         yield Record(reader.line_num, [_clean(cell) for cell in cells])
 
 
-def _choose_delimiter(text: str, signs: Sequence[Sign]) -> str:
-    def merit(delimiter: str) -> tuple[list[int], bool, int]:
-        try:
-            rows = [record.cells for record in itertools.islice(split_records(text, delimiter), _TRIAL_ROWS)]
-        except csv.Error:
-            return [], False, 0
-        divided = sum(len(cells) > 1 for cells in rows)
-        is_punctuation = delimiter not in (_SPACES, _LAST_SPACE)
-        shown = [sum(any(map(sign, cells)) for cells in rows) for sign in signs]
-        return shown, is_punctuation and 2 * divided > len(rows), divided
+def _words(text: str, is_name: Callable[[str], object]) -> Iterator[Record]:
+    """A list with spaces between its cells. A file's name may have spaces too, as in `my scan.png 1`."""
+    for line, cells in split_records(text, " "):
+        stops = range(min(len(cells), _MOST_WORDS), 1, -1)
+        stop = next((stop for stop in stops if is_name(" ".join(cells[:stop]))), 1)
+        yield Record(line, [" ".join(cells[:stop]), *cells[stop:]])
 
-    return max(_DELIMITERS, key=merit)
+
+def _text_records(text: str, is_name: Callable[[str], object]) -> Iterator[Record]:
+    from clevercsv import Detector
+
+    sample = "".join(itertools.islice(io.StringIO(text[:_TRIAL_LETTERS], newline=""), _TRIAL_ROWS))
+    dialect = Detector().detect(sample.replace("\0", ""), delimiters=_DELIMITERS)
+    return split_records(text, dialect.delimiter) if dialect and dialect.delimiter else _words(text, is_name)
 
 
 def _as_typed(value: object) -> str:
@@ -94,15 +89,15 @@ def _workbook(path: Path) -> dict[str, list[Record]]:
     return sheets
 
 
-def read_sheets(path: Path, *signs: Sign) -> list[Sheet]:
-    """Text is divided at the delimiter under which most rows show the first of the `signs`, then the next."""
+def read_sheets(path: Path, is_name: Callable[[str], object] = lambda cell: False) -> list[Sheet]:
+    """`is_name` knows the images' names, so that one with spaces stays whole in a list that has no other delimiter."""
     if path.suffix.casefold() in WORKBOOK_SUFFIXES:
         tabs = _workbook(path)
     else:
         text = read_text(path)
         records: list[Record] = []
         try:
-            records.extend(split_records(text, _choose_delimiter(text, signs)))
+            records.extend(_text_records(text, is_name))
         except csv.Error:
             line = records[-1].line + 1 if records else 1
             raise ValueError(f"{path}, line {line}: a quote is never closed. Mend the row.") from None
