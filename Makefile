@@ -29,6 +29,6 @@ test-gpu: setup
 	$(BIN)/python run.py task=benchmark trainer=gpu logger=csv
 	$(BIN)/python run.py task=benchmark trainer=gpu logger=csv data.batch_size=256
 
-# Installs nothing: PYTHON needs only PyTorch, Triton and pytest.
+# Installs nothing: PYTHON needs only PyTorch, Triton, lazy-loader and pytest.
 test-gpu-kernels:
 	$(PYTHON) -m pytest --confcutdir tests/gpu tests/gpu/test_device.py

@@ -1,193 +1,220 @@
-"""The pipeline as two calls: images to a calibrated Predictor, and a Predictor to its scores."""
+"""The pipeline as three calls: `fit`, `evaluate` and `cross_validate`."""
 
+import copy
+import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import pandas as pd
-import torch
 from lightning import Callback
 
-from capsnets.checks import require_count
-from capsnets.devices import choose_device
-from capsnets.evaluation.scores import Metrics, score
-from capsnets.evaluation.table import with_manifest
-from capsnets.formats.checkpoint import load_weights, origin_of, read_checkpoint
-from capsnets.layers.backbone import Backbone
+from capsnets.evaluation.external import open_external
+from capsnets.evaluation.result import Evaluation, TestSet, require_scorable, score_test_set
+from capsnets.evaluation.study import FoldResult, Study
+from capsnets.fitting import Procedure, Training
+from capsnets.formats.checkpoint import read_checkpoint
 from capsnets.models import Classifier
-from capsnets.models.registry import Registration, registration
-from capsnets.training.datasets import HeldOutData, LabelledImages, group_numbers, whole
+from capsnets.provenance import find_training_data
+from capsnets.recipe import Recipe
 from capsnets.training.display import ProgressDisplay
-from capsnets.training.fitting import run_trainer, seeded_model
-from capsnets.training.module import ClassifierModule
-from capsnets.training.progress import BestWeights
-from capsnets.training.recipe import Recipe
-from capsnets.training.transfer import inherit_seen_images, start_from
-from capsnets.uncertainty import Prediction, Predictor
-from capsnets.uncertainty.calibration import DEFAULT_SAMPLES, DENSITY_IMAGES, Calibration
-from capsnets.uncertainty.tabulate import answers, predict_rows
+from capsnets.training.transfer import network_of
+from capsnets.uncertainty.options import CalibrationOptions
+from capsnets.uncertainty.predictor import Predictor
+from datamodules.folds import plan_folds
+from datamodules.inputs import is_files, is_path
+from datamodules.module import ImageDataModule
+from datamodules.options import DataOptions
+from datamodules.progress import showing_messages
+from datamodules.settings import as_list
 
-_DENSITY_IMAGES_OF_BACKBONES = 2048  # each costs more here than in training
+log = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class Evaluation:
-    metrics: Metrics  # the keys of metrics.json
-    predictions: pd.DataFrame
+Model = str | Classifier
+_OF_ARRAYS = DataOptions(val_fraction=0.2, test_fraction=0)  # who has arrays keeps their own test images
 
 
-def _is_datamodule(data: Any) -> bool:
-    return hasattr(type(data), "splits")
+def _open(data: Any, batch_size: int | None, **arguments: Any) -> ImageDataModule:
+    if not isinstance(data, ImageDataModule):
+        data = ImageDataModule(None if is_files(data) else _OF_ARRAYS, data=data, **arguments)
+    elif any(arguments.get(name) is not None for name in ("val", "groups")):
+        raise ValueError("A datamodule brings its own split and groups. Leave val and groups out.")
+    return data if batch_size is None else data.with_options(batch_size=batch_size)
 
 
-def calibrate_on(predictor: Predictor, data: Any, **settings: Any) -> tuple[Prediction, torch.Tensor]:
-    """`Predictor.calibrate` on a datamodule's `train`, `val` and `calibration` splits."""
-    splits = data.splits
-    count = _DENSITY_IMAGES_OF_BACKBONES if isinstance(predictor.models[0].stem, Backbone) else DENSITY_IMAGES
-    return predictor.calibrate(splits["train"].sample(count), splits["val"], splits["calibration"], **settings)
+def _procedure(
+    model: Model,
+    data: ImageDataModule,
+    recipe: Recipe | None = None,
+    seed: int | None = None,
+    monitor: Any = None,
+    init: str | Path | None = None,
+    samples: int | None = None,
+    calibration: Mapping[str, Any] | None = None,
+    **trainer: Any,
+) -> Procedure:
+    spec: dict[str, Any] = {"name": model} if isinstance(model, str) else dict(model.spec)
+    recipe = recipe or Recipe.for_model(spec.get("name"))
+    if not isinstance(model, str):
+        if {data.options.image_size, model.input.size} - {None} != {model.input.size}:
+            raise ValueError(f"The model takes {model.input.size} pixels. Leave the data's image_size out.")
+        recipe = replace(recipe, image_size=model.input.size, thumbnail_size=None)
+    elif init is not None and (initial := read_checkpoint(init)["model"]).get("name") == model:
+        spec = network_of(initial)
+        recipe = replace(recipe, image_size=initial["image_size"], thumbnail_size=None)
+    return Procedure(
+        model=spec,
+        recipe=replace(recipe, monitor=monitor or recipe.monitor).completed(spec.get("name"), data.options),
+        seed=data.seed if seed is None else seed,
+        init=init,
+        calibration=CalibrationOptions(**{"samples": samples, **(calibration or {})}),
+        trainer=trainer,
+    )
 
 
-def _from_datamodule(model: str | Classifier, data: Any, seed: int, blank: bool) -> Classifier:
-    if isinstance(model, str):
-        return seeded_model(model, data.channels, data.classes, seed, blank, image_size=data.options.image_size)
-    if model.num_classes != len(data.classes):
-        raise ValueError(f"The data has {len(data.classes)} classes. Create the model with that num_classes.")
-    model.classes = list(data.classes)
-    return model
+def _train(
+    model: Model, procedure: Procedure, data: ImageDataModule, callbacks: Sequence[Callback]
+) -> tuple[Predictor, Training]:
+    given = None if isinstance(model, str) else model
+    training = Training(procedure, data.with_options(channels=given.input.channels) if given else data, given)
+    shown = [] if "enable_progress_bar" in procedure.trainer else [ProgressDisplay(training.tracked)]
+    training.run([*shown, *callbacks])
+    return training.finish(), training
 
 
-def _from_images(
-    model: str | Classifier, data: Any, val: Any, groups: Sequence[Any] | None, batch_size: int, seed: int, blank: bool
-) -> tuple[Classifier, HeldOutData]:
-    require_count("batch_size", batch_size)
-    images = LabelledImages(data)
-    classes = images.classes()
-    if isinstance(model, str):
-        channels = len(images.image(0))
-        model = seeded_model(model, channels, classes, seed, blank, image_size=registration(model).image_size)
-    elif not set(images.label_names(model.classes)) <= set(model.classes):
-        if len(classes) != model.num_classes:
-            raise ValueError(f"The data has {len(classes)} classes. Create the model with that num_classes.")
-        model.classes = classes
-    train = whole(images, model.classes, *model.input)
-    held = None if val is None else whole(LabelledImages(val), model.classes, *model.input)
-    if held is not None and (held.labels < 0).any():
-        raise ValueError(f"val has labels that the training images lack. Keep to {', '.join(model.classes)}.")
-    module = HeldOutData(train, held, groups, batch_size, seed)
-    for label in set(train.labels.tolist()) - set(module.splits["train"].labels.tolist()):
-        raise ValueError(
-            f"The class {model.classes[label]!r} is too small to hold images out of. Add some, or pass val."
-        )
-    return model, module
-
-
+@showing_messages()
 def fit(
-    model: str | Classifier,
+    model: Model,
     data: Any,
     *,
     val: Any = None,
-    groups: Sequence[Any] | None = None,
-    recipe: Recipe | None = None,
-    seed: int | None = None,
+    groups: Any = None,
     batch_size: int | None = None,
-    monitor: str | None = None,
-    init: str | Path | None = None,
-    samples: int = DEFAULT_SAMPLES,
-    calibration: Mapping[str, Any] | None = None,
     callbacks: Sequence[Callback] = (),
-    **trainer: Any,
+    **settings: Any,
 ) -> Predictor:
-    """Train a model, by name or as it is given, and calibrate the weights that did best on validation images.
+    """Train a model by its own recipe, and calibrate it. The same seed gives the command line's weights.
 
-    `data` is an ImageDataModule, a torch Dataset of (image, label), or arrays (images, labels), with images as uint8
-    or floats in [0, 1]. For the last two, a fifth is held out unless `val` is given. `groups` has each image's
-    patient, of `val` if that is given, and keeps a patient on one side. `seed` is by default the datamodule's, or 0.
-    `monitor` and the length are by default the model's own. `init` is a checkpoint of that model to start from.
-    `calibration` holds settings of `Predictor.calibrate`. The rest, such as `max_epochs`, goes to Lightning's Trainer.
+    Args:
+        model: A name from `list_models()`, or a model from `create_model`, which is trained in place.
+        data: A folder, a table, a DataFrame, a pair (images, labels), a Dataset or an `ImageDataModule`. Files are
+            split as on the command line, so a fifth is kept for testing. A pair or a Dataset gets no test split.
+        val: Validation images for a pair or a Dataset. By default, a fifth is held out.
+        groups: The column of patients in a table. For a pair or a Dataset, each image's patient; of `val` if given.
+        batch_size: Images in a batch; 32 by default.
+        callbacks: Lightning callbacks.
+        **settings: `seed` is by default the datamodule's, or 0. `recipe` is a `Recipe`, and `monitor` the validation
+            score that picks the best weights. `init` is a checkpoint to start from. `samples` is the number of weight
+            draws in a prediction. `calibration` is a dict of the options that `--help` lists under `uncertainty`.
+            The rest, such as `max_epochs`, `max_steps` and `accelerator`, goes to Lightning's Trainer.
+
+    Returns:
+        The calibrated model. `evaluate(predictor, data)` scores it on the test images.
     """
-    calibration = dict(calibration or {})
-    require_count("samples", samples)
-    initial = None if init is None else read_checkpoint(init)
-    blank = initial is not None
-    if _is_datamodule(data):
-        if not (val is None and groups is None and batch_size is None):
-            raise ValueError("A datamodule brings its own split and batches. Leave val, groups and batch_size out.")
-        seed = data.seed if seed is None else seed
-        model = _from_datamodule(model, data, seed, blank)
-    else:
-        seed = seed or 0
-        model, data = _from_images(model, data, val, groups, 32 if batch_size is None else batch_size, seed, blank)
-    Calibration(**calibration).require_class(model.classes)
-    origin = data_origin(data) if hasattr(data, "origin") else {}
-    if initial is not None:
-        start_from(model, initial)
-        origin |= inherit_seen_images(origin, initial, data) if origin else {}
-
-    own = registration(model.spec["name"]) if model.spec else Registration(type(model), {})
-    tracked = BestWeights(monitor or own.monitor)
-    module = ClassifierModule(model, recipe, seed=seed)
-    shown = [] if "enable_progress_bar" in trainer else [ProgressDisplay(tracked)]
-    run_trainer(module, data, tracked, [*shown, *callbacks], own.epochs, **trainer)
-    best = tracked.best or {}
-    load_weights(model, best)
-
-    device = choose_device(trainer.get("accelerator", "auto"))
-    predictor = Predictor(model.to(device), samples, seed)
-    predictor.origin = origin_of(best) | origin
-    calibrate_on(predictor, data, **calibration)
+    data = _open(data, batch_size, val=val, groups=groups, classes=() if isinstance(model, str) else model.classes)
+    procedure = _procedure(model, data, **settings)
+    log.info((data := procedure.prepare(data)).describe())
+    predictor, training = _train(model, procedure, data, callbacks)
+    if training.data.splits["test"].size:
+        predictor.keep_scores(score_test_set(predictor, TestSet.of(training.data)).metrics)
     return predictor
 
 
-def data_origin(data: Any) -> dict[str, Any]:
-    """What a checkpoint keeps of an ImageDataModule: how to read and split it again, and which pictures it used."""
-    rows = np.concatenate([data.splits[name].rows for name in ("train", "val", "calibration")])
-    digests = np.unique(data.source.digests[rows]).view(np.int64)
-    return {"data": data.origin(), "seen_images": torch.from_numpy(digests)}
-
-
+@showing_messages()
 def evaluate(
-    predictor: Predictor, data: Any, *, groups: Sequence[Any] | None = None, order: Sequence[object] | None = None
+    predictor: Predictor,
+    data: Any,
+    *,
+    groups: Any = None,
+    by: str | Sequence[str] = (),
+    order: Sequence[object] | None = None,
+    class_map: Mapping[str, str] | None = None,
+    external: bool | None = None,
 ) -> Evaluation:
-    """Score an ImageDataModule's test images, or all of a Dataset or of arrays (images, labels).
+    """Score a model on labelled images, with 95% intervals.
 
-    `groups` has each image's patient, for the intervals. `order` lists the classes if they are grades.
+    Args:
+        predictor: From `fit`, `Predictor.load` or a study.
+        data: Anything that `fit` takes.
+        groups: As in `fit`. The intervals count patients.
+        by: Columns of the table. Each value gets scores of its own.
+        order: The classes from the lowest grade to the highest, for the quadratic kappa.
+        class_map: The model's name for each class that `data` names otherwise.
+        external: Score all images, and not only a test split. That is the default, except for an `ImageDataModule`
+            and for the folder that the model was trained on.
+
+    Returns:
+        `metrics`, with the keys of metrics.json, and the tables `predictions` and `subgroups`.
     """
-    if _is_datamodule(data):
-        if groups is not None:
-            raise ValueError("A datamodule brings its own groups. Leave groups out.")
-        if list(data.classes) != list(predictor.classes):
-            raise ValueError(f"The model is for other classes ({', '.join(predictor.classes)}) than the data has.")
-        predictions = predict_rows(predictor, data.splits["test"], data.manifest)
-    else:
-        images = LabelledImages(data)
-        count = len(images.labels)
-        group_numbers(groups, count)
-        table = answers(predictor, whole(images, predictor.classes, *predictor.input))
-        manifest = pd.DataFrame({"path": [f"image {row}" for row in range(count)]})
-        manifest["label"] = images.label_names(predictor.classes)
-        manifest["group"] = None if groups is None else pd.Series(groups).to_numpy()
-        predictions = with_manifest(table, manifest)
-    return Evaluation(model_facts(predictor) | score(predictions, order=order), predictions)
+    if is_path(data) and not external and groups is None:
+        root = predictor.origin.get("data", {}).get("root")
+        is_own = root is not None and Path(root) == Path(data).expanduser().absolute()
+        data = (find_training_data(predictor, {}) if is_own else None) or data
+    if external is None:
+        external = not isinstance(data, ImageDataModule)
+    data = predictor.read_alike(_open(data, None, groups=groups, classes=predictor.classes))
+    if class_map and not external:
+        raise ValueError("class_map is for images from elsewhere. Pass external=True, or leave it out.")
+    test = open_external(predictor, data, class_map) if external else TestSet.of(data, predictor.classes)
+    return score_test_set(predictor, test, as_list(by), order)
 
 
-def model_facts(predictor: Predictor) -> Metrics:
-    """The keys of metrics.json that are of the model and its calibration, and not of its answers."""
-    calibration = predictor.calibration
-    facts = {
-        "params": sum(model.count_parameters() for model in predictor.models),
-        "temperature": calibration.temperature,
-        "conformal/target": calibration.coverage,
-    }
-    if predictor.is_calibrated:
-        overall, by_class = calibration.least_coverages(len(predictor.classes))
-        facts |= {"conformal/least_coverage": overall, "conformal/least_class_coverage": min(by_class)}
-    thresholds = calibration.thresholds(predictor.classes)
-    if thresholds.operating_point is not None:
-        facts["operating_point/threshold"] = thresholds.operating_point[1]
-    if calibration.risk is not None:
-        facts["risk/target"] = calibration.risk
-        if thresholds.least_confidence is not None and thresholds.least_confidence <= 1:
-            facts["risk/least_confidence"] = thresholds.least_confidence
-    return facts
+@showing_messages()
+def cross_validate(
+    models: Model | Sequence[Model] | Mapping[str, Model],
+    data: Any,
+    *,
+    folds: int = 5,
+    repeats: int = 1,
+    leave_out: str | None = None,
+    by: str | Sequence[str] = (),
+    order: Sequence[object] | None = None,
+    groups: Any = None,
+    batch_size: int | None = None,
+    callbacks: Sequence[Callback] = (),
+    **settings: Any,
+) -> Study:
+    """Cross-validate and compare models on the same folds, as `task=study` does.
+
+    Args:
+        models: Names or untrained models, the main one first. A dict gives them titles.
+        data: Anything that `fit` takes. A split that comes with it is not used.
+        folds: The number of folds. They are stratified, and keep each patient and each image's copies together.
+        repeats: How often to repeat it, with other folds.
+        leave_out: A column, such as a site. Each of its values is then a fold.
+        by: As in `evaluate`.
+        order: As in `evaluate`.
+        groups: As in `fit`.
+        batch_size: As in `fit`.
+        callbacks: As in `fit`. Each fit gets copies.
+        **settings: As in `fit`, such as `seed`, `max_epochs` and `max_steps`.
+
+    Returns:
+        The study, with its `metrics`, `predictions` and `comparisons`. Its `predictor` is the first model, retrained
+        on the whole data set. `experiments.report` writes it up.
+    """
+    if not isinstance(models, Mapping):
+        listed = as_list(models)
+        models = {model if isinstance(model, str) else model.spec.get("name", "model"): model for model in listed}
+        if not 0 < len(models) == len(listed):
+            raise ValueError("Name at least one model, and each once. To compare variants, give a dict of titles.")
+    data = _open(data, batch_size, groups=groups)
+    procedures = {name: _procedure(model, data, **settings) for name, model in models.items()}
+    prepared = {name: procedure.prepare(data) for name, procedure in procedures.items()}
+    first = next(iter(models))
+    plan = plan_folds(prepared[first], folds, repeats, leave_out)
+    require_scorable(plan.data.classes, plan.data.listing, as_list(by), order)
+
+    def train(name: str, split: Any) -> tuple[Predictor, Training]:
+        model, own_callbacks = copy.deepcopy((models[name], callbacks))
+        return _train(model, procedures[name], prepared[name].with_split(split), own_callbacks)
+
+    results = {}
+    for place, fold in enumerate(plan.folds):
+        for name in models:
+            log.info(f"Fold {place + 1} of {len(plan.folds)}: {name}")
+            predictor, training = train(name, fold.split)
+            tested = score_test_set(predictor, TestSet.of(training.data))
+            results[name, place] = FoldResult(predictor, tested.predictions, training.metrics | tested.metrics)
+    log.info(f"Retraining {first} on the whole data set.")
+    return Study(plan, procedures, results, train(first, plan.final)[0], as_list(by), order)

@@ -1,4 +1,4 @@
-"""Speed and memory of one model on one backend. Needs only PyTorch and the kernel's compiler.
+"""Speed and memory of one model on one backend.
 
 python -m capsnets.benchmark '{"name": "vmg"}' kernel cuda 32 3
 """
@@ -34,6 +34,15 @@ def seconds_per_call(call: Callable[[], object], seconds: float, device: torch.d
             torch.cuda.synchronize()
         times.append((time.perf_counter() - start) / calls)
     return statistics.median(times)
+
+
+@torch.no_grad()
+def inference_rate(model: torch.nn.Module, batches: Any) -> float:
+    """Images a second for one forward pass, at the posterior mean."""
+    device = next(model.parameters()).device
+    model(next(iter(batches))[0].to(device)).cpu()
+    start = time.perf_counter()
+    return sum(len(model(images.to(device)).cpu()) for images, _ in batches) / (time.perf_counter() - start)
 
 
 def _resident(field: str) -> int:

@@ -3,17 +3,7 @@
 import difflib
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import field
 from numbers import Integral, Real
-from typing import Any
-
-
-def setting(default: Any, help: str, **facts: Any) -> Any:
-    """A dataclass field with a line of `help` for the command line. A callable `default` is a factory."""
-    metadata = {"help": help, **facts}
-    if callable(default):
-        return field(default_factory=default, metadata=metadata)
-    return field(default=default, metadata=metadata)
 
 
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:

@@ -19,7 +19,11 @@ def _gpu_problem() -> str | None:
 
 
 def choose_device(accelerator: str = "auto") -> torch.device:
-    """`auto` is a CUDA GPU if one works, and else the CPU."""
+    """`auto` is a CUDA GPU if one works, and else the CPU. Apple's GPU is taken for `mps`, and for `gpu` on a Mac."""
+    if accelerator == "mps" or (accelerator == "gpu" and torch.backends.mps.is_available()):
+        if not torch.backends.mps.is_available():
+            raise ValueError("PyTorch finds no Apple GPU here. Use the accelerator cpu or auto.")
+        return torch.device("mps")
     if accelerator == "cpu" or (accelerator == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     if not torch.cuda.is_available():

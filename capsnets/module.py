@@ -1,5 +1,213 @@
-"""The released path of `ClassifierModule`."""
+"""The LightningModule that trains any model by a `Recipe`. Everything that decides the weights happens here."""
 
-from capsnets.training.module import ClassifierModule
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Self
 
-__all__ = ["ClassifierModule"]
+import torch
+from lightning import LightningModule
+from lightning.pytorch.plugins import MixedPrecision
+from torch import Tensor
+
+from capsnets.evaluation.metrics import prefixed
+from capsnets.formats.checkpoint import describe, read_checkpoint, restore_model
+from capsnets.models import Classifier, Output
+from capsnets.recipe import Recipe, total_kl
+from capsnets.training.frozen import FeatureCache, cache_features
+from capsnets.training.meters import TrainingMeter, ValidationMeter
+from capsnets.training.seeding import seeded
+from capsnets.training.statistics import StatisticsRefresher
+from capsnets.uncertainty.calibration import Calibration
+from capsnets.uncertainty.predictor import Predictor
+from datamodules.batches import Batch, TrainingBatches
+from datamodules.module import ImageDataModule
+
+log = logging.getLogger(__name__)
+
+
+def _count_images(loader: Any) -> int:
+    if isinstance(loader, TrainingBatches):
+        return loader.split.size
+    if hasattr(getattr(loader, "dataset", None), "__len__"):
+        return len(loader.dataset)
+    if isinstance(loader, Sequence):
+        return sum(len(images) for images, _ in loader)
+    raise ValueError("The number of training images cannot be told from this loader. Pass train_size.")
+
+
+class ClassifierModule(LightningModule):
+    """Trains a model under any Lightning Trainer. The images' size and augmentation are the datamodule's.
+
+    Args:
+        model: From `create_model`, or any `Classifier`.
+        recipe: The loss, the optimiser and the schedules. The default is the model's own.
+        train_size: The number of training images, over which the KL is spread. The default is the loader's.
+        class_weights: A weight for each class's loss. The default comes from the datamodule and the recipe.
+        seed: Decides each step's weight samples and dropout. The default is the last one given to PyTorch.
+    """
+
+    class_weights: Tensor | None
+
+    def __init__(
+        self,
+        model: Classifier,
+        recipe: Recipe | None = None,
+        train_size: int | None = None,
+        class_weights: Tensor | None = None,
+        *,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.model = model
+        self.recipe = recipe or Recipe.for_model(model.spec.get("name"))
+        self.train_size = train_size
+        self.seed = torch.initial_seed() if seed is None else seed
+        self.register_buffer("class_weights", class_weights, persistent=False)
+        self.calibration: Calibration | None = None
+        self.run_network: Callable[[Tensor], Output] = model.run
+        self.training_meter = TrainingMeter()
+        self._validation_meter = ValidationMeter()
+        self._statistics = StatisticsRefresher()
+        self._counts_images = train_size is None
+        self._recipes_optimizer: torch.optim.Optimizer | None = None
+        self._cache: FeatureCache | None = None
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls, checkpoint_path: str | Path, map_location: Any = None, **arguments: Any
+    ) -> Self:
+        """From any capsnets checkpoint, in evaluation mode and with its calibration. `arguments` go to `__init__`."""
+        checkpoint = read_checkpoint(checkpoint_path)
+        if "model" in arguments:  # Lightning's own way: the caller builds the model, and the file gives the weights
+            return super().load_from_checkpoint(checkpoint_path, map_location, **arguments)
+        arguments.pop("weights_only", None)  # nothing else is ever read
+        model = restore_model(checkpoint, arguments.pop("backend", "auto"))
+        if "recipe" in checkpoint:
+            arguments.setdefault("recipe", Recipe(**checkpoint["recipe"]))
+        module = cls(model, **arguments).eval()
+        calibration = Calibration.stored_in(checkpoint)
+        module.calibration = calibration if calibration.is_fitted else None
+        return module.to(map_location) if isinstance(map_location, str | torch.device) else module
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint.update(describe(self.model), recipe=asdict(self.recipe))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.model(images)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        """The recipe schedules this optimiser alone, and only if no scheduler is set on it."""
+        trainer = self._trainer
+        # A fused optimiser unscales its own gradients, which is too late to clip them.
+        clips_scaled = trainer and trainer.gradient_clip_val and isinstance(trainer.precision_plugin, MixedPrecision)
+        self._recipes_optimizer = self.recipe.optimizer(self.model, fused=not clips_scaled)
+        return self._recipes_optimizer
+
+    def on_fit_start(self) -> None:
+        """Takes the class names and weights from an ImageDataModule, unless the caller gave their own."""
+        data = getattr(self.trainer, "datamodule", None)
+        if isinstance(data, ImageDataModule):
+            if len(data.classes) > self.model.num_classes:
+                raise ValueError(f"The data has {len(data.classes)} classes. Create the model with that num_classes.")
+            if self.model.classes == [str(index) for index in range(len(data.classes))]:
+                self.model.classes = list(data.classes)
+            if self.class_weights is None and (weights := self.recipe.class_weights(data)) is not None:
+                self.class_weights = weights.to(self.device)
+        elif self.recipe.imbalance and self.class_weights is None:
+            log.info("recipe.imbalance cannot count the classes in this loader. If one is rare, pass class_weights.")
+        if not self.training:  # as loaded from a checkpoint; Lightning would leave it so
+            self.train()
+
+    def on_train_start(self) -> None:
+        self.steps = self.trainer.estimated_stepping_batches
+        if not 0 < self.steps < torch.inf:
+            raise ValueError("The schedules need a length: set trainer.max_epochs or trainer.max_steps.")
+        if self._counts_images or self.train_size is None:
+            self.train_size = _count_images(self.trainer.train_dataloader)
+        self._statistics = StatisticsRefresher(self.trainer.train_dataloader, self.train_size)
+        self._cache = cache_features(self.model, getattr(self.trainer, "datamodule", None))
+        self.calibration = None  # it was fitted to other weights
+        self._set_rates()
+
+    @property
+    def progress(self) -> float:
+        """The fraction of the run that is done, at the middle of this step."""
+        return (self.global_step + 0.5) / self.steps
+
+    def _set_rates(self) -> None:
+        """Each group follows the recipe's schedule up to a peak of its own."""
+        optimizer = self.trainer.optimizers[0]
+        if optimizer is not self._recipes_optimizer or self.trainer.lr_scheduler_configs:
+            return
+        rate = self.recipe.learning_rate(self.progress)
+        for group in optimizer.param_groups:
+            group["lr"] = rate * (group.setdefault("peak_lr", group["lr"]) / self.recipe.lr)
+
+    def loss(self, images: Tensor, labels: Tensor, progress: float) -> tuple[Tensor, Tensor]:
+        """The training objective, and the logits."""
+        output = self._cache.run(images) if self._cache else self.run_network(images)
+        losses = self.recipe.data_loss(self.model, output, images, labels, progress)
+        loss = (losses if self.class_weights is None else losses * self.class_weights[labels]).mean()
+        kl = total_kl(self.model)
+        if kl is None:
+            return loss, output.logits
+        if self.train_size is None:
+            raise ValueError("Outside a Trainer, the KL's weight needs the number of images. Pass train_size.")
+        return loss + self.recipe.kl_weight(progress) / self.train_size * kl, output.logits
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        images, labels = batch
+        self._set_rates()
+        # A step is seeded by its number, so that no generator's state needs saving.
+        part = batch_idx % self.trainer.accumulate_grad_batches
+        key = self.seed, self.global_step, self.global_rank, *([part] if part else [])
+        with seeded(hash(key) % 2**63, self.device):
+            loss, logits = self.loss(images, labels, self.progress)
+        self.training_meter.add(loss, logits, labels)
+        self._statistics.see(images)
+        return loss
+
+    def _logits(self, images: Tensor) -> Tensor:
+        return self._cache.run(images).logits if self._cache else self.model(images)
+
+    def _log_training(self) -> None:
+        if metrics := self.training_meter.pop():
+            if (kl := total_kl(self.model)) is not None:
+                metrics["kl"] = kl.item()
+            self.log_dict(prefixed("train", metrics | {"lr": self.trainer.optimizers[0].param_groups[0]["lr"]}))
+
+    def on_train_epoch_end(self) -> None:
+        is_last = self.trainer.should_stop or self.progress > 1
+        if is_last or not self.trainer.enable_validation:  # before a ModelCheckpoint saves them
+            self._statistics.refresh(self.model, self._logits)
+        self._log_training()
+
+    def on_train_end(self) -> None:
+        self._statistics.refresh(self.model, self._logits)
+        self._cache = None
+
+    def on_validation_epoch_start(self) -> None:
+        self._statistics.refresh(self.model, self._logits)
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        self._validation_meter.add(self._logits(batch[0]), batch[1])
+
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        self.validation_step(batch, batch_idx)
+
+    def on_validation_epoch_end(self) -> None:
+        if not self.trainer.sanity_checking:
+            self._log_training()  # here, so that both curves share a row of the log
+        self.log_dict(prefixed("val", self._validation_meter.pop(self.model.classes, self.trainer.world_size)))
+
+    def on_test_epoch_end(self) -> None:
+        self.log_dict(prefixed("test", self._validation_meter.pop(self.model.classes, self.trainer.world_size)))
+
+    def predict_step(self, batch: Tensor | Sequence[Tensor], batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
+        """Logits. With a calibration, their softmax is the `Predictor`'s probabilities."""
+        images = batch if isinstance(batch, Tensor) else batch[0]
+        if self.calibration is None:
+            return self(images)
+        return Predictor(self.model, calibration=self.calibration)(images).probabilities.clamp_min(1e-30).log()

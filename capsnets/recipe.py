@@ -1,6 +1,154 @@
-"""The released path of `Recipe`."""
+"""All that a model needs to learn well: its loss, rates, length, image size and augmentation."""
 
-from capsnets.training.losses import total_kl
-from capsnets.training.recipe import Recipe
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-__all__ = ["Recipe", "total_kl"]
+from datamodules.options import DEFAULT_IMAGE_SIZE, Augmentation, DataOptions
+from datamodules.settings import Count, Flag, Number, options, setting
+
+if TYPE_CHECKING:  # PyTorch is imported late, since the command line reads this before it checks the overrides
+    from torch import Tensor, nn
+    from torch.optim import Optimizer
+
+    from capsnets.models import Classifier, Output
+    from datamodules.module import ImageDataModule
+
+Monitor = Literal["accuracy", "balanced_accuracy", "auroc", "nll", "last"]
+Epochs = Count | Literal["auto"]
+_AUTO_EPOCHS_ON_ONE_IMAGE = 500
+
+
+def total_kl(model: "nn.Module") -> "Tensor | None":
+    """The KL divergence of the model's weight posterior from its prior, in nats. None if it has no posterior."""
+    import torch
+
+    from capsnets.layers.stochastic import Matrices
+
+    terms = [module.kl() for module in model.modules() if isinstance(module, Matrices) and module.varies]
+    return torch.stack(terms).sum() if terms else None
+
+
+@options("recipe.")
+class Recipe:
+    """How a model is trained. `Recipe.for_model(name, lr=...)` changes a part of a model's own recipe.
+
+    `capsnets --help` explains the rates and the loss's weights. Schedules follow the fraction of the run that is done,
+    so they fit any length. Where the following are None, they come from the model, and then from the data set.
+
+    Args:
+        image_size: The side, in pixels, that images are resized to.
+        thumbnail_size: The same, for named data sets of 32 pixels or fewer.
+        augment: Random changes to the training images.
+        safe_flip: Also mirror the images of named data sets whose labels are known to allow that.
+        epochs: The length. With `auto`, 100 images get 50 epochs and 10,000 get 5.
+        monitor: The validation score that picks the best weights; `last` keeps the final ones.
+    """
+
+    lr: Number = setting(3e-3, "The peak learning rate", gt=0)
+    weight_decay: Number = setting(0.0, "AdamW's decay of filters and matrices")
+    muon: Number = setting(0.0, "Above 0, hidden convolutions learn by Muon at this multiple of lr")
+    stem_rate: Number = setting(1.0, "The stem or backbone learns at this multiple of lr", gt=0)
+    schedule: Literal["cosine", "linear", "constant"] = setting("cosine", "The rate's fall: cosine, linear or constant")
+    warmup: Number = setting(0.1, "The fraction of the run over which the rate rises", lt=1)
+    nll: Number = setting(1.0, "The weight of the cross-entropy")
+    spread: Number = setting(0.0, "The weight of the spread loss")
+    margin: Number = setting(0.0, "The weight of the margin loss")
+    reconstruction: Number = setting(0.0005, "The weight of the decoder's squared error")
+    kl: Number = setting(0.01, "The weight of the posterior's KL")
+    kl_warmup: Number = setting(0.2, "The fraction of the run over which the KL's weight rises")
+    imbalance: Number = setting(0.0, "Above 0, a rare class is weighted up until no class outweighs it this many times")
+    # The command line has these under `data` and `trainer`.
+    image_size: Count | None = setting(None, None)
+    thumbnail_size: Count | None = setting(None, None)
+    augment: Augmentation | None = setting(None, None)
+    safe_flip: Flag = setting(False, None)
+    epochs: Epochs | None = setting(None, None)
+    monitor: Monitor | None = setting(None, None)
+
+    def __post_init__(self) -> None:
+        if 0 < self.imbalance < 1:
+            raise ValueError(f"recipe.imbalance must be 0, or at least 1, not {self.imbalance}.")
+        if not (self.nll or self.spread or self.margin):
+            raise ValueError("Nothing would teach the classes: set recipe.nll, recipe.spread or recipe.margin above 0.")
+
+    @classmethod
+    def for_model(cls, name: str | None, **changes: Any) -> Self:
+        """The recipe that a model was registered with, and the default one for a model with no name."""
+        from capsnets.models.registry import registration
+
+        own = dict(registration(name).recipe) if name else {}
+        for changed, dependent in ("image_size", "thumbnail_size"), ("augment", "safe_flip"):
+            if changed in changes:
+                own.pop(dependent, None)
+        return cls(**own | changes)
+
+    def completed(self, model: str | None, data: DataOptions) -> Self:
+        """With nothing left open. What `data` states comes first, then this recipe, the model's and the data set's."""
+        from datamodules.sets import set_defaults
+
+        own, usual = self.for_model(model), set_defaults(data.name)
+        sized = self if self.image_size else own
+        size = (sized.thumbnail_size if usual.thumbnails else None) or sized.image_size or DEFAULT_IMAGE_SIZE
+        augmenting = self if self.augment else own
+        augment = augmenting.augment or usual.augment
+        if augmenting.safe_flip and usual.mirror:
+            augment = replace(augment, flip=True)
+        return replace(
+            self,
+            image_size=data.image_size or size,
+            thumbnail_size=None,
+            augment=data.augment or augment,
+            safe_flip=False,
+            epochs=self.epochs or own.epochs or usual.epochs,
+            monitor=self.monitor or own.monitor or "accuracy",
+        )
+
+    def epochs_for(self, images: int) -> int:
+        """Under `auto`, a data set four times the size gets twice the steps."""
+        return self.epochs if isinstance(self.epochs, int) else max(2, round(_AUTO_EPOCHS_ON_ONE_IMAGE / images**0.5))
+
+    def optimizer(self, model: "nn.Module", fused: bool = True) -> "Optimizer":
+        """AdamW, with Muon for hidden convolutions if `muon` is set."""
+        from capsnets.training.optimizers import adamw
+
+        return adamw(model, self.lr, self.weight_decay, self.muon, fused, self.stem_rate)
+
+    def learning_rate(self, progress: float) -> float:
+        if self.schedule == "constant":
+            return self.lr
+        if progress < self.warmup:
+            return self.lr * progress / self.warmup
+        decay = min(1, (progress - self.warmup) / (1 - self.warmup))
+        return self.lr * (1 - decay if self.schedule == "linear" else (1 + math.cos(math.pi * decay)) / 2)
+
+    def class_weights(self, data: "ImageDataModule") -> "Tensor | None":
+        """With a mean of one over the training images. None if neither the data nor `imbalance` asks for any."""
+        counts = data.class_counts("train")
+        if data.options.class_weighting:
+            return counts.sum() / (len(counts) * counts)
+        if not self.imbalance:
+            return None
+        weights = (counts.max() / (self.imbalance * counts.clamp_min(1))).clamp_min(1)
+        return weights * counts.sum() / (weights * counts).sum()
+
+    def kl_weight(self, progress: float) -> float:
+        return self.kl * min(1, progress / self.kl_warmup) if self.kl_warmup else self.kl
+
+    def data_loss(
+        self, model: "Classifier", output: "Output", images: "Tensor", labels: "Tensor", progress: float
+    ) -> "Tensor":
+        """Everything but the KL, for each image."""
+        from capsnets.training import losses
+
+        terms = []
+        if self.nll:
+            terms.append(self.nll * losses.nll_loss(output.logits, labels))
+        if self.spread:
+            terms.append(self.spread * losses.spread_loss(output.activations, labels, 0.2 + 0.7 * progress))
+        if self.margin:
+            terms.append(self.margin * losses.margin_loss(output.activations, labels))
+        if self.reconstruction and model.decoder is not None:
+            error = model.decoder(output.poses, labels) - model.decoder.target(model.mask(images))
+            terms.append(self.reconstruction * error.square().sum((1, 2, 3)))
+        return sum(terms[1:], terms[0])

@@ -1,4 +1,4 @@
-# Every option, with its default and its meaning, is in experiments/config/schema.py. `--help` lists them.
+# `--help` lists every option, with its default and its meaning.
 defaults:
   - schema
   - _self_

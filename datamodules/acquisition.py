@@ -7,17 +7,12 @@ columns, and a strength is [batch, 1, 1, 1]. Nothing here waits for the device.
 import torch
 from torch import Tensor
 
-from datamodules.augment_options import Augmentation
-from datamodules.chance import Generators, normal_like, uniform
+from datamodules.blur import gaussian_blur
+from datamodules.options import Augmentation
+from datamodules.sampling import Generators, normal_like, uniform
 
 _SHARE = 0.5  # of the images get each change, so that many stay near to how they were acquired
 _DETAIL = 0.8  # pixels: sharpening amplifies what a Gaussian of this width removes
-
-
-def _gaussian(positions: Tensor, width: Tensor) -> Tensor:
-    distances = positions[:, None] - positions
-    weights = (-0.5 * (distances / width.clamp_min(0.01)).square()).clamp_min(-20).exp()  # no slow denormal numbers
-    return weights / weights.sum(-1, keepdim=True)
 
 
 def _down_and_up(positions: Tensor, spacing: Tensor) -> Tensor:
@@ -27,10 +22,6 @@ def _down_and_up(positions: Tensor, spacing: Tensor) -> Tensor:
     down = weights / weights.sum(-1, keepdim=True).clamp_min(1e-6)
     up = (weights / weights.sum(-2, keepdim=True)).mT
     return up @ down
-
-
-def _filtered(images: Tensor, matrix: Tensor) -> Tensor:
-    return matrix @ images @ matrix.mT
 
 
 def vary_acquisition(images: Tensor, settings: Augmentation, generator: Generators) -> Tensor:
@@ -43,14 +34,14 @@ def vary_acquisition(images: Tensor, settings: Augmentation, generator: Generato
         chance, size = uniform(2, images, generator)[..., None, None, None]
         return largest * (chance < _SHARE) * (2 * size - 1 if signed else size)
 
-    positions = torch.arange(images.shape[-1], dtype=images.dtype, device=images.device)
     if settings.resolution:
-        images = _filtered(images, _down_and_up(positions, 1 / (1 - strength(settings.resolution))))
+        positions = torch.arange(images.shape[-1], dtype=images.dtype, device=images.device)
+        matrix = _down_and_up(positions, 1 / (1 - strength(settings.resolution)))
+        images = matrix @ images @ matrix.mT
     if settings.blur:
-        images = _filtered(images, _gaussian(positions, strength(settings.blur)))
+        images = gaussian_blur(images, strength(settings.blur))
     if settings.sharpen:
-        detail = images - _filtered(images, _gaussian(positions, positions.new_full((), _DETAIL)))
-        images = images + strength(settings.sharpen) * detail
+        images = images + strength(settings.sharpen) * (images - gaussian_blur(images, _DETAIL))
     if settings.gamma:
         images = images.clamp(0, 1) ** ((1 + settings.gamma) ** strength(1, signed=True))
     if settings.contrast:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from datamodules.acquisition import vary_acquisition
-from datamodules.augment_options import Augmentation
-from datamodules.chance import Generators, uniform
+from datamodules.options import Augmentation
+from datamodules.sampling import Generators, uniform
 
 
 def augment(images: Tensor, settings: Augmentation, generator: Generators) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from datamodules.augment import augment
-from datamodules.augment_options import Augmentation
+from datamodules.options import Augmentation
 
 Batch = tuple[Tensor, Tensor]
 _RESIDENT_SHARE = 0.25  # of a GPU's free memory

@@ -10,16 +10,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock
-from rich.console import Console
 
 from datamodules.options import DataOptions
-
-console = Console(stderr=True)
 
 _FORMAT = 2  # raise it when what a cache holds changes
 
 
-def _cache_folder(options: DataOptions) -> Path:
+def cache_folder(options: DataOptions) -> Path:
     chosen = options.cache_dir or os.environ.get("CAPSNETS_CACHE")
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "capsnets"
     folder = Path(str(chosen or default)).expanduser().absolute()
@@ -57,7 +54,7 @@ def cache_entry(
     is_whole: Callable[[Path], bool],
 ) -> Iterator[Path]:
     """The folder that `build` filled for this `state` of its sources, locked while it is being opened."""
-    home = _cache_folder(options) / _digest([_FORMAT, *identity])
+    home = cache_folder(options) / _digest([_FORMAT, *identity])
     home.mkdir(exist_ok=True)
     entry = home / _digest(state)
     with FileLock(home.with_suffix(".lock")):

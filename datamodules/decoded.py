@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from rich.progress import track
 
-from datamodules.cache import cache_entry, console
-from datamodules.options import DataOptions
+from datamodules.cache import cache_entry
+from datamodules.options import READING_SETTINGS, DataOptions
+from datamodules.progress import progress
 from datamodules.reading.image import Scan, UnreadableImage, fit_channels, resize
 from datamodules.signatures import LENGTH, signatures_of, thumbnail
 
@@ -50,7 +50,7 @@ class _Form(NamedTuple):
 
 def _write_as(form: _Form, folder: Path, scans: Scans, count: int | None, options: DataOptions) -> _Form | None:
     """Fills the folder, or stops at the first picture that needs another form and returns that."""
-    guesses = options.reader_version > 1 and not options.guessed_depth
+    guesses = not (options.format1_pixels or options.guessed_depth)
     depth = form.depth
     facts = []
     errors = {}
@@ -59,12 +59,12 @@ def _write_as(form: _Form, folder: Path, scans: Scans, count: int | None, option
     signatures = []
     # Plain writes: on a full disk, a writable memory map would kill the process without a message.
     with (folder / "images.u8").open("wb") as file:
-        for position, (scan, label) in enumerate(track(scans(depth), "Reading images", count, console=console)):
+        for position, (scan, label) in enumerate(progress(scans(depth), "Reading images", count)):
             if isinstance(scan, UnreadableImage):
                 errors[position] = str(scan)
                 continue
             picture = scan.picture
-            pixels = resize(picture, options.image_size)
+            pixels = resize(picture, options.side)
             if not options.channels and len(pixels) > form.channels and np.ptp(pixels, axis=0).max() > _COLOUR_NOISE:
                 return _Form(3, depth)
             if guesses and scan.needed_bits:
@@ -82,7 +82,7 @@ def _write_as(form: _Form, folder: Path, scans: Scans, count: int | None, option
                 signatures.append(signatures_of(np.array(thumbnails)))
                 thumbnails.clear()
     signatures.append(signatures_of(np.array(thumbnails)))
-    shape = [len(facts), form.channels, options.image_size, options.image_size]
+    shape = [len(facts), form.channels, options.side, options.side]
     info = {"shape": shape, "errors": errors, "depth": depth, "checksum": _checksum(folder / "images.u8")}
     # A zip, so that all of it has a checksum.
     np.savez(
@@ -138,7 +138,7 @@ def decode_once(
             return False
         return not any(map(reads_now, errors))
 
-    reading = options.image_size, options.channels, options.bit_depth, options.guessed_depth, options.reader_version
+    reading = options.side, options.channels, *(getattr(options, name) for name in READING_SETTINGS)
     identity = options.name, str(options.folder.resolve()), *reading
     with cache_entry(options, identity, state, build, is_whole) as folder:
         return _read(folder)

@@ -1,10 +1,12 @@
-"""Any registered set as a LightningDataModule."""
+"""Any input as a LightningDataModule."""
 
+import copy
 import hashlib
-from dataclasses import asdict
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -14,8 +16,10 @@ from lightning import LightningDataModule
 from datamodules.audit import audit_classes, audit_shares, audit_ties
 from datamodules.batches import Split, TrainingBatches
 from datamodules.copies import find_copies
+from datamodules.inputs import is_files, options_for_files
+from datamodules.layouts.arrays import ARRAYS, read_arrays
 from datamodules.manifest import list_images
-from datamodules.options import FOLDER_SETTINGS, TABLE_SETTINGS, DataOptions
+from datamodules.options import FOLDER_SETTINGS, READING_SETTINGS, TABLE_SETTINGS, Augmentation, DataOptions
 from datamodules.remarks import LeftOut
 from datamodules.sets import load_source
 from datamodules.source import CALIBRATION, EXCLUDED, MANIFEST_COLUMNS, SPLIT_NAMES, TEST, TRAIN, UNUSED, VAL, Source
@@ -23,28 +27,94 @@ from datamodules.splits import find_units, make_splits, subsample
 
 # What a checkpoint keeps of the options: enough to read images alike, and to find the same split again.
 STORED_OPTIONS = (
-    *("name", "root", "csv", "bit_depth", "guessed_depth", "skip_unreadable", "exclude_classes", "train_size"),
-    *("val_fraction", "test_fraction", "calibration_fraction", "split_seed", "dicom_groups", "near_copies"),
-    *("layout_version", "reader_version", *TABLE_SETTINGS, *FOLDER_SETTINGS),
+    *("name", "root", "csv", "skip_unreadable", "exclude_classes", "train_size", "dicom_groups", "near_copies"),
+    *("val_fraction", "test_fraction", "calibration_fraction", "split_seed", "format1_listing"),
+    *READING_SETTINGS,
+    *TABLE_SETTINGS,
+    *FOLDER_SETTINGS,
 )
+_OF_BATCHES = {"augment", "batch_size", "class_weighting"}
+
+
+def _load_with_split(load: Callable[[DataOptions], Source], splits: np.ndarray | None, options: DataOptions) -> Source:
+    return replace(load(options), splits=splits, from_run=True)
 
 
 class ImageDataModule(LightningDataModule):
-    """`seed` orders and augments the batches. The split depends only on the images and `options.split_seed`."""
+    """Labelled images of any kind, grouped, split and batched.
 
-    def __init__(self, options: DataOptions | None = None, seed: int = 0) -> None:
+    Args:
+        options: Which data set to use, and how to read and split it.
+        seed: Orders and augments the batches. The split depends only on the images and `options.split_seed`.
+        data: Your own images, in place of a named data set: a folder, a table, a DataFrame with a column of paths,
+            a pair (images, labels), or a torch Dataset of (image, label).
+        val: Validation images for a pair or a Dataset. By default they are held out of `data`.
+        groups: The column of patients in a table. For a pair or a Dataset, each image's patient; of `val` if given.
+        classes: For a pair or a Dataset whose labels are numbers, the names that these stand for.
+    """
+
+    def __init__(
+        self,
+        options: DataOptions | None = None,
+        seed: int = 0,
+        *,
+        data: Any = None,
+        val: Any = None,
+        groups: Any = None,
+        classes: Sequence[str] = (),
+    ) -> None:
         super().__init__()
+        if not isinstance(options, DataOptions | None):
+            raise ValueError("The first argument is a DataOptions. Pass images as in ImageDataModule(data='scans').")
         self.options = options or DataOptions()
         self.seed = seed
+        self._load: Callable[[DataOptions], Source] = load_source
+        if is_files(data):
+            if val is not None or not isinstance(groups, str | None):
+                raise ValueError("For files, groups is the title of a column, and a column `split` replaces val.")
+            columns = replace(self.options.columns, group=groups or self.options.columns.group)
+            self.options = options_for_files(data, replace(self.options, columns=columns))
+        elif data is not None:
+            self.options = replace(self.options, name=ARRAYS)
+            self._load = partial(read_arrays, data=data, val=val, groups=groups, names=classes)
+        elif val is not None or groups is not None:
+            raise ValueError("val and groups belong to your own images. Pass those as data.")
+
+    def _without(self, *kept: str) -> Self:
+        """A copy that has forgotten what it worked out, except for these properties."""
+        other = copy.copy(self)
+        for name in set(vars(self)) - set(kept):
+            if isinstance(getattr(type(self), name, None), cached_property):
+                delattr(other, name)
+        return other
+
+    def with_options(self, **changes: Any) -> Self:
+        """A copy with other options. It reads the images again only if it must."""
+        options = replace(self.options, **changes)
+        changed = {name for name in changes if getattr(options, name) != getattr(self.options, name)}
+        if options.side == self.options.side:
+            changed.discard("image_size")
+        if "source" in vars(self) and options.channels == self.channels:
+            changed.discard("channels")
+        other = copy.copy(self) if changed <= _OF_BATCHES else self._without()
+        other.options = options
+        return other
+
+    def with_split(self, names: Sequence[str] | np.ndarray) -> Self:
+        """A copy in which each image is in the split of this name, as if a run's splits.csv were given."""
+        other = self._without("copies", "units", "listing")
+        other.source = replace(self.source, splits=pd.Index(SPLIT_NAMES).get_indexer(names), from_run=True)
+        other._load = partial(_load_with_split, self._load, other.source.splits)
+        return other
 
     @cached_property
     def source(self) -> Source:
-        return load_source(self.options)
+        return self._load(self.options)
 
     @cached_property
     def classes(self) -> list[str]:
         source = self.source
-        excluded = [str(name) for name in self.options.exclude_classes]
+        excluded = list(self.options.exclude_classes)
         for name in excluded:
             if name not in source.classes:
                 known = ", ".join(source.classes)
@@ -97,7 +167,7 @@ class ImageDataModule(LightningDataModule):
                 else subsample(source, train, options.train_size, options.split_seed)
             )
             parts[np.setdiff1d(train, sample)] = UNUSED
-        for part in [VAL] if is_complete else [VAL, TEST]:
+        for part in [VAL] if is_complete or not options.test_fraction else [VAL, TEST]:
             if part not in parts:
                 name = SPLIT_NAMES[part]
                 raise ValueError(f"No {name} image is left. Add {name} images, or shorten data.exclude_classes.")
@@ -113,7 +183,8 @@ class ImageDataModule(LightningDataModule):
         source = self.source
         numbers = np.array([self.classes.index(name) if name in self.classes else -1 for name in source.classes])
         order = np.arange(len(source.labels))
-        if source.paths and not source.public and self.options.layout_version > 1:
+        is_own = (source.paths and not source.public) or self.options.name == ARRAYS
+        if is_own and not self.options.format1_listing:
             order = np.lexsort([source.labels, source.digests])  # so that renaming files leaves every batch as it was
         splits = {}
         for part in TRAIN, VAL, CALIBRATION, TEST, EXCLUDED:
@@ -171,27 +242,30 @@ class ImageDataModule(LightningDataModule):
             stored["csv"] = str(
                 table.absolute() if table.is_file() and not (self.options.folder / table).is_file() else table
             )
-        stored["exclude_classes"] = list(self.options.exclude_classes)
         stored["guessed_depth"] = self.source.guessed_depth
         return stored | {"fingerprint": self.fingerprint}
 
+    @property
+    def title(self) -> str:
+        return self.options.folder.name if self.options.name == "folder" else self.options.name
+
+    @property
+    def fitted_rows(self) -> np.ndarray:
+        """Those that training or calibration use."""
+        return np.concatenate([self.splits[name].rows for name in ("train", "val", "calibration")])
+
     def class_counts(self, split: str) -> torch.Tensor:
         return self.splits[split].labels.bincount(minlength=len(self.classes))
-
-    def class_weights(self) -> torch.Tensor | None:
-        """Inverse frequencies with a mean of one over the training images, if `class_weighting` is on."""
-        counts = self.class_counts("train")
-        return counts.sum() / (len(counts) * counts) if self.options.class_weighting else None
 
     def describe(self) -> str:
         names = "train", "val", "calibration", "test"
         sizes = ", ".join(f"{self.splits[name].size:,} {name}" for name in names)
         totals = torch.stack([self.class_counts(name) for name in names]).sum(0).tolist()
         counts = ", ".join(f"{name} ({count:,})" for name, count in zip(self.classes, totals, strict=True))
-        return f"{self.options.name}: {sizes} images. Classes: {counts}."
+        return f"{self.title}: {sizes} images. Classes: {counts}."
 
     def train_dataloader(self) -> TrainingBatches:
-        batches = self.splits["train"], self.options.batch_size, self.options.augment, self.seed
+        batches = self.splits["train"], self.options.batch_size, self.options.augment or Augmentation(), self.seed
         if self.trainer is None:
             return TrainingBatches(*batches, torch.device("cpu"))
         trainer = self.trainer

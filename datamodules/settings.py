@@ -1,27 +1,80 @@
-"""What the groups of data settings share: a line of help for each, and checks that name the cure."""
+"""Options that are declared once, with their help, and checked by pydantic."""
 
-from dataclasses import field
-from typing import Any
+import dataclasses
+import difflib
+import re
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Annotated, Any, TypeVar, dataclass_transform
+
+from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic.dataclasses import dataclass
+
+T = TypeVar("T")
 
 
-def setting(default: Any, help: str, **history: Any) -> Any:
-    """A field whose `help` the command line shows.
+def as_list(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
-    `earlier=VALUE` is for a setting whose default changes results: runs stored before it existed get that value.
+
+# Strict, or pydantic would take true for the number 1.
+Flag = Annotated[bool, Field(strict=True)]
+Whole = Annotated[int, Field(strict=True, ge=0)]
+Count = Annotated[int, Field(strict=True, ge=1)]
+Number = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)]
+Share = Annotated[float, Field(strict=True, gt=0, lt=1)]
+Name = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]  # Hydra reads a class named 2 as a number
+OneOrMore = Annotated[Sequence[T], BeforeValidator(as_list)]
+
+
+def setting(default: Any, help: str | None, *, facts: Sequence[str] = (), **limits: Any) -> Any:
+    """One option. A callable `default` is a factory, and an option without `help` is not offered to users.
+
+    Among the `facts`, `incidental` marks an option that cannot change a result, and `text` one that the command line
+    takes letter for letter.
     """
-    metadata = {"help": help, **history}
-    if callable(default):
-        return field(default_factory=default, metadata=metadata)
-    return field(default=default, metadata=metadata)
+    value = {"default_factory" if callable(default) else "default": default}
+    return Field(**value, description=help, json_schema_extra={"facts": list(facts)}, **limits)
 
 
-def require(name: str, value: object, kind: type, low: float, high: float = float("inf")) -> None:
-    number = isinstance(value, int if kind is int else int | float) and not isinstance(value, bool)
-    if not (number and low <= value <= high):  # type: ignore[operator]
-        limits = f"of at least {low:g}" if high == float("inf") else f"from {low:g} to {high:g}"
-        raise ValueError(f"data.{name} must be a {'whole ' * (kind is int)}number {limits}, not {value!r}.")
+def _explain(error: ValidationError, prefix: str) -> str:
+    problems = error.errors()
+    first = problems[0]
+    if first["type"] == "value_error":  # one of our own messages
+        return str(first["ctx"]["error"])
+    # Pydantic also names places in a list, and the members of a union.
+    names = [part for part in first["loc"] if isinstance(part, str) and not re.search(r"\W|^(str|int)$", part)]
+    key = prefix + ".".join(names)
+    if first["type"] == "unexpected_keyword_argument":
+        return f"There is no option {key}. See the options with --help."
+    if first["type"] == "dataclass_type":
+        return f"{key} is a group of options. Set them one by one, as in {key}.NAME=VALUE."
+    wanted = (re.sub(r"^\w+ should (be )?", "", own["msg"]) for own in problems if own["input"] is first["input"])
+    choices = re.findall(r"'([^']*)'", first.get("ctx", {}).get("expected", ""))
+    hints = [f" Did you mean {close}?" for close in difflib.get_close_matches(str(first["input"]), choices, n=1)]
+    return f"{key} must be {' or '.join(dict.fromkeys(wanted))}, not {first['input']!r}.{''.join(hints)}"
 
 
-def require_flag(name: str, value: object) -> None:
-    if not isinstance(value, bool):
-        raise ValueError(f"data.{name} must be true or false, not {value!r}.")
+@dataclass_transform(kw_only_default=True, frozen_default=True)
+def options(prefix: str = "") -> Callable[[type[T]], type[T]]:
+    """A frozen dataclass that refuses a wrong value in one line. `prefix` is its place on the command line."""
+
+    def decorate(cls: type[T]) -> type[T]:
+        checked: Any = dataclass(cls, frozen=True, kw_only=True, config=ConfigDict(extra="forbid"))
+        validate = checked.__init__
+
+        @wraps(validate)
+        def initialise(self: T, **values: Any) -> None:
+            try:
+                validate(self, **values)
+            except ValidationError as error:
+                raise ValueError(_explain(error, prefix)) from None
+
+        checked.__init__ = initialise
+        return checked
+
+    return decorate
+
+
+def is_options(value: Any) -> bool:
+    return dataclasses.is_dataclass(value) and hasattr(value, "__pydantic_fields__")

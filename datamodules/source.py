@@ -48,7 +48,7 @@ class Source:
         return str(self.paths[row]) if self.paths else f"image {row}"
 
 
-def _source(decoded: Decoded, labels: np.ndarray, classes: Sequence[str]) -> Source:
+def source_of(decoded: Decoded, labels: np.ndarray, classes: Sequence[str]) -> Source:
     return Source(
         images=decoded.images,
         digests=decoded.facts["digest"].copy(),
@@ -97,7 +97,7 @@ def source_from_files(
 ) -> Source:
     def scan(path: Path, depth: int | None = None) -> Scan | UnreadableImage:
         try:
-            return ImageReader(options.bit_depth, depth, options.reader_version).scan(path)
+            return ImageReader.of(vars(options) | {"guessed_depth": depth}).scan(path)
         except UnreadableImage as error:
             return error
 
@@ -123,7 +123,7 @@ def source_from_files(
     kept = [position for position in range(len(paths)) if position not in decoded.errors]
     number = {name: index for index, name in enumerate(classes)}
     return replace(
-        _source(decoded, np.array([number[labels[position]] for position in kept], np.int64), classes),
+        source_of(decoded, np.array([number[labels[position]] for position in kept], np.int64), classes),
         splits=None if splits is None else np.array(splits)[kept],
         groups=None if groups is None else [groups[position] for position in kept],
         paths=[paths[position] for position in kept],
@@ -144,9 +144,17 @@ def source_from_arrays(
     classes: Sequence[str],
     trust_files: bool = False,
 ) -> Source:
-    """A set whose `parts` are (0, 1 or 2 for train, val or test; uint8 images [height, width(, 3)]; labels).
+    """The images of a data set that you register.
 
-    `parts` is read each time, to see whether the cache still holds. With `trust_files`, only when `files` change.
+    Args:
+        options: As the loader received them.
+        files: The files that the images come from. The cache is renewed when one changes.
+        parts: Gives each part: 0, 1 or 2 for train, val or test; uint8 images [height, width(, 3)]; and their labels.
+        classes: The names that the labels stand for.
+        trust_files: Call `parts` only when `files` change. Otherwise it is called each time, to check the cache.
+
+    Returns:
+        What the loader should return.
     """
 
     def labelled() -> Iterator[tuple[np.ndarray, int]]:
@@ -174,4 +182,4 @@ def source_from_arrays(
     if len(labels) and not 0 <= labels.min() <= labels.max() < len(classes):
         place = files[0].parent if files else options.name
         raise ValueError(f"{place} has labels outside 0 to {len(classes) - 1}. Copy the set again.")
-    return replace(_source(decoded, labels, classes), splits=splits)
+    return replace(source_of(decoded, labels, classes), splits=splits)

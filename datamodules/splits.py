@@ -19,7 +19,7 @@ def find_units(source: Source, copies: np.ndarray) -> np.ndarray:
     return connect(len(copies), np.array(links, int).reshape(-1, 2))
 
 
-def _shuffled(source: Source, seed: int) -> np.ndarray:
+def shuffled(source: Source, seed: int) -> np.ndarray:
     """A rank for each image that depends on its content, and not on its name or the folder's layout."""
     offset, factor = np.random.default_rng(seed).integers(2**63, size=2, dtype=np.uint64)
     return (source.digests ^ offset) * (factor | np.uint64(1))
@@ -33,13 +33,21 @@ def _quotas(counts: np.ndarray, share: float) -> np.ndarray:
     return quotas
 
 
-def divide(labels: np.ndarray, units: np.ndarray, ranks: np.ndarray, shares: Sequence[float]) -> np.ndarray:
+def divide(
+    labels: np.ndarray, units: np.ndarray, ranks: np.ndarray, shares: Sequence[float], seed: int = 0
+) -> np.ndarray:
     """A part for each image: part i + 1 takes `shares[i]` of each class, at least one image, and part 0 the rest."""
     counts = np.bincount(labels)
     wanted = np.stack([counts, *(np.maximum(_quotas(counts, share), 1) for share in shares)])
     for part in range(len(shares), 0, -1):  # leave an image for each earlier part
         wanted[part] = np.minimum(wanted[part], np.maximum(wanted[0] - part, 0))
         wanted[0] -= wanted[part]
+    return allocate(labels, units, ranks, wanted, seed)
+
+
+def allocate(labels: np.ndarray, units: np.ndarray, ranks: np.ndarray, wanted: np.ndarray, seed: int) -> np.ndarray:
+    """A part for each image, near the counts `wanted` [parts, classes] and with each unit in one part."""
+    counts = wanted.sum(0)
     missing, parts = wanted.copy(), np.zeros(len(labels), int)
     _, unit, sizes = np.unique(units, return_inverse=True, return_counts=True)
 
@@ -48,7 +56,9 @@ def divide(labels: np.ndarray, units: np.ndarray, ranks: np.ndarray, shares: Seq
     groups: dict[int, list[int]] = {}
     for index in order[sizes[unit[order]] > 1]:
         groups.setdefault(unit[index], []).append(index)
-    for members in sorted(groups.values(), key=len, reverse=True):
+    # That order would give unequal groups the same parts whatever the seed, so any seed but 0 disturbs it.
+    factors = np.random.default_rng(seed).uniform(0.1 if seed else 1, 1, len(groups))
+    for _, members in sorted(zip(factors, groups.values(), strict=True), key=lambda own: -own[0] * len(own[1])):
         content = np.bincount(labels[members], minlength=len(counts))
         lack = np.where(wanted > 0, missing / np.maximum(wanted, 1), -1e9)
         parts[members] = part = int(np.argmax(lack @ content))
@@ -88,20 +98,23 @@ def make_splits(source: Source, units: np.ndarray, options: DataOptions, needed:
     What the set does not give is taken from `train`, unless its split is complete.
     """
     labels = source.labels
-    ranks = _shuffled(source, options.split_seed)
+    ranks = shuffled(source, options.split_seed)
     parts = np.full(len(labels), TRAIN) if source.splits is None else np.array(source.splits)
     is_complete = source.has_complete_split
     shares = {TEST: options.test_fraction, VAL: options.val_fraction or source.val_fraction}
-    shares = {part: share for part, share in shares.items() if part not in parts and not is_complete}
+    shares = {part: share for part, share in shares.items() if share and part not in parts and not is_complete}
+    seed = 0 if options.format1_listing else options.split_seed
     pool = np.flatnonzero(parts == TRAIN)
     if shares and len(pool):
-        parts[pool] = np.array([TRAIN, *shares])[divide(labels[pool], units[pool], ranks[pool], [*shares.values()])]
+        divided = divide(labels[pool], units[pool], ranks[pool], [*shares.values()], seed)
+        parts[pool] = np.array([TRAIN, *shares])[divided]
     for part in TRAIN, *shares:
         if lacking := set(needed) - set(labels[parts == part].tolist()):
             raise _too_small(source, units, min(lacking), part)
     if not is_complete:
         held = np.flatnonzero(parts == VAL)
-        parts[held[divide(labels[held], units[held], ranks[held], [options.calibration_fraction]) == 1]] = CALIBRATION
+        halves = divide(labels[held], units[held], ranks[held], [options.calibration_fraction], seed)
+        parts[held[halves == 1]] = CALIBRATION
     return parts
 
 
@@ -109,6 +122,6 @@ def subsample(source: Source, indices: np.ndarray, size: int, seed: int) -> np.n
     """A stratified `size` of `indices`, with at least one image of each class."""
     if size > len(indices):
         raise ValueError(f"data.train_size={size} is more than the {len(indices):,} training images. Lower it.")
-    labels, ranks = source.labels[indices], _shuffled(source, seed + 1)[indices]
+    labels, ranks = source.labels[indices], shuffled(source, seed + 1)[indices]
     quotas, order = np.maximum(_quotas(np.bincount(labels), size / len(indices)), 1), np.argsort(ranks, kind="stable")
     return indices[np.sort(np.concatenate([order[labels[order] == k][:quota] for k, quota in enumerate(quotas)]))]

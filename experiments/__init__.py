@@ -1,14 +1,6 @@
-"""The tasks behind the command line, and two of them as Python calls."""
+"""The command line, and its reports as Python calls."""
 
-from typing import Any
+import lazy_loader
 
-__all__ = ["explain", "predict"]
-
-
-def __getattr__(name: str) -> Any:
-    # On demand: importing PyTorch here would delay `--help` and every message about a typing mistake.
-    if name in __all__:
-        from experiments import api
-
-        return getattr(api, name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+# Names are imported on first use, as __init__.pyi lists them: PyTorch and Lightning take seconds.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

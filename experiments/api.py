@@ -1,66 +1,103 @@
-"""Two tasks as single Python calls, on the same configuration as the command line."""
+"""The command line's reports and two of its tasks, as Python calls."""
 
-import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from capsnets.evaluation.table import parse_set
-from capsnets.uncertainty.shift import ShiftTest
-from experiments.config.tree import Tree, defaults, to_config, with_values
-from experiments.runs.run import Run
-from experiments.steps.prediction import input_files, predict_files
-from experiments.steps.trained import load_trained
-from experiments.tasks import explain as explanation
+from datamodules.progress import showing_messages
+from datamodules.settings import as_list
+from experiments.config.tree import Tree, as_path, defaults, to_config, with_values
+from experiments.runs.files import write_json
+from experiments.runs.run import Run, refuse_if_taken
+from experiments.runs.tracking import Tracker
+from experiments.runs.trained import load_trained
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from capsnets.evaluation.result import Evaluation
+    from capsnets.evaluation.study import Study
 
 Paths = str | Path | Sequence[str | Path]
-Row = dict[str, Any]
 
 
-def _texts(paths: Paths) -> list[str]:
-    return [str(path) for path in ([paths] if isinstance(paths, str | Path) else paths)]
+@showing_messages()
+def report(result: "Study | Evaluation", folder: str | Path) -> Path:
+    """Write up a result, with the files that `task=study` or `task=eval` would write. Nothing is uploaded.
+
+    Args:
+        result: From `capsnets.cross_validate` or `capsnets.evaluate`.
+        folder: Where to write. A folder that holds results already is refused.
+
+    Returns:
+        The path of report.html.
+    """
+    from capsnets.evaluation.result import Evaluation
+    from capsnets.evaluation.study import Study
+    from experiments.reports import evaluation, study
+
+    if not isinstance(result, Study | Evaluation):
+        raise ValueError(f"report takes the result of cross_validate or evaluate, not a {type(result).__name__}.")
+    refuse_if_taken(folder := as_path(folder).absolute())
+    if isinstance(result, Study):
+        page = study.write_study(result, folder)
+    else:
+        page = evaluation.page_for(result.predictor, result.test)
+        evaluation.add_scores(page, result, folder)
+        evaluation.add_mistakes(page, result, folder)
+    write_json(folder / "metrics.json", result.metrics)
+    page.publish(folder, Tracker(folder))
+    return folder / "report.html"
 
 
 def _configure(task: str, ckpt: Paths, options: Tree) -> tuple[Tree, list[str]]:
     """Without Hydra, whose global state may belong to the caller."""
     given = {key: value for key, value in options.items() if value is not None}
-    return with_values(defaults(), {"task": task, "ckpt": _texts(ckpt)} | given), list(given)
+    return with_values(defaults(), {"task": task, "ckpt": list(map(str, as_list(ckpt)))} | given), list(given)
 
 
 def predict(
     ckpt: Paths, input: Paths, *, samples: int | None = None, seed: int | None = None, bit_depth: int | None = None
-) -> list[Row]:
-    """The rows of predictions.csv for image files or folders; `prediction_set` is a list. Nothing is written.
+) -> list[dict[str, Any]]:
+    """Run `task=predict`, and write nothing. `Predictor.predict` gives the same as a DataFrame.
 
-    `samples` and `seed` are by default those that the checkpoint was calibrated with.
+    Args:
+        ckpt: A checkpoint, or a list of them as an ensemble.
+        input: Image files, folders or tables.
+        samples: The number of weight draws. The default is the checkpoint's.
+        seed: Decides the draws. The default is the checkpoint's.
+        bit_depth: The bits that deep images use, whatever their files say.
+
+    Returns:
+        The rows of predictions.csv, in which `prediction_set` is a list.
     """
     options = {"uncertainty.samples": samples, "seed": seed, "data.bit_depth": bit_depth}
-    files = input_files(_texts(input))
     trained = load_trained(to_config(*_configure("predict", ckpt, options)), ensemble=True)
     trained.calibrate_if_possible()
-    rows: list[Row] = []
-    shift_test = ShiftTest(trained.predictor.calibration)
-    for table in predict_files(trained, files, shift_test):
-        table["prediction_set"] = table["prediction_set"].map(parse_set, na_action="ignore")
-        rows += table.astype(object).where(table.notna(), None).to_dict("records")
-    if (shift := shift_test.result()) and shift.is_found:
-        log.warning(shift.warning)
-    return rows
+    table = trained.predictor.predict(input)
+    table["prediction_set"] = table["prediction_set"].map(parse_set, na_action="ignore")
+    return list(table.astype(object).where(table.notna(), None).to_dict("records"))
 
 
 def explain(ckpt: str | Path, input: Paths | None = None, *, out: str | Path, **settings: Any) -> Path:
-    """Write report.html and explanations.npz to `out`, and return the report's path.
+    """Run `task=explain`.
 
-    `settings` are the options under `explain`, such as `target` and `rule`.
+    Args:
+        ckpt: A checkpoint.
+        input: Image files or folders. The default is the checkpoint's own test images.
+        out: The folder for report.html and explanations.npz.
+        **settings: The options under `explain`, such as `target` and `rule`.
+
+    Returns:
+        The path of report.html.
     """
+    from experiments.tasks.explain import perform
+
     options = {f"explain.{key}": value for key, value in settings.items()}
-    options |= {"input": None if input is None else _texts(input), "out": str(out)}
+    options |= {"input": list(map(str, as_list(input))) or None, "out": str(out)}
     run = Run(*_configure("explain", ckpt, options))
     try:
         run.refuse_if_taken()
-        explanation.perform(run)
+        perform(run)
         run.finish()
     except BaseException:
         run.abandon("failed")

@@ -3,20 +3,21 @@
 import atexit
 import gc
 import os
-import re
 import sys
 from typing import NoReturn
 
 import hydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from experiments.config.composing import CONF
+from datamodules.progress import printable
+from experiments.config.composing import CONF, as_tree, compose_with
 from experiments.config.help import help_text
 from experiments.config.overrides import explain_hydra_error, for_hydra
-from experiments.console import describe_error, printable, wants_traceback
+from experiments.config.tree import resolve
+from experiments.console import describe_error, wants_traceback
 from experiments.runs.stopping import Stopping, exit_on_signals
 from experiments.sweep import JobFailed, SweepWatcher, finish_sweep
 
@@ -46,8 +47,6 @@ def _overrides(arguments: list[str]) -> list[str]:
 
 
 def _for_a_study(arguments: list[str]) -> list[str]:
-    if any(text.startswith("study.models=") for text in arguments):  # an option may be of one of those models alone
-        arguments = [re.sub(r"^\+*model\.", "++model.", text) for text in arguments]
     if any(
         override.is_sweep_override() for override in OverridesParser.create().parse_overrides(_overrides(arguments))
     ):
@@ -58,6 +57,9 @@ def _for_a_study(arguments: list[str]) -> list[str]:
 def _launch(arguments: list[str]) -> None:
     if {"-h", "--help"} & set(arguments):
         print(help_text(_overrides(arguments)))
+        return
+    if "--cfg job" in " ".join(arguments).replace("--cfg=", "--cfg "):  # Hydra would print null for a model's values
+        print(OmegaConf.to_yaml(resolve(as_tree(compose_with(_overrides(arguments))))))
         return
     sys.argv[1:] = _for_a_study(arguments) if "task=study" in arguments else arguments
     failure = None

@@ -3,42 +3,22 @@
 import logging
 import os
 import re
-import sys
 from collections.abc import Iterable, Sequence
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from datamodules.progress import PACKAGES, Messages, printable
+
 console = Console(markup=False, highlight=False, emoji=False)
 INPUT_ERRORS = (ValueError, OSError, FloatingPointError, MemoryError)  # reported in a line, with no traceback
 
 
-def printable(text: str) -> str:
-    """Text with control characters and undecodable bytes written as escapes, as a file's name may need."""
-    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
-
-
-class _Handler(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__()
-        self.said: set[str] = set()
-
-    def emit(self, record: logging.LogRecord) -> None:
-        message = printable(record.getMessage())
-        if message in self.said:  # each layer names its backend, for one
-            return
-        self.said.add(message)
-        if record.levelno >= logging.WARNING:
-            print(f"{record.levelname.capitalize()}: {message}", file=sys.stderr, flush=True)
-        else:
-            console.print(message, soft_wrap=True)
-
-
 def start_logging(level: int = logging.INFO) -> None:
     """Send the packages' messages to the terminal, each once a job."""
-    handler = _Handler()
-    for name in "capsnets", "datamodules", "experiments":
+    handler = Messages(to_stdout=True)
+    for name in PACKAGES:
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [handler], False
         logger.setLevel(level)

@@ -15,15 +15,14 @@ from omegaconf import DictConfig
 from experiments.config.composing import as_tree, given_keys, key_of
 from experiments.config.identity import deciding_settings, differences, fingerprint, identity, is_incidental
 from experiments.config.initial import with_initial_model
-from experiments.config.migration import later_settings, migrate
 from experiments.config.tree import Tree, as_path, flatten, resolve, with_values
 from experiments.config.usage import unused_settings
 from experiments.console import describe_error, start_logging, wants_traceback
+from experiments.runs.launchers import launcher_rank, with_launchers_shape
 from experiments.runs.machine import keep_freed_memory, share_threads
 from experiments.runs.records import is_run, read_config, read_record
 from experiments.runs.run import RESUMABLE, Run, job_name
 from experiments.runs.stopping import Stopping, exit_on_signals
-from experiments.steps.launchers import launcher_rank, with_launchers_shape
 from experiments.sweep import JobFailed
 
 log = logging.getLogger(__name__)
@@ -49,8 +48,8 @@ def _resumed(asked: Tree, typed: Collection[str]) -> Tree:
     if "out" in typed and as_path(asked["out"]).absolute() != folder:
         raise ValueError("A resumed run stays in its folder. Leave out= out.")
     stored = read_config(folder)
-    old = flatten(migrate(stored))
-    new = flatten(asked)
+    old = deciding_settings(stored)
+    new = deciding_settings(asked)
     for key in sorted(typed):
         chosen = _CHOICES.get(key, key)
         compared = {name for name in (*old, *new) if name == chosen or name.startswith(f"{chosen}.")}
@@ -88,7 +87,7 @@ def _perform(run: Run) -> None:
         log.info(f"{run.folder} is already finished.")
     elif launcher_rank(config.trainer):
         if config.task == "train":
-            task.assist(run)
+            task.perform_as_worker(run)
     else:
         run.refuse_if_taken()
         if unused := unused_settings(config):
@@ -133,8 +132,8 @@ def _like_other_seeds(sweep: Path, asked: Tree, given: Collection[str]) -> Tree:
     for folder in sorted(sweep.glob(f"{job_name(asked | {'seed': '0'}).removesuffix('0')}*")):
         with suppress(ValueError):  # another job's damage
             stored = read_config(folder) if (folder / "config.yaml").exists() else {}
-            if stored and later_settings(stored) and set(differences(stored, asked, given)) <= {"seed"}:
-                return _with_incidentals(migrate(stored), asked, flatten(asked).keys()) | {"seed": asked["seed"]}
+            if stored.get("started_in") and set(differences(stored, asked, given)) <= {"seed"}:
+                return _with_incidentals(stored, asked, flatten(asked).keys()) | {"seed": asked["seed"]}
     return asked
 
 

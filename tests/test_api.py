@@ -9,8 +9,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import capsnets
 import experiments
 from capsnets import ClassifierModule, Predictor
-from capsnets.checkpoint import read_checkpoint
 from capsnets.devices import choose_device
+from capsnets.formats.checkpoint import read_checkpoint
 from capsnets.layers import ClassCapsules, PrimaryCapsules
 from capsnets.routing import VMGRouting
 from datamodules import Augmentation, DataOptions, ImageDataModule, read_image
@@ -65,7 +65,7 @@ def test_fit_and_evaluate_on_arrays(fitted):
     result = capsnets.evaluate(fitted, (images, labels), groups=np.arange(30) // 3)
     assert result.metrics["test/accuracy"] == (result.predictions["prediction"] == labels).mean() > 0.9
     assert (result.metrics["test/images"], result.metrics["test/groups"]) == (30, 10)
-    assert len(fitted.calibration.known_labels) == 24
+    assert len(fitted.calibration.known.labels) == 24
 
 
 def test_a_saved_predictor_gives_one_answer_through_every_door(fitted, pictures, tmp_path):
@@ -86,12 +86,10 @@ def test_a_saved_predictor_gives_one_answer_through_every_door(fitted, pictures,
 
 
 def test_a_dataset_keeps_each_group_on_one_side():
-    from capsnets.training.datasets import HeldOutData, LabelledImages, whole
-
-    images = LabelledImages(TensorDataset(torch.rand(200, 1, 8, 8), torch.arange(200) // 4 % 2))
     groups = np.arange(200) // 4
-    splits = HeldOutData(whole(images, ["0", "1"], 1, 8), None, groups, 8, 0).splits
-    sides = [set(groups[split.rows]) for split in splits.values()]
+    images = TensorDataset(torch.rand(200, 1, 8, 8), torch.arange(200) // 4 % 2)
+    splits = capsnets.fit("cnn", images, groups=groups, max_steps=1, samples=1).training_data.splits
+    sides = [set(groups[split.rows]) for split in splits.values() if split.size]
     assert [len(side) for side in sides] == [40, 5, 5]
     assert len(set().union(*sides)) == 50
 
@@ -101,7 +99,9 @@ def test_a_dataset_keeps_each_group_on_one_side():
     [
         ((np.zeros((4, 8, 8)), [0, 1]), "4 images and 2 labels"),
         ((np.full((20, 8, 8), 300.0), [0, 1] * 10), "floats from 0 to 1"),
-        ("folder", "must be an ImageDataModule"),
+        ("folder", "no file or folder"),
+        (3, "must be a folder, a table"),
+        (np.zeros((9, 8, 8)), "have no labels"),
     ],
 )
 def test_fit_names_what_is_wrong_with_the_data(data, said):

@@ -90,5 +90,5 @@ def test_batches_resume_exactly():
 
 @pytest.mark.parametrize("name", ACQUISITION)
 def test_a_bad_strength_is_named(name):
-    with pytest.raises(ValueError, match=rf"data\.augment\.{name} must be a number from 0"):
+    with pytest.raises(ValueError, match=rf"data\.augment\.{name} must be greater than or equal to 0, not -1"):
         Augmentation(**{name: -1})

@@ -12,19 +12,19 @@ import torch
 import capsnets
 from capsnets.evaluation.ood import score_ood
 from capsnets.uncertainty import Predictor, measure_uncertainty
-from capsnets.uncertainty.calibration import Calibration
+from capsnets.uncertainty.calibration import Calibration, ConformalScores, Novelty
 from capsnets.uncertainty.cautions import cautions
 from capsnets.uncertainty.conformal import conformal_quantile, least_coverage, prediction_sets, set_bounds
 from capsnets.uncertainty.export import OUTPUTS, predictor_to_onnx
 from capsnets.uncertainty.flattening import NLL_BUDGET, familiarity_at, fit_ramp, flatten, flatten_uncertainty
 from capsnets.uncertainty.risk import Answers, risk_threshold
 from capsnets.uncertainty.shift import MOST_IMAGES, ShiftTest, Signatures, measure_shift
-from capsnets.uncertainty.tabulate import AMBIGUOUS, TOO_RISKY, UNFAMILIAR, answers, calibrate_out_of_fold
+from capsnets.uncertainty.tabulate import AMBIGUOUS, TOO_RISKY, UNFAMILIAR
+from capsnets.uncertainty.thresholds import bounds_of_sets
 from experiments.config.tree import defaults, to_config, with_values
 from experiments.reports.page import Page
 from experiments.reports.triage import Triage, fill_page
-from experiments.steps.prediction import input_files, predict_files
-from experiments.steps.trained import load_trained, require_supported_risk
+from experiments.runs.trained import load_trained
 from tests.helpers import patch_picture
 from tests.test_formats import RAMP, STORED
 from tests.test_models import settled, small
@@ -61,8 +61,12 @@ def predictor():
     return fitted
 
 
-def with_settings(predictor, **settings):
-    return Predictor(predictor.models, calibration=replace(predictor.calibration, **settings))
+def with_settings(predictor, novelty=None, **options):
+    calibration = replace(predictor.calibration, novelty=replace(predictor.calibration.novelty, **novelty or {}))
+    return Predictor(predictor.models, calibration=calibration.with_options(**options))
+
+
+answers = Predictor.answers
 
 
 def test_flattening_turns_confidence_into_epistemic_uncertainty_and_keeps_the_order():
@@ -87,7 +91,7 @@ def test_the_ramp_spends_its_budget_and_one_junk_image_does_not_undo_it():
 
 def test_unfamiliar_images_get_flat_probabilities_and_the_papers_measure_stays(predictor):
     known, strange = (answers(predictor, batches) for batches in (squares(90, 3), [(STRANGE, torch.zeros(3))]))
-    plain = answers(with_settings(predictor, ramp=None), [(STRANGE, torch.zeros(3))])
+    plain = answers(with_settings(predictor, {"ramp": None}), [(STRANGE, torch.zeros(3))])
     assert (strange["confidence"] < 0.34).all()
     assert (strange["reason"] == UNFAMILIAR).all()
     assert (strange["prediction_set"] == "0|1|2").all()
@@ -102,7 +106,7 @@ def test_unfamiliar_images_get_flat_probabilities_and_the_papers_measure_stays(p
 
 def test_a_checkpoint_of_the_first_release_is_not_flattened_until_it_is_calibrated_again():
     old = capsnets.Predictor.load(STORED / "v1/checkpoints/best.ckpt")
-    assert (old.calibration.sets, old.calibration.layers) == ("marginal", "last")
+    assert (old.calibration.options.sets, old.calibration.options.layers) == ("marginal", "last")
     shift = ShiftTest(old.calibration)
     shift.add(prediction := old(torch.rand(8, 1, 32, 32)))
     assert prediction.ood.all()
@@ -131,7 +135,7 @@ def test_the_default_sets_cover_a_rare_class_that_marginal_sets_miss():
         return covered.mean(), covered[labels[20_000:] == 1].mean()
 
     assert coverage("marginal")[1] < 0.4
-    assert min(coverage(Calibration().sets)) > 0.87
+    assert min(coverage(Calibration().options.sets)) > 0.87
 
 
 def test_the_least_coverage_is_undercut_in_one_calibration_of_twenty():
@@ -142,8 +146,10 @@ def test_the_least_coverage_is_undercut_in_one_calibration_of_twenty():
 def test_a_thin_class_is_named_and_does_not_join_every_default_set():
     labels = torch.tensor([0] * 300 + [1] * 3)
     scores = torch.where(labels == 1, 0.7, 0.1)
-    calibration = Calibration(conformal_scores=scores, conformal_labels=labels, ood_scores={"density": scores})
-    assert calibration.set_bounds(2, "both").tolist() == pytest.approx([0.1, 0.7])
+    calibration = Calibration(
+        conformal=ConformalScores(scores, labels), novelty=Novelty(ood_scores={"density": scores})
+    )
+    assert bounds_of_sets(calibration, 2).tolist() == pytest.approx([0.1, 0.7])
     (caution,) = cautions(calibration, ["common", "rare"])
     assert "as little as 37% for rare (3)." in caution
 
@@ -166,28 +172,28 @@ def test_the_risk_holds_as_often_as_promised_and_is_not_bought_by_referring_all(
 def test_a_risk_decides_the_referral_or_is_refused_with_the_reason(predictor, trained):
     ((images, labels),) = squares(60, 3)
     batches = [(images.lerp(images.roll(1, 0), torch.linspace(0, 0.5, 60).view(-1, 1, 1, 1)), labels)]
-    unflagged = {"ood_scores": predictor.calibration.ood_scores | {"density": torch.full((180,), 99.0)}}
-    assert AMBIGUOUS in set(answers(with_settings(predictor, **unflagged), batches)["reason"])
+    unflagged = {"ood_scores": predictor.calibration.novelty.ood_scores | {"density": torch.full((180,), 99.0)}}
+    assert AMBIGUOUS in set(answers(with_settings(predictor, unflagged), batches)["reason"])
     lenient = with_settings(predictor, risk=0.1)
     assert answers(lenient, batches).eval("refer == ood").all()
-    strict = with_settings(predictor, risk=0.001, **unflagged)
+    strict = with_settings(predictor, unflagged, risk=0.001)
     assert (answers(strict, batches)["reason"] == TOO_RISKY).all()
     assert "2,302 accepted images" in cautions(strict.calibration, strict.classes)[-1]
     model = loaded(trained, risk=0.001)
     with pytest.raises(ValueError, match=r"cannot support an error rate of 0\.1%"):
-        require_supported_risk(model.predictor, model.config)
+        model.require_supported_risk()
 
 
 def test_out_of_fold_answers_support_what_the_calibration_images_cannot(predictor, tmp_path):
     own = with_settings(predictor, risk=0.01)
-    assert own.calibration.thresholds(own.classes).least_confidence == math.inf
+    assert own.thresholds.least_confidence == math.inf
     batches = squares(300, 4)
     table = answers(predictor, batches).assign(label=batches[0][1].numpy().astype(str), path=range(300))
-    calibrate_out_of_fold(own, pd.concat([table, table]))
+    own.calibrate_out_of_fold(pd.concat([table, table]))
     own.save(tmp_path / "model.ckpt")
-    calibration = Predictor.load(tmp_path / "model.ckpt").calibration
-    assert len(calibration.conformal_scores) == 300
-    assert calibration.thresholds(own.classes).least_confidence < 1
+    again = Predictor.load(tmp_path / "model.ckpt")
+    assert len(again.calibration.conformal.scores) == 300
+    assert again.thresholds.least_confidence < 1
 
 
 def test_a_shift_is_found_where_no_image_stands_out_and_another_mix_of_classes_is_none():
@@ -220,14 +226,14 @@ def test_the_shift_test_holds_a_bounded_sample_of_the_whole_stream(predictor):
 
 def test_the_triage_page_shows_the_most_doubtful_first_and_names_as_text(trained, pictures):
     model = loaded(trained)
-    (table,) = predict_files(model, input_files([pictures / "right <b>&"]))
+    table = model.predictor.predict(pictures / "right <b>&")
     table[["ood", "refer", "reason"]] = False, True, AMBIGUOUS
     table["confidence"] = np.linspace(0.9, 0.4, 60)
     table.loc[[3, 4], ["ood", "ood_score", "reason"]] = [[True, 5.0, UNFAMILIAR], [True, 7.0, UNFAMILIAR]]
     triage = Triage()
     triage.add(table[:30])
     triage.add(table[30:])
-    fill_page(page := Page(), triage, model.predictor.classes, "", None, model.reader)
+    fill_page(page := Page(), triage, model.predictor.classes, "", None, model.predictor.reader)
     html = page.render()
     places = [html.index(table["path"][row].rpartition("/")[2]) for row in (4, 3, 59, 58, 10)]
     assert places == sorted(places)

@@ -8,12 +8,11 @@ import pytest
 import yaml
 
 import capsnets
-from capsnets.models.registry import default_options
+from capsnets.formats.upgrade import upgrade_config
+from capsnets.models.registry import option_help
 from experiments.config.composing import as_tree, compose_with
-from experiments.config.help import MODEL_OPTIONS
-from experiments.config.identity import identity
-from experiments.config.migration import later_settings, migrate
-from experiments.config.tree import flatten, resolve, to_config, to_tree, without
+from experiments.config.identity import differences, identity
+from experiments.config.tree import flatten, resolve, to_config, to_tree
 from tests.helpers import CNN, ROOT, capsnets_cli, read_json, refusal, write_classes
 from tests.test_formats import STORED
 
@@ -22,15 +21,48 @@ def composed(*overrides):
     return resolve(as_tree(compose_with(overrides)))
 
 
-def test_help_explains_every_key_without_importing_pytorch():
-    script = "import sys; from experiments.cli import main; main(); assert 'torch' not in sys.modules"
-    command = [sys.executable, "-c", script, "--help", "model=cnn"]
-    text = " ".join(subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout.split())
+def test_help_explains_every_key(capsys):
+    capsnets_cli("--help", "model=cnn")
+    text = " ".join(capsys.readouterr().out.split())
     assert all(f" {key}=" in text for key in flatten(composed("model=cnn")))
     assert "model.dropout=0.1 The share of features" in text
     assert "trainer.accumulate_grad_batches=1 Batches in a step" in text
-    options = {key for name in capsnets.list_models() for key in flatten(to_tree(default_options(name)))}
-    assert options - {"backend"} == MODEL_OPTIONS.keys()
+    assert "format1" not in text
+    assert {key for name in capsnets.list_models() for key, help in option_help(name).items() if not help} == {
+        "backend"
+    }
+
+
+def test_cfg_job_prints_the_models_own_values(capsys):
+    capsnets_cli("model=vmg_pretrained", "data=covid", "model.priors.psi0=3", "--cfg", "job")
+    tree = yaml.safe_load(capsys.readouterr().out)
+    assert (tree["data"]["image_size"], tree["model"]["mirror"], tree["recipe"]["lr"]) == (96, True, 0.005)
+    assert (tree["model"]["priors"]["psi0"], tree["model"]["priors"]["nu0"]) == (3, 17)
+
+
+def test_a_typing_mistake_is_reported_without_importing_pytorch():
+    script = "import sys, atexit; atexit.register(lambda: print('torch' in sys.modules)); import run; run.main()"
+    result = subprocess.run([sys.executable, "-c", script, "data.rot=x"], cwd=ROOT, capture_output=True, text=True)
+    assert (result.stdout, "Did you mean data.root?" in result.stderr) == ("False\n", True)
+
+
+@pytest.mark.parametrize(
+    ("override", "said"),
+    [
+        ("data.layout_version=1", "There is no option data.layout_version."),
+        ("+data.reader_version=1", "There is no option data.reader_version."),
+        ("data.batch_size=true", "data.batch_size must be a valid integer, not True."),
+        ("data.epochs=many", "data.epochs must be a valid integer or 'auto', not 'many'."),
+        ("uncertainty.sets=marginl", "not 'marginl'. Did you mean marginal?"),
+        ("then=[evl]", "then must be 'eval', 'explain' or 'export', not 'evl'. Did you mean eval?"),
+        ("eval=3", "eval is a group of options"),
+        ("+recipe.epochs=3", "There is no option recipe.epochs."),
+    ],
+)
+def test_a_wrong_value_is_named_in_one_line(override, said, tmp_path):
+    message = refusal(override, f"out={tmp_path}")
+    assert said in message
+    assert "\n" not in message
 
 
 def test_a_configuration_survives_its_file():
@@ -39,17 +71,16 @@ def test_a_configuration_survives_its_file():
     assert to_tree(to_config(yaml.safe_load(yaml.safe_dump(to_tree(config))))) == to_tree(config)
 
 
-def test_a_later_key_at_its_default_leaves_a_jobs_identity_alone():
-    stored = yaml.safe_load((STORED / "v1-stopped/config.yaml").read_text())
+def test_a_default_that_has_changed_does_not_part_a_command_from_its_stored_run():
+    stored = upgrade_config(yaml.safe_load((STORED / "v1-stopped/config.yaml").read_text()))
     sizes = "data.train_size=48", "data.test_fraction=0.05", "data.val_fraction=0.05", "data.batch_size=8"
     command = *sizes, "uncertainty.samples=2", "model.widths=[4,1,2,2]", "trainer.max_epochs=4"
-    released = read_json(STORED / "v1-stopped/run.json")["settings"]
-    assert identity(composed(*command)) == identity(stored) == released
-    assert identity(composed(*command, "trainer.accumulate_grad_batches=2")) != released
-    assert identity(composed(*command, "uncertainty.sets=marginal")) != released
-    assert identity(composed(*command, "trainer.threads=2", "logger=csv")) == released
-    assert without(migrate(stored), later_settings(stored)).keys() >= stored.keys()
-    assert (migrate(stored)["data"]["near_copies"], composed()["data"]["near_copies"]) == (False, None)
+    assert (stored["data"]["near_copies"], composed()["data"]["near_copies"]) == (False, None)
+    assert differences(stored, composed(*command), ()) == []
+    assert differences(stored, composed(*command), {"uncertainty.sets"}) == ["uncertainty.sets"]
+    assert identity(composed(*command, "trainer.accumulate_grad_batches=2")) != identity(composed(*command))
+    assert identity(composed(*command, "trainer.threads=2", "logger=csv")) == identity(composed(*command))
+    assert identity(composed("ood=noise", "recipe.lr=1")) == identity(composed("ood=[noise]", "recipe.lr=1.0"))
 
 
 @pytest.mark.parametrize(

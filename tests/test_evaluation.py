@@ -15,7 +15,8 @@ from capsnets.evaluation.intervals import intervals
 from capsnets.evaluation.metrics import basic_scores
 from capsnets.evaluation.ood import separation
 from capsnets.formats.tables import read_table, write_table
-from capsnets.uncertainty.calibration import Calibration
+from capsnets.uncertainty.calibration import Calibration, HeldOut
+from capsnets.uncertainty.thresholds import find_thresholds
 from experiments.reports.score_plots import curves_caption
 from tools.intervals import coverage, simulated
 
@@ -132,8 +133,10 @@ def test_an_operating_point_holds_on_new_images(wanted, label):
     rates = []
     for _ in range(100):
         known, labels = draw(198)
-        calibration = Calibration(positive="ill", known_probabilities=known, known_labels=labels, **{wanted: 0.9})
-        rates.append((calibration.decide(new, ["well", "ill"])[truth == label] == label).double().mean())
+        calibration = Calibration(operating=HeldOut(known, labels)).with_options(positive="ill", **{wanted: 0.9})
+        rates.append(
+            (find_thresholds(calibration, ["well", "ill"]).decide(new)[truth == label] == label).double().mean()
+        )
     assert np.mean(rates) == pytest.approx(0.9, abs=0.01)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from experiments.steps import explanation_stream
 from PIL import Image
 
 import capsnets
@@ -17,7 +18,6 @@ from capsnets.explain.methods import METHODS
 from datamodules import DataOptions, ImageDataModule
 from datamodules.reading.image import read_image
 from experiments.config.identity import differences, identity
-from experiments.steps import explanation_stream
 from tests.helpers import QUICK, SMALL_VMG, capsnets_cli, load_folder, read_json
 from tests.test_config import composed
 from tests.test_formats import STORED

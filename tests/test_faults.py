@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import capsnets
-from capsnets.checkpoint import read_checkpoint
+from capsnets.formats.checkpoint import read_checkpoint
 from capsnets.module import ClassifierModule
 from tests.helpers import QUICK, capsnets_cli, finish_process, read_csv, read_json, refusal, start_process
 

@@ -1,15 +1,13 @@
-"""With each setting's `earlier` value, a set has the samples, pixels and split that the first release gave it."""
-
-from dataclasses import fields
+"""Under an upgraded run's options, a data set has the samples, pixels and split that the first release gave it."""
 
 import numpy as np
 from PIL import Image
 
-from datamodules import DataOptions
+from capsnets.formats.upgrade import upgrade_config
 from tests.helpers import load_folder, patch_picture
 from tests.test_images import dicom, png
 
-EARLIER = {field.name: field.metadata["earlier"] for field in fields(DataOptions) if "earlier" in field.metadata}
+EARLIER = {key: value for key, value in upgrade_config({"data": {}})["data"].items() if key != "augment"}
 
 
 def write_folders(root):

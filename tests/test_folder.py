@@ -11,11 +11,12 @@ import zipfile
 import numpy as np
 import pytest
 import torch
+from datamodules.layouts.first_release_table import read_table
 from PIL import Image
 
+from capsnets import Recipe
 from datamodules import Augmentation, DataOptions
 from datamodules.augment import augment
-from datamodules.layouts.first_release_table import read_table
 from datamodules.layouts.samples import find_samples
 from datamodules.reading import archives
 from datamodules.remarks import Remarks
@@ -308,7 +309,7 @@ def test_options_that_reshape_a_set(tmp_path, caplog):
     root = write_classes(tmp_path, {"a": 40, "b": 20, "c": 10})
     data = load_folder(root, exclude_classes=["b"], train_size=15, class_weighting=True)
     assert (data.classes, data.class_counts("train").tolist(), data.splits["excluded"].size) == (["a", "c"], [12, 3], 4)
-    assert data.class_weights().tolist() == [0.625, 2.5]
+    assert Recipe().class_weights(data).tolist() == [0.625, 2.5]
     assert files_of(data, "test") < files_of(load_folder(root), "test")
 
 

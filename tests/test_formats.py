@@ -8,8 +8,7 @@ import pytest
 import torch
 
 import capsnets
-from capsnets.checkpoint import FORMAT_VERSION
-from experiments.runs.records import FOLDER_FORMAT
+from capsnets.formats.checkpoint import FORMAT_VERSION
 from tests.helpers import ROOT, capsnets_cli, read_csv, read_json, refusal
 
 STORED = ROOT / "tests" / "stored"
@@ -25,7 +24,7 @@ def test_a_stored_checkpoint_gives_its_stored_answers(version):
     assert prediction.ood_scores["default"].item() == pytest.approx(expected["ood_score"], abs=1e-2)
 
 
-@pytest.mark.parametrize("version", range(1, FOLDER_FORMAT + 1))
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_a_stored_run_folder_reports_and_resumes(version, tmp_path):
     run = shutil.copytree(STORED / f"v{version}", tmp_path / "run")
     capsnets_cli("task=report", f"input={run}", f"out={tmp_path}/report")
@@ -46,7 +45,7 @@ def test_a_run_that_the_first_release_left_stopped_ends_as_it_would_have(tmp_pat
     torch.testing.assert_close(weights, torch.load(STORED / "v1-unbroken.pt"), atol=2e-3, rtol=2e-3)
     for row, unbroken in zip(read_csv(run / "metrics.csv"), read_csv(STORED / "v1-unbroken.csv"), strict=True):
         assert float(row["train/loss"]) == pytest.approx(float(unbroken["train/loss"]), rel=2e-3)
-    assert "near_copies" not in (run / "config.yaml").read_text()
+    assert "started_in: 1" in (run / "config.yaml").read_text()
 
 
 def test_a_sweep_of_the_first_release_goes_on_by_its_own_command(tmp_path):
@@ -68,7 +67,7 @@ def test_a_sweep_of_the_first_release_goes_on_by_its_own_command(tmp_path):
 
 
 def test_a_newer_run_folder_is_refused(tmp_path):
-    (tmp_path / "run.json").write_text(json.dumps({"format_version": FOLDER_FORMAT + 1}))
+    (tmp_path / "run.json").write_text(json.dumps({"format_version": FORMAT_VERSION + 1}))
     assert "Upgrade capsnets" in refusal(f"resume={tmp_path}")
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 from lightning import Callback
 
-from capsnets.checkpoint import read_checkpoint
+from capsnets.formats.checkpoint import read_checkpoint
 from experiments.config.schema import LoggerSettings
 from experiments.runs import wandb_run
 from tests.helpers import CNN, ROOT, capsnets_cli, finish_process, read_csv, read_json, refusal, start_process

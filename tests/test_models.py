@@ -11,7 +11,7 @@ from lightning import Trainer
 import capsnets
 from capsnets.explain.trace import has_capsules, trace
 from capsnets.formats import onnx as export
-from capsnets.models.registry import create_blank_model, default_options, registration
+from capsnets.models.registry import default_options
 from capsnets.module import ClassifierModule
 from capsnets.recipe import Recipe, total_kl
 from datamodules import DataOptions, ImageDataModule
@@ -98,13 +98,6 @@ def test_other_image_sizes_cost_routing_no_more(name, size):
     output = model.run(torch.rand(2, 1, size, size))
     training_loss(model, torch.rand(2, 1, size, size), torch.tensor([0, 1])).backward()
     assert all(parts[0].shape[1] <= 20 for parts in output.layers.values())
-
-
-@every_model
-def test_the_yaml_states_the_librarys_defaults(name):
-    preset = as_tree(compose_with([f"model={name}", "out=unused"]))
-    assert create_blank_model(**preset["model"]).spec == create_blank_model(name).spec
-    assert preset["trainer"]["monitor"] == registration(name).monitor
 
 
 @pytest.mark.parametrize("name", [name for name in capsnets.list_models() if name not in WITHOUT_CAPSULES])
@@ -229,7 +222,7 @@ def test_bad_images_are_named():
 
 def test_the_modules_work_under_a_users_own_trainer(tmp_path):
     data = ImageDataModule(DataOptions(name="digits", class_weighting=True))
-    module = ClassifierModule(small("cnn"), Recipe(lr=0.01), data.splits["train"].size, data.class_weights())
+    module = ClassifierModule(small("cnn"), Recipe(lr=0.01), data.splits["train"].size, Recipe().class_weights(data))
     trainer = Trainer(
         accelerator="cpu", max_epochs=4, default_root_dir=tmp_path, logger=False, enable_progress_bar=False
     )

@@ -2,6 +2,7 @@
 
 import logging
 import signal
+from types import SimpleNamespace
 
 import pytest
 import timm
@@ -15,9 +16,8 @@ from capsnets.explain.methods import METHODS
 from capsnets.explain.trace import trace
 from capsnets.formats.checkpoint import read_checkpoint
 from capsnets.layers.backbone import Backbone
-from capsnets.training.fitting import epochs_for
-from capsnets.training.module import ClassifierModule
-from capsnets.training.recipe import Recipe
+from capsnets.module import ClassifierModule
+from capsnets.recipe import Recipe
 from datamodules import Augmentation, DataOptions, ImageDataModule
 from tests.helpers import ON_BACKBONES, capsnets_cli, read_csv
 from tests.test_models import settled, small
@@ -133,7 +133,8 @@ def test_a_backbone_learns_more_slowly_than_its_head_and_a_transformer_most(tmp_
 
 def test_only_classes_beyond_the_imbalance_are_weighed_up():
     counts = torch.tensor([1000, 400, 10])
-    shares = Recipe(imbalance=5).class_weights(counts) * counts
+    data = SimpleNamespace(class_counts=lambda split: counts, options=SimpleNamespace(class_weighting=False))
+    shares = Recipe(imbalance=5).class_weights(data) * counts
     torch.testing.assert_close(shares, torch.tensor([1000, 400, 200]) * 1410 / 1600)
     with pytest.raises(ValueError, match=r"recipe\.imbalance"):
         Recipe(imbalance=0.5)
@@ -153,7 +154,7 @@ def test_a_fit_sets_its_length_and_class_weights_by_the_set_and_keeps_the_last_w
     data = torch.rand(200, 1, 8, 8), labels
     model = small("pretrained", classes=2, image_size=8)
     predictor = capsnets.fit(model, data, batch_size=80, callbacks=[watch], **QUIET)
-    assert predictor.origin["epoch"] == epochs_for(160) == 40
+    assert predictor.origin["epoch"] == Recipe(epochs="auto").epochs_for(160) == 40
     assert watch.validated == [14, 28, 40]
     assert watch.weights[1] / watch.weights[0] == pytest.approx(9 / 5)
 
@@ -170,7 +171,7 @@ def test_a_frozen_backbone_sees_each_image_once_and_trains_as_if_it_saw_all(name
 
     seen, logits = fit(3)
     assert seen == fit(1)[0]
-    monkeypatch.setattr("capsnets.training.module.cache_features", lambda *_: None)
+    monkeypatch.setattr("capsnets.module.cache_features", lambda *_: None)
     seen_without, expected = fit(3)
     assert seen_without >= seen + 2 * 64
     torch.testing.assert_close(logits, expected, atol=0.02, rtol=0.01)

@@ -64,12 +64,14 @@ MODULES = {
 }
 
 
-@pytest.mark.parametrize(("package", "other"), [("capsnets", "datamodules"), ("datamodules", "capsnets")])
-def test_the_libraries_stand_alone(package, other):
+@pytest.mark.parametrize(
+    ("package", "above"), [("capsnets", {"experiments"}), ("datamodules", {"experiments", "capsnets"})]
+)
+def test_imports_go_one_way_and_only_experiments_knows_hydra_and_wandb(package, above):
     for module in (name for name in MODULES if name.startswith(package)):
-        banned = {other, "experiments", "hydra", "omegaconf", "wandb"}
-        if not re.search(r"\.(module|api)$|\.training\.", module):
-            banned.add("lightning")
+        banned = {*above, "hydra", "omegaconf", "wandb"}
+        if re.match(r"capsnets\.(routing|kernels|layers|models)", module):  # plain PyTorch
+            banned |= {"lightning", "pydantic", "datamodules"}
         assert not banned & {name.partition(".")[0] for name in MODULES[module]}, module
 
 

@@ -3,18 +3,18 @@
 import pytest
 import torch
 
+from capsnets.evaluation.robustness import measure_robustness, scanner_warnings
+from capsnets.formats.upgrade import upgrade_config
 from capsnets.models import Classifier, Output
 from capsnets.models.base import Input
-from capsnets.robustness import measure_robustness, scanner_warnings
 from capsnets.uncertainty import Predictor
 from experiments.config.composing import as_tree, compose_with, given_keys
-from experiments.config.migration import migrate
 from experiments.config.tree import resolve
 from tests.test_augment import ACQUISITION
 
 
 def augmentation(*overrides):
-    return as_tree(compose_with([*overrides, "out=unused"]))["data"]["augment"]
+    return resolve(as_tree(compose_with([*overrides, "out=unused"])))["data"]["augment"]
 
 
 @pytest.mark.parametrize(
@@ -35,12 +35,12 @@ def test_the_x_rays_vary_in_sharpness_by_default_and_not_by_a_preset():
     """A preset's setting would part a repeated sweep from the jobs that it stored before the setting existed."""
     composed = compose_with(["experiment=best_covid", "out=unused"])
     tree = as_tree(composed)
-    assert all(tree["data"]["augment"][name] > 0 for name in ("blur", "sharpen", "resolution", "gamma"))
+    assert all(resolve(tree)["data"]["augment"][name] > 0 for name in ("blur", "sharpen", "resolution", "gamma"))
     assert not {f"data.augment.{name}" for name in ACQUISITION} & given_keys(composed.hydra, tree)
 
 
 def test_a_run_stored_before_is_not_augmented_so():
-    settings = migrate({"data": {"name": "covid", "augment": {"shift": 1}}})["data"]["augment"]
+    settings = upgrade_config({"data": {"name": "covid", "augment": {"shift": 1}}})["data"]["augment"]
     assert {settings[name] for name in ACQUISITION} == {0}
 
 

@@ -16,8 +16,8 @@ from PIL import Image
 from sklearn import metrics as reference
 
 import capsnets
-from capsnets.checkpoint import read_checkpoint
 from capsnets.evaluation import read_predictions
+from capsnets.formats.checkpoint import read_checkpoint
 from datamodules import DataOptions, ImageDataModule
 from datamodules.folds import leave_one_out_folds, stratified_folds
 from tests.helpers import (
@@ -130,8 +130,10 @@ def test_the_guides_python_runs(outputs, capsys):
 def test_predict_decides_at_the_stored_operating_point(outputs):
     threshold = read_json(outputs / "screening/metrics.json")["operating_point/threshold"]
     calibration = capsnets.Predictor.load(outputs / "screening/checkpoints/best.ckpt").calibration
-    assert threshold == pytest.approx(float(calibration.known_probabilities[calibration.known_labels == 1, 1].min()))
-    assert len(calibration.conformal_scores) == 96  # the study's out-of-fold scores, which task=calibrate kept
+    assert threshold == pytest.approx(
+        float(calibration.operating.probabilities[calibration.operating.labels == 1, 1].min())
+    )
+    assert len(calibration.conformal.scores) == 96  # the study's out-of-fold scores, which task=calibrate kept
     table = read_predictions(outputs / "triage/predictions.csv")
     assert ((table["prediction"] == "malignant") == (table["p_malignant"] >= threshold)).all()
 
@@ -167,7 +169,7 @@ def test_recalibrating_writes_a_new_checkpoint_with_the_same_weights(outputs):
     )
     torch.testing.assert_close(before["state_dict"], after["state_dict"], atol=0, rtol=0)
     assert after["calibration"]["temperature"] != before["calibration"]["temperature"]
-    assert (len(after["calibration"]["known_labels"]), after["calibration"]["sensitivity"]) == (42, 0.95)
+    assert (len(after["calibration"]["known"]["labels"]), after["calibration"]["options"]["sensitivity"]) == (42, 0.95)
 
 
 def test_a_search_ranks_on_validation_images_and_tests_its_winner(outputs):

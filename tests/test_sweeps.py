@@ -17,7 +17,7 @@ from experiments.config.composing import CONF
 from experiments.config.tree import flatten, to_config
 from experiments.runs.ledger import add_to_ledger
 from experiments.runs.results import find_runs
-from experiments.steps.training import build_model
+from experiments.runs.training import procedure_of
 from experiments.tasks.dashboard import build_workspace
 from tests.helpers import (
     CNN,
@@ -258,7 +258,9 @@ def test_every_preset_composes_into_a_valid_job(preset):
     with initialize_config_dir(str(CONF), version_base="1.3"):
         model = ["model=vmg_plus"] * (preset == "ablation=no_capsules")
         config = OmegaConf.to_container(compose("config", [preset, *model, "out=unused"]), resolve=True)
-    assert build_model(to_config(config), 1, ["a", "b"], blank=True).spec["name"] == config["model"]["name"]
+    assert (
+        procedure_of(to_config(config)).create_model(1, ["a", "b"], blank=True).spec["name"] == config["model"]["name"]
+    )
     params = (yaml.safe_load((CONF / f"{preset.replace('=', '/')}.yaml").read_text()).get("hydra") or {}).get(
         "sweeper", {}
     )

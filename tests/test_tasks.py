@@ -185,15 +185,14 @@ def test_predict_does_the_rest_when_one_file_is_unreadable(trained, inbox, tmp_p
 
 
 def test_predict_reads_one_batch_at_a_time(trained, pictures, monkeypatch):
-    from experiments.config.tree import defaults, to_config
-    from experiments.steps import prediction
-    from experiments.steps.trained import load_trained
+    from capsnets.uncertainty.shift import ShiftTest
+    from datamodules.inputs import list_inputs
 
     read = []
-    original = ImageReader.read
-    monkeypatch.setattr(ImageReader, "read", lambda *arguments: read.append(1) or original(*arguments))
-    model = load_trained(to_config(defaults() | {"ckpt": f"{trained}/checkpoints/best.ckpt"}))
-    next(prediction.predict_files(model, prediction.input_files([pictures])))
+    original = ImageReader.decode
+    monkeypatch.setattr(ImageReader, "decode", lambda *arguments: read.append(1) or original(*arguments))
+    predictor = capsnets.Predictor.load(trained / "checkpoints/best.ckpt")
+    next(predictor.predict_batches(list_inputs(pictures), ShiftTest(predictor.calibration)))
     assert len(read) == 64
 
 

@@ -6,10 +6,10 @@ import torch
 
 import capsnets
 from capsnets.uncertainty import Predictor, measure_uncertainty
-from capsnets.uncertainty.calibration import fit_temperature
+from capsnets.uncertainty.calibration import Calibration, ConformalScores, Novelty
 from capsnets.uncertainty.conformal import conformal_quantile
 from capsnets.uncertainty.density import fit_gaussian, log_distance
-from capsnets.uncertainty.predictor import Calibration
+from capsnets.uncertainty.temperature import fit_temperature
 from tests.test_models import settled, small
 
 
@@ -60,9 +60,8 @@ def test_conformal_bounds_cover_as_promised():
 def test_a_class_with_too_few_images_is_always_in_its_set(caplog):
     labels = torch.tensor([0] * 30 + [1] * 30 + [2] * 3)
     known = {"density": torch.rand(63)}
-    calibration = Calibration(
-        sets="per_class", conformal_scores=torch.zeros(63), conformal_labels=labels, ood_scores=known
-    )
+    calibration = Calibration(conformal=ConformalScores(torch.zeros(63), labels), novelty=Novelty(ood_scores=known))
+    calibration = calibration.with_options(sets="per_class")
     predictor = Predictor(settled(small("cnn", classes=3)), 2, calibration=calibration)
     predictor.warn_of_thin_calibration()
     prediction = predictor(torch.rand(4, 1, 32, 32))
@@ -89,7 +88,7 @@ def test_each_part_of_the_data_fits_only_its_own_piece():
         fits.append(predictor.calibration)
     assert fits[0].temperature == fits[1].temperature
     true = predictor(other[0][0]).probabilities[range(40), other[0][1]]
-    torch.testing.assert_close(fits[1].conformal_scores, 1 - true)
+    torch.testing.assert_close(fits[1].conformal.scores, 1 - true)
 
 
 def test_a_trained_checkpoint_flags_what_is_strange(trained):

@@ -7,8 +7,8 @@ import pandas as pd
 from PIL import Image
 
 import capsnets
-from datamodules import DataOptions, ImageDataModule
-from experiments.config.migration import migrate_data
+from capsnets.provenance import stored_options
+from datamodules import ImageDataModule
 
 _ORIGINAL_SIDE = 299  # of the published X-rays
 _LANCZOS = Image.Resampling.LANCZOS
@@ -27,10 +27,7 @@ def _resampled(planes: np.ndarray, up: Image.Resampling, down: Image.Resampling)
 
 def accuracies(checkpoint: str, split: str) -> dict[str, float]:
     predictor = capsnets.Predictor.load(checkpoint)
-    stored = migrate_data(predictor.origin["data"])
-    del stored["fingerprint"]
-    options = DataOptions(**stored, image_size=predictor.input.size, channels=predictor.input.channels)
-    part = ImageDataModule(options).splits[split]
+    part = ImageDataModule(stored_options(predictor, {})).splits[split]
     stored_images = np.asarray(part.images[part.rows])
     versions = {
         name: np.stack([_resampled(image, *pair) for image in stored_images]) for name, pair in _FILTERS.items()

@@ -5,18 +5,18 @@ Both are tried on the checkpoint's test images. Each folder is one more source o
 
 import argparse
 import math
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import torch
 
-from capsnets.robustness import change_gamma, resample
+from capsnets.evaluation.robustness import change_gamma, resample
 from capsnets.uncertainty import Prediction, Predictor
-from capsnets.uncertainty.predictor import Batches
+from capsnets.uncertainty.calibrating import Batches
 from capsnets.uncertainty.risk import Answers, risk_threshold
 from capsnets.uncertainty.shift import Signatures, known_signatures, measure_shift
-from experiments.steps.ood_sets import load_ood_sets
+from capsnets.uncertainty.thresholds import risk_answers
+from datamodules.unfamiliar import load_unfamiliar
 from tools.unfamiliar import trained_model
 
 _RISKS = 0.01, 0.02, 0.03, 0.05
@@ -31,8 +31,8 @@ def risk_trials(predictor: Predictor, test: Prediction, labels: torch.Tensor) ->
     random = np.random.default_rng(0)
     confidence = test.probabilities.gather(1, test.classes[:, None])[:, 0]
     population = Answers(confidence[~test.ood].numpy(), (test.classes != labels)[~test.ood].numpy())
-    stored = predictor.calibration.risk_answers(predictor.classes)
-    level = predictor.calibration.risk_confidence
+    stored = risk_answers(predictor.calibration, predictor.thresholds)
+    level = predictor.calibration.options.risk_confidence
 
     def drawn_like(answers: Answers) -> Answers:
         rows = random.integers(len(population.is_wrong), size=len(answers.is_wrong))
@@ -89,7 +89,7 @@ def main() -> None:
     sources: dict[str, Batches] = {
         "gamma 1.5 or its inverse": [(change_gamma(x, 0.5, generator), y) for x, y in some],
         "half the resolution": [(resample(x, 0.5, generator), y) for x, y in some],
-        **load_ood_sets(replace(trained.config, ood=arguments.folders), trained.data, images.size, []),
+        **load_unfamiliar(arguments.folders, trained.data, images.size, trained.config.eval.ood_images),
     }
     for name, batches in sources.items():
         source = predictor.interpret(predictor.draw_all(batches)[0])

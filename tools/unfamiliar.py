@@ -7,7 +7,6 @@ Models of the same classes also make an ensemble.
 import argparse
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -17,9 +16,9 @@ from torch import Tensor
 
 import capsnets
 from capsnets.uncertainty.density import embed, encode_with_statistics, fit_gaussian, log_distance
+from datamodules.unfamiliar import load_unfamiliar
 from experiments.config.tree import defaults, to_config
-from experiments.steps.ood_sets import load_ood_sets
-from experiments.steps.trained import TrainedModel, load_trained
+from experiments.runs.trained import TrainedModel, load_trained
 
 _TRAINING_IMAGES = 2000
 _STRANGE_IMAGES = 400
@@ -49,11 +48,11 @@ def _extract(model: capsnets.models.Classifier, batches: Iterable[tuple[Tensor, 
 
 def features_of(trained: TrainedModel, against: str) -> dict[str, Features]:
     splits = trained.data.splits
-    (strange,) = load_ood_sets(replace(trained.config, ood=[against]), trained.data, _STRANGE_IMAGES, []).values()
+    (strange,) = load_unfamiliar([against], trained.data, _STRANGE_IMAGES, trained.config.eval.ood_images).values()
     images = {"train": splits["train"].sample(_TRAINING_IMAGES), "val": splits["val"]}
     images["known"] = splits["calibration" if against == "excluded" else "test"]
     images["strange"] = strange.sample(_STRANGE_IMAGES)
-    return {name: _extract(trained.model, split) for name, split in images.items()}
+    return {name: _extract(trained.predictor.models[0], split) for name, split in images.items()}
 
 
 def _to_neighbours(train: Tensor, features: Tensor) -> Tensor:
@@ -128,7 +127,7 @@ def main() -> None:
     arguments = parser.parse_args()
     models: dict[tuple[str, ...], dict[str, dict[str, Features]]] = defaultdict(dict)
     for trained in map(trained_model, arguments.checkpoints):
-        models[tuple(trained.model.classes)][trained.name] = features_of(trained, arguments.against)
+        models[tuple(trained.predictor.classes)][trained.predictor.name] = features_of(trained, arguments.against)
     print(f"Referred: the share of strange images above a threshold that refers {_KNOWN_REFERRED:.0%} of known ones.")
     print(compare(models).to_string())
 

@@ -1,7 +1,4 @@
-"""Checkpoint files: tensors and plain types, with a format version.
-
-Format 2 adds keys to format 1, and changes none. Each is optional, and its reader says what its absence means.
-"""
+"""Checkpoint files: tensors and plain types, with a format version."""
 
 import io
 import pickle
@@ -16,10 +13,10 @@ from typing import IO, Any
 import torch
 
 from capsnets.formats.atomic import write_atomically
+from capsnets.formats.upgrade import FORMAT_VERSION, upgrade_checkpoint
 from capsnets.models import Classifier
 from capsnets.models.registry import create_blank_model
 
-FORMAT_VERSION = 2
 _WEIGHT_PREFIX = "model."  # as a LightningModule names them
 _ORIGIN = "run_id", "data", "recipe", "global_step", "epoch", "seen_images", "scores"
 
@@ -64,7 +61,7 @@ def require_registered(model: Classifier) -> None:
 
 
 def save(model: Classifier, path: str | Path) -> None:
-    """Write a model from `create_model` to a file that `load` reads."""
+    """Write a model from `create_model` to a file that `load` reads. `Predictor.save` also keeps a calibration."""
     require_registered(model)
     write_checkpoint(pack(model), path)
 
@@ -103,7 +100,7 @@ def read_checkpoint(path: str | Path) -> Checkpoint:
         )
     if not isinstance(found, int) or not {"model", "classes", "state_dict"} <= checkpoint.keys():
         raise ValueError(f"{path} is not a capsnets checkpoint. Give a run's checkpoints/best.ckpt.")
-    return checkpoint
+    return upgrade_checkpoint(checkpoint)
 
 
 def load_weights(model: Classifier, checkpoint: Mapping[str, Any]) -> None:
@@ -133,5 +130,13 @@ def restore_model(checkpoint: Mapping[str, Any], backend: str = "auto") -> Class
 
 
 def load(path: str | Path, backend: str = "auto") -> Classifier:
-    """The model in a checkpoint, on the CPU and in evaluation mode, with its class names as `model.classes`."""
+    """Read a checkpoint's network, without its calibration.
+
+    Args:
+        path: A checkpoint of any release.
+        backend: What computes the routing: auto, reference, numba or triton.
+
+    Returns:
+        The model, on the CPU and in evaluation mode, with its class names as `model.classes`.
+    """
     return restore_model(read_checkpoint(path), backend)

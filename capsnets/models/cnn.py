@@ -1,9 +1,8 @@
 """A plain convolutional network of VMG's size: the control that any capsule network has to beat."""
 
-from collections.abc import Sequence
-
 from torch import Tensor, nn
 
+import capsnets.models.options as options
 from capsnets.checks import require_count, require_counts
 from capsnets.layers.stem import conv_block, downsampler, quadrant_means
 from capsnets.layers.stochastic import Dropout
@@ -17,9 +16,9 @@ class ConvNet(Classifier):
         self,
         input: Input,
         num_classes: int,
-        widths: Sequence[int] = (16, 24, 24, 32),
-        stem_kernel: int = 3,
-        dropout: float = 0.1,
+        widths: options.Widths = (16, 24, 24, 32),
+        stem_kernel: options.StemKernel = 3,
+        dropout: options.DropoutRate = 0.1,
     ) -> None:
         super().__init__(input, num_classes)
         require_counts("widths", widths, [f"channels of convolution {number}" for number in (1, 2, 3, 4)])

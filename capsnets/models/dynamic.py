@@ -1,10 +1,10 @@
 """The network of Sabour, Frosst and Hinton (2017)."""
 
-from collections.abc import Sequence
 from functools import partial
 
 from torch import Tensor, nn
 
+import capsnets.models.options as options
 from capsnets.checks import require_count, require_counts
 from capsnets.layers.decoder import Decoder
 from capsnets.layers.stem import downsampler
@@ -21,12 +21,12 @@ class DynamicCapsNet(VectorCapsNet):
         self,
         input: Input,
         num_classes: int,
-        widths: Sequence[int] = (256, 32),
-        stem_kernel: int = 9,
-        class_dim: int = 16,
-        iterations: int = 3,
-        uniform_coupling: bool = False,
-        decoder: bool = True,
+        widths: options.Widths = (256, 32),
+        stem_kernel: options.StemKernel = 9,
+        class_dim: options.ClassDim = 16,
+        iterations: options.Iterations = 3,
+        uniform_coupling: options.UniformCoupling = False,
+        decoder: options.HasDecoder = True,
     ) -> None:
         super().__init__(input, num_classes)
         require_counts("widths", widths, ("stem channels", "primary types"))

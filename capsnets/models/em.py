@@ -1,8 +1,9 @@
 """The network of Hinton, Sabour and Frosst (2018)."""
 
-from collections.abc import Sequence
 from functools import partial
+from typing import Annotated
 
+import capsnets.models.options as options
 from capsnets.models.base import Input
 from capsnets.models.matrix import MatrixCapsNet
 from capsnets.models.registry import register_model
@@ -13,14 +14,14 @@ from capsnets.routing import EMRouting
 def em(
     input: Input,
     num_classes: int,
-    widths: Sequence[int] = (64, 8, 16, 16),
-    stem_kernel: int = 5,
-    iterations: int = 3,
-    uniform_coupling: bool = False,
-    variance_floor: float = 0.5,
-    normalise_poses: bool = True,
-    init_scale: float = 0.1,
-    decoder: bool = False,
+    widths: options.Widths = (64, 8, 16, 16),
+    stem_kernel: options.StemKernel = 5,
+    iterations: options.Iterations = 3,
+    uniform_coupling: options.UniformCoupling = False,
+    variance_floor: Annotated[float, "What is added to each variance"] = 0.5,
+    normalise_poses: Annotated[bool, "Normalise the poses between layers"] = True,
+    init_scale: options.InitScale = 0.1,
+    decoder: options.HasDecoder = False,
     backend: str = "auto",
 ) -> MatrixCapsNet:
     return MatrixCapsNet(

@@ -1,11 +1,12 @@
 """A reconstruction of the multi-lane LBP-Gabor network (Mensah et al., 2021). docs/models.md lists the guesses."""
 
-from collections.abc import Sequence
 from functools import partial
+from typing import Annotated
 
 import torch
 from torch import Tensor, nn
 
+import capsnets.models.options as options
 from capsnets.checks import require_count, require_counts, require_number
 from capsnets.layers.decoder import Decoder
 from capsnets.layers.stem import conv_block, downsampler
@@ -31,12 +32,12 @@ class MultiLaneCapsNet(VectorCapsNet):
         self,
         input: Input,
         num_classes: int,
-        widths: Sequence[int] = (32, 64, 128, 14),
-        class_dim: int = 16,
-        iterations: int = 3,
-        uniform_coupling: bool = False,
-        power: float = 2.0,
-        decoder: bool = True,
+        widths: options.Widths = (32, 64, 128, 14),
+        class_dim: options.ClassDim = 16,
+        iterations: options.Iterations = 3,
+        uniform_coupling: options.UniformCoupling = False,
+        power: Annotated[float, "The exponent of the squash"] = 2.0,
+        decoder: options.HasDecoder = True,
     ) -> None:
         super().__init__(input, num_classes)
         require_counts("widths", widths, ("Gabor filters", "first channels", "second channels", "primary types a lane"))

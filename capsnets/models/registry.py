@@ -12,39 +12,36 @@ from capsnets.models.base import Classifier, Input
 
 Builder = TypeVar("Builder", bound=Callable[..., Classifier])
 
-AUTO = "auto"  # as a number of epochs: it follows from the size of the set
-DEFAULT_EPOCHS = 30
-
 
 class Registration(NamedTuple):
     builder: Callable[..., Classifier]
     recipe: Mapping[str, Any]
-    image_size: int = 32
-    epochs: int | str = DEFAULT_EPOCHS
-    monitor: str = "accuracy"
 
 
 _MODELS: dict[str, Registration] = {}
 
 
-def register_model(
-    name: str, recipe: Any = None, image_size: int = 32, epochs: int | str = DEFAULT_EPOCHS, monitor: str = "accuracy"
-) -> Callable[[Builder], Builder]:
-    """Register `builder(input, num_classes, **options)`. If it has a `backend` argument, it is given the caller's.
+def register_model(name: str, recipe: Any = None) -> Callable[[Builder], Builder]:
+    """Register `builder(input, num_classes, **options)`, as a decorator.
 
-    `recipe`, a `Recipe` or a dict of its fields, and `image_size` are what the model trains with unless told otherwise.
-    So are `epochs` and `monitor` in `capsnets.fit`.
+    The builder's keyword arguments are the model's options. One named `backend` is given the caller's backend, and an
+    annotation `Annotated[type, "text"]` gives an option its line of `--help`.
+
+    Args:
+        name: The model's name, for `create_model` and `fit`.
+        recipe: A `Recipe`, or a dict of its fields: how the model is trained unless the user says otherwise.
     """
     fields = dict(vars(recipe) if is_dataclass(recipe) else recipe or {})
 
     def register(builder: Builder) -> Builder:
-        _MODELS[name] = Registration(builder, fields, image_size, epochs, monitor)
+        _MODELS[name] = Registration(builder, fields)
         return builder
 
     return register
 
 
 def list_models() -> list[str]:
+    """The names of all registered models."""
     return sorted(_MODELS)
 
 
@@ -66,9 +63,16 @@ def _plain(value: Any) -> Any:
     raise ValueError(f"A model's options must be numbers, strings, lists or dicts, not {type(value).__name__}.")
 
 
+def _options(name: str) -> list[inspect.Parameter]:
+    return list(inspect.signature(registration(name).builder).parameters.values())[2:]
+
+
 def default_options(name: str) -> dict[str, Any]:
-    parameters = list(inspect.signature(registration(name).builder).parameters.values())
-    return {parameter.name: parameter.default for parameter in parameters[2:]}
+    return {option.name: option.default for option in _options(name)}
+
+
+def option_help(name: str) -> dict[str, str]:
+    return {option.name: str(getattr(option.annotation, "__metadata__", [""])[0]) for option in _options(name)}
 
 
 def create_blank_model(
@@ -82,7 +86,7 @@ def create_blank_model(
     **options: Any,
 ) -> Classifier:
     """As `create_model`, but with no pretrained weights fetched: for a checkpoint to fill."""
-    image_size = registration(name).image_size if image_size is None else image_size
+    image_size = registration(name).recipe.get("image_size") or 32 if image_size is None else image_size
     require_choice("backend", backend, BACKENDS)
     require_count("in_channels", in_channels)
     require_count("num_classes", num_classes, least=2)
@@ -106,9 +110,16 @@ def create_blank_model(
 
 
 def create_model(name: str, in_channels: int = 1, num_classes: int = 10, **options: Any) -> Classifier:
-    """A new model that maps floats [batch, in_channels, image_size, image_size] in [0, 1] to logits.
+    """Create a registered model. A backbone gets its pretrained weights, and the rest is random.
 
-    `options` are `image_size`, `backend`, `region` and the model's own. A backbone gets its pretrained weights.
+    Args:
+        name: One of `list_models()`.
+        in_channels: 1 for grey images, or 3 for colour.
+        num_classes: The number of classes.
+        **options: `image_size`, `backend`, `region`, and those that `capsnets --help model=NAME` lists.
+
+    Returns:
+        A module that maps floats [batch, in_channels, image_size, image_size] in [0, 1] to logits.
     """
     model = create_blank_model(name, in_channels, num_classes, **options)
     for layer in model.modules():

@@ -1,9 +1,9 @@
 """The network of Ribeiro, Leontidis and Kollias (2020)."""
 
-from collections.abc import Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
 
+import capsnets.models.options as options
 from capsnets.models.base import Input
 from capsnets.models.matrix import MatrixCapsNet
 from capsnets.models.registry import register_model
@@ -16,13 +16,13 @@ PRIORS = MappingProxyType({"alpha0": 1.0, "beta0": 1.0, "m0": 0.0, "psi0": 1.0, 
 def vb(
     input: Input,
     num_classes: int,
-    widths: Sequence[int] = (64, 8, 16, 16),
-    stem_kernel: int = 5,
-    iterations: int = 3,
-    uniform_coupling: bool = False,
-    priors: Mapping[str, float] | None = PRIORS,
-    init_scale: float = 0.01,
-    decoder: bool = False,
+    widths: options.Widths = (64, 8, 16, 16),
+    stem_kernel: options.StemKernel = 5,
+    iterations: options.Iterations = 3,
+    uniform_coupling: options.UniformCoupling = False,
+    priors: options.PriorValues = PRIORS,
+    init_scale: options.InitScale = 0.01,
+    decoder: options.HasDecoder = False,
     backend: str = "auto",
 ) -> MatrixCapsNet:
     return MatrixCapsNet(

@@ -1,10 +1,11 @@
 """The VMG paper's network."""
 
 import logging
-from collections.abc import Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
+from typing import Annotated
 
+import capsnets.models.options as options
 from capsnets.checks import require_count
 from capsnets.models.base import Input
 from capsnets.models.matrix import MatrixCapsNet
@@ -33,17 +34,17 @@ def _warn_of_collapse(iterations: int, priors: Priors) -> None:
 def vmg(
     input: Input,
     num_classes: int,
-    widths: Sequence[int] = (32, 4, 8, 8),
-    stem_kernel: int = 2,
-    iterations: int = 3,
-    uniform_coupling: bool = False,
-    covariance: str = "diag",
-    activation: str = "mean_elbo",
-    priors: Mapping[str, float] | None = PRIORS,
-    init_scale: float = 0.03,
-    posterior: bool = True,
-    posterior_scale: float = 0.1,
-    decoder: bool = False,
+    widths: options.Widths = (32, 4, 8, 8),
+    stem_kernel: options.StemKernel = 2,
+    iterations: options.Iterations = 3,
+    uniform_coupling: options.UniformCoupling = False,
+    covariance: Annotated[str, "A parent's covariance: diag or full"] = "diag",
+    activation: Annotated[str, "What a parent's activation is made of: mean_elbo, elbo or entropy"] = "mean_elbo",
+    priors: options.PriorValues = PRIORS,
+    init_scale: options.InitScale = 0.03,
+    posterior: options.Posterior = True,
+    posterior_scale: options.PosteriorScale = 0.1,
+    decoder: options.HasDecoder = False,
     backend: str = "auto",
 ) -> MatrixCapsNet:
     require_count("iterations", iterations)

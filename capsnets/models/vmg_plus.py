@@ -4,9 +4,11 @@ import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import pairwise
+from typing import Annotated
 
 from torch import Tensor, nn
 
+import capsnets.models.options as options
 from capsnets.checks import require_counts
 from capsnets.layers import ClassCapsules, PrimaryCapsules
 from capsnets.layers.stem import LARGEST_SIDE, conv_block, downsampler, first_block, quadrant_means, reduced_side
@@ -72,15 +74,15 @@ class StemOnly(Classifier):
 def vmg_plus(
     input: Input,
     num_classes: int,
-    widths: Sequence[int] = (16, 24, 32, 32, 40, 40, 4),
-    capsules: bool = True,
-    iterations: int = 3,
-    uniform_coupling: bool = False,
-    priors: Mapping[str, float] | None = PRIORS,
-    init_scale: float = 0.03,
-    posterior: bool = True,
-    posterior_scale: float = 0.1,
-    decoder: bool = False,
+    widths: options.Widths = (16, 24, 32, 32, 40, 40, 4),
+    capsules: Annotated[bool, "If false, the control: the stem with a linear head"] = True,
+    iterations: options.Iterations = 3,
+    uniform_coupling: options.UniformCoupling = False,
+    priors: options.PriorValues = PRIORS,
+    init_scale: options.InitScale = 0.03,
+    posterior: options.Posterior = True,
+    posterior_scale: options.PosteriorScale = 0.1,
+    decoder: options.HasDecoder = False,
     backend: str = "auto",
 ) -> Classifier:
     require_counts("widths", widths, [*(f"channels of convolution {n}" for n in range(1, 7)), "primary types"])

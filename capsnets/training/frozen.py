@@ -10,6 +10,7 @@ from torch import Tensor
 
 from capsnets.layers.backbone import Backbone
 from capsnets.models import Classifier, Output
+from datamodules.options import Augmentation
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +18,9 @@ _MOST_BYTES = 2 * 2**30
 
 
 def _keys(images: Tensor) -> list[bytes]:
-    return [hashlib.sha1(image.tobytes(), usedforsecurity=False).digest() for image in images.cpu().numpy()]
+    """Of the grey levels, since a GPU rounds their division by 255 otherwise than a CPU."""
+    levels = (255 * images).round().to(torch.uint8).cpu().numpy()
+    return [hashlib.sha1(image.tobytes(), usedforsecurity=False).digest() for image in levels]
 
 
 class FeatureCache:
@@ -51,7 +54,7 @@ def cache_features(model: Classifier, data: Any) -> FeatureCache | None:
     """If the backbone is frozen, and the datamodule's images are the same in each epoch."""
     if not (isinstance(model.stem, Backbone) and model.stem.is_frozen and hasattr(data, "splits")):
         return None
-    if hasattr(data, "options") and any(vars(data.options.augment).values()):
+    if data.options.augment not in (None, Augmentation()):
         log.warning("Augmented images need new features at each step. With experiment=frozen they are computed once.")
         return None
     log.info("Computing the frozen backbone's features, once.")

@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor, nn
 
-from capsnets.layers.stochastic import Matrices
-
 
 def _is_true_class(activations: Tensor, labels: Tensor) -> Tensor:
     return labels[:, None] == torch.arange(activations.shape[1], device=labels.device)
@@ -20,12 +18,6 @@ def margin_loss(activations: Tensor, labels: Tensor) -> Tensor:
     """Sabour, Frosst and Hinton (2017): the true class should exceed 0.9, and the others stay below 0.1."""
     missed, excess = (0.9 - activations).relu().square(), (activations - 0.1).relu().square()
     return torch.where(_is_true_class(activations, labels), missed, 0.5 * excess).sum(1)
-
-
-def total_kl(model: nn.Module) -> Tensor | None:
-    """The KL of the model's weight posterior in nats, if it has one."""
-    terms = [module.kl() for module in model.modules() if isinstance(module, Matrices) and module.varies]
-    return torch.stack(terms).sum() if terms else None
 
 
 def nll_loss(logits: Tensor, labels: Tensor) -> Tensor:

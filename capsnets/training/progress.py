@@ -7,10 +7,7 @@ from typing import Any
 
 from lightning import Callback, Trainer
 
-from capsnets.checks import require_choice
 from capsnets.formats.checkpoint import Checkpoint, pack
-
-MONITORS = ("accuracy", "balanced_accuracy", "auroc", "nll", "last")
 
 
 @dataclass
@@ -19,12 +16,8 @@ class Progress:
     seconds: float = 0.0
     best: list[float] | None = None  # the best validation score, and its negated NLL to break ties
     history: list[dict[str, float]] = field(default_factory=list)  # a row for each validation
-    batches: int | None = None  # in all epochs; format 1 had one for each step
+    batches: int = 0  # in all epochs
     stopped_early: bool = False
-
-    def __post_init__(self) -> None:
-        if self.batches is None:
-            self.batches = self.step
 
 
 def diverged(what: str, step: int) -> FloatingPointError:
@@ -44,7 +37,6 @@ class BestWeights(Callback):
     """Counts steps, records each validation, and keeps the weights that did best in one."""
 
     def __init__(self, monitor: str = "accuracy") -> None:
-        require_choice("monitor", monitor, MONITORS)
         self.monitor = monitor
         self.progress = Progress()
         self.best: Checkpoint | None = None  # None also while the best is one that an earlier attempt wrote
@@ -75,7 +67,7 @@ class BestWeights(Callback):
         if trainer.sanity_checking:
             return
         progress = self.progress
-        row = {"epoch": round((progress.batches or 0) / trainer.num_training_batches, 4), "step": progress.step}
+        row = {"epoch": round(progress.batches / trainer.num_training_batches, 4), "step": progress.step}
         row |= {name: float(value) for name, value in trainer.callback_metrics.items()}
         progress.history.append(row)
         score = [self.score(row), -row["val/nll"]]

@@ -29,7 +29,7 @@ def _seek(trainer: Trainer, progress: Progress) -> None:
     """Put Lightning's loop and the loader just before the next batch."""
     loop = trainer.fit_loop
     loop.setup_data()
-    batches = progress.batches or 0
+    batches = progress.batches
     epoch, batch = divmod(batches, int(trainer.num_training_batches))
     state = loop.state_dict()
     for span in "total", "current":
@@ -99,9 +99,11 @@ class Resumable(Callback):
         training = self._resumed["training"]
         self.tracked.progress = Progress(**training["progress"])
         trainer.optimizers[0].load_state_dict(training["optimizer"])
+        for group in trainer.optimizers[0].param_groups:
+            group["peak_lr"] = group.get("peak_lr") or module.recipe.lr
         if training["precision"]:
             trainer.precision_plugin.load_state_dict(training["precision"])
-        module.totals = torch.as_tensor(training["epoch_totals"]).clone()
+        module.training_meter.totals = torch.as_tensor(training["epoch_totals"]).clone()
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
             if state := training.get("callbacks", {}).get(callback.state_key):
                 callback.load_state_dict(state)
@@ -141,7 +143,7 @@ class Resumable(Callback):
             "progress": asdict(tracked.progress),
             "optimizer": trainer.optimizers[0].state_dict(),
             "precision": trainer.precision_plugin.state_dict(),
-            "epoch_totals": module.totals.cpu(),
+            "epoch_totals": module.training_meter.totals.cpu(),
             "callbacks": _callback_states(trainer),
         }
         write_checkpoint(latest, self.last)

@@ -34,6 +34,12 @@ def _for_channels(filters: Tensor, channels: int) -> Tensor:
     return filters.sum(1, keepdim=True).expand(-1, channels, -1, -1) / channels
 
 
+def network_of(spec: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that a model starting from this one should share: not those of its data or of its training."""
+    own = "in_channels", "num_classes", "image_size", "region", "frozen", "mirror", "bfloat16"
+    return {key: value for key, value in spec.items() if key not in own}
+
+
 def start_from(model: Classifier, checkpoint: Mapping[str, Any]) -> None:
     """Copy a checkpoint's weights into `model`. Those that belong to classes stay new, unless the classes are alike."""
     source = restore_model(checkpoint)

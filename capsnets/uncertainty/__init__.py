@@ -1,7 +1,6 @@
 """Predictions that say how unsure they are: weight sampling, a temperature, conformal sets and an OOD score."""
 
-from capsnets.uncertainty.measures import Uncertainty, measure_uncertainty
-from capsnets.uncertainty.prediction import Prediction
-from capsnets.uncertainty.predictor import Predictor
+import lazy_loader
 
-__all__ = ["Prediction", "Predictor", "Uncertainty", "measure_uncertainty"]
+# Names are imported on first use, as __init__.pyi lists them: PyTorch and Lightning take seconds.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from capsnets.uncertainty.calibration import Calibration
 from capsnets.uncertainty.conformal import images_needed
 from capsnets.uncertainty.risk import error_free_images_needed, risk_threshold
+from capsnets.uncertainty.thresholds import bounds_of_sets, find_thresholds, least_coverages, risk_answers
 
 _TOLERATED_STRAY = 0.1
 _CLASSES_NAMED = 5
@@ -14,18 +15,19 @@ _MORE_IMAGES = "Raise data.val_fraction, or use the final checkpoint of task=stu
 
 
 def _of_sets(calibration: Calibration, classes: Sequence[str]) -> Iterator[str]:
-    coverage = calibration.coverage
+    options = calibration.options
+    coverage = options.coverage
     needed = f"fewer than the {images_needed(coverage)} calibration images that"
-    is_always_in = calibration.set_bounds(len(classes), calibration.sets).isinf()
+    is_always_in = bounds_of_sets(calibration, len(classes)).isinf()
     if is_always_in.all():
         yield f"There are {needed} prediction sets need, so every set holds every class."
         return
     if names := [name for name, always in zip(classes, is_always_in, strict=True) if always]:
         yield f"These classes have {needed} per-class sets need, and are always in those sets: {', '.join(names)}."
-    overall, by_class = calibration.least_coverages(len(classes))
-    counts = calibration.conformal_labels.bincount(minlength=len(classes)).tolist()
+    overall, by_class = least_coverages(calibration, len(classes))
+    counts = calibration.conformal.labels.bincount(minlength=len(classes)).tolist()
     parts = [(overall, "all classes", sum(counts))]
-    if calibration.sets != "marginal":
+    if options.sets != "marginal":
         parts = sorted(zip(by_class, classes, counts, strict=True))
     straying = [
         f"{least:.0%} for {name} ({count:,})" for least, name, count in parts if least < coverage - _TOLERATED_STRAY
@@ -37,11 +39,12 @@ def _of_sets(calibration: Calibration, classes: Sequence[str]) -> Iterator[str]:
 
 
 def _of_operating_point(calibration: Calibration, classes: Sequence[str]) -> Iterator[str]:
-    if calibration.positive is None:
+    options = calibration.options
+    if options.positive is None:
         return
-    is_positive = calibration.known_labels == list(classes).index(calibration.positive)
-    count = int((is_positive if calibration.sensitivity else ~is_positive).sum())
-    wanted = calibration.sensitivity or calibration.specificity or 0
+    is_positive = calibration.operating.labels == list(classes).index(options.positive)
+    count = int((is_positive if options.sensitivity else ~is_positive).sum())
+    wanted = options.sensitivity or options.specificity or 0
     if count < images_needed(wanted):
         yield (
             f"The operating point rests on {count} validation images, which can promise {count / (count + 1):.0%} "
@@ -51,11 +54,12 @@ def _of_operating_point(calibration: Calibration, classes: Sequence[str]) -> Ite
 
 def unsupported_risk(calibration: Calibration, classes: Sequence[str]) -> str | None:
     """Why the risk that was asked for cannot be promised, if it cannot."""
-    risk = calibration.risk
-    if risk is None or calibration.thresholds(classes).least_confidence != math.inf:
+    options = calibration.options
+    risk = options.risk
+    if risk is None or find_thresholds(calibration, classes).least_confidence != math.inf:
         return None
-    confidence = calibration.risk_confidence
-    guide, held_out = calibration.risk_answers(classes)
+    confidence = options.risk_confidence
+    guide, held_out = risk_answers(calibration, find_thresholds(calibration, classes))
     larger = (other for other in _RISKS_TO_SUGGEST if other > risk)
     supported = next((other for other in larger if risk_threshold(guide, held_out, other, confidence) <= 1), None)
     return (
@@ -69,7 +73,7 @@ def unsupported_risk(calibration: Calibration, classes: Sequence[str]) -> str | 
 
 def cautions(calibration: Calibration, classes: Sequence[str]) -> list[str]:
     found = [*_of_sets(calibration, classes), *_of_operating_point(calibration, classes)]
-    if (known := len(calibration.ood_scores["density"])) < images_needed(calibration.ood_keep):
+    if (known := len(calibration.novelty.ood_scores["density"])) < images_needed(calibration.options.ood_keep):
         found.append(f"The OOD threshold rests on only {known} images, so it will flag more known ones than asked.")
     if reason := unsupported_risk(calibration, classes):
         found.append(f"Every image is referred. {reason}")
@@ -77,19 +81,20 @@ def cautions(calibration: Calibration, classes: Sequence[str]) -> list[str]:
 
 
 def referral_rule(calibration: Calibration, classes: Sequence[str]) -> str:
-    if not calibration.ood_scores:
+    options = calibration.options
+    if not calibration.is_fitted:
         return "The model has no calibration, so every image is referred."
-    least = calibration.thresholds(classes).least_confidence
-    if least is None or calibration.risk is None:
+    least = find_thresholds(calibration, classes).least_confidence
+    if least is None or options.risk is None:
         return (
-            f"An image is referred if it is unfamiliar, or if its {calibration.coverage:.0%} prediction set is not a "
+            f"An image is referred if it is unfamiliar, or if its {options.coverage:.0%} prediction set is not a "
             "single class. To bound the error rate among the others, set uncertainty.risk."
         )
     if least == math.inf:
-        return f"Every image is referred, since an error rate of {100 * calibration.risk:g}% cannot be promised."
+        return f"Every image is referred, since an error rate of {100 * options.risk:g}% cannot be promised."
     basis = " That rests on a study's folds, whose models stand in for this one." if calibration.out_of_fold else ""
     return (
         f"An image is referred if it is unfamiliar, or if its confidence is below {least:.2%}. With "
-        f"{100 * calibration.risk_confidence:g}% confidence, at most {100 * calibration.risk:g}% of the others are "
+        f"{100 * options.risk_confidence:g}% confidence, at most {100 * options.risk:g}% of the others are "
         f"misclassified, among images like those of the calibration.{basis}"
     )

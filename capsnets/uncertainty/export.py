@@ -69,11 +69,11 @@ class _Traced(nn.Module):
         super().__init__()
         self.model = exportable(predictor.models[0])
         self.calibration = predictor.calibration
-        self.thresholds = predictor.calibration.thresholds(predictor.classes)
+        self.thresholds = predictor.thresholds
 
     def forward(self, images: Tensor, *sampled: Tensor) -> tuple[Tensor, ...]:
         """`sampled` is empty for a deterministic model, and else all draws' logits and one draw's noise."""
-        stem, statistics = encode_with_statistics(self.model, images, self.calibration.layers)
+        stem, statistics = encode_with_statistics(self.model, images, self.calibration.options.layers)
         mean = self.model.classify(stem)
         all_draws = sampled[0] if sampled else mean.logits[None]
         draws = Draws(all_draws, mean.logits.amax(1), [features_of(mean, statistics)])

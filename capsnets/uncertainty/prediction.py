@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from capsnets.uncertainty.calibration import Calibration, Thresholds
+from capsnets.uncertainty.calibration import Calibration
 from capsnets.uncertainty.conformal import prediction_sets
 from capsnets.uncertainty.density import locate
 from capsnets.uncertainty.flattening import familiarity_at, flatten, flatten_uncertainty
 from capsnets.uncertainty.measures import Uncertainty, measure_uncertainty
+from capsnets.uncertainty.thresholds import Thresholds
 
 
 class Draws(NamedTuple):
@@ -44,9 +45,9 @@ class Prediction(NamedTuple):
 def interpret(draws: Draws, calibration: Calibration, thresholds: Thresholds) -> Prediction:
     samples = (draws.logits / calibration.temperature).softmax(-1)
     paper = measure_uncertainty(samples)
-    signature = locate(calibration.density, draws.features)
+    signature = locate(calibration.novelty.density, draws.features)
     distance = signature[:, 0]
-    familiarity = familiarity_at(distance, calibration.ramp)
+    familiarity = familiarity_at(distance, calibration.novelty.ramp)
     uncertainty = flatten_uncertainty(paper, familiarity)
     probabilities = uncertainty.probabilities
     scores = {
@@ -56,13 +57,13 @@ def interpret(draws: Draws, calibration: Calibration, thresholds: Thresholds) ->
         "variance": uncertainty.variance,
         "evidence": -draws.evidence,
     }
-    if calibration.density:
+    if calibration.novelty.density:
         scores["density"] = distance
-    scores["default"] = scores.get(calibration.ood_score, distance)
+    scores["default"] = scores.get(calibration.options.ood_score, distance)
     ood = scores["default"] > thresholds.ood
 
     classes = thresholds.decide(probabilities)
-    members = prediction_sets(probabilities, classes, thresholds.set_bounds, calibration.coverage)
+    members = prediction_sets(probabilities, classes, thresholds.set_bounds, calibration.options.coverage)
     if thresholds.least_confidence is None:
         unsure = members.sum(1) > 1
     else:

@@ -2,52 +2,55 @@
 
 import itertools
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
+import pandas as pd
 import torch
 from torch import Tensor
 
 from capsnets.checks import require_count
-from capsnets.formats.checkpoint import (
-    origin_of,
-    pack,
-    read_checkpoint,
-    require_registered,
-    restore_models,
-    write_checkpoint,
-)
+from capsnets.evaluation.table import answer_columns, labels_of, probabilities_of, scorable
+from capsnets.formats import checkpoint as files
+from capsnets.layers.backbone import Backbone
 from capsnets.layers.stochastic import is_stochastic
 from capsnets.models import Classifier
-from capsnets.uncertainty.calibration import OOD_SCORES, Calibration, fit_temperature, stored_calibration
+from capsnets.uncertainty.calibrating import Batches, fit_calibration
+from capsnets.uncertainty.calibration import Calibration, ConformalScores, HeldOut
 from capsnets.uncertainty.cautions import cautions
-from capsnets.uncertainty.density import encode_with_statistics, features_of, fit_gaussian
-from capsnets.uncertainty.flattening import fit_ramp
+from capsnets.uncertainty.density import encode_with_statistics, features_of
+from capsnets.uncertainty.options import CalibrationOptions
 from capsnets.uncertainty.prediction import Draws, Prediction, interpret
-from capsnets.uncertainty.shift import MOST_IMAGES
+from capsnets.uncertainty.shift import ShiftTest
+from capsnets.uncertainty.tabulate import tabulate, with_unreadable
+from capsnets.uncertainty.thresholds import Thresholds, find_thresholds, least_coverages
+from datamodules.inputs import InputImage, list_inputs, read_all, read_inputs
+from datamodules.options import READING_SETTINGS
+from datamodules.progress import progress
+from datamodules.reading.image import ImageReader
+
+if TYPE_CHECKING:
+    from capsnets.explain.explanation import Explanation
+    from datamodules.module import ImageDataModule
 
 log = logging.getLogger(__name__)
 
-Batches = Iterable[tuple[Tensor, Tensor]]
-
-
-def _keep_known(calibration: Calibration, known: Sequence[tuple[Prediction, Tensor]]) -> None:
-    predictions, labels = zip(*known, strict=True)
-    calibration.ood_scores = {name: torch.cat([own.ood_scores[name] for own in predictions]) for name in OOD_SCORES}
-    calibration.known_probabilities = torch.cat([own.probabilities for own in predictions])
-    calibration.known_labels = torch.cat(labels)
-    signatures = torch.cat([own.signature for own in predictions])
-    rows = torch.randperm(len(signatures), generator=torch.Generator().manual_seed(0))[:MOST_IMAGES]
-    classes = calibration.known_probabilities.argmax(1)
-    calibration.signatures = {"values": signatures[rows], "classes": classes[rows]}
+_BATCH = 64
+_DENSITY_IMAGES = 10_000  # more training images add time, and nothing else
+_DENSITY_IMAGES_OF_BACKBONES = 2048  # each costs more here than in training
 
 
 class Predictor:
-    """Averages `samples` draws of each stochastic model's weights. Every image gets the same draws.
+    """A trained model with its calibration. It averages draws of the weights, the same for every image.
 
-    `samples` and `seed` are by default those that the calibration was fitted with, and else 100 and 0.
+    Args:
+        models: One model, or several with the same classes and image shape, as an ensemble.
+        samples: The number of draws. The default is the number that the calibration was fitted with, or 100.
+        seed: Decides the draws. The default is the calibration's, or 0.
+        calibration: Another predictor's. Without one, every image is referred until `calibrate` is called.
     """
 
     def __init__(
@@ -58,13 +61,16 @@ class Predictor:
         calibration: Calibration | None = None,
     ) -> None:
         self.calibration = calibration or Calibration()
-        self.samples = self.calibration.samples if samples is None else samples
+        self.samples = (self.calibration.options.samples or 100) if samples is None else samples
         self.seed = self.calibration.seed if seed is None else seed
         require_count("samples", self.samples)
         self.origin: dict[str, Any] = {}  # what its checkpoint says of the run and the data; `save` keeps it
+        self.run_folder: Path | None = None  # if it was loaded from one
+        self.training_data: ImageDataModule | None = None  # once it is at hand
         self.models = [model.eval() for model in ([models] if isinstance(models, Classifier) else models)]
         self.classes = self.models[0].classes
         self.input = self.models[0].input
+        self._thresholds: tuple[Calibration, Thresholds] | None = None
         for model in self.models[1:]:
             if (model.classes, model.input) != (self.classes, self.input):
                 raise ValueError(
@@ -73,21 +79,61 @@ class Predictor:
                 )
 
     @classmethod
-    def load(
-        cls, path: str | Path, samples: int | None = None, seed: int | None = None, backend: str = "auto"
-    ) -> "Predictor":
-        """A checkpoint's model or ensemble, with its calibration."""
-        checkpoint = read_checkpoint(path)
-        predictor = cls(restore_models(checkpoint, backend), samples, seed, stored_calibration(checkpoint))
-        predictor.origin = origin_of(checkpoint)
+    def load(cls, path: str | Path, samples: int | None = None, seed: int | None = None, backend: str = "auto") -> Self:
+        """Read a checkpoint's model or ensemble, with its calibration, onto the CPU."""
+        checkpoint = files.read_checkpoint(path)
+        predictor = cls(files.restore_models(checkpoint, backend), samples, seed, Calibration.stored_in(checkpoint))
+        predictor.origin = files.origin_of(checkpoint)
+        folder = Path(path).expanduser().absolute().parent.parent
+        predictor.run_folder = folder if (folder / "run.json").is_file() else None
         return predictor
+
+    def save(self, path: str | Path) -> None:
+        """Write the models and their calibration to one file, which `load` and the command line's `ckpt=` read."""
+        for model in self.models:
+            files.require_registered(model)
+        first, *others = map(files.pack, self.models)
+        calibration = replace(self.calibration.with_options(samples=self.samples), seed=self.seed)
+        members = {"other_members": others} if others else {}
+        files.write_checkpoint(self.origin | first | members | {"calibration": asdict(calibration)}, path)
+
+    def to(self, device: str | torch.device) -> Self:
+        """Move the networks to a device. Answers still arrive on the CPU."""
+        self.models = [model.to(device) for model in self.models]
+        return self
+
+    @property
+    def name(self) -> str:
+        names = [model.spec.get("name", type(model).__name__) for model in self.models]
+        return names[0] if len(names) == 1 else f"ensemble of {', '.join(names)}"
+
+    def __repr__(self) -> str:
+        state = "calibrated" if self.is_calibrated else "not calibrated"
+        return f"Predictor({self.name}, {self.input.size} pixels, {state}; classes: {', '.join(self.classes)})"
 
     @property
     def is_calibrated(self) -> bool:
-        return bool(self.calibration.ood_scores)
+        return self.calibration.is_fitted
+
+    @property
+    def thresholds(self) -> Thresholds:
+        if self._thresholds is None or self._thresholds[0] is not self.calibration:
+            self._thresholds = self.calibration, find_thresholds(self.calibration, self.classes)
+        return self._thresholds[1]
+
+    @cached_property
+    def reader(self) -> ImageReader:
+        """Reads a file as the training images were read."""
+        return ImageReader.of(self.origin.get("data", {}))
+
+    def read_alike(self, data: "ImageDataModule") -> "ImageDataModule":
+        """The same images, read as the training images were, wherever their own options do not say."""
+        stored = self.origin.get("data", {})
+        reading = {key: stored[key] for key in READING_SETTINGS if key in stored and not data.options.changed([key])}
+        return data.with_options(**reading, image_size=self.input.size, channels=self.input.channels)
 
     @torch.no_grad()
-    def draw(self, images: Tensor, sample: bool = True) -> Draws:
+    def draw(self, images: Tensor, sample: bool = True, layers: str | None = None) -> Draws:
         logits: list[Tensor] = []
         evidence = []
         features = []
@@ -95,7 +141,7 @@ class Predictor:
         repeats = self.samples if sample and any(is_stochastic(model) for model in self.models) else 1
         for member, model in enumerate(self.models):
             pixels = images.to(next(model.parameters()).device)
-            stem, statistics = encode_with_statistics(model, pixels, self.calibration.layers)
+            stem, statistics = encode_with_statistics(model, pixels, layers or self.calibration.options.layers)
             mean = model.classify(stem)
             evidence.append(mean.logits.amax(1))
             features.append(features_of(mean, statistics).cpu())
@@ -105,77 +151,142 @@ class Predictor:
                 logits += [mean.logits] * repeats
         return Draws(torch.stack(logits).float().cpu(), torch.stack(evidence).mean(0).float().cpu(), features)
 
-    def draw_all(self, batches: Batches, sample: bool = True) -> tuple[Draws, Tensor]:
+    def draw_all(self, batches: Batches, sample: bool = True, layers: str | None = None) -> tuple[Draws, Tensor]:
         """The draws and the labels of all batches."""
-        draws, labels = zip(*((self.draw(images, sample), labels) for images, labels in batches), strict=True)
+        shown = progress(batches, "Predicting", unit="batch")
+        draws, labels = zip(*((self.draw(images, sample, layers), own.cpu()) for images, own in shown), strict=True)
         logits, evidence, features = zip(*draws, strict=True)
         members = [torch.cat(member) for member in zip(*features, strict=True)]
         return Draws(torch.cat(logits, 1), torch.cat(evidence), members), torch.cat(labels)
 
     def interpret(self, draws: Draws) -> Prediction:
-        return interpret(draws, self.calibration, self.calibration.thresholds(self.classes))
+        return interpret(draws, self.calibration, self.thresholds)
 
-    def __call__(self, images: Tensor) -> Prediction:
-        """For floats [batch, channels, size, size] in [0, 1]."""
+    def answers(self, batches: Batches) -> pd.DataFrame:
+        """A row for each image, with all that the scores are computed from."""
+        return tabulate(self, self.draw_all(batches)[0])
+
+    def __call__(self, images: Any) -> Prediction:
+        """The answer as tensors, for floats [batch, channels, size, size] in [0, 1] or what `predict` takes."""
+        if not isinstance(images, Tensor):
+            images = read_all(list(list_inputs(images)), self.reader, *self.input)
         return self.interpret(self.draw(images))
+
+    def predict_images(self, images: Tensor, names: Sequence[str], shift: ShiftTest | None = None) -> pd.DataFrame:
+        draws = self.draw(images)
+        prediction = self.interpret(draws)
+        if shift:
+            shift.add(prediction)
+        table = tabulate(self, draws, prediction).assign(path=pd.Series(names, dtype=object))
+        return table[answer_columns(self.classes)]
+
+    def predict_batches(self, inputs: Iterator[InputImage], shift: ShiftTest) -> Iterator[pd.DataFrame]:
+        """`predict`'s table in parts, so that images are never held beyond their batch."""
+        inputs = iter(progress(inputs, "Predicting", unit="image"))
+        while batch := list(itertools.islice(inputs, _BATCH)):
+            images, errors = read_inputs(batch, self.reader, *self.input)
+            table = pd.DataFrame(columns=answer_columns(self.classes))
+            if images:
+                names = [batch[position].name for position in images]
+                table = self.predict_images(torch.stack(list(images.values())), names, shift).set_axis(list(images))
+            yield with_unreadable(table, [image.name for image in batch], errors)
+
+    def predict(self, data: Any) -> pd.DataFrame:
+        """Classify images, and say which of them a person should look at.
+
+        Args:
+            data: A file, a folder, a list of those, a table or DataFrame of paths, one image or several in memory,
+                a Dataset, or an `ImageDataModule`, whose test images are taken. Labels are not needed.
+
+        Returns:
+            A row for each image, with the columns of predictions.csv. A file that cannot be read has an `error`.
+        """
+        shift = ShiftTest(self.calibration)
+        table = pd.concat(self.predict_batches(list_inputs(data), shift), ignore_index=True)
+        if unreadable := table["error"].notna().sum():
+            log.warning(f"{unreadable:,} of the images could not be read. The column error says why.")
+        if (found := shift.result()) and found.is_found:
+            log.warning(found.warning)
+        return table
+
+    def explain(self, data: Any, target: str | None = None, method: str | None = None) -> "Explanation":
+        """Draw heat maps of what speaks for a class.
+
+        Args:
+            data: Anything that `predict` takes.
+            target: The class to explain. The default is each image's predicted class.
+            method: One of `capsnets.explain.attribute`. The default is the relevance path for a capsule network, and
+                Integrated Gradients for any other.
+
+        Returns:
+            The `heatmaps`, `pictures` and `predictions`. It shows itself in a notebook, and `save` writes that figure.
+        """
+        from capsnets.explain.cases import explain_inputs
+
+        return explain_inputs(self, list(list_inputs(data)), target, method)
 
     def calibrate(
         self, train: Batches | None, val: Batches, held_out: Batches, **settings: Any
     ) -> tuple[Prediction, Tensor]:
-        """Fit the density on `train`, the temperature and flattening on `val`, and the sets on `held_out`.
+        """Fit the calibration. `fit` has done this already.
 
-        `held_out` must have chosen nothing else; it also bounds a risk. The OOD threshold and an operating point use
-        it and `val`. With no `train`, as at a new site, the density stays as it is. `settings` are `coverage`, `sets`,
-        `ood_score`, `ood_keep`, `layers`, `flatten`, `risk` with `risk_confidence`, and `positive` with `sensitivity`
-        or `specificity`. Returns the prediction on `val`, and its labels.
+        Args:
+            train: Batches of (images, labels) for the density. With None, as at a new site, it stays as it is.
+            val: Batches for the temperature and the flattening.
+            held_out: Batches that have chosen nothing else, for the prediction sets and a risk. The threshold for
+                unfamiliar images and an operating point use these and `val`.
+            **settings: The options that `capsnets --help` lists under `uncertainty`.
+
+        Returns:
+            The prediction on `val`, and its labels.
         """
-        before = self.calibration
         if train is None:
-            if not before.density:
+            layers = self.calibration.options.layers
+            if not self.calibration.novelty.density:
                 raise ValueError("This model has no calibration yet, so the first one needs its training images.")
-            if settings.setdefault("layers", before.layers) != before.layers:
+            if settings.setdefault("layers", layers) != layers:
                 raise ValueError("A density of other layers needs the training images. Calibrate on those first.")
-        wanted = Calibration(**settings, samples=self.samples, seed=self.seed, density=before.density)
-        wanted.require_class(self.classes)
-
-        # An operating point and a risk rest on what is fitted here, so they come last.
-        fitted = replace(wanted, positive=None, sensitivity=None, specificity=None, risk=None)
-        trial = Predictor(self.models, calibration=fitted)
-        if train is not None:
-            draws, labels = trial.draw_all(train, sample=False)
-            fitted.density = [fit_gaussian(features, labels) for features in draws.features]
-        val_draws, val_labels = trial.draw_all(val)
-        fitted.temperature = fit_temperature(val_draws.logits, val_labels)
-        if fitted.flatten:
-            unflattened = trial.interpret(val_draws)
-            fitted.ramp = fit_ramp(unflattened.ood_scores["density"], unflattened.probabilities)
-
-        known = [(trial.interpret(val_draws), val_labels)]
-        remaining = iter(held_out)
-        if (first := next(remaining, None)) is not None:
-            draws, labels = trial.draw_all(itertools.chain([first], remaining))
-            known.append((trial.interpret(draws), labels))
-            fitted.keep_conformal_scores(known[1][0].probabilities, labels)
-        _keep_known(fitted, known)
-        last = {name: getattr(wanted, name) for name in ("positive", "sensitivity", "specificity", "risk")}
-        self.calibration = replace(fitted, **last)
+        self.samples = settings.pop("samples", None) or self.samples
+        options = CalibrationOptions(**settings, samples=self.samples)
+        self.calibration, draws, labels = fit_calibration(self, train, val, held_out, options)
         self.warn_of_thin_calibration()
-        return self.interpret(val_draws), val_labels
+        return self.interpret(draws), labels
+
+    def calibrate_on(self, data: "ImageDataModule", **settings: Any) -> tuple[Prediction, Tensor]:
+        """`calibrate` on a datamodule's `train`, `val` and `calibration` splits."""
+        splits = data.splits
+        count = _DENSITY_IMAGES_OF_BACKBONES if isinstance(self.models[0].stem, Backbone) else _DENSITY_IMAGES
+        return self.calibrate(splits["train"].sample(count), splits["val"], splits["calibration"], **settings)
+
+    def calibrate_out_of_fold(self, predictions: pd.DataFrame) -> None:
+        """Rest the sets and the risk on a cross-validation of the same recipe, which has an answer for every image."""
+        table = scorable(predictions).drop_duplicates("path")  # a repeat brings no new image
+        parts = probabilities_of(table), labels_of(table), table["ood"].to_numpy(bool, copy=True)
+        folds = HeldOut(*map(torch.from_numpy, parts))
+        self.calibration = replace(self.calibration, conformal=ConformalScores.of(folds), out_of_fold=folds)
+        self.warn_of_thin_calibration()
 
     def warn_of_thin_calibration(self) -> None:
         for caution in cautions(self.calibration, self.classes):
             log.warning(caution)
 
-    def calibration_state(self) -> dict[str, Any]:
-        """The entry of a checkpoint that `load` reads."""
-        return {"calibration": asdict(self.calibration)}
+    def keep_scores(self, metrics: Mapping[str, Any]) -> None:
+        """Its own test scores go into its checkpoint, to set beside another site's."""
+        own = {key: value for key, value in metrics.items() if key.startswith("test/")}
+        self.origin["scores"] = {key: value for key, value in own.items() if key != "test/images_per_second"}
 
-    def save(self, path: str | Path) -> None:
-        """The models with their calibration, in one file that `load` and the command line's `ckpt=` read."""
-        for model in self.models:
-            require_registered(model)
-        first, *others = map(pack, self.models)
-        members = {"other_members": others} if others else {}
-        draws = {"samples": self.samples, "seed": self.seed}
-        calibration = {"calibration": self.calibration_state()["calibration"] | draws}
-        write_checkpoint(self.origin | first | members | calibration, path)
+    def facts(self) -> dict[str, float]:
+        """The keys of metrics.json that are of the model and its calibration, and not of its answers."""
+        calibration, thresholds = self.calibration, self.thresholds
+        facts: dict[str, float] = {"params": sum(model.count_parameters() for model in self.models)}
+        facts |= {"temperature": calibration.temperature, "conformal/target": calibration.options.coverage}
+        if self.is_calibrated:
+            overall, by_class = least_coverages(calibration, len(self.classes))
+            facts |= {"conformal/least_coverage": overall, "conformal/least_class_coverage": min(by_class)}
+        if thresholds.operating_point is not None:
+            facts["operating_point/threshold"] = thresholds.operating_point[1]
+        if calibration.options.risk is not None:
+            facts["risk/target"] = calibration.options.risk
+            if thresholds.least_confidence is not None and thresholds.least_confidence <= 1:
+                facts["risk/least_confidence"] = thresholds.least_confidence
+        return facts

@@ -44,9 +44,9 @@ class Shift(NamedTuple):
 
 def known_signatures(calibration: Calibration) -> Signatures:
     """A checkpoint of format 1 has only its images' distances, and not their classes."""
-    if calibration.signatures:
-        return Signatures(**{name: part.numpy() for name, part in calibration.signatures.items()})
-    distances = np.random.default_rng(0).permutation(calibration.ood_scores["density"].numpy())[:MOST_IMAGES]
+    if calibration.novelty.signatures:
+        return Signatures(**{name: part.numpy() for name, part in calibration.novelty.signatures.items()})
+    distances = np.random.default_rng(0).permutation(calibration.novelty.ood_scores["density"].numpy())[:MOST_IMAGES]
     return Signatures(distances[:, None], np.full(len(distances), _UNKNOWN_CLASS))
 
 
@@ -91,6 +91,6 @@ class ShiftTest:
         self.sample = Signatures(*(np.concatenate(field)[rows] for field in zip(*parts, strict=True)))
 
     def result(self) -> Shift | None:
-        if self.sample is None or not self.calibration.ood_scores:
+        if self.sample is None or not self.calibration.is_fitted:
             return None
         return measure_shift(known_signatures(self.calibration), self.sample)

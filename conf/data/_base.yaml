@@ -1,2 +1,2 @@
-# What every data set starts from, over the defaults of DataOptions.
-epochs: 30
+# Settings for every data set. A data set's own defaults are registered with it, in datamodules/sets.
+{}

@@ -1,3 +1,2 @@
 defaults: [_base, _self_]
 name: fashion_mnist
-epochs: 10

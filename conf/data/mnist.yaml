@@ -1,3 +1,2 @@
 defaults: [_base, _self_]
 name: mnist
-epochs: 10

@@ -1,3 +1,2 @@
-defaults: [smallnorb, _self_]
+defaults: [_base, _self_]
 name: smallnorb_elevation
-epochs: 30

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from datamodules.column_options import NO_COLUMN
 from datamodules.layouts.contents import UNREAD_SUFFIXES
 from datamodules.layouts.folders import folders_of
 from datamodules.layouts.label_columns import Certainty, label_candidates
@@ -16,7 +15,7 @@ from datamodules.layouts.roles import Roles, assign_roles
 from datamodules.layouts.table import Table, as_table
 from datamodules.layouts.titles import group_rank, label_rank, names_path
 from datamodules.layouts.words import spelling
-from datamodules.options import DataOptions
+from datamodules.options import NO_COLUMN, DataOptions
 from datamodules.reading.files import has_image_suffix
 from datamodules.reading.sheets import read_sheets
 from datamodules.remarks import Remarks, some

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
-from datamodules.column_options import NO_COLUMN
 from datamodules.layouts.table import Table
 from datamodules.layouts.titles import group_rank, hints_at_label, label_rank, names_circumstance, names_id
 from datamodules.layouts.words import is_missing, spelling, squeezed
-from datamodules.options import DataOptions
+from datamodules.options import NO_COLUMN, DataOptions
 
 _MOST_GUESSED_CLASSES = 50
 _ONE_HOT_SHARE = 0.9  # of the rows; the rest may have no mark

@@ -82,7 +82,7 @@ def read_medmnist(path: Path, options: DataOptions) -> Source:
         values = np.unique(np.concatenate(list(labels.values())))
 
         guess = options.guessed_depth
-        if not (guess or options.bit_depth or options.reader_version == 1):
+        if not (guess or options.bit_depth or options.format1_pixels):
             guess = _guess_depth(archive, [f"{split}_images" for split in present])
         scale = Scaler(options.bit_depth, guess)
 

@@ -5,14 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from datamodules.column_options import NO_COLUMN
 from datamodules.layouts.label_columns import Labels, find_labels
 from datamodules.layouts.locator import Locator
 from datamodules.layouts.path_column import files_of_row
 from datamodules.layouts.table import Table
 from datamodules.layouts.titles import group_rank, hints_at_group, label_rank, names_circumstance, names_split
 from datamodules.layouts.words import is_missing, spelling, split_in_cell, split_in_name, squeezed
-from datamodules.options import DataOptions
+from datamodules.options import NO_COLUMN, DataOptions
 from datamodules.remarks import Remarks, some
 from datamodules.source import TRAIN
 

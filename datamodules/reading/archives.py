@@ -8,10 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
 
-from rich.progress import track
-
-from datamodules.cache import cache_entry, console, file_state, state_of
+from datamodules.cache import cache_entry, file_state, state_of
 from datamodules.options import DataOptions
+from datamodules.progress import progress
 
 MOST_BYTES = 200 * 10**9
 MOST_MEMBERS = 5_000_000
@@ -70,7 +69,7 @@ def unpacked(path: Path, options: DataOptions) -> Path:
             needed = sum(member.file_size for member in files.values())
             if needed > shutil.disk_usage(folder).free:
                 raise ValueError(f"{path} needs {needed / 1e9:.1f} GB. Free some space, or set data.cache_dir.")
-            for target, member in track(files.items(), f"Unpacking {len(files):,} files", console=console):
+            for target, member in progress(files.items(), "Unpacking"):
                 target.parent.mkdir(parents=True, exist_ok=True)
                 with archive.open(member) as source, target.open("wb") as file:
                     shutil.copyfileobj(source, file)

@@ -8,10 +8,10 @@ from pydicom import pixels, uid
 
 from datamodules.reading.depth import Scaler, UnreadableImage, check_size
 from datamodules.reading.dicom_codecs import PLUGIN
-from datamodules.reading.dicom_display import display, display_as_first_release
+from datamodules.reading.dicom_display import display, display_as_format1
 
 
-def _stored_values(data: pydicom.Dataset, version: int) -> np.ndarray:
+def _stored_values(data: pydicom.Dataset, format1: bool) -> np.ndarray:
     if "TransferSyntaxUID" not in data.file_meta:  # old files have no header
         data.file_meta.TransferSyntaxUID = (
             uid.ImplicitVRLittleEndian if data.original_encoding[0] else uid.ExplicitVRLittleEndian
@@ -22,15 +22,15 @@ def _stored_values(data: pydicom.Dataset, version: int) -> np.ndarray:
     except NotImplementedError:
         name = syntax.name if syntax.name != syntax else "private"
         raise UnreadableImage(f"its encoding ({name}) is not supported; export it uncompressed") from None
-    if version == 1 and syntax in uid.JPEG2000TransferSyntaxes:  # a file that an older run skipped stays out of it
+    if format1 and syntax in uid.JPEG2000TransferSyntaxes:  # a file that an older run skipped stays out of it
         others = [plugin for plugin in plugins if plugin != PLUGIN]
         if not others:
-            raise UnreadableImage(f"its encoding ({syntax.name}) needs data.reader_version=2")
+            raise UnreadableImage(f"its encoding ({syntax.name}) was not read when this model was trained; train anew")
         data.pixel_array_options(decoding_plugin=others[0])
     return data.pixel_array
 
 
-def _samples(data: pydicom.Dataset, stored: np.ndarray, scale: Scaler, version: int) -> np.ndarray:
+def _samples(data: pydicom.Dataset, stored: np.ndarray, scale: Scaler, format1: bool) -> np.ndarray:
     if data.PhotometricInterpretation == "PALETTE COLOR":
         colours = pixels.apply_color_lut(stored, data)[..., :3]
         return colours if colours.dtype == np.uint8 else Scaler()(colours)
@@ -40,14 +40,14 @@ def _samples(data: pydicom.Dataset, stored: np.ndarray, scale: Scaler, version: 
         scale.override = None
     if stored.ndim == 3:
         return scale(stored, stated)
-    return (display_as_first_release if version == 1 else display)(data, stored, stated, scale)[..., None]
+    return (display_as_format1 if format1 else display)(data, stored, stated, scale)[..., None]
 
 
-def read_dicom(path: Path, scale: Scaler, version: int) -> tuple[np.ndarray, str]:
+def read_dicom(path: Path, scale: Scaler, format1: bool) -> tuple[np.ndarray, str]:
     """uint8 [height, width, samples], and the PatientID."""
     data = pydicom.dcmread(path, force=True, defer_size="1 MB")
     if not any(keyword in data for keyword in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
         raise UnreadableImage("the DICOM file holds no image, or is cut short; remove it or export it again")
     check_size(data.Columns, data.Rows, int(data.get("NumberOfFrames") or 1))
-    samples = _samples(data, _stored_values(data, version), scale, version)
+    samples = _samples(data, _stored_values(data, format1), scale, format1)
     return samples, str(data.get("PatientID") or "").strip()

@@ -106,8 +106,8 @@ def display(data: Dataset, stored: np.ndarray, stated: int | None, scale: Scaler
     return grey
 
 
-def display_as_first_release(data: Dataset, stored: np.ndarray, stated: int | None, scale: Scaler) -> np.ndarray:
-    """`reader_version=1`: the pixels that older models were trained on, and that their splits follow from."""
+def display_as_format1(data: Dataset, stored: np.ndarray, stated: int | None, scale: Scaler) -> np.ndarray:
+    """The pixels that models of format 1 were trained on, and that their splits follow from."""
     slope, intercept = _rescale(data)
     has_table = bool(data.get("ModalityLUTSequence"))
     values = pixels.apply_modality_lut(stored, data) if has_table else stored * slope + intercept

@@ -11,7 +11,7 @@ from datamodules.reading.image import sniff
 _READABLE = ".png .jpg .jpeg .jpe .jfif .tif .tiff .bmp .webp .gif .pgm .ppm .jp2 .dcm .dicom .ima"
 _UNREADABLE = ".heic .heif .avif .nii .svs .eps"  # listed so that they are reported, not passed over
 _SUFFIXES = {*_READABLE.split(), *_UNREADABLE.split()}
-_OTHER_SCANS = (  # as above; the first release passed over these
+_OTHER_SCANS = (  # as above
     *(".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd", ".mgz", ".mgh", ".mnc", ".img", ".img.gz", ".dcm.gz", ".vtk"),
     *(".ndpi", ".mrxs", ".scn", ".vsi", ".bif", ".czi", ".nd2", ".lif", ".oib", ".ims", ".e2e", ".fda"),
     *(".jxl", ".j2k", ".exr", ".psd", ".dng", ".cr2", ".nef", ".avi", ".mp4", ".mov"),
@@ -39,11 +39,11 @@ def has_image_suffix(name: str) -> bool:
     return name.casefold().endswith(_ALL_SUFFIXES)
 
 
-def is_image(path: Path, version: int = 2) -> bool:
-    """Whether a file looks like a picture or a scan, by the rules of that `layout_version`."""
+def is_image(path: Path) -> bool:
+    """Whether a file looks like a picture or a scan."""
     if path.is_dir() or (path.exists() and not path.is_file()):  # a pipe or a device would block
         return False
-    if path.suffix.casefold() in _SUFFIXES or (version > 1 and has_image_suffix(path.name)):
+    if has_image_suffix(path.name):
         return True
     try:
         return sniff(path) is not None
@@ -68,12 +68,12 @@ def walk(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Pat
             yield from walk(entry, ancestors | {real})
 
 
-def is_sample(path: Path, version: int = 2) -> bool:
+def is_sample(path: Path) -> bool:
     """Of what `walk` gives: an image, or a locked folder, which the reader then reports as unreadable."""
-    return is_image(path, version) or path.is_dir()
+    return is_image(path) or path.is_dir()
 
 
-def find_images(folder: Path, version: int = 2) -> Iterator[Path]:
+def find_images(folder: Path) -> Iterator[Path]:
     """Images at any depth, lazily. A `masks` folder beside `images` is left out."""
 
     @cache
@@ -85,7 +85,7 @@ def find_images(folder: Path, version: int = 2) -> Iterator[Path]:
         return holds_masks(below.parent)
 
     for path in walk(folder):
-        if not holds_masks(path if path.is_dir() else path.parent) and is_sample(path, version):
+        if not holds_masks(path if path.is_dir() else path.parent) and is_sample(path):
             yield path
 
 

@@ -12,10 +12,9 @@ import numpy as np
 import torch
 from PIL import ExifTags, Image, ImageOps
 
+from datamodules.options import READING_SETTINGS
 from datamodules.reading.deep import read_deep_png, read_deep_tiff
 from datamodules.reading.depth import MOST_PIXELS, Scaler, UnreadableImage, check_size
-
-__all__ = ["ImageReader", "Scan", "UnreadableImage", "decode", "fit_channels", "read_image", "resize", "sniff"]
 
 # A fixed list: for some other formats, such as EPS, Pillow runs an interpreter on the file.
 _FORMATS = ["PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF", "PPM", "JPEG2000"]
@@ -76,7 +75,7 @@ def _open(path: Path, kind: str | None, scale: Scaler) -> Image.Image:
     return upright
 
 
-def _flatten(picture: Image.Image) -> Image.Image:
+def flatten(picture: Image.Image) -> Image.Image:
     if picture.has_transparency_data:
         picture = picture.convert("RGBA")
         for background in "black", "white":  # a black drawing on transparency would vanish on black
@@ -141,13 +140,12 @@ class ImageReader:
 
     bit_depth: int | None = None
     guessed_depth: int | None = None
-    version: int = 2
+    format1_pixels: bool = False
 
     @classmethod
-    def of(cls, origin: Mapping[str, Any]) -> "ImageReader":
-        """From what a checkpoint stores of its data. A checkpoint of the first release stores no version."""
-        version = origin.get("reader_version", 1 if "fingerprint" in origin else cls.version)
-        return cls(origin.get("bit_depth"), origin.get("guessed_depth"), version)
+    def of(cls, options: Mapping[str, Any]) -> "ImageReader":
+        """From data options, such as those that a checkpoint stores."""
+        return cls(**{name: options[name] for name in READING_SETTINGS if name in options})
 
     def scan(self, path: Path) -> Scan:
         scale = Scaler(self.bit_depth, self.guessed_depth)
@@ -156,17 +154,21 @@ class ImageReader:
             if (kind := sniff(path)) == "dicom":
                 from datamodules.reading.dicom import read_dicom
 
-                samples, patient = read_dicom(path, scale, self.version)
+                samples, patient = read_dicom(path, scale, self.format1_pixels)
                 picture = _from_samples(samples)
             else:
                 picture = _open(path, kind, scale)
-            return Scan(_flatten(picture), scale.bits, scale.needed, patient)
+            return Scan(flatten(picture), scale.bits, scale.needed, patient)
 
     def decode(self, path: Path) -> Image.Image:
         return self.scan(path).picture
 
     def read(self, path: str | Path, size: int, channels: int) -> torch.Tensor:
-        return torch.from_numpy(fit_channels(resize(self.decode(Path(path)), size), channels)).contiguous()
+        return self.fit(self.decode(Path(path)), size, channels)
+
+    def fit(self, picture: Image.Image, size: int, channels: int) -> torch.Tensor:
+        """uint8 [channels, size, size]."""
+        return torch.from_numpy(fit_channels(resize(picture, size), channels)).contiguous()
 
 
 def decode(path: Path, bit_depth: int | None = None) -> Image.Image:
@@ -176,5 +178,19 @@ def decode(path: Path, bit_depth: int | None = None) -> Image.Image:
 def read_image(
     path: str | Path, size: int = 32, channels: int = 1, bit_depth: int | None = None, guessed_depth: int | None = None
 ) -> torch.Tensor:
-    """A uint8 tensor [channels, size, size]; divide it by 255 for a model. Raises `UnreadableImage`."""
+    """Read an image file as training does.
+
+    Args:
+        path: A PNG, JPEG, TIFF, BMP, WebP or DICOM file.
+        size: The side of the result, in pixels.
+        channels: 1 for grey, or 3 for colour.
+        bit_depth: The bits that a deep image uses, whatever its file says.
+        guessed_depth: The bits of a file that states none.
+
+    Returns:
+        A uint8 tensor [channels, size, size]. Divide it by 255 for a model.
+
+    Raises:
+        UnreadableImage: With the reason.
+    """
     return ImageReader(bit_depth, guessed_depth).read(path, size, channels)

@@ -3,21 +3,48 @@
 import importlib
 import pkgutil
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
+from datamodules.layouts.arrays import ARRAYS
 from datamodules.layouts.splits_file import read_splits_file, with_given_split
-from datamodules.options import FOLDER_SETTINGS, TABLE_SETTINGS, DataOptions
+from datamodules.options import FOLDER_SETTINGS, TABLE_SETTINGS, Augmentation, DataOptions
 from datamodules.source import Source
 
 Loader = Callable[[DataOptions], Source]
+
+
+class SetDefaults(NamedTuple):
+    """What a recipe takes from the data set. See `register_set`."""
+
+    epochs: int = 30
+    augment: Augmentation = Augmentation()
+    mirror: bool = False
+    thumbnails: bool = False
+
+
 _LOADERS: dict[str, Loader] = {}
+_DEFAULTS: dict[str, SetDefaults] = {}
 
 
-def register_set(name: str) -> Callable[[Loader], Loader]:
+def register_set(name: str, **defaults: Any) -> Callable[[Loader], Loader]:
+    """Register a function from `DataOptions` to a `Source`, as a decorator.
+
+    Args:
+        name: The data set's name, for `DataOptions(name=...)`.
+        **defaults: `epochs` and `augment` are for models whose recipe has none. `mirror=True` says that mirroring an
+            image never changes its label. `thumbnails=True` says that the images have 32 pixels or fewer.
+    """
+
     def register(loader: Loader) -> Loader:
         _LOADERS[name] = loader
+        _DEFAULTS[name] = SetDefaults(**defaults)
         return loader
 
     return register
+
+
+def set_defaults(name: str) -> SetDefaults:
+    return _DEFAULTS.get("folder" if name == ARRAYS else name, SetDefaults())
 
 
 def list_sets() -> list[str]:

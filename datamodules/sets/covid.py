@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from datamodules.download import download, fetch_kaggle
-from datamodules.options import DataOptions
+from datamodules.options import Augmentation, DataOptions
 from datamodules.reading.archives import open_zip, unpacked
 from datamodules.reading.files import entries, find_images, subfolders
 from datamodules.sets import register_set
@@ -54,7 +54,7 @@ def _archive(root: Path) -> Path | None:
     return max((file for file in sizes if sizes[file]), key=sizes.__getitem__, default=None)
 
 
-@register_set("covid")
+@register_set("covid", augment=Augmentation(shift=1, blur=0.6, sharpen=0.5, resolution=0.1, gamma=0.1), mirror=True)
 def covid(options: DataOptions) -> Source:
     root = options.folder
     download(
@@ -72,7 +72,7 @@ def covid(options: DataOptions) -> Source:
     labels = {
         path: name
         for name, folder in folders.items()
-        for path in find_images(folder, options.layout_version)
+        for path in find_images(folder)
         if path.parent.name.casefold() != "masks"
     }
     counts = Counter(labels.values())

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from datamodules.options import DataOptions
+from datamodules.options import Augmentation, DataOptions
 from datamodules.sets import register_set
 from datamodules.source import TRAIN, Part, Source, source_from_arrays
 
 
-@register_set("digits")
+@register_set("digits", epochs=16, augment=Augmentation(shift=1, rotate=8, scale=0.08), thumbnails=True)
 def digits(options: DataOptions) -> Source:
     def parts() -> Iterator[Part]:
         from sklearn.datasets import load_digits

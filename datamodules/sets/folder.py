@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from datamodules.layouts import first_release, splits_file
+from datamodules.layouts import format1, splits_file
 from datamodules.layouts.contents import unwrap
 from datamodules.layouts.groups import warn_of_ungrouped
 from datamodules.layouts.listing import source_from_samples
 from datamodules.layouts.locator import Locator
 from datamodules.layouts.medmnist import read_medmnist
 from datamodules.layouts.samples import find_samples
-from datamodules.options import FOLDER_SETTINGS, TABLE_SETTINGS, DataOptions
+from datamodules.options import FOLDER_SETTINGS, TABLE_SETTINGS, Augmentation, DataOptions
 from datamodules.reading.archives import unpacked
 from datamodules.reading.files import entries, find_images
 from datamodules.remarks import Remarks
@@ -23,14 +23,6 @@ def _arrays(path: Path, options: DataOptions) -> Source:
     return source if options.csv is None else splits_file.with_given_split(source, options)
 
 
-def _as_first_release(root: Path, table: Path | None, options: DataOptions) -> Source:
-    options.refuse([*TABLE_SETTINGS, *FOLDER_SETTINGS], "data.layout_version=1 knows no such setting.")
-    samples = first_release.find_samples(root, table)
-    if not samples:
-        raise ValueError(f"{root} holds no images. Check data.root.")
-    return source_from_samples(options, samples, Remarks())
-
-
 def _files(root: Path, table: Path | None, options: DataOptions) -> Source:
     remarks = Remarks()
     samples = find_samples(root, table, options, remarks)
@@ -40,16 +32,18 @@ def _files(root: Path, table: Path | None, options: DataOptions) -> Source:
     return source
 
 
-@register_set("folder")
+_OTHER_SCANNERS = Augmentation(blur=0.6, sharpen=0.5, resolution=0.1, gamma=0.1, contrast=0.1, noise=0.005)
+
+
+@register_set("folder", augment=_OTHER_SCANNERS)
 def folder(options: DataOptions) -> Source:
     root = options.folder
-    is_first_release = options.layout_version == 1
     if not root.exists():
         raise ValueError(f"{root} does not exist. Set data.root to the folder of your images.")
     if root.is_file() and root.suffix.casefold() == ".npz":
         return _arrays(root, options)
     if root.is_file() and root.suffix.casefold() == ".zip":
-        root = (first_release.unwrap if is_first_release else unwrap)(unpacked(root, options))
+        root = (format1.unwrap if options.format1_listing else unwrap)(unpacked(root, options))
     table = None
     if root.is_file():
         root, table = root.parent, root
@@ -60,8 +54,8 @@ def folder(options: DataOptions) -> Source:
     for path in filter(None, [named, table]):
         if sheet := splits_file.read_splits_file(path):
             return splits_file.source_of(sheet, Locator(root, lambda: list(find_images(root))), options)
-    if is_first_release:
-        return _as_first_release(root, table or named, options)
+    if options.format1_listing:
+        return source_from_samples(options, format1.find_samples(root, table or named), Remarks())
     if table and named and not table.samefile(named):
         raise ValueError("Both data.root and data.csv name a table. Set data.root to the folder of the images.")
     return _files(root, table or named, options)

@@ -58,11 +58,11 @@ def _load(options: DataOptions, dataset: str, classes: Sequence[str]) -> Source:
     return replace(source, val_fraction=5 / 60, public=True)
 
 
-@register_set("mnist")
+@register_set("mnist", epochs=10, thumbnails=True)
 def mnist(options: DataOptions) -> Source:
     return _load(options, "MNIST", "0123456789")
 
 
-@register_set("fashion_mnist")
+@register_set("fashion_mnist", epochs=10, mirror=True, thumbnails=True)
 def fashion_mnist(options: DataOptions) -> Source:
     return _load(options, "FashionMNIST", _FASHION)

@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 
 from datamodules.download import download, fetch_urls
-from datamodules.options import DataOptions
+from datamodules.options import Augmentation, DataOptions
 from datamodules.sets import register_set
 from datamodules.source import TEST, TRAIN, UNUSED, Part, Source, source_from_arrays
 
@@ -103,6 +103,7 @@ def _load(is_familiar: Familiar | None, options: DataOptions) -> Source:
     return replace(source, splits=splits, groups=objects, columns=columns, val_fraction=0.05, public=True)
 
 
-register_set("smallnorb")(partial(_load, None))
+_LIGHTING = Augmentation(shift=3, gamma=0.5, contrast=0.4)
+register_set("smallnorb", epochs=10, augment=_LIGHTING, mirror=True)(partial(_load, None))
 for _name, _rule in FAMILIAR_VIEWS.items():
-    register_set(_name)(partial(_load, _rule))
+    register_set(_name, augment=_LIGHTING, mirror=True)(partial(_load, _rule))

@@ -1,6 +1,7 @@
 """Hydra's side of the configuration: where the presets lie, and what a command chose."""
 
 from collections.abc import Sequence
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,6 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from omegaconf import DictConfig, OmegaConf
 
-from experiments.config.named_sets import register_with_hydra
 from experiments.config.tree import Tree, defaults, flatten
 
 _PACKAGED = Path(__file__).parents[1] / "conf"
@@ -18,7 +18,9 @@ CONF = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "conf"  
 _OWN_GROUPS = "data", "model", "trainer", "logger", "callbacks"  # their files choose; the other groups are presets
 
 ConfigStore.instance().store("schema", defaults())
-register_with_hydra()
+for _family, _facts in yaml.safe_load((files("datamodules") / "sets" / "medmnist.yaml").read_text()).items():
+    for _name in (f"{_family}_{size}" for size in sorted(_facts["md5"])[1:]):
+        ConfigStore.instance().store(_name, {"defaults": [_family, "_self_"], "name": _name}, group="data")
 
 
 def as_tree(composed: DictConfig) -> Tree:
@@ -53,8 +55,8 @@ def given_keys(hydra: Any, tree: Tree) -> set[str]:
     given = set(typed)
     for group, choice in hydra.runtime.choices.items():
         if choice and group not in _OWN_GROUPS and not group.startswith("hydra/"):
-            files = [folder / group / f"{choice}.yaml" for folder in folders]
-            given |= next((_preset_keys(file) for file in files if file.is_file()), set())
+            presets = [folder / group / f"{choice}.yaml" for folder in folders]
+            given |= next((_preset_keys(file) for file in presets if file.is_file()), set())
     flat = flatten(tree)
     usual = flatten(defaults())
     # A group that was typed as one dict, and a main configuration of the user's own.

@@ -5,9 +5,6 @@ from collections.abc import Collection, Sequence
 from experiments.config.composing import CONF, as_tree, compose_with
 from experiments.config.tree import Tree, as_path, flatten, with_values
 
-_OF_THE_DATA = "in_channels", "num_classes", "image_size"
-_OF_ITS_TRAINING = "region", "frozen", "mirror", "bfloat16"
-
 
 def _with_model(asked: Tree, name: str, overrides: Sequence[str]) -> Tree:
     if (CONF / "model" / f"{name}.yaml").is_file():  # a preset may set more than the model
@@ -19,6 +16,7 @@ def with_initial_model(asked: Tree, given: Collection[str], overrides: Sequence[
     if asked["init"] is None or asked["task"] not in ("train", "search", "study"):
         return asked
     from capsnets.formats.checkpoint import read_checkpoint
+    from capsnets.training.transfer import network_of
 
     spec = read_checkpoint(as_path(asked["init"]))["model"]
     if not spec:
@@ -27,6 +25,5 @@ def with_initial_model(asked: Tree, given: Collection[str], overrides: Sequence[
         if {"model", "model.name"} & set(given):
             raise ValueError(f"init is a checkpoint of {spec['name']}. Leave model= out, or use model={spec['name']}.")
         asked = _with_model(asked, spec["name"], overrides)
-    options = {key: value for key, value in spec.items() if key not in (*_OF_THE_DATA, *_OF_ITS_TRAINING)}
-    stored = flatten(options, "model.") | {"data.image_size": spec["image_size"]}
+    stored = flatten(network_of(spec), "model.") | {"data.image_size": spec["image_size"]}
     return with_values(asked, {key: value for key, value in stored.items() if key not in given})

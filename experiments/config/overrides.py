@@ -4,14 +4,10 @@ import difflib
 import os
 import re
 
-import yaml
-
 from experiments.config.composing import CONF, key_of
-from experiments.config.tree import flatten, settings
+from experiments.config.tree import facts_of, settings
 
-_DATA_PATHS = "data.root", "data.csv", "data.cache_dir"
-_DATA_TEXTS = "data.finding", "data.group_pattern", "data.columns."
-_OPEN_GROUPS = "search.space.", "eval.class_map."  # whose keys the user names
+_OPEN_GROUPS = "model.", "search.space.", "eval.class_map."  # whose keys Hydra does not know beforehand
 
 
 def quoted(text: str) -> str:
@@ -30,11 +26,10 @@ def _quote_path(argument: str, multirun: bool) -> str:
     """Hydra would trip over a path's accents, brackets, commas or `=`."""
     name, _, value = argument.partition("=")
     key = key_of(name)
-    is_text = key in _DATA_PATHS or key.startswith(_DATA_TEXTS)
-    kind = is_text or (key in settings() and settings()[key].metadata.get("path"))
-    if not kind or value in ("", "null") or value[0] in "'\"":
+    facts = facts_of(settings().get(key))
+    if "text" not in facts or value in ("", "null") or value[0] in "'\"":
         return argument
-    is_list = kind is list and (value[0], value[-1]) == ("[", "]")
+    is_list = "list" in facts and (value[0], value[-1]) == ("[", "]")
     is_swept = multirun and "," in value and key != "out"
     if (is_list or is_swept or _is_interpolation(value)) and not os.path.exists(value):
         return argument
@@ -42,24 +37,15 @@ def _quote_path(argument: str, multirun: bool) -> str:
 
 
 def for_hydra(argument: str, multirun: bool) -> str:
-    key = key_of(argument)
-    # A `+` was needed for keys that earlier releases lacked, and Hydra refuses it for a key that exists.
-    is_added = re.match(r"\+\w", argument) and key in settings() and not (CONF / key).is_dir()
-    if is_added or argument.startswith(_OPEN_GROUPS):
+    # Hydra refuses a `+` for a key that exists, and the docs offer one for any argument of the Trainer.
+    if argument.startswith(("+trainer.", "+model.", *_OPEN_GROUPS)):
         argument = f"++{argument.lstrip('+')}"
     return _quote_path(argument, multirun)
 
 
-def _known_options() -> set[str]:
-    options = {folder.name for folder in CONF.iterdir() if folder.is_dir()} | settings().keys()
-    for file in (CONF / "model").glob("*.yaml"):
-        options |= flatten(yaml.safe_load(file.read_bytes())).keys()
-    return options
-
-
 def _unknown_option(key: str) -> str:
-    if key in (known := _known_options()):
-        return f"The chosen model has no option {key}. See its options with --help."
+    known = {folder.name for folder in CONF.iterdir() if folder.is_dir()}
+    known |= {name for name, field in settings().items() if field.description}
     if close := difflib.get_close_matches(key, known, n=1, cutoff=0.9):
         return f"There is no option {key}. Did you mean {close[0]}?"
     if key.startswith(("trainer.", "callbacks.")):

@@ -2,13 +2,15 @@
 
 import copy
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import MISSING, Field, fields, is_dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
-from capsnets.checks import require_choice
-from datamodules.options import DataOptions
+from pydantic.fields import FieldInfo
+
+from capsnets.recipe import Recipe
+from datamodules.options import Augmentation, DataOptions
+from datamodules.settings import is_options
 from experiments.config.schema import Config
 
 Tree = dict[str, Any]
@@ -35,44 +37,43 @@ def with_values(tree: Mapping[str, Any], values: Mapping[str, Any]) -> Tree:
     return changed
 
 
-def without(tree: Mapping[str, Any], keys: Collection[str], prefix: str = "") -> Tree:
-    kept = {key: value for key, value in tree.items() if f"{prefix}{key}" not in keys}
-    return {key: without(v, keys, f"{prefix}{key}.") if isinstance(v, Mapping) else v for key, v in kept.items()}
-
-
 def as_path(value: object) -> Path:
     return Path(str(value)).expanduser()
 
 
-def default_of(field: Field[Any]) -> Any:
-    return field.default if field.default_factory is MISSING else field.default_factory()
+def facts_of(field: FieldInfo | None) -> list[str]:
+    extra: Any = field and field.json_schema_extra
+    return extra["facts"] if extra else []
 
 
-def _settings_of(group: Any) -> list[Field[Any]]:
-    return [field for field in fields(group) if "help" in field.metadata]
+def group_of(field: FieldInfo) -> Any:
+    """The class of a group of options, and None for a single option."""
+    return next(filter(is_options, (field.annotation, *get_args(field.annotation))), None)
 
 
-def _walk(group: Any, prefix: str) -> Iterator[tuple[str, Field[Any]]]:
-    for field in _settings_of(group):
-        if not field.metadata.get("rest"):
-            yield prefix + field.name, field
-        if is_dataclass(field.default_factory):
-            yield from _walk(field.default_factory, f"{prefix}{field.name}.")
+def _walk(group: Any, prefix: str) -> Iterator[tuple[str, FieldInfo]]:
+    for name, field in group.__pydantic_fields__.items():
+        yield prefix + name, field
+        if field.description and group_of(field):
+            yield from _walk(group_of(field), f"{prefix}{name}.")
 
 
 @cache
-def settings() -> dict[str, Field[Any]]:
-    """Every group and setting, by its dotted key."""
+def settings() -> dict[str, FieldInfo]:
+    """Every group and setting, by its dotted key. Those with no description are not offered to users."""
     return dict(_walk(Config, ""))
 
 
 def to_tree(value: Any) -> Any:
     """Plain types, which YAML and checkpoints hold."""
-    if is_dataclass(value):
+    if is_options(value):
         tree: Tree = {}
-        for field in _settings_of(value):
-            part = to_tree(getattr(value, field.name))
-            tree |= part if field.metadata.get("rest") else {field.name: part}
+        for name, field in value.__pydantic_fields__.items():
+            part = to_tree(getattr(value, name))
+            if "rest" in facts_of(field):
+                tree |= part
+            elif field.description or (part and "unstored" not in facts_of(field)):
+                tree[name] = part
         return tree
     if isinstance(value, Mapping):
         return {key: to_tree(item) for key, item in value.items()}
@@ -82,64 +83,38 @@ def to_tree(value: Any) -> Any:
 
 
 def defaults() -> Tree:
-    """What a command starts from. A null recipe or image size stands for the model's own."""
-    tree = to_tree(Config())
-    return with_values(tree, {"recipe": dict.fromkeys(tree["recipe"]), "data.image_size": None})
-
-
-def _check(key: str, field: Field[Any], value: Any) -> None:
-    default = to_tree(default_of(field))
-    is_default = value == default and isinstance(value, bool) == isinstance(default, bool)
-    is_left_out = value is None and field.metadata.get("optional")
-    if "rule" in field.metadata and not is_default and not is_left_out:
-        field.metadata["rule"](key, value)
-
-
-def build(group: Any, tree: Any, prefix: str = "", **unchecked: Any) -> Any:
-    """The dataclass `group`. Values stay as they were typed, so that a job's identity does too."""
-    if not isinstance(tree, Mapping):
-        key = prefix.removesuffix(".")
-        raise ValueError(f"{key} is a group. Set its parts, as in {prefix}{_settings_of(group)[0].name}=VALUE.")
-    named = {field.name: field for field in _settings_of(group) if not field.metadata.get("rest")}
-    others = {key: value for key, value in tree.items() if key not in named}
-    arguments = {field.name: others for field in _settings_of(group) if field.metadata.get("rest")}
-    if not arguments:
-        for key in others:  # Hydra lets `+key=value` add anything
-            require_choice(f"An option under {prefix[:-1]}" if prefix else "An option", key, list(named))
-    for name, field in named.items():
-        if name not in tree:
-            continue
-        if is_dataclass(field.default_factory):
-            arguments[name] = build(field.default_factory, {} if tree[name] is None else tree[name], f"{prefix}{name}.")
-        else:
-            _check(prefix + name, field, tree[name])
-            arguments[name] = tree[name]
-    return group(**arguments, **unchecked)
-
-
-def _models_own(tree: Tree) -> Tree:
-    """The recipe and the image size, where they are left to the model."""
-    from capsnets.models.registry import registration
-    from capsnets.training.recipe import Recipe
-
-    name = tree["model"].get("name")
-    own = flatten({"recipe": to_tree(Recipe.for_model(name)), "data": {"image_size": registration(name).image_size}})
-    flat = flatten(tree)
-    return {key: value for key, value in own.items() if key in flat and flat[key] is None}
+    """What a command starts from. A null in the recipe or the augmentation stands for the model's own value."""
+    open_groups = {"recipe": Recipe(), "data.augment": Augmentation()}
+    return with_values(to_tree(Config()), {key: dict.fromkeys(to_tree(own)) for key, own in open_groups.items()})
 
 
 def resolve(tree: Tree) -> Tree:
     """With nothing left to the model, and the folder of images absolute, so that a run resumes from anywhere."""
-    values = _models_own(tree)
-    data = tree["data"]
-    if data.get("root") is not None or data.get("name") == "folder":
-        values["data.root"] = str(DataOptions(root=data.get("root")).folder)
+    from capsnets.models.registry import default_options
+
+    flat = flatten(tree)
+    name = tree["model"].get("name")
+    data = DataOptions(name=flat["data.name"], root=flat.get("data.root"))
+    recipe = Recipe.for_model(name).completed(name, data)
+    of_data = {"image_size": recipe.image_size, "augment": recipe.augment, "epochs": recipe.epochs}
+    own = flatten(to_tree({"recipe": recipe, "data": of_data, "trainer": {"monitor": recipe.monitor}}))
+    values = {key: value for key, value in own.items() if flat.get(key, "absent") is None}
+    for option, default in to_tree(default_options(name)).items():
+        given = tree["model"].get(option, (flat | values).get("data.augment.flip") if option == "mirror" else default)
+        values[f"model.{option}"] = default | given if isinstance(default, dict) and isinstance(given, dict) else given
+    if data.root is not None or data.name == "folder":
+        values["data.root"] = str(data.folder)
     return with_values(tree, values)
 
 
 def to_config(tree: Tree, given: Collection[str] = ()) -> Config:
     """The one place where settings are checked."""
-    config: Config = build(Config, resolve(tree), given=frozenset(given))
-    if config.runs_csv and config.task != "report":
-        raise ValueError("Only task=report writes runs_csv. Run it afterwards, with input= the runs' folder.")
+    values = {key: value for key, value in resolve(tree).items() if value is not None}
+    for key, rest in ("model", "options"), ("trainer", "others"):
+        named = {name: value for name, value in values[key].items() if f"{key}.{name}" in settings()}
+        values[key] = named | {rest: {name: value for name, value in values[key].items() if name not in named}}
+    config = Config(**values, given=frozenset(given))
+    for name in vars(config.recipe).keys() - to_tree(Recipe()).keys():
+        if getattr(config.recipe, name):
+            raise ValueError(f"There is no option recipe.{name}. See those of data and trainer with --help.")
     return config

@@ -1,6 +1,6 @@
 """Which settings each task reads, so that none is ignored in silence."""
 
-from experiments.config.rules import as_list
+from datamodules.settings import as_list
 from experiments.config.schema import Config
 
 _ALWAYS = "task", "out", "resume", "name", "logger", "experiment", "tuned", "ablation", "trainer.threads"

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 from torch import Tensor
 
-from experiments.console import printable
+from datamodules.progress import printable
 
 BLUE, ORANGE, GREEN, GREY = "#0072b2", "#e69f00", "#009e73", "#8a93a3"
 PALETTE = [BLUE, ORANGE, GREEN, "#cc79a7", "#d55e00", "#56b4e9", "#333333", "#999933", "#882255", GREY]

@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from torch import Tensor
 
+from capsnets.explain.explanation import overlay
 from capsnets.explain.relevance import Level
 from experiments.reports.canvas import BLUE, ORANGE, PALETTE, as_png, grid, legend_below, short, show_image
 
@@ -16,13 +17,8 @@ _MAPS_DRAWN = 12
 
 
 def _overlay(axes: Any, picture: Tensor, heatmap: Tensor, title: str) -> None:
-    """The model saw the picture squeezed to a square, so its map is stretched back."""
-    show_image(axes, 0.7 * picture.mean(0, keepdim=True), title)
-    heat = heatmap.relu()
-    heat = (heat / heat.flatten().quantile(0.995).clamp_min(1e-20)).clamp(max=1)
-    extent = -0.5, picture.shape[2] - 0.5, picture.shape[1] - 0.5, -0.5
-    alpha = 0.85 * heat.sqrt().numpy()
-    axes.imshow(heat, cmap="inferno", vmin=-0.2, vmax=1.05, alpha=alpha, extent=extent, interpolation="bilinear")
+    show_image(axes, picture, title)
+    overlay(axes, picture, heatmap)
 
 
 def _outline(axes: Any, picture: Tensor, mask: Tensor) -> None:

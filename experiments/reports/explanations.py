@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 
 from capsnets.explain.assessment import RANDOMISED_IMAGES, Faithfulness, Removal
+from capsnets.explain.cases import Case
 from capsnets.explain.decoding import OFFSETS, Decoding
 from capsnets.explain.pointing import Focus
 from experiments.reports import explanation_plots as plots
 from experiments.reports.page import Page, Picture, Table, number, percent
-from experiments.steps.explaining import Case
 
 _FAITHFULNESS = {
     "patch_deletion_auc": "Patches: deletion area ↓",

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from datamodules.folds import FoldPlan
 from experiments.reports.canvas import as_drawing, grid, short
 from experiments.reports.page import Table
-from experiments.steps.studying import Plan
 
 _PARTS = {"train": "Training", "val": "Validation", "calibration": "Calibration", "test": "Test"}
 _CLASSES_LISTED = 6
@@ -38,7 +38,7 @@ def span(values: Any, style: str = ",.0f") -> str:
     return low if low == high else f"{low} to {high}"
 
 
-def flow_of(plan: Plan) -> Flow:
+def flow_of(plan: FoldPlan) -> Flow:
     data = plan.data
     is_used = data.listing["label"].isin(data.classes)
     used = data.listing[is_used]

@@ -1,47 +1,60 @@
 """The errors, as pictures."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable
+from typing import Any
 
+import pandas as pd
+
+from capsnets.explain.cases import explain_inputs
+from capsnets.uncertainty.predictor import Predictor
+from datamodules import ImageDataModule
+from datamodules.inputs import InputImage
 from experiments.reports.explanation_plots import exhibit
 from experiments.reports.page import Gallery, Page, Picture, percent
-from experiments.steps.exhibits import Exhibit
+
+Row = dict[str, Any]
+_MOST_SHOWN = 12
 
 
-def _gallery(key: str, exhibits: Sequence[Exhibit], lines: Sequence[str], caption: str) -> Gallery:
-    pictures = []
-    for own, line in zip(exhibits, lines, strict=True):
-        name = os.sep.join(own.row["path"].split(os.sep)[-2:])
-        pictures.append(Picture(key, exhibit(own.picture, own.heatmap), f"{name}\n{line}", private=True))
-    method = exhibits[0].method.replace("_", " ")
-    return Gallery(pictures, f"{caption} Each heat map shows what speaks for the model's answer, by {method}.")
+def _pictures(
+    table: pd.DataFrame, target: str, data: ImageDataModule, predictor_for: Callable[[Row], Predictor], say: Any
+) -> tuple[list[Picture], str]:
+    """For the first rows, each with the heat map for the class in the column `target`. And the maps' method."""
+    places = dict(zip(data.listing["path"], data.listing.index, strict=True))
+    pictures, method = [], ""
+    for row in table.head(_MOST_SHOWN).to_dict("records"):
+        if row["path"] in places:  # a name that is not valid Unicode does not come back from a CSV as it was
+            maps = explain_inputs(predictor_for(row), [InputImage.of(data.source, places[row["path"]])], row[target])
+            caption = f"{os.sep.join(row['path'].split(os.sep)[-2:])}\n{say(row)}"
+            pictures.append(Picture(target, exhibit(maps.pictures[0], maps.heatmaps[0]), caption, private=True))
+            method = maps.method.replace("_", " ")
+    return pictures, f"Each heat map shows what speaks for the model's answer, by {method}."
 
 
-def add_mistakes(page: Page, exhibits: Sequence[Exhibit], count: int) -> None:
-    section = "The most confident mistakes"
-    if not exhibits:
-        page.add(section, "No image was misclassified." if not count else "mistakes.csv lists them.")
-        return
-    rows = [own.row for own in exhibits]
-    lines = [f"Labelled {row['label']}; predicted {row['prediction']} at {percent(row['confidence'])}" for row in rows]
-    caption = f"{len(exhibits)} of {count:,}; mistakes.csv lists all."
-    page.add(section, _gallery("mistake", exhibits, lines, caption))
+def add_mistakes(
+    page: Page, mistakes: pd.DataFrame, data: ImageDataModule, predictor_for: Callable[[Row], Predictor]
+) -> None:
+    def say(row: Row) -> str:
+        return f"Labelled {row['label']}; predicted {row['prediction']} at {percent(row['confidence'])}"
 
-
-def add_suspects(page: Page, exhibits: Sequence[Exhibit], count: int) -> None:
-    section = "Labels to check"
-    if not exhibits:
-        page.add(
-            section, "No label is contradicted with confidence." if not count else "suspect_labels.csv lists them."
-        )
-        return
-    lines = [
-        f"Labelled {row['label']} ({percent(row['label_probability'])}); "
-        f"looks like {row['suggested']} ({percent(row['suggested_probability'])})"
-        for row in (own.row for own in exhibits)
-    ]
-    caption = (
-        f"{len(exhibits)} of the {count:,} images in suspect_labels.csv. Models that never saw them give another class "
-        "at least that class's usual probability. The label may be wrong, or the image hard: only a person can tell."
+    pictures, how = _pictures(mistakes, "prediction", data, predictor_for, say)
+    caption = f"{len(pictures)} of {len(mistakes):,}; mistakes.csv lists all. {how}"
+    page.add(
+        "The most confident mistakes", Gallery(pictures, caption) if len(mistakes) else "No image was misclassified."
     )
-    page.add(section, _gallery("suspect", exhibits, lines, caption))
+
+
+def add_suspects(
+    page: Page, suspects: pd.DataFrame, data: ImageDataModule, predictor_for: Callable[[Row], Predictor]
+) -> None:
+    def say(row: Row) -> str:
+        own, other = percent(row["label_probability"]), percent(row["suggested_probability"])
+        return f"Labelled {row['label']} ({own}); looks like {row['suggested']} ({other})"
+
+    pictures, how = _pictures(suspects, "suggested", data, predictor_for, say)
+    caption = (
+        f"{len(pictures)} of the {len(suspects):,} images in suspect_labels.csv. Models that never saw them are fairly "
+        f"sure of another class. The label may be wrong, or the image may be hard: only a person can tell. {how}"
+    )
+    page.add("Labels to check", Gallery(pictures, caption) if len(suspects) else "No label is contradicted.")

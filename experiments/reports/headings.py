@@ -1,14 +1,8 @@
 """What a page says at its top about the model and the data."""
 
-from pathlib import Path
-
 from datamodules import ImageDataModule
 from datamodules.sets.covid import PUBLISHED
 from experiments.reports.page import Page
-
-
-def set_name(data: ImageDataModule) -> str:
-    return Path(data.options.folder).name if data.options.name == "folder" else data.options.name
 
 
 def data_warnings(data: ImageDataModule) -> list[str]:
@@ -26,4 +20,4 @@ def data_warnings(data: ImageDataModule) -> list[str]:
 def page_about(title: str, facts: str, data: ImageDataModule | None = None) -> Page:
     if data is None:
         return Page(title, facts)
-    return Page(f"{title} on {set_name(data)}", f"{facts} {data.describe()}", data_warnings(data))
+    return Page(f"{title} on {data.title}", f"{facts} {data.describe()}", data_warnings(data))

@@ -8,8 +8,8 @@ import torch
 from matplotlib.figure import Figure
 
 from datamodules import Source
+from datamodules.progress import printable
 from datamodules.shortcuts import Shortcut
-from experiments.console import printable
 from experiments.reports.canvas import as_png, grid, short, show_image
 from experiments.reports.page import Gallery, Page, Picture, Table, percent
 

@@ -71,12 +71,11 @@ def subgroup_table(subgroups: pd.DataFrame) -> Table:
 
 
 def operating_point_note(calibration: Calibration, metrics: Metrics) -> str:
-    kind = "sensitivity" if calibration.sensitivity else "specificity"
-    reached = (
-        with_interval(metrics, f"test/{s}/{calibration.positive}", percent) for s in ("sensitivity", "specificity")
-    )
+    options = calibration.options
+    kind = "sensitivity" if options.sensitivity else "specificity"
+    reached = (with_interval(metrics, f"test/{s}/{options.positive}", percent) for s in ("sensitivity", "specificity"))
     return (
-        f"An image is called {calibration.positive} from a probability of {metrics['operating_point/threshold']:.3f}, "
+        f"An image is called {options.positive} from a probability of {metrics['operating_point/threshold']:.3f}, "
         f"a threshold chosen on validation images for a {kind} of {getattr(calibration, kind):.1%}. "
         "On these images its sensitivity is {} and its specificity {}.".format(*(text or "unknown" for text in reached))
     )
@@ -90,7 +89,7 @@ def _add_accuracy(page: Page, table: pd.DataFrame, metrics: Metrics, calibration
         headline |= {f"{title} {interval}": value} if value else {}
     section = f"Accuracy on {metrics['test/images']:,} test images"
     page.add(section, Headline(headline | {"Referred to a person": percent(metrics["test/referred"])}))
-    if calibration.positive is not None:
+    if calibration.options.positive is not None:
         page.add(section, operating_point_note(calibration, metrics))
     confusion = Picture("confusion", score_plots.confusion(table).render(), "Images by true and predicted class.")
     page.add(section, class_table(table, metrics), confusion)
@@ -109,7 +108,7 @@ def add_curves(page: Page, predictions: pd.DataFrame, name: str) -> None:
 
 def _add_calibration(page: Page, table: pd.DataFrame, metrics: Metrics, calibration: Calibration) -> None:
     steps = {"The draws' mean": "_uncalibrated", "With the temperature: the paper's measure": "_paper"}
-    steps |= {"Flattened where unfamiliar: as predicted": ""} if calibration.ramp else {}
+    steps |= {"Flattened where unfamiliar: as predicted": ""} if calibration.novelty.ramp else {}
     rows = [
         [stage, *(number(metrics[f"test/{score}{suffix}"]) for score in ("nll", "brier", "ece"))]
         for stage, suffix in steps.items()
@@ -126,8 +125,9 @@ def _add_calibration(page: Page, table: pd.DataFrame, metrics: Metrics, calibrat
 
 
 def _add_sets(page: Page, metrics: Metrics, calibration: Calibration) -> None:
-    kinds = {f"In use: {calibration.sets}": "conformal/"}
-    kinds |= {kind: f"conformal/{kind}/" for kind in ("marginal", "per_class") if kind != calibration.sets}
+    options = calibration.options
+    kinds = {f"In use: {options.sets}": "conformal/"}
+    kinds |= {kind: f"conformal/{kind}/" for kind in ("marginal", "per_class") if kind != options.sets}
     rows = [
         [
             name,
@@ -138,12 +138,12 @@ def _add_sets(page: Page, metrics: Metrics, calibration: Calibration) -> None:
     ]
     source = "out-of-fold answers" if calibration.out_of_fold else "images that chose nothing else"
     caption = (
-        f"Sets are built to hold the true class at least {calibration.coverage:.0%} of the time: over all images "
-        f"(marginal), within each class, or both. They rest on {len(calibration.conformal_scores):,} {source}."
+        f"Sets are built to hold the true class at least {options.coverage:.0%} of the time: over all images "
+        f"(marginal), within each class, or both. They rest on {len(calibration.conformal.scores):,} {source}."
     )
     if "conformal/least_coverage" in metrics:
         caption += f" By the luck of those, coverage may be as low as {metrics['conformal/least_coverage']:.0%}"
-        if calibration.sets != "marginal":
+        if options.sets != "marginal":
             caption += f", and {metrics['conformal/least_class_coverage']:.0%} in the rarest class"
         caption += " (a 95% bound)."
     header = ["Sets", "Coverage", "Worst class", "Single class", "Mean size"]

@@ -7,19 +7,20 @@ from pathlib import Path
 import pandas as pd
 
 from capsnets.evaluation.curves import reliability, risk_curve
+from capsnets.evaluation.mistakes import confident_mistakes, likely_wrong_labels
+from capsnets.evaluation.study import Study
 from capsnets.formats.atomic import write_atomically
 from capsnets.formats.tables import write_table
-from experiments.config.schema import Config
-from experiments.reports import score_plots
+from experiments.reports import gallery, score_plots
 from experiments.reports.canvas import Drawing
 from experiments.reports.flow import flow_chart, flow_of, flow_table
-from experiments.reports.headings import data_warnings, set_name
+from experiments.reports.headings import data_warnings
 from experiments.reports.markup import to_latex, to_markdown
 from experiments.reports.methods import methods_text
 from experiments.reports.page import Page, Picture, Table, number, percent, with_interval
 from experiments.reports.scores import HEADLINE, class_table, intervals_note, subgroup_table
 from experiments.runs.files import write_text
-from experiments.steps.studying import Plan, Results
+from experiments.runs.machine import describe_hardware
 
 _MAIN = "accuracy", "balanced_accuracy", "macro_auroc", "macro_f1", "quadratic_kappa"
 _DOUBT = {
@@ -30,12 +31,12 @@ _DOUBT = {
 }
 
 
-def comparison_table(results: Results) -> Table:
-    first = next(iter(results.scored.values())).metrics
+def comparison_table(study: Study) -> Table:
+    first = study.main.metrics
     scores = [score for score in _MAIN if f"test/{score}" in first]
     rows = [
         [name, *(with_interval(own.metrics, f"test/{score}", HEADLINE[score][1]) for score in scores)]
-        for name, own in results.scored.items()
+        for name, own in study.pooled.items()
     ]
     caption = f"Out-of-fold predictions of {first['test/images']:,} images. {intervals_note(first)}"
     return Table("comparison", ["Model", *(HEADLINE[score][0] for score in scores)], rows, caption)
@@ -51,7 +52,7 @@ def _difference_table(comparisons: pd.DataFrame) -> Table:
         title, style = HEADLINE[row["score"]]
         scale, digits, unit = (100, 1, " (points)") if style is percent else (1, 3, "")
         value, low, high = (f"{scale * row[key]:+.{digits}f}" for key in ("difference", "low", "high"))
-        pair = f"{row['first']} less {row['second']}"
+        pair = f"{row['first']} minus {row['second']}"
         rows.append(
             [title + unit, pair, f"{value} ({low} to {high})", _p_value(row["p"]), _p_value(row["p_corrected"])]
         )
@@ -62,25 +63,25 @@ def _difference_table(comparisons: pd.DataFrame) -> Table:
     return Table("differences", ["Score", "Models", "Difference", "p", "Corrected p"], rows, caption)
 
 
-def _doubt_table(results: Results) -> Table:
+def _doubt_table(study: Study) -> Table:
     rows = [
         [name, *(with_interval(own.metrics, key, style) for key, (_, style) in _DOUBT.items())]
-        for name, own in results.scored.items()
+        for name, own in study.pooled.items()
     ]
     caption = "Lower NLL, Brier score and ECE are better. An image is referred if it is unfamiliar or its class unsure."
     return Table("calibration", ["Model", *(title for title, _ in _DOUBT.values())], rows, caption)
 
 
-def _classes_table(results: Results) -> Table:
-    tables = {name: class_table(own.predictions, own.metrics) for name, own in results.scored.items()}
+def _classes_table(study: Study) -> Table:
+    tables = {name: class_table(own.predictions, own.metrics) for name, own in study.pooled.items()}
     first = next(iter(tables.values()))
     rows = [[name, *row] for name, table in tables.items() for row in table.rows]
     return replace(first, header=["Model", *first.header], rows=rows)
 
 
-def _fold_table(results: Results, is_by_column: bool) -> Table:
-    folds = results.folds.groupby(["repeat", "fold"], sort=False)
-    is_repeated = results.folds["repeat"].max() > 1
+def _fold_table(study: Study, is_by_column: bool) -> Table:
+    folds = study.folds.groupby(["repeat", "fold"], sort=False)
+    is_repeated = study.folds["repeat"].max() > 1
     rows = [
         [
             f"{fold}, repeat {repeat}" if is_repeated else fold,
@@ -90,11 +91,11 @@ def _fold_table(results: Results, is_by_column: bool) -> Table:
         for (repeat, fold), own in folds
     ]
     caption = "Folds share training images, so their spread is no standard error."
-    return Table("folds", ["Fold", "Test images", *results.scored], rows, caption, private=is_by_column)
+    return Table("folds", ["Fold", "Test images", *study.pooled], rows, caption, private=is_by_column)
 
 
-def _figures(results: Results) -> dict[str, tuple[Drawing, str]]:
-    tables = {name: own.predictions for name, own in results.scored.items()}
+def _figures(study: Study) -> dict[str, tuple[Drawing, str]]:
+    tables = {name: own.predictions for name, own in study.pooled.items()}
     first = next(iter(tables))
     against = f"From the out-of-fold predictions. {score_plots.curves_caption(tables[first])}"
     calibration = score_plots.calibration(
@@ -128,30 +129,43 @@ def _write_files(folder: Path, tables: Mapping[str, Table], figures: Mapping[str
             write_atomically(folder / "figures" / f"{name}.{format}", drawing.render(format))
 
 
-def write_study(
-    folder: Path, config: Config, models: Mapping[str, Config], plan: Plan, results: Results, hardware: str
-) -> Page:
-    """Writes the files for a paper, and returns the page, to which the galleries are still to be added."""
-    name = set_name(plan.data)
+def _add_errors(page: Page, study: Study, folder: Path) -> None:
+    """Each heat map is by the first model's network that did not train on that image."""
+    data = next(iter(study.procedures.values())).prepare(study.plan.data)
+    write_table(folder / "mistakes.csv", mistakes := confident_mistakes(study.main.predictions))
+    gallery.add_mistakes(page, mistakes, data, study.predictor_for)
+    write_table(folder / "suspect_labels.csv", suspects := likely_wrong_labels(study.predictions))
+    places = study.main.predictions.drop_duplicates("path")[["path", "model", "repeat", "fold"]]
+    gallery.add_suspects(page, suspects.merge(places, on="path"), data, study.predictor_for)
+
+
+def write_study(study: Study, folder: Path, hardware: str | None = None) -> Page:
+    """Writes the records, the checkpoint and the files for a paper. Returns the page."""
+    plan = study.plan
+    write_table(folder / "splits.csv", plan.table(plan.final))
+    for name in "predictions", "folds", "comparisons", "subgroups":
+        if (record := getattr(study, name)) is not None:
+            write_table(folder / f"{name}.csv", record)
+    study.predictor.save(folder / "checkpoints" / "best.ckpt")
+    hardware = hardware or describe_hardware(next(study.predictor.models[0].parameters()).device)
+    name = plan.data.title
     flow = flow_of(plan)
-    subgroups = results.subgroups
+    subgroups = study.subgroups
     tables = {
-        f"The models on {name}": comparison_table(results),
-        "Differences between the models": None
-        if results.comparisons is None
-        else _difference_table(results.comparisons),
-        "Each class": _classes_table(results),
+        f"The models on {name}": comparison_table(study),
+        "Differences between the models": None if study.comparisons is None else _difference_table(study.comparisons),
+        "Each class": _classes_table(study),
         "Subgroups": None if subgroups is None else subgroup_table(subgroups),
-        "Calibration and referral": _doubt_table(results),
-        "Accuracy in each fold": _fold_table(results, config.study.leave_out is not None),
+        "Calibration and referral": _doubt_table(study),
+        "Accuracy in each fold": _fold_table(study, plan.leave_out is not None),
         f"The images of {name}": flow_table(flow),
     }
     made = {title: table for title, table in tables.items() if table}
-    figures = _figures(results) | {"flow": (flow_chart(flow), "Each included image is tested once in each repeat.")}
-    methods = methods_text(config, models, flow, results, name, hardware)
+    figures = _figures(study) | {"flow": (flow_chart(flow), "Each included image is tested once in each repeat.")}
+    methods = methods_text(study, flow, hardware)
     _write_files(folder, made, {key: drawing for key, (drawing, _) in figures.items()}, methods)
 
-    subtitle = f"{', '.join(models)}; {flow.included:,} images, {flow.folds} folds."
+    subtitle = f"{', '.join(study.pooled)}; {flow.included:,} images, {flow.folds} folds."
     subtitle += " For a paper, all of this is also in tables.tex, tables/ and figures/."
     page = Page(f"Study of {name}", subtitle, data_warnings(plan.data))
     beside = {"classes": ["roc", "precision_recall", "confusion"], "calibration": ["reliability"], "flow": ["flow"]}
@@ -159,4 +173,5 @@ def write_study(
         pictures = [Picture(key, figures[key][0].render(), figures[key][1]) for key in beside.get(table.key, [])]
         page.add(title, *pictures if table.key == "flow" else (table, *pictures))
     page.add("Methods", methods)
+    _add_errors(page, study, folder)
     return page

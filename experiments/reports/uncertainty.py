@@ -1,13 +1,14 @@
 """The sections on unfamiliar and distorted images."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import pandas as pd
 from torch import Tensor
 
-from capsnets.robustness import DISTORTIONS, Robustness
-from capsnets.uncertainty.calibration import OOD_SCORES, Calibration
+from capsnets.evaluation.robustness import DISTORTIONS, Robustness
+from capsnets.uncertainty.options import OodScore
+from capsnets.uncertainty.predictor import Predictor
 from experiments.reports import plots
 from experiments.reports.page import Page, Picture, Table, number, percent
 
@@ -21,17 +22,19 @@ def add_ood(
     test: pd.DataFrame,
     strange: Mapping[str, pd.DataFrame],
     metrics: Mapping[str, Any],
-    calibration: Calibration,
+    predictor: Predictor,
 ) -> None:
-    default = calibration.ood_score
+    calibration = predictor.calibration
+    options = calibration.options
+    default = options.ood_score
     tables = {"test": test, **strange}
     columns = {"aleatoric": "Aleatoric uncertainty (nats)", "epistemic": "Epistemic uncertainty (nats)"}
-    if calibration.ood_scores:
+    if calibration.is_fitted:
         columns["ood_score"] = f"OOD score: {default}"
     panels = {
         title: {name: own[column].to_numpy() for name, own in tables.items()} for column, title in columns.items()
     }
-    figure = plots.histograms(panels, calibration.ood_threshold() if calibration.ood_scores else None)
+    figure = plots.histograms(panels, predictor.thresholds.ood if calibration.is_fitted else None)
     kinds = (
         "Aleatoric uncertainty is doubt that all weight samples share. Epistemic is their disagreement, and what "
         "flattening adds on an unfamiliar image."
@@ -47,12 +50,12 @@ def add_ood(
     ]
     header = ["Images", "Count", "Flagged as OOD", "Referred", "Confidence", "The paper's", "Epistemic", "The paper's"]
     caption = (
-        f"The threshold on the {default} score lets {calibration.ood_keep:.0%} of validation images pass. Confidence "
+        f"The threshold on the {default} score lets {options.ood_keep:.0%} of validation images pass. Confidence "
         f"and epistemic uncertainty are means. {_OF_PAPER}"
     )
     page.add(_SECTION, Picture("uncertainty", figure, kinds), Table("flagged", header, rows, caption))
-    titles = {score: f"{score} (default)" if score == default else score for score in OOD_SCORES}
-    if calibration.ramp:
+    titles = {score: f"{score} (default)" if score == default else score for score in get_args(OodScore)}
+    if calibration.novelty.ramp:
         titles |= {f"paper_{score}": f"{score}, the paper's" for score in _FLATTENED_SCORES}
     for name in strange:
         rows = [

@@ -1,4 +1,4 @@
-"""Reading a run's folder. Format 2 adds files and keys to format 1, and changes none."""
+"""Reading a run's folder."""
 
 import json
 from collections.abc import Callable, Collection
@@ -7,9 +7,8 @@ from typing import Any
 
 import yaml
 
+from capsnets.formats.upgrade import FORMAT_VERSION, upgrade_config
 from experiments.config.tree import Tree
-
-FOLDER_FORMAT = 2
 
 
 def _read_mapping(path: Path, parse: Callable[[bytes], Any], keys: Collection[str]) -> dict[str, Any]:
@@ -31,14 +30,14 @@ def read_record(folder: Path) -> dict[str, Any]:
     if not is_run(folder):
         raise ValueError(f"{folder} is not a run's folder. Give the folder that holds config.yaml and run.json.")
     record = _read_mapping(folder / "run.json", json.loads, ["format_version"])
-    if not isinstance(record["format_version"], int) or record["format_version"] > FOLDER_FORMAT:
+    if not isinstance(record["format_version"], int) or record["format_version"] > FORMAT_VERSION:
         raise ValueError(f"{folder} has the newer format {record['format_version']}. Upgrade capsnets.")
     return _read_mapping(folder / "run.json", json.loads, ["id", "task", "status"])
 
 
 def read_config(folder: Path) -> Tree:
-    """As it was stored; `migrate` adds the settings that came later."""
-    return _read_mapping(folder / "config.yaml", yaml.safe_load, ["task", "seed", "model", "data", "trainer"])
+    keys = "task", "seed", "model", "data", "trainer"
+    return upgrade_config(_read_mapping(folder / "config.yaml", yaml.safe_load, keys))
 
 
 def read_metrics(folder: Path) -> dict[str, Any]:

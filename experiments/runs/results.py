@@ -13,10 +13,10 @@ from typing import Any
 import pandas as pd
 
 from capsnets.models.registry import default_options, list_models
-from capsnets.training.recipe import Recipe
+from capsnets.recipe import Recipe
 from experiments.config.identity import is_incidental
-from experiments.config.migration import migrate
-from experiments.config.tree import Tree, flatten, to_tree
+from experiments.config.schema import Config
+from experiments.config.tree import Tree, flatten, to_tree, with_values
 from experiments.runs.records import read_config, read_metrics, read_record
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 _TRAINING_GROUPS = "model", "recipe", "trainer", "callbacks", "data", "uncertainty"
 _IMPLIED = (  # by the number of images seen, and by the data's fingerprint
     *("data.epochs", "trainer.max_epochs", "trainer.max_steps", "data.root", "data.csv"),
-    *("data.near_copies", "data.dicom_groups", "data.layout_version", "data.reader_version"),
+    *("data.near_copies", "data.dicom_groups", "data.format1_listing", "data.format1_pixels"),
     "trainer.sparse_validation",
 )
 _LATER_METRICS = "ood/", "explain/"  # what eval and explain runs add to their training run
@@ -34,7 +34,7 @@ _LATER_METRICS = "ood/", "explain/"  # what eval and explain runs add to their t
 class Result:
     folder: Path
     record: dict[str, Any]
-    config: Tree  # as stored, since a table may hold runs of models that are not installed
+    config: Tree  # unchecked, since a table may hold runs of models that are not installed
     metrics: dict[str, Any]
     marks: dict[str, str] = field(default_factory=dict)  # the settings that set it apart
     column: str = ""  # the data set, with whatever sets its images apart
@@ -108,6 +108,10 @@ def _folders(top: Path) -> Iterator[Path]:
             yield Path(folder)
 
 
+def _with_later_settings(stored: Tree) -> Tree:
+    return with_values(to_tree(Config(data={"augment": {}})), flatten(stored))  # type: ignore[arg-type]
+
+
 def _read_all(top: Path) -> Iterator[Result]:
     for folder in _folders(top):
         try:
@@ -115,7 +119,7 @@ def _read_all(top: Path) -> Iterator[Result]:
             if record.get("study"):  # a fold; its study has the tables
                 continue
             if record["status"] == "finished" and record["task"] in ("train", "eval", "explain"):
-                yield Result(folder, record, migrate(read_config(folder)), read_metrics(folder))
+                yield Result(folder, record, _with_later_settings(read_config(folder)), read_metrics(folder))
             elif record["task"] == "train":
                 log.warning(f"Left out of the tables, since it did not finish: {folder}")
         except (ValueError, OSError) as error:

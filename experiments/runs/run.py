@@ -5,18 +5,19 @@ import re
 import uuid
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from capsnets.devices import choose_device
+from capsnets.formats.upgrade import FORMAT_VERSION
 from experiments.config.identity import identity
-from experiments.config.migration import later_settings, migrate
 from experiments.config.schema import Config
-from experiments.config.tree import Tree, as_path, to_config, to_tree, without
+from experiments.config.tree import Tree, as_path, to_config, to_tree
 from experiments.runs.files import write_json, write_yaml
 from experiments.runs.machine import describe_hardware, source_commit
-from experiments.runs.records import FOLDER_FORMAT, read_record
+from experiments.runs.records import read_record
 from experiments.runs.tracking import Tracker
 
 RESUMABLE = "train", "study", "search"
@@ -29,6 +30,14 @@ def job_name(tree: Tree) -> str:
     return re.sub(r"[^\w.-]", "_", "-".join([*map(str, parts), f"seed{tree['seed']}"]))
 
 
+def refuse_if_taken(folder: Path) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"{folder} is a file. Name a folder for the results.")
+    foreign = (folder / "config.yaml").exists() and not (folder / "run.json").exists()
+    if foreign or any(any(folder.glob(name)) for name in (*_RESULTS, *_PARTS)):
+        raise ValueError(f"{folder} already holds a run. Choose another folder, or go on with resume=.")
+
+
 class Run:
     """A task checks its input first and then calls `start`, so that a mistake leaves nothing behind.
 
@@ -39,8 +48,6 @@ class Run:
         self._tree = tree
         self._given = given
         self._config: Config | None = None
-        # A stored run's file never gains the settings that came later, so its own command still finds it.
-        self._later = later_settings(tree) if resume else {}
         self.folder = as_path(tree["out"]).absolute()
         self.sweep = sweep
         self.resume = resume
@@ -54,7 +61,7 @@ class Run:
     def config(self) -> Config:
         """Checked on first use, so that a sweep's job with a wrong setting can still record that it failed."""
         if self._config is None:
-            self._config = to_config(migrate(self._tree) if self.resume else self._tree, self._given)
+            self._config = to_config(self._tree, self._given)
         return self._config
 
     @config.setter
@@ -66,17 +73,8 @@ class Run:
         return self.record.get("status") == "finished"
 
     def refuse_if_taken(self) -> None:
-        if self.folder.exists() and not self.folder.is_dir():
-            raise ValueError(f"out={self.folder} is a file. Name a folder.")
-        foreign = (self.folder / "config.yaml").exists() and not (self.folder / "run.json").exists()
-        if not self.resume and (foreign or any(any(self.folder.glob(name)) for name in (*_RESULTS, *_PARTS))):
-            raise ValueError(f"{self.folder} already holds a run. Choose another out=, or go on with resume=.")
-
-    def require_same_data(self, fingerprint: str, classes: Collection[str]) -> None:
-        if self.record.get("data", fingerprint) != fingerprint:
-            raise ValueError(f"The images have changed since {self.folder} was started. Restore them, or change out=.")
-        if (before := self.record.get("classes", list(classes))) != list(classes):
-            raise ValueError(f"{self.folder} was started with the classes {', '.join(before)}. Restore those names.")
+        if not self.resume:
+            refuse_if_taken(self.folder)
 
     def start(self, tags: Collection[object] = (), tracked: bool = True, **facts: Any) -> None:
         """Create the folder and the logger's run, with `facts` for run.json. A second call adds nothing."""
@@ -90,13 +88,13 @@ class Run:
         self.refuse_if_taken()
         self.started = True
         tree = self._settings
-        self.record |= {"format_version": FOLDER_FORMAT, "task": tree["task"]}
+        self.record |= {"format_version": FORMAT_VERSION, "task": tree["task"]}
         self.record.setdefault("settings", identity(tree))
         self.record |= {"commit": source_commit(), "sweep": self.sweep or self.record.get("sweep"), **facts}
         with suppress(ValueError):  # a job that failed for lack of its device has none to name
             self.record["hardware"] = describe_hardware(choose_device(tree["trainer"]["accelerator"]))
         self._write_status("running")
-        write_yaml(self.folder / "config.yaml", without(tree, self._later))
+        write_yaml(self.folder / "config.yaml", tree)
         if tracked:
             self.start_tracking(tags)
 

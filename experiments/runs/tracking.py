@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from experiments.config.schema import LoggerSettings
-from experiments.config.tree import Tree, build
+from experiments.config.tree import Tree
 from experiments.runs.wandb_run import import_wandb, start_wandb
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ class Tracker:
     @staticmethod
     def start(logger: Tree, folder: Path, **description: Any) -> "Tracker":
         """`description` is what `start_wandb` takes."""
-        settings = build(LoggerSettings, logger, "logger.")
+        settings = LoggerSettings(**logger)
         if settings.name == "wandb":
             return _Wandb(folder, settings, start_wandb(settings, folder, **description))
         return (_TensorBoard if settings.name == "tensorboard" else Tracker)(folder, settings)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from experiments.config.rules import as_list
+from datamodules.settings import as_list
 from experiments.config.schema import LoggerSettings
 from experiments.config.tree import Tree, flatten, with_values
 

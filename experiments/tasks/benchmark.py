@@ -21,15 +21,14 @@ from capsnets.benchmark import SAMPLES
 from capsnets.checks import require_choice
 from capsnets.devices import choose_device
 from capsnets.models.registry import default_options, list_models
-from capsnets.training.module import ClassifierModule
-from experiments.config.rules import as_list
+from capsnets.module import ClassifierModule
 from experiments.config.schema import Config
 from experiments.console import print_table
 from experiments.reports.page import Page, Table
 from experiments.runs.machine import child_environment
+from experiments.runs.processes import LocalProcesses
 from experiments.runs.run import Run
-from experiments.steps.processes import LocalProcesses
-from experiments.steps.training import Training, build_model
+from experiments.runs.training import RunTraining, procedure_of
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +67,7 @@ class _BareSteps(Callback):
     They take turns with the fit's, since a shared machine's speed drifts within seconds.
     """
 
-    def __init__(self, training: Training) -> None:
+    def __init__(self, training: RunTraining) -> None:
         recipe = training.config.recipe
         size = training.data.splits["train"].size
         self.module = ClassifierModule(copy.deepcopy(training.model), recipe, size).to(training.device).train()
@@ -97,7 +96,7 @@ def _lightning_share(config: Config) -> float:
     data = None
     for _ in range(1 + _EPOCHS_TIMED):
         with tempfile.TemporaryDirectory() as folder:
-            training = Training(config, Path(folder), "benchmark", data)
+            training = RunTraining(config, Path(folder), "benchmark", data)
             bare = _BareSteps(training)
             logging.disable(logging.INFO)
             try:
@@ -105,7 +104,7 @@ def _lightning_share(config: Config) -> float:
             finally:
                 logging.disable(logging.NOTSET)
         data = training.data
-        shares.append(bare.seconds / (training.progress.seconds - bare.seconds))
+        shares.append(bare.seconds / (training.tracked.progress.seconds - bare.seconds))
     return statistics.median(shares[1:])  # the first round loads the kernel
 
 
@@ -113,14 +112,14 @@ def perform(run: Run) -> None:
     config = run.config
     own = config.model.name
     device = choose_device(config.trainer.accelerator)
-    names = as_list(config.benchmark.models) or ([own] if "model" in config.given else list_models())
+    names = config.benchmark.models or ([own] if "model" in config.given else list_models())
     for name in names:
         require_choice("Each of benchmark.models", name, list_models())
-    build_model(config, 1, ["a", "b"], blank=True)
+    procedure_of(config).create_model(1, ["a", "b"], blank=True)
     run.start()
     rows = []
     failures = 0
-    for name, backend in itertools.product(names, as_list(config.benchmark.backends)):
+    for name, backend in itertools.product(names, config.benchmark.backends):
         if (backend == "compiled" and name != own) or (backend == "kernel" and "backend" not in default_options(name)):
             continue
         log.info(f"Measuring {name} on the backend {backend}." + " Compiling takes minutes." * (backend == "compiled"))

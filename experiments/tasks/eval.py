@@ -2,107 +2,69 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 
-import pandas as pd
-import torch
-
-from capsnets.api import model_facts
-from capsnets.evaluation.mistakes import confident_mistakes
-from capsnets.formats.tables import write_table
-from capsnets.robustness import measure_robustness, scanner_warnings
-from capsnets.uncertainty import Predictor
-from capsnets.uncertainty.tabulate import answers, predict_rows
-from datamodules import ImageDataModule
+from capsnets.evaluation.external import open_external
+from capsnets.evaluation.ood import score_ood
+from capsnets.evaluation.result import Evaluation, TestSet, require_scorable, score_test_set
+from capsnets.evaluation.robustness import measure_robustness, scanner_warnings
+from capsnets.uncertainty.predictor import Predictor
 from datamodules.batches import Split
+from datamodules.unfamiliar import load_unfamiliar
+from experiments.config.schema import Config
 from experiments.config.tree import as_path
 from experiments.console import print_table
-from experiments.reports import gallery, scores, uncertainty
-from experiments.reports.headings import page_about
+from experiments.reports import evaluation, scores, uncertainty
 from experiments.reports.page import Page
 from experiments.runs.run import Run
-from experiments.steps.exhibits import exhibits
-from experiments.steps.external import load_external
-from experiments.steps.ood_sets import load_ood_sets, usual_ood_sets
-from experiments.steps.scoring import ood_metrics, require_scorable, score_table
-from experiments.steps.trained import TrainedModel, load_trained
+from experiments.runs.trained import load_trained
 
 log = logging.getLogger(__name__)
 
-_SPREAD_SAMPLES = 100  # as in the paper's figures
-_PUBLIC_SETS = {"noise", "digits", "mnist", "fashion_mnist", "cifar10"}
+
+def plan_scoring(config: Config, classes: list[str], test: TestSet, usual_ood: bool) -> dict[str, Split]:
+    """Checks the settings before any long work, and loads the unfamiliar images."""
+    require_scorable(classes, test.manifest, config.eval.by, config.eval.order)
+    usual = ["noise", *["excluded"] * bool(test.data.splits["excluded"].size)] if usual_ood else []
+    names = usual if config.ood is None else config.ood
+    return load_unfamiliar(names, test.data, test.images.size, config.eval.ood_images)
 
 
-@dataclass
-class Test:
-    data: ImageDataModule
-    manifest: pd.DataFrame
-    images: Split
-    ood: Mapping[str, Split]
-
-    @property
-    def labelled(self) -> Split:
-        """Without the images of classes that the model does not know."""
-        return self.images.select((self.images.labels >= 0).nonzero()[:, 0].numpy())
-
-
-def comparison(trained: TrainedModel) -> Predictor | None:
-    if trained.config.eval.compare is None:
+def _compared(config: Config, predictor: Predictor) -> Predictor | None:
+    if config.eval.compare is None:
         return None
-    other = Predictor.load(as_path(trained.config.eval.compare), _SPREAD_SAMPLES)
-    if (other.classes, other.input) != (trained.predictor.classes, trained.predictor.input):
+    other = Predictor.load(as_path(config.eval.compare), evaluation.SPREAD_SAMPLES)
+    if (other.classes, other.input) != (predictor.classes, predictor.input):
         raise ValueError("eval.compare is a model for other classes or another image shape. Train it on the same data.")
     return other
 
 
-def _draw_spreads(page: Page, trained: TrainedModel, test: Test) -> None:
-    own = trained.predictor
-    predictors = {trained.name: Predictor(own.models, _SPREAD_SAMPLES, own.seed, own.calibration)}
-    if other := comparison(trained):
-        predictors[f"{other.models[0].spec['name']} (eval.compare)"] = other
-    images, labels = test.labelled.sample(4).take(slice(4))
-    groups = {"familiar": (images, [f"true: {own.classes[label]}" for label in labels])}
-    if strange := {name: split.sample(2).take(slice(2))[0] for name, split in test.ood.items()}:
-        groups["unfamiliar"] = torch.cat(list(strange.values())), [name for name in strange for _ in strange[name]]
-    for key, (images, titles) in groups.items():
-        samples = {name: predictor(images).samples for name, predictor in predictors.items()}
-        private = not test.data.source.public or (key == "unfamiliar" and not set(test.ood) <= _PUBLIC_SETS)
-        uncertainty.add_spreads(page, key, images, titles, samples, own.classes, private)
+def score(run: Run, page: Page, predictor: Predictor, test: TestSet, ood: Mapping[str, Split]) -> Evaluation:
+    """What every `train` and `eval` measures."""
+    result = score_test_set(predictor, test, run.config.eval.by, run.config.eval.order)
+    known = result.predictions[result.predictions["label"].isin(predictor.classes)]
+    strange = {name: predictor.answers(split) for name, split in ood.items()}
+    of_ood = {f"ood/{name}/{k}": v for name, own in strange.items() for k, v in score_ood(known, own).items()}
+    run.add_metrics(result.metrics | of_ood)
+    evaluation.add_scores(page, result, run.folder)
+    uncertainty.add_ood(page, known, strange, run.metrics, predictor)
+    return result
 
 
-def score_test(run: Run, page: Page, trained: TrainedModel, test: Test) -> pd.DataFrame:
-    """What every `train` and `eval` measures. Returns the predictions."""
-    predictor = trained.predictor
-    predictions = predict_rows(predictor, test.images, test.manifest)
-    write_table(run.folder / "predictions.csv", predictions)
-    scored = score_table(predictions, run.config.eval)
-    strange = {name: answers(predictor, split) for name, split in test.ood.items()}
-    known = predictions[predictions["label"].isin(predictor.classes)]
-    run.add_metrics(model_facts(predictor) | scored.metrics | ood_metrics(known, strange))
-    if scored.subgroups is not None:
-        write_table(run.folder / "subgroups.csv", scored.subgroups)
-    scores.add_scores(page, predictions, run.metrics, scored.subgroups, predictor.calibration)
-    uncertainty.add_ood(page, known, strange, run.metrics, predictor.calibration)
-    return predictions
-
-
-def look_closer(run: Run, page: Page, trained: TrainedModel, test: Test, predictions: pd.DataFrame) -> None:
+def analyse(run: Run, page: Page, result: Evaluation, ood: Mapping[str, Split]) -> None:
     """What `eval` adds: curves, the mistakes, robustness and single predictions."""
-    scores.add_curves(page, predictions, trained.name)
-    mistakes = confident_mistakes(predictions)
-    write_table(run.folder / "mistakes.csv", mistakes)
-    gallery.add_mistakes(page, exhibits(mistakes, "prediction", test.data, lambda _: trained.model), len(mistakes))
+    evaluation.add_mistakes(page, result, run.folder)
     if count := run.config.eval.robustness_images:
         log.info("Measuring robustness.")
-        images = test.labelled.sample(count)
-        results = measure_robustness(trained.predictor, images)
+        images = result.test.labelled.sample(count)
+        results = measure_robustness(result.predictor, images)
         for kind, levels in results.items():
             run.add_metrics({f"robustness/{kind}/{at:g}/{k}": v for at, own in levels.items() for k, v in own.items()})
         uncertainty.add_robustness(page, results, images.size)
         for warning in scanner_warnings(results, images.size):
             log.warning(warning)
             page.warnings.append(warning)
-    _draw_spreads(page, trained, test)
+    evaluation.add_spreads(page, result.predictor, _compared(run.config, result.predictor), result.test, ood)
 
 
 def summarise(run: Run) -> None:
@@ -110,52 +72,25 @@ def summarise(run: Run) -> None:
     log.info(f"Report: {run.folder / 'report.html'}")
 
 
-def _own_test(run: Run, trained: TrainedModel) -> tuple[Test, Page]:
-    config = run.config
-    data = trained.data
-    log.info(data.describe())
-    images = data.splits["test"].sample(config.eval.images)
-    if not images.size:
-        raise ValueError("This model was trained on all images of its set. Give others to score, with input=.")
-    test = Test(data, data.manifest, images, load_ood_sets(config, data, images.size, usual_ood_sets(data)))
-    require_scorable(config.eval, trained.model.classes, test.manifest)
-    trained.ensure_calibrated()
-    trained.start(run, data)
-    page = page_about(f"Evaluation: {trained.name}", f"{run.metrics['params']:,} parameters.", data)
-    if not trained.was_trained_on(data):
-        page.warnings.append(
-            "These images, or their split, differ from training's: test images may have been trained on."
-        )
-        log.warning(page.warnings[-1])
-    return test, page
-
-
-def _external_test(run: Run, trained: TrainedModel) -> tuple[Test, Page]:
-    config = run.config
-    external = load_external(trained, config)
-    images = external.images.sample(config.eval.images)
-    test = Test(external.data, external.manifest, images, load_ood_sets(config, external.data, images.size, []))
-    require_scorable(config.eval, trained.model.classes, test.manifest)
-    trained.calibrate_if_possible()
-    trained.start(run)
-    internal = trained.predictor.origin.get("scores", {})
-    run.add_metrics({f"internal/{key.removeprefix('test/')}": value for key, value in internal.items()})
-    run.add_metrics({"test/seen_in_training": int(external.manifest["seen_in_training"].sum())})
-    facts = f"{run.metrics['params']:,} parameters. {images.size:,} labelled images."
-    page = Page(f"External validation: {trained.name} on {external.name}", facts, external.warnings)
-    page.add("External validation")  # first on the page, though it is filled after the scoring
-    return test, page
-
-
 def perform(run: Run) -> None:
-    trained = load_trained(run.config, ensemble=True)
-    comparison(trained)
-    is_external = run.config.input is not None
-    test, page = (_external_test if is_external else _own_test)(run, trained)
-    write_table(run.folder / "splits.csv", test.manifest)
-    predictions = score_test(run, page, trained, test)
-    if is_external:
-        scores.add_external(page, run.metrics, "External")
-    look_closer(run, page, trained, test, predictions)
+    config = run.config
+    trained = load_trained(config, ensemble=True)
+    predictor = trained.predictor
+    _compared(config, predictor)
+    if config.input is None:
+        test = TestSet.of(trained.data, predictor.classes)
+        log.info(test.data.describe())
+        if not trained.was_trained_on(test.data):
+            warning = "These images, or their split, differ from training's: test images may have been trained on."
+            log.warning(warning)
+            test = replace(test, warnings=[warning])
+    else:
+        test = open_external(predictor, trained.external_data(), config.eval.class_map)
+    test = test.sample(config.eval.images)
+    ood = plan_scoring(config, predictor.classes, test, not test.is_external)
+    trained.calibrate_if_possible() if test.is_external else trained.ensure_calibrated()
+    trained.start(run, None if test.is_external else test.data)
+    page = evaluation.page_for(predictor, test)
+    analyse(run, page, score(run, page, predictor, test, ood), ood)
     page.publish(run.folder, run.tracker)
     summarise(run)

@@ -4,17 +4,19 @@ import logging
 
 from torch import Tensor
 
+from capsnets.evaluation.result import TestSet
 from capsnets.explain.assessment import Removal, measure_faithfulness
+from capsnets.explain.cases import Cases, save_arrays, target_index
 from capsnets.explain.decoding import decode_capsules
+from capsnets.explain.stream import Explained, InputImages, explain_to_disk
 from capsnets.explain.trace import has_capsules
-from experiments.config.rules import as_list
+from capsnets.uncertainty.predictor import Predictor
+from datamodules.module import ImageDataModule
 from experiments.reports import explanations
 from experiments.reports.headings import page_about
 from experiments.reports.page import Page
 from experiments.runs.run import Run
-from experiments.steps.explaining import Cases, save_arrays, target_index
-from experiments.steps.explanation_stream import Explained, InputImages, explain_to_disk
-from experiments.steps.trained import TrainedModel, load_trained
+from experiments.runs.trained import TrainedModel, load_trained
 
 log = logging.getLogger(__name__)
 
@@ -27,21 +29,21 @@ _DECODER_IMAGES = 1000
 _OF_FAITHFULNESS = "images", "methods", "baseline", "steps", "patches"
 
 
-def _faithfulness_images(trained: TrainedModel) -> int:
-    if trained.config.explain.images is not None:
-        return trained.config.explain.images
-    return _FAITHFULNESS_IMAGES_IF_LARGE if trained.model.count_parameters() > _LARGE_MODEL else _FAITHFULNESS_IMAGES
+def _faithfulness_images(run: Run, predictor: Predictor) -> int:
+    if run.config.explain.images is not None:
+        return run.config.explain.images
+    return _FAITHFULNESS_IMAGES_IF_LARGE if predictor.facts()["params"] > _LARGE_MODEL else _FAITHFULNESS_IMAGES
 
 
-def _on_device(trained: TrainedModel, cases: Cases) -> Tensor:
-    return cases.images.to(next(trained.model.parameters()).device)
+def _on_device(predictor: Predictor, cases: Cases) -> Tensor:
+    return cases.images.to(next(predictor.models[0].parameters()).device)
 
 
-def _test_faithfulness(run: Run, page: Page, trained: TrainedModel, cases: Cases) -> None:
+def _test_faithfulness(run: Run, page: Page, predictor: Predictor, cases: Cases) -> None:
     settings = run.config.explain
     removal = Removal(settings.steps, settings.baseline, settings.patches)
-    options = as_list(settings.methods), settings.rule, removal, run.config.seed, cases.masks()
-    results = measure_faithfulness(trained.model, _on_device(trained, cases), *options)
+    options = settings.methods, settings.rule, removal, run.config.seed, cases.masks()
+    results = measure_faithfulness(predictor.models[0], _on_device(predictor, cases), *options)
     arrays = {
         f"{method}_{name}": part
         for method, own in results.items()
@@ -52,65 +54,70 @@ def _test_faithfulness(run: Run, page: Page, trained: TrainedModel, cases: Cases
     explanations.add_faithfulness(page, results, len(cases.images), removal)
 
 
-def _decode(run: Run, page: Page, trained: TrainedModel, cases: Cases) -> None:
-    decoding = decode_capsules(trained.model, _on_device(trained, cases), cases.labels)
+def _decode(run: Run, page: Page, predictor: Predictor, cases: Cases) -> None:
+    decoding = decode_capsules(predictor.models[0], _on_device(predictor, cases), cases.labels)
     if decoding is None:
         return
     if mistakes := decoding.mistakes:
         share = mistakes.true_class_second / mistakes.total if mistakes.total else None
         run.add_metrics({"explain/mistakes": mistakes.total, "explain/true_class_second": share})
-    explanations.add_decoding(page, decoding, trained.model.classes, cases.private)
+    explanations.add_decoding(page, decoding, predictor.classes, cases.private)
 
 
-def _kept_images(trained: TrainedModel, tested: int) -> int:
+def _kept_images(predictor: Predictor, tested: int) -> int:
     """How many are needed all at once."""
-    return max(1, tested, _DECODER_IMAGES if trained.model.decoder else 0)
+    return max(1, tested, _DECODER_IMAGES if predictor.models[0].decoder else 0)
 
 
-def _report(run: Run, page: Page, trained: TrainedModel, explained: Explained, kept: Cases, tested: int) -> None:
+def _report(run: Run, page: Page, predictor: Predictor, explained: Explained, kept: Cases, tested: int) -> None:
     """The first `tested` of the `kept` cases measure faithfulness."""
-    if "explain.rule" in run.config.given and not has_capsules(trained.model):
+    if "explain.rule" in run.config.given and not has_capsules(predictor.models[0]):
         log.warning("This model has no capsules, so explain.rule is ignored and Integrated Gradients explain it.")
     if tested:
-        _test_faithfulness(run, page, trained, kept.part(0, tested))
+        _test_faithfulness(run, page, predictor, kept.part(0, tested))
     focus = explained.focus.result()
     for region, own in focus.items():
         scores = {"share": own.share, "area": own.area, "pointing": own.pointing}
         run.add_metrics({f"explain/{region}_{name}": value for name, value in scores.items()})
     explanations.add_focus(page, focus)
-    _decode(run, page, trained, kept)
+    _decode(run, page, predictor, kept)
     drawn = len(explained.drawn)
     if drawn < len(explained.names):
         page.subtitle += f" The first {drawn} of {len(explained.names):,} images are drawn; explanations.npz has all."
     for place, case in enumerate(explained.drawn, 1):
-        explanations.add_case(page, place, case, trained.model.classes, kept.private)
+        explanations.add_case(page, place, case, predictor.classes, kept.private)
 
 
-def add_to(run: Run, page: Page, trained: TrainedModel) -> None:
+def add_to(run: Run, page: Page, predictor: Predictor, data: ImageDataModule) -> None:
     """Explain test images."""
     settings = run.config.explain
     drawn = settings.examples or _TEST_EXAMPLES
-    tested = _faithfulness_images(trained)
-    kept = Cases.of(trained.data, trained.data.splits["test"].sample(max(drawn, _kept_images(trained, tested))))
+    tested = _faithfulness_images(run, predictor)
+    split = data.splits["test"].sample(max(drawn, _kept_images(predictor, tested)))
+    kept = Cases.of(data.source, split, predictor.reader)
     cases = kept.part(0, max(drawn, tested))
-    explained = explain_to_disk(trained, cases.batches(), len(cases.images), drawn, settings, run.folder)
-    _report(run, page, trained, explained, kept, tested)
+    explained = explain_to_disk(
+        predictor, cases.batches(), len(cases.images), drawn, settings.target, settings.rule, run.folder
+    )
+    _report(run, page, predictor, explained, kept, tested)
 
 
 def _explain_input(run: Run, trained: TrainedModel) -> None:
-    settings = run.config.explain
+    settings, predictor = run.config.explain, trained.predictor
     # Faithfulness is slow, so on the user's own images it is measured only if one of its settings asks for it.
     is_asked = any(f"explain.{key}" in run.config.given for key in _OF_FAITHFULNESS)
-    tested = _faithfulness_images(trained) if is_asked else 0
-    images = InputImages(trained)
-    kept = images.first(_kept_images(trained, tested))
+    tested = _faithfulness_images(run, predictor) if is_asked else 0
+    images = InputImages(predictor, run.config.input)
+    kept = images.first(_kept_images(predictor, tested))
     trained.calibrate_if_possible()
     trained.start(run)
     drawn = settings.examples or _INPUT_EXAMPLES
-    explained = explain_to_disk(trained, images, len(images.files), drawn, settings, run.folder)
+    explained = explain_to_disk(
+        predictor, images, len(images.inputs), drawn, settings.target, settings.rule, run.folder
+    )
     problems = list(images.problems.values())
-    page = Page(f"Explanations: {trained.name}", f"{run.metrics['params']:,} parameters.", list(problems))
-    _report(run, page, trained, explained, kept, tested)
+    page = Page(f"Explanations: {trained.predictor.name}", f"{run.metrics['params']:,} parameters.", list(problems))
+    _report(run, page, predictor, explained, kept, tested)
     page.publish(run.folder, run.tracker)
     if problems:
         raise ValueError("\n".join([*problems, f"The other images are explained in {run.folder / 'report.html'}"]))
@@ -118,14 +125,15 @@ def _explain_input(run: Run, trained: TrainedModel) -> None:
 
 def perform(run: Run) -> None:
     trained = load_trained(run.config)
-    target_index(trained.model, run.config.explain.target)
+    target_index(trained.predictor.classes, run.config.explain.target)
     if run.config.input is None:
-        if not trained.data.splits["test"].size:
-            raise ValueError("This model was trained on all images of its set. Give some to explain, with input=.")
+        TestSet.of(trained.data, trained.predictor.classes)
         trained.calibrate_if_possible()
         trained.start(run, trained.data)
-        page = page_about(f"Explanations: {trained.name}", f"{run.metrics['params']:,} parameters.", trained.data)
-        add_to(run, page, trained)
+        page = page_about(
+            f"Explanations: {trained.predictor.name}", f"{run.metrics['params']:,} parameters.", trained.data
+        )
+        add_to(run, page, trained.predictor, trained.data)
         page.publish(run.folder, run.tracker)
     else:
         _explain_input(run, trained)

@@ -11,7 +11,7 @@ from capsnets.formats.onnx import to_onnx
 from capsnets.uncertainty import Predictor
 from capsnets.uncertainty.export import OUTPUTS, predictor_to_onnx
 from experiments.runs.run import Run
-from experiments.steps.trained import TrainedModel, load_trained
+from experiments.runs.trained import load_trained
 
 log = logging.getLogger(__name__)
 
@@ -64,10 +64,10 @@ def _add_answers(run: Run, predictor: Predictor) -> None:
     log.info(f"With the calibration, within {gap:.0e} of predict's probabilities and OOD score: {path}")
 
 
-def add_to(run: Run, trained: TrainedModel) -> None:
-    _add_logits(run, trained.predictor)
-    if trained.predictor.is_calibrated:
-        _add_answers(run, trained.predictor)
+def add_to(run: Run, predictor: Predictor) -> None:
+    _add_logits(run, predictor)
+    if predictor.is_calibrated:
+        _add_answers(run, predictor)
     else:
         log.warning("This checkpoint has no calibration, so there is no predictor.onnx. Run task=calibrate first.")
 
@@ -75,4 +75,4 @@ def add_to(run: Run, trained: TrainedModel) -> None:
 def perform(run: Run) -> None:
     trained = load_trained(run.config)
     trained.start(run)
-    add_to(run, trained)
+    add_to(run, trained.predictor)

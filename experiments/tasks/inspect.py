@@ -8,10 +8,11 @@ import pandas as pd
 
 from capsnets.formats.tables import write_table
 from datamodules import ImageDataModule
+from datamodules.progress import printable
 from datamodules.shortcuts import find_shortcuts
-from experiments.console import print_table, printable
+from experiments.console import print_table
 from experiments.reports import inspection
-from experiments.reports.headings import data_warnings, set_name
+from experiments.reports.headings import data_warnings
 from experiments.reports.page import Page, percent
 from experiments.runs.run import Run
 
@@ -62,7 +63,7 @@ def perform(run: Run) -> None:
     if refusal is None:
         write_table(run.folder / "splits.csv", manifest)
     warnings = [*([str(refusal)] if refusal else []), *data_warnings(data), *findings]
-    page = Page(f"Inspection of {set_name(data)}", "" if refusal else data.describe(), warnings)
+    page = Page(f"Inspection of {data.title}", "" if refusal else data.describe(), warnings)
     counts = inspection.counts(manifest, source.classes)
     page.add("What was understood", *map(printable, data.notes), counts)
     inspection.add_samples(page, source)

@@ -1,29 +1,27 @@
 """task=planted: plant lesions in real scans, teach a model to see them, and test whether its heat maps find them."""
 
 import logging
-from dataclasses import replace
 
 from capsnets.explain.lesions import KINDS, Lesions
 from capsnets.explain.localisation import measure_localisation
 from capsnets.formats.checkpoint import save
 from capsnets.models import Classifier
+from capsnets.planting import teach_lesions
 from datamodules import ImageDataModule
-from experiments.config.rules import as_list
 from experiments.config.schema import Config
 from experiments.console import print_table
 from experiments.reports import planted as report
 from experiments.reports.page import Page
 from experiments.runs.run import Run
-from experiments.steps.planting import teach_lesions
-from experiments.steps.trained import TrainedModel, load_trained
-from experiments.steps.training import build_model
+from experiments.runs.trained import TrainedModel, load_trained
+from experiments.runs.training import procedure_of
 
 log = logging.getLogger(__name__)
 
 
 def _taught_before(config: Config) -> TrainedModel:
     trained = load_trained(config)
-    if tuple(trained.model.classes) != KINDS:
+    if tuple(trained.predictor.classes) != KINDS:
         raise ValueError(
             "task=planted needs a model that knows the planted lesions. "
             "Leave ckpt= out to train one, or give the checkpoints/planted.ckpt of such a run."
@@ -35,15 +33,15 @@ def _taught_before(config: Config) -> TrainedModel:
 
 def _scans_for(model: Classifier, config: Config) -> ImageDataModule:
     channels, size = model.input
-    return ImageDataModule(replace(config.data, channels=channels, image_size=size), config.seed)
+    return ImageDataModule(config.data, config.seed).with_options(channels=channels, image_size=size)
 
 
 def perform(run: Run) -> None:
     config = run.config
     settings = config.planted
     trained = None if config.ckpt is None else _taught_before(config)
-    data = _scans_for(trained.model, config) if trained else ImageDataModule(config.data, config.seed)
-    model = trained.model if trained else build_model(config, data.channels, KINDS)
+    data = _scans_for(trained.predictor.models[0], config) if trained else ImageDataModule(config.data, config.seed)
+    model = trained.predictor.models[0] if trained else procedure_of(config).create_model(data.channels, KINDS)
     scans = data.splits[settings.split].sample(settings.images)
     if not scans.size:
         raise ValueError("This set has no test images. Use planted.split=val.")
@@ -53,10 +51,10 @@ def perform(run: Run) -> None:
         trained.start(run, data)
     else:
         run.start(tags=[config.model.name])
-        teach_lesions(model, data, lesions, config)
+        teach_lesions(model, data, lesions, config.recipe, settings.steps, config.trainer.accelerator)
         save(model, run.folder / "checkpoints" / "planted.ckpt")
 
-    found = measure_localisation(model, planted, as_list(settings.methods), config.explain.rule, config.seed)
+    found = measure_localisation(model, planted, settings.methods, config.explain.rule, config.seed)
     run.add_metrics({f"planted/accuracy/{kind}": share for kind, share in found.accuracy.items()})
     run.add_metrics({f"planted/{method}/{k}": v for method, own in found.metrics.items() for k, v in own.items()})
     facts = f"{scans.size:,} {settings.split} scans of {data.options.name}, each with every kind of lesion."

@@ -8,17 +8,16 @@ from capsnets.evaluation.table import parse_set
 from capsnets.formats.tables import escape, to_csv
 from capsnets.uncertainty.cautions import cautions, referral_rule
 from capsnets.uncertainty.shift import Shift, ShiftTest
+from datamodules.inputs import list_inputs
 from experiments.console import print_table
 from experiments.reports.page import Page, number, percent
 from experiments.reports.triage import Triage, fill_page
 from experiments.runs.run import Run
-from experiments.steps.prediction import input_files, predict_files
-from experiments.steps.trained import TrainedModel, load_trained, require_supported_risk
+from experiments.runs.trained import TrainedModel, load_trained
 
 log = logging.getLogger(__name__)
 
 _ROWS_SHOWN = 40
-_ROWS_BETWEEN_LINES = 1024
 
 
 def _plain_path(path: str) -> str:
@@ -36,20 +35,20 @@ def _shown(row: dict[str, Any]) -> list[str]:
 
 def _write_page(run: Run, trained: TrainedModel, triage: Triage, shift: Shift | None) -> None:
     predictor = trained.predictor
-    page = Page("Triage", f"By {trained.name}. This page shows your images and their names, and is never uploaded.")
+    page = Page("Triage", f"By {predictor.name}. This page shows your images and their names, and is never uploaded.")
     if shift and shift.is_found:
         page.warnings.append(shift.warning)
     if predictor.is_calibrated:
         page.warnings += cautions(predictor.calibration, predictor.classes)
     rule = referral_rule(predictor.calibration, predictor.classes)
-    fill_page(page, triage, predictor.classes, rule, shift, trained.reader)
+    fill_page(page, triage, predictor.classes, rule, shift, predictor.reader)
     page.publish(run.folder, run.tracker)
 
 
 def perform(run: Run) -> None:
-    files = input_files(run.config.require("input", "FOLDER"))
+    inputs = list_inputs(run.config.require("input", "FOLDER"))
     trained = load_trained(run.config, ensemble=True)
-    require_supported_risk(trained.predictor, run.config)
+    trained.require_supported_risk()
     trained.calibrate_if_possible()
     trained.start(run)
     target = run.folder / "predictions.csv"
@@ -58,13 +57,11 @@ def perform(run: Run) -> None:
     shift_test = ShiftTest(trained.predictor.calibration)
     shown: list[list[str]] = []
     with partial.open("wb") as file:
-        for batch, table in enumerate(predict_files(trained, files, shift_test)):
+        for batch, table in enumerate(trained.predictor.predict_batches(inputs, shift_test)):
             shown += map(_shown, table.head(_ROWS_SHOWN - len(shown)).to_dict("records"))
             triage.add(table)
             table["path"] = table["path"].map(_plain_path).astype(object)
             file.write(to_csv(table, header=not batch))
-            if (done := triage.counts["images"]) % _ROWS_BETWEEN_LINES == 0:
-                log.info(f"{done:,} images done.")
     partial.replace(target)
     counts = triage.counts
     run.add_metrics({f"predict/{name}": count for name, count in counts.items()})

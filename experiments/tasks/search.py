@@ -4,29 +4,28 @@ import json
 import logging
 import shlex
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import optuna
 import pandas as pd
+from capsnets.training.tracked.progress import BestWeights
 from lightning import Callback, Trainer
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 from optuna.trial import TrialState
 
 from capsnets.formats.tables import write_table
-from capsnets.training.progress import BestWeights
 from datamodules import ImageDataModule
 from experiments.config.identity import fingerprint
 from experiments.config.schema import Config
+from experiments.config.search_space import SearchSpace
 from experiments.config.tree import to_config, to_tree, with_values
 from experiments.console import print_table
 from experiments.reports.headings import page_about
 from experiments.reports.search import trial_table
 from experiments.runs.files import write_yaml
+from experiments.runs.processes import LocalProcesses
 from experiments.runs.run import Run
-from experiments.steps.processes import LocalProcesses
-from experiments.steps.search_space import SearchSpace
-from experiments.steps.training import Training, build_model
+from experiments.runs.training import RunTraining, data_of_run, procedure_of
 from experiments.tasks.train import conclude, plan_test, require_no_checkpoint, require_same_data
 
 __all__ = ["perform", "require_same_data"]
@@ -54,19 +53,25 @@ class _Search:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.space = SearchSpace(run.config)
-        # The images are read once for each size, and not once for each trial.
-        self._sources = cache(lambda size: ImageDataModule(self.config({"data.image_size": size}).data).source)
+        self.data = data_of_run(run.config, run.folder) if run.resume else ImageDataModule(run.config.data)
+        self._sized = cache(self._at_size)
+
+    def _at_size(self, size: int) -> ImageDataModule:
+        """The images are read and split once for each size, and not once for each trial."""
+        data = self.data.with_options(image_size=size)
+        _ = data.splits
+        return data
 
     def config(self, values: dict[str, Any]) -> Config:
         return to_config(with_values(to_tree(self.run.config), values), self.run.config.given)
 
-    def training(self, values: dict[str, Any]) -> Training:
+    def training(self, values: dict[str, Any]) -> RunTraining:
         """A trial's folder is named after its settings, so one that was stopped goes on from its checkpoint."""
         config = self.config(values)
-        data = ImageDataModule(config.data, config.seed)
-        data.source = self._sources(config.data.image_size)
+        batches = {name: getattr(config.data, name) for name in ("batch_size", "class_weighting")}
+        data = self._sized(config.data.image_size).with_options(**batches)
         folder = self.run.folder / "trials" / fingerprint(values)
-        training = Training(config, folder, self.run.record["id"], data)
+        training = RunTraining(config, folder, self.run.record["id"], data)
         training.checkpoints.read_last()
         return training
 
@@ -112,7 +117,7 @@ class _Search:
             trial.set_user_attr("outcome", "diverged")
             study.tell(trial, state=TrialState.PRUNED)
             return
-        progress = training.progress
+        progress = training.tracked.progress
         if not progress.best:
             raise ValueError("A search needs validation scores, and these trainer settings leave none. Remove them.")
         trial.set_user_attr("outcome", "pruned" if pruning.is_pruned else "finished")
@@ -161,10 +166,10 @@ def _check(run: Run, search: _Search) -> ImageDataModule:
     require_no_checkpoint(config)
     if config.trainer.processes > 1:
         raise ValueError("A search trains each trial in one process. Leave trainer.devices and trainer.num_nodes out.")
-    training = Training(config, Path(run.folder))
+    training = RunTraining(config, run.folder, data=search.data)
     plan_test(training)
     for values in search.space.ends():
-        build_model(search.config(values), training.data.channels, training.data.classes, blank=True)
+        procedure_of(search.config(values)).create_model(training.data.channels, training.data.classes, blank=True)
     return training.data
 
 
@@ -172,12 +177,11 @@ def perform(run: Run) -> None:
     config = run.config
     search = _Search(run)
     data = _check(run, search)
-    run.require_same_data(data.fingerprint, data.classes)
     log.info(data.describe())
     run.start(tags=[config.model.name, config.data.name], data=data.fingerprint, classes=data.classes)
     write_table(run.folder / "splits.csv", data.manifest)
     study = search.open_study()
-    monitor = "nll" if config.trainer.monitor == "last" else config.trainer.monitor
+    monitor = "nll" if config.trainer.monitor == "last" else str(config.trainer.monitor)
     while (done := len(study.get_trials(states=_ENDED))) < config.search.trials:
         trial = search.ask(study, done + 1)
         if trial is None:
@@ -195,7 +199,7 @@ def perform(run: Run) -> None:
     log.info(f"Best on validation images: {as_overrides(best)}")
     training = search.training(best)
     write_yaml(run.folder / "best.yaml", with_values({}, best))
-    write_table(run.folder / "metrics.csv", pd.DataFrame(training.progress.history))
+    write_table(run.folder / "metrics.csv", pd.DataFrame(training.tracked.progress.history))
     run.add_metrics({"search/trials": len(trials), "search/pruned": int((trials["outcome"] == "pruned").sum())})
     facts = f"The best of {len(trials)} trials on validation images is {as_overrides(best)}, and it alone was tested."
     page = page_about(f"Search: {config.model.name}", facts, training.data)

@@ -1,0 +1,212 @@
+"""Single decisions explained: the raw arrays, and a record of each image that a report draws."""
+
+import io
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from capsnets.checks import require_choice
+from capsnets.explain.assessment import BATCH, main_method
+from capsnets.explain.diagnosis import diagnose
+from capsnets.explain.explanation import Explanation
+from capsnets.explain.methods import attribute
+from capsnets.explain.relevance import Level, relevance_path
+from capsnets.explain.trace import has_capsules
+from capsnets.formats.atomic import write_atomically
+from capsnets.models import Classifier
+from datamodules.batches import Split
+from datamodules.inputs import InputImage, read_all
+from datamodules.progress import progress
+from datamodules.reading.files import mask_of
+from datamodules.reading.image import ImageReader, UnreadableImage
+from datamodules.source import Source
+
+if TYPE_CHECKING:
+    from capsnets.uncertainty.predictor import Predictor
+
+log = logging.getLogger(__name__)
+
+_ALTERNATIVES = 3
+_LARGEST_DRAWN = 320
+
+
+@dataclass
+class Cases:
+    images: Tensor
+    inputs: Sequence[InputImage]
+    reader: ImageReader
+    labels: Tensor | None = None
+    private: bool = True
+
+    @classmethod
+    def of(cls, source: Source, split: Split, reader: ImageReader) -> "Cases":
+        images, labels = split.take(slice(None))
+        return cls(images, [InputImage.of(source, row) for row in split.rows], reader, labels, not source.public)
+
+    def original(self, index: int) -> Tensor:
+        """The picture as stored, at a size fit for a report."""
+        picture = self.inputs[index].picture(self.reader).copy()
+        picture.thumbnail((_LARGEST_DRAWN, _LARGEST_DRAWN))
+        return torch.from_numpy(np.atleast_3d(np.array(picture))).permute(2, 0, 1) / 255
+
+    def part(self, start: int, stop: int) -> "Cases":
+        labels = None if self.labels is None else self.labels[start:stop]
+        return replace(self, images=self.images[start:stop], inputs=self.inputs[start:stop], labels=labels)
+
+    def batches(self) -> Iterator["Cases"]:
+        return (self.part(start, start + BATCH) for start in range(0, len(self.images), BATCH))
+
+    def masks(self) -> dict[int, Tensor]:
+        """By the image's place, where one lies beside it."""
+        masks = {}
+        for index, image in enumerate(self.inputs):
+            if image.path and (file := mask_of(image.path)):
+                try:
+                    masks[index] = replace(self.reader, bit_depth=None, guessed_depth=None).read(
+                        file, self.images.shape[-1], 1
+                    )
+                except UnreadableImage as error:
+                    log.warning(f"The mask {file} cannot be read, and is left out: {error}.")
+        return masks
+
+
+@dataclass
+class Capsules:
+    """What only a capsule network can say of a decision."""
+
+    measures: dict[int, tuple[float, float, float, str]]  # by class: likelihood, presence, agreement, verdict
+    levels: dict[str, Level]
+
+
+@dataclass
+class Case:
+    name: str
+    image: Tensor
+    original: Tensor
+    mask: Tensor | None
+    label: int | None
+    predicted: int
+    target: int
+    is_ood: bool
+    probabilities: dict[int, float]  # of the leading classes and the target
+    method: str
+    heatmaps: dict[int, Tensor]
+    features: dict[str, Tensor]
+    capsules: Capsules | None
+
+
+def target_index(classes: Sequence[str], target: object) -> int | None:
+    if target is None:
+        return None
+    require_choice("explain.target", str(target), classes)
+    return classes.index(str(target))
+
+
+def explain_inputs(
+    predictor: "Predictor", inputs: Sequence[InputImage], target: str | None, method: str | None = None
+) -> Explanation:
+    """See `Predictor.explain`. An ensemble's map is the mean of its members' maps, each scaled alike."""
+    classes = predictor.classes
+    index = target_index(classes, target)
+    methods = [method or main_method(model) for model in predictor.models]
+    pictures: list[Tensor] = []
+    heatmaps: list[Tensor] = []
+    targets, tables = [], []
+    for start in progress(range(0, len(inputs), BATCH), "Explaining", unit="batch"):
+        batch = inputs[start : start + BATCH]
+        cases = Cases(read_all(batch, predictor.reader, *predictor.input), batch, predictor.reader)
+        tables.append(predictor.predict_images(cases.images, [image.name for image in batch]))
+        chosen = [classes.index(name) if index is None else index for name in tables[-1]["prediction"]]
+        each = zip(predictor.models, methods, strict=True)
+        maps = torch.stack([attribute(model, cases.images, torch.tensor(chosen), own) for model, own in each])
+        scales = maps.abs().mean((2, 3), keepdim=True).clamp_min(1e-20)
+        heatmaps += (maps / scales * scales.mean(0)).mean(0).unbind()
+        pictures += map(cases.original, range(len(batch)))
+        targets += [classes[number] for number in chosen]
+    return Explanation(pictures, heatmaps, targets, pd.concat(tables, ignore_index=True), methods[0])
+
+
+def explain_batch(predictor: "Predictor", images: Tensor, target: int | None, rule: str) -> dict[str, Tensor]:
+    model = predictor.models[0]
+    prediction = predictor(images)
+    classes = prediction.classes if target is None else torch.full_like(prediction.classes, target)
+    arrays = {"probabilities": prediction.probabilities, "ood": prediction.ood}
+    arrays |= {"predictions": prediction.classes, "targets": classes}
+    classes = classes.to(images.device)
+    if not has_capsules(model):
+        return arrays | {"heatmaps": attribute(model, images, classes, main_method(model))}
+    path = relevance_path(model, images, classes, rule)
+    diagnosis = diagnose(model, images)
+    arrays |= {"heatmaps": path.heatmap, "presence": diagnosis.presence, "agreement": diagnosis.agreement}
+    return arrays | {f"relevance_{name}": level.relevance for name, level in path.levels.items()}
+
+
+def save_arrays(path: Path, arrays: dict[str, Tensor]) -> None:
+    buffer = io.BytesIO()
+    content = {name: value.cpu().numpy() for name, value in arrays.items()}
+    np.savez_compressed(buffer, **content)  # type: ignore[arg-type]
+    write_atomically(path, buffer.getbuffer())
+
+
+@torch.no_grad()
+def _feature_maps(model: Classifier, image: Tensor) -> dict[str, Tensor]:
+    """Convolutions' channels, and each capsule type's activation."""
+    maps = {}
+    features = model.encode(image)
+    layers = model.classify(features).layers
+    if "stem" not in layers:  # a vector network's stem ends in its primary capsules, so show what comes before
+        for name, module in model.stem.named_modules():
+            if isinstance(module, torch.nn.ReLU):
+                hook = module.register_forward_hook(
+                    lambda _, __, out, name=name: maps.update({f"stem {name}": out[0].permute(1, 2, 0)})
+                )
+                model.encode(image)
+                hook.remove()
+    for name, parts in layers.items():
+        is_matrix = len(parts) == 2
+        is_vector = parts[0].ndim == 5
+        maps[name] = (parts[1].sigmoid() if is_matrix else parts[0].norm(dim=-1) if is_vector else parts[0])[0]
+    return {name: value.cpu() for name, value in maps.items()}
+
+
+def _capsules(model: Classifier, image: Tensor, shown: Sequence[int], target: int, rule: str) -> Capsules:
+    diagnosis = diagnose(model, image)
+    with torch.no_grad():
+        likelihoods = model.run(image).activations[0]
+    presence, agreement = diagnosis.presence[0], diagnosis.agreement[0]
+    measures = {
+        k: (float(likelihoods[k]), float(presence[k]), float(agreement[k]), diagnosis.verdict(0, k)) for k in shown
+    }
+    levels = relevance_path(model, image, target, rule).levels
+    return Capsules(measures, {name: level._replace(relevance=level.relevance.cpu()) for name, level in levels.items()})
+
+
+def study_case(model: Classifier, cases: Cases, index: int, arrays: dict[str, Tensor], rule: str) -> Case:
+    image = cases.images[index : index + 1]
+    probabilities = arrays["probabilities"][index]
+    target = int(arrays["targets"][index])
+    shown = list(dict.fromkeys([*probabilities.argsort(descending=True)[:_ALTERNATIVES].tolist(), target]))
+    method = main_method(model)
+    heatmaps = attribute(model, image.expand(len(shown), -1, -1, -1), torch.tensor(shown), method, rule)
+    return Case(
+        name=Path(cases.inputs[index].name).name,
+        image=image[0].cpu(),
+        original=cases.original(index),
+        mask=mask[0][0] if (mask := cases.part(index, index + 1).masks()) else None,
+        label=None if cases.labels is None else int(cases.labels[index]),
+        predicted=int(arrays["predictions"][index]),
+        target=target,
+        is_ood=bool(arrays["ood"][index]),
+        probabilities={k: float(probabilities[k]) for k in shown},
+        method=method,
+        heatmaps=dict(zip(shown, heatmaps.cpu(), strict=True)),
+        features=_feature_maps(model, image),
+        capsules=_capsules(model, image, shown, target, rule) if has_capsules(model) else None,
+    )

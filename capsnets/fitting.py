@@ -1,0 +1,122 @@
+"""One fit, from images to a calibrated Predictor. `capsnets.fit` and the command line both go through it."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import Callback
+
+from capsnets.evaluation.metrics import basic_scores, prefixed
+from capsnets.formats.checkpoint import Checkpoint, load_weights, origin_of, read_checkpoint
+from capsnets.models.base import Classifier
+from capsnets.models.registry import create_blank_model, create_model, default_options
+from capsnets.module import ClassifierModule
+from capsnets.provenance import data_origin
+from capsnets.recipe import Recipe
+from capsnets.training.progress import BestWeights
+from capsnets.training.seeding import seeded
+from capsnets.training.trainer import run_trainer
+from capsnets.training.transfer import inherit_seen_images, start_from
+from capsnets.uncertainty.calibration import require_operating_point
+from capsnets.uncertainty.options import DEFAULT_SAMPLES, CalibrationOptions
+from capsnets.uncertainty.predictor import Predictor
+from datamodules.module import ImageDataModule
+
+
+@dataclass(frozen=True, kw_only=True)
+class Procedure:
+    """All that decides a fit, other than the data."""
+
+    model: Mapping[str, Any]  # its `name`, and the options that are not left to their defaults
+    recipe: Recipe  # completed
+    seed: int = 0
+    init: str | Path | None = None
+    calibration: CalibrationOptions = field(default_factory=CalibrationOptions)
+    trainer: Mapping[str, Any] = field(default_factory=dict)  # arguments of Lightning's Trainer
+
+    def prepare(self, data: ImageDataModule) -> ImageDataModule:
+        """The same images and split, at the recipe's size and with its augmentation."""
+        prepared = data.with_options(image_size=self.recipe.image_size, augment=self.recipe.augment)
+        prepared.seed = self.seed
+        return prepared
+
+    def create_model(self, channels: int, classes: Sequence[str], blank: bool = False) -> Classifier:
+        """With the weights that `create_model` gives after `torch.manual_seed(seed)`. A `blank` one downloads none."""
+        spec = dict(self.model)
+        if clash := {"in_channels", "num_classes", "image_size"} & spec.keys():
+            raise ValueError(f"model.{clash.pop()} follows from the data. Set data.channels or data.image_size.")
+        if "mirror" in default_options(spec["name"]) and self.recipe.augment:
+            spec.setdefault("mirror", self.recipe.augment.flip)
+        spec.update(in_channels=channels, num_classes=len(classes), image_size=self.recipe.image_size)
+        with seeded(self.seed):
+            model = (create_blank_model if blank or self.init else create_model)(**spec)
+        model.classes = list(classes)
+        return model
+
+
+class Training:
+    """Creating one checks the settings. `model` is trained in place of a new one; one that `resumes` starts blank."""
+
+    def __init__(
+        self, procedure: Procedure, data: ImageDataModule, model: Classifier | None = None, resumes: bool = False
+    ) -> None:
+        self.procedure = procedure
+        self.data = data = procedure.prepare(data)
+        require_operating_point(procedure.calibration, data.classes)
+        self.model = model or procedure.create_model(data.channels, data.classes, resumes)
+        if self.model.num_classes != len(data.classes):
+            raise ValueError(f"The data has {len(data.classes)} classes. Create the model with that num_classes.")
+        self.model.classes = list(data.classes)
+        self.origin = data_origin(data)
+        if procedure.init is not None and not resumes:
+            initial = read_checkpoint(procedure.init)
+            start_from(self.model, initial)
+            self.origin |= inherit_seen_images(self.origin, initial, data)
+        self.tracked = BestWeights(procedure.recipe.monitor or "accuracy")
+        self.device = torch.device("cpu")
+        self.metrics: dict[str, float] = {}
+
+    @property
+    def images_per_batch(self) -> int:
+        """In all processes together."""
+        devices, nodes = (self.procedure.trainer.get(name, 1) for name in ("devices", "num_nodes"))
+        processes = nodes * (devices if isinstance(devices, int) and devices > 0 else 1)
+        return max(1, min(self.data.options.batch_size, self.data.splits["train"].size // processes)) * processes
+
+    def has_idle_parameters(self) -> bool:
+        """Whether the loss leaves some without a gradient, which DDP must be told."""
+        with seeded(0):
+            module = ClassifierModule(copy.deepcopy(self.model), self.procedure.recipe, train_size=1).train()
+            module.loss(*self.data.splits["train"].take(slice(2)), 0.5)[0].backward()
+        return any(parameter.requires_grad and parameter.grad is None for parameter in module.parameters())
+
+    def run(self, callbacks: Sequence[Callback] = (), compile: bool = False, **arguments: Any) -> None:
+        """`arguments` go to the Trainer, beside the procedure's."""
+        recipe = self.procedure.recipe
+        arguments = {**self.procedure.trainer, **arguments}
+        module = ClassifierModule(self.model, recipe, seed=self.procedure.seed)
+        if compile:  # a CUDA graph would overwrite the gradients that are being accumulated
+            mode = "reduce-overhead" if arguments.get("accumulate_grad_batches", 1) == 1 else "default"
+            module.run_network = torch.compile(self.model.run, mode=mode, dynamic=False)
+        epochs = recipe.epochs_for(self.data.splits["train"].size)
+        self.device = run_trainer(module, self.data, self.tracked, callbacks, epochs, **arguments).strategy.root_device
+
+    def finish(self, best: Checkpoint | None = None) -> Predictor:
+        """Calibrate the best weights, which a fit that ran to its end in this process has at hand."""
+        best = best or self.tracked.best or {}
+        load_weights(self.model, best)
+        options = self.procedure.calibration
+        predictor = Predictor(self.model.to(self.device), options.samples or DEFAULT_SAMPLES, self.procedure.seed)
+        predictor.origin = self.origin | origin_of(best)
+        predictor.training_data = self.data
+        prediction, labels = predictor.calibrate_on(self.data, **vars(replace(options, samples=None)))
+        progress = self.tracked.progress
+        scores = basic_scores(prediction.probabilities, labels, self.model.classes)
+        self.metrics = predictor.facts() | prefixed("val", scores)
+        self.metrics |= {"best_step": best["global_step"], "train_seconds": progress.seconds}
+        self.metrics["images_seen"] = progress.batches * self.images_per_batch
+        self.metrics |= {key: value for row in progress.history[-1:] for key, value in row.items() if key == "train/kl"}
+        return predictor

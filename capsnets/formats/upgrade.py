@@ -1,0 +1,76 @@
+"""Checkpoints and configurations of earlier formats, brought to today's as they are opened.
+
+Format 2 added keys to format 1. Format 3 divides the calibration into parts.
+"""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+FORMAT_VERSION = 3
+_ACQUISITION = "blur", "sharpen", "resolution", "gamma", "contrast", "noise"
+_FORMAT1_DEFAULTS: dict[str, Any] = {
+    **{f"data.augment.{kind}": 0.0 for kind in _ACQUISITION},
+    **dict.fromkeys(["data.format1_listing", "data.format1_pixels"], True),
+    **dict.fromkeys(["data.near_copies", "data.dicom_groups", "trainer.sparse_validation"], False),
+    **{"uncertainty.sets": "marginal", "uncertainty.layers": "last", "uncertainty.flatten": False},
+    "explain.rule": "contribution",
+}
+
+
+def earlier_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
+    """What the release that started this run took, wherever today's takes something else."""
+    started_in = config.get("started_in") or FORMAT_VERSION
+    values = dict(_FORMAT1_DEFAULTS) if started_in == 1 else {}
+    if started_in <= 2 and "backbone" in config.get("model", {}):
+        values |= {"data.augment.flip": True, "model.mirror": True}
+    return values
+
+
+def upgrade_config(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's configuration, with the values that keep its split and its recipe."""
+    config = copy.deepcopy(dict(stored))
+    data = config["data"]
+    if "near_copies" not in data:
+        config["started_in"] = 1
+    elif "layout_version" in data:
+        config["started_in"] = 2
+        data["format1_listing"] = data.pop("layout_version") == 1
+        data["format1_pixels"] = data.pop("reader_version") == 1
+    for key, value in earlier_defaults(config).items():
+        *groups, name = key.split(".")
+        node = config
+        for group in groups:
+            node = node.setdefault(group, {})
+        node.setdefault(name, value)
+    return config
+
+
+def _calibration(flat: dict[str, Any]) -> dict[str, Any]:
+    own: dict[str, Any] = {name: flat.pop(name) for name in ("temperature", "seed") if name in flat}
+    novelty = {name: flat.pop(name) for name in ("density", "ramp", "ood_scores", "signatures") if name in flat}
+    conformal = {"scores": flat.pop("conformal_scores"), "labels": flat.pop("conformal_labels")}
+    known = {  # format 1 kept none
+        "probabilities": flat.pop("known_probabilities", torch.zeros(0, 0)),
+        "labels": flat.pop("known_labels", torch.zeros(0, dtype=torch.long)),
+    }
+    if folds := flat.pop("out_of_fold", None):
+        own["out_of_fold"] = folds | {"labels": conformal["labels"]}
+    options = {"flatten": False, "layers": "last", "samples": 100} | flat
+    return own | {"options": options, "novelty": novelty, "conformal": conformal, "known": known, "operating": known}
+
+
+def upgrade_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    if checkpoint["format_version"] == FORMAT_VERSION:
+        return checkpoint
+    if checkpoint.get("data"):
+        checkpoint["data"] = upgrade_config({"data": checkpoint["data"]})["data"]
+        checkpoint["data"].pop("augment", None)
+    if "calibration" in checkpoint:
+        checkpoint["calibration"] = _calibration(checkpoint["calibration"])
+    if checkpoint["format_version"] == 1 and "training" in checkpoint:
+        progress = checkpoint["training"]["progress"]
+        progress["batches"] = progress["step"]
+    return checkpoint | {"format_version": FORMAT_VERSION}

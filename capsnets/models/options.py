@@ -1,0 +1,24 @@
+"""The options that models share, each with its line of `--help`. A model's signature gives the defaults."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated
+
+Widths = Annotated[Sequence[int], "Channels and capsule types, layer by layer"]
+StemKernel = Annotated[int, "The side of the first convolution's filters"]
+Iterations = Annotated[int, "Iterations of routing"]
+UniformCoupling = Annotated[bool, "The control without routing: a child counts alike for every parent"]
+PriorValues = Annotated[
+    Mapping[str, float] | None, "The Dirichlet's alpha0; the Gaussian-Wishart's m0, beta0, psi0, nu0"
+]
+InitScale = Annotated[float, "The spread of the transformation matrices at the start"]
+Posterior = Annotated[bool, "Learn a Gaussian posterior over the transformation matrices"]
+PosteriorScale = Annotated[float, "That posterior's width at the start"]
+HasDecoder = Annotated[bool, "Also learn to reconstruct the image from the class capsules"]
+DropoutRate = Annotated[float, "The share of features that is dropped, in training and in each draw"]
+ClassDim = Annotated[int, "The dimensions of a class capsule"]
+BackboneName = Annotated[str, "Any name in timm.list_models()"]
+Weights = Annotated[str, "published, to download them once; a file of timm's weights; or random"]
+Stage = Annotated[int | None, "Where the backbone is cut; the default is the last stage with a stride of at most 16"]
+Frozen = Annotated[int | str | None, "How many stages do not learn, or all; by default the finest ones"]
+Mirror = Annotated[bool, "Predict from an image and its mirror image; the default is data.augment.flip"]
+Bfloat16 = Annotated[bool, "The backbone learns in bfloat16, where the hardware has that"]

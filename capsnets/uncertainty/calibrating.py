@@ -1,0 +1,64 @@
+"""Fitting a calibration, part by part."""
+
+from collections.abc import Iterable, Sized
+from dataclasses import replace
+from typing import TYPE_CHECKING, get_args
+
+import torch
+from torch import Tensor
+
+from capsnets.uncertainty.calibration import Calibration, ConformalScores, HeldOut, Novelty, require_operating_point
+from capsnets.uncertainty.density import fit_gaussian
+from capsnets.uncertainty.flattening import fit_ramp
+from capsnets.uncertainty.options import CalibrationOptions, OodScore
+from capsnets.uncertainty.prediction import Draws, Prediction, interpret
+from capsnets.uncertainty.shift import MOST_IMAGES
+from capsnets.uncertainty.temperature import fit_temperature
+from capsnets.uncertainty.thresholds import find_thresholds
+
+if TYPE_CHECKING:
+    from capsnets.uncertainty.predictor import Predictor
+
+Batches = Iterable[tuple[Tensor, Tensor]]
+
+
+def fit_calibration(
+    predictor: "Predictor", train: Batches | None, val: Batches, held_out: Batches, options: CalibrationOptions
+) -> tuple[Calibration, Draws, Tensor]:
+    """See `Predictor.calibrate`. Also returns the draws and labels of `val`."""
+    require_operating_point(options, predictor.classes)
+    density = predictor.calibration.novelty.density
+    if train is not None:
+        draws, labels = predictor.draw_all(train, sample=False, layers=options.layers)
+        density = [fit_gaussian(features, labels) for features in draws.features]
+    val_draws, val_labels = predictor.draw_all(val, layers=options.layers)
+    # An operating point and a risk rest on what is fitted here, so they come last.
+    fitted = Calibration(
+        options=replace(options, positive=None, sensitivity=None, specificity=None, risk=None),
+        seed=predictor.seed,
+        temperature=fit_temperature(val_draws.logits, val_labels),
+        novelty=Novelty(density),
+    )
+
+    def answer(draws: Draws) -> Prediction:
+        return interpret(draws, fitted, find_thresholds(fitted, predictor.classes))
+
+    if options.flatten:
+        unflattened = answer(val_draws)
+        ramp = fit_ramp(unflattened.ood_scores["density"], unflattened.probabilities)
+        fitted = replace(fitted, novelty=Novelty(density, ramp))
+    parts = [(answer(val_draws), val_labels)]
+    if batches := held_out if isinstance(held_out, Sized) else list(held_out):
+        draws, labels = predictor.draw_all(batches, layers=options.layers)
+        parts.append((answer(draws), labels))
+        fitted = replace(fitted, conformal=ConformalScores.of(HeldOut(parts[1][0].probabilities, labels)))
+
+    known = HeldOut(torch.cat([own.probabilities for own, _ in parts]), torch.cat([labels for _, labels in parts]))
+    rows = torch.randperm(len(known.labels), generator=torch.Generator().manual_seed(0))[:MOST_IMAGES]
+    signatures = torch.cat([own.signature for own, _ in parts])
+    novelty = replace(
+        fitted.novelty,
+        ood_scores={name: torch.cat([own.ood_scores[name] for own, _ in parts]) for name in get_args(OodScore)},
+        signatures={"values": signatures[rows], "classes": known.probabilities.argmax(1)[rows]},
+    )
+    return replace(fitted, options=options, novelty=novelty, known=known, operating=known), val_draws, val_labels

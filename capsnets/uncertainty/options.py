@@ -1,0 +1,29 @@
+"""What a user may ask of a calibration."""
+
+from typing import Literal
+
+from datamodules.settings import Count, Flag, Name, Share, options, setting
+
+DEFAULT_SAMPLES = 20
+FIXED_BY_FITTING = "flatten", "layers"  # the other options can be changed afterwards
+OodScore = Literal["density", "max_probability", "entropy", "mutual_information", "variance", "evidence"]
+
+
+@options("uncertainty.")
+class CalibrationOptions:
+    samples: Count | None = setting(None, "Draws of the weights: 20 in training, and then the checkpoint's")
+    coverage: Share = setting(0.9, "How often a prediction set holds the true class")
+    sets: Literal["both", "marginal", "per_class"] = setting(
+        "both", "Where that holds: marginal over all images, per_class in each class, or both"
+    )
+    ood_score: OodScore = setting(
+        "density", "What finds unfamiliar images: density, max_probability, entropy, mutual_information, variance, ..."
+    )
+    ood_keep: Share = setting(0.95, "The share of known images that stay under the threshold for unfamiliar ones")
+    layers: Literal["all", "last"] = setting("all", "What the density reads: all layers, or the last")
+    flatten: Flag = setting(True, "Probabilities go flat on unfamiliar images")
+    risk: Share | None = setting(None, "The error rate accepted among images that are not referred")
+    risk_confidence: Share = setting(0.9, "How sure the bound on that rate must be")
+    positive: Name | None = setting(None, "The class that an operating point is for")
+    sensitivity: Share | None = setting(None, "The sensitivity wanted for that class")
+    specificity: Share | None = setting(None, "Or the specificity wanted for it")

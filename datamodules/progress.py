@@ -1,0 +1,58 @@
+"""Progress bars and messages, in a terminal, a notebook or a log file."""
+
+import logging
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tqdm import tqdm
+
+PACKAGES = "capsnets", "datamodules", "experiments"
+_SECONDS_BETWEEN_LOGGED_BARS = 20
+
+
+def progress(items: Iterable[Any] | None, description: str, total: int | None = None, **settings: Any) -> tqdm:
+    """A bar that shows only if the work is long."""
+    pause = 0.5 if sys.stderr.isatty() or "ipykernel" in sys.modules else _SECONDS_BETWEEN_LOGGED_BARS
+    return tqdm(items, description, total, leave=False, delay=pause, mininterval=pause, **settings)
+
+
+def printable(text: str) -> str:
+    """Text with control characters and undecodable bytes written as escapes, as a file's name may need."""
+    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
+
+
+class Messages(logging.Handler):
+    """Prints each message once, above any bar. Warnings go to stderr, and so does the rest unless `to_stdout`."""
+
+    def __init__(self, to_stdout: bool = False) -> None:
+        super().__init__()
+        self.to_stdout = to_stdout
+        self.said: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = printable(record.getMessage())
+        if message not in self.said:
+            self.said.add(message)
+            is_warning = record.levelno >= logging.WARNING
+            stream = sys.stdout if self.to_stdout and not is_warning else sys.stderr
+            tqdm.write(f"{record.levelname.capitalize()}: " * is_warning + message, stream)
+            stream.flush()
+
+
+@contextmanager
+def showing_messages() -> Iterator[None]:
+    """For a call from Python. A program that has set up logging keeps its own way."""
+    handler = Messages()
+    handler.addFilter(lambda record: not getattr(record, "routine", False))  # the bar says as much
+    levels = {logger: logger.level for logger in map(logging.getLogger, PACKAGES) if not logger.hasHandlers()}
+    for logger, level in levels.items():
+        logger.addHandler(handler)
+        logger.setLevel(level or logging.INFO)
+    try:
+        yield
+    finally:
+        for logger, level in levels.items():
+            logger.removeHandler(handler)
+            logger.setLevel(level)

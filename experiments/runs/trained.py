@@ -1,0 +1,189 @@
+"""The checkpoint that a task works on, under the settings that the command gives."""
+
+import logging
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import torch
+
+import datamodules
+from capsnets.devices import choose_device
+from capsnets.provenance import find_training_data, stored_options
+from capsnets.uncertainty.calibration import Calibration, require_operating_point
+from capsnets.uncertainty.cautions import unsupported_risk
+from capsnets.uncertainty.options import DEFAULT_SAMPLES, FIXED_BY_FITTING
+from capsnets.uncertainty.predictor import Predictor
+from datamodules.options import READING_SETTINGS, DataOptions
+from experiments.config.schema import Config, DataSettings, ModelSettings
+from experiments.config.tree import Tree, as_path, flatten, to_tree, with_values
+from experiments.console import describe_error
+from experiments.runs.run import Run
+
+if TYPE_CHECKING:  # it imports Lightning, which takes longer than a prediction
+    from datamodules import ImageDataModule
+
+log = logging.getLogger(__name__)
+
+_OF_THIS_MACHINE = "download", "download_timeout", "cache_dir", "kaggle_dataset"
+_OPERATING_POINT = "sensitivity", "specificity"
+
+
+def _given_data(config: Config) -> Tree:
+    """The options under `data` that the user or a preset chose, by their dotted names, and those of this machine."""
+    flat = flatten(to_tree(config.data))
+    given = {key for key in flat if {f"data.{key}", f"data.{key.partition('.')[0]}"} & config.given}
+    return {key: flat[key] for key in (*given, *_OF_THIS_MACHINE) if key != "epochs"}
+
+
+@dataclass
+class TrainedModel:
+    """Only the settings in `config.given` take precedence over the checkpoints'."""
+
+    predictor: Predictor
+    config: Config
+    is_mixed: bool = False  # an ensemble whose models were trained on different data
+
+    @property
+    def _stored(self) -> Tree:
+        return dict(self.predictor.origin.get("data", {}))
+
+    def _open(self, options: DataOptions) -> "ImageDataModule":
+        changed = DataOptions(**with_values(to_tree(options), _given_data(self.config)))
+        return self.predictor.read_alike(datamodules.ImageDataModule(changed))
+
+    def find_training_data(self) -> "ImageDataModule | None":
+        """Where the user points, since the images may have moved, or else where they were."""
+        given = _given_data(self.config)
+        here = {key: given[key] for key in _OF_THIS_MACHINE}
+        moved = {key: given[key] for key in ("root", "csv") if key in given}
+        found = moved and find_training_data(self.predictor, here | moved)
+        return found or find_training_data(self.predictor, here)
+
+    @cached_property
+    def data(self) -> "ImageDataModule":
+        """The data set that the user named, and else the checkpoint's own, with its split."""
+        config = self.config
+        if "data" not in config.given and not self._stored:
+            raise ValueError("The checkpoint does not say what it was trained on. Name the data set with data=.")
+        if "data" in config.given and config.data.name != self._stored.get("name"):
+            return self._open(DataOptions(name=config.data.name, root=config.data.root))
+        given = _given_data(config)
+        place = {key: given[key] for key in ("root", "csv", *_OF_THIS_MACHINE) if key in given}
+        stored = stored_options(self.predictor, place)
+        asked = self._open(stored)
+        if not asked.options.changed(list(given.keys() & vars(stored).keys()), stored):
+            return find_training_data(self.predictor, place) or asked
+        return asked
+
+    def external_data(self) -> "ImageDataModule":
+        config = self.config
+        inputs = config.require("input", "FOLDER")
+        if len(inputs) > 1:
+            raise ValueError(f"task={config.task} takes one folder or table as input. Sweep over several with -m.")
+        if config.data.name != "folder" and "data" in config.given:
+            raise ValueError(f"Both data={config.data.name} and input= name the images to score. Give one of them.")
+        options = DataOptions(**with_values({}, _given_data(config)))
+        return self.predictor.read_alike(datamodules.ImageDataModule(options, data=as_path(inputs[0])))
+
+    def was_trained_on(self, data: "ImageDataModule") -> bool:
+        return not self.is_mixed and self._stored.get("fingerprint") == data.fingerprint
+
+    @property
+    def training_data(self) -> "ImageDataModule":
+        if self.is_mixed:
+            raise ValueError("The ensemble's models were trained on different data or splits. Train them on one.")
+        if not self._stored:  # saved with no record of its data, so the user's word is all there is
+            return self.data
+        if (data := self.find_training_data()) is None:
+            raise ValueError(
+                "The images that this model was trained on are no longer at their place as they were. "
+                "Point data.root to them, or use a finished run's best.ckpt, which needs none."
+            )
+        return data
+
+    def ensure_calibrated(self) -> None:
+        """An ensemble, or a checkpoint other than a finished run's best, is calibrated on the spot."""
+        if not self.predictor.is_calibrated:
+            data = self.training_data
+            log.info("No calibration is stored for this model, so it is fitted now on its own validation images.")
+            self.predictor.calibrate_on(data, **vars(self.config.uncertainty))
+
+    def calibrate_if_possible(self) -> None:
+        if self.predictor.is_calibrated:
+            self.predictor.warn_of_thin_calibration()
+            return
+        self.config = replace(self.config, data=replace(self.config.data, download=False))
+        try:
+            self.ensure_calibrated()
+        except (ValueError, OSError) as error:
+            log.warning(
+                "This model has no calibration, and none could be fitted, so every image is referred and none is "
+                f"flagged as OOD. ({describe_error(error)})"
+            )
+
+    def read_as_given(self) -> None:
+        """Files of `input` are read as the training images were, but for the options that the user gives."""
+        given = {key: value for key, value in _given_data(self.config).items() if key in READING_SETTINGS}
+        self.predictor.reader = replace(self.predictor.reader, **given)
+
+    def require_supported_risk(self) -> None:
+        """A risk that a checkpoint brings only warns: its training was not lost over it."""
+        is_asked = "uncertainty.risk" in self.config.given and self.predictor.is_calibrated
+        if is_asked and (reason := unsupported_risk(self.predictor.calibration, self.predictor.classes)):
+            raise ValueError(reason)
+
+    def start(self, run: Run, data: "ImageDataModule | None" = None) -> None:
+        """Start a run about this model. Its metrics join the training run's in tables if they are of the same data."""
+        predictor = self.predictor
+        joins = data is not None and self.was_trained_on(data) and "scores" in predictor.origin  # last.ckpt has none
+        spec = dict(predictor.models[0].spec)
+        own = {"name": spec.pop("name"), "region": spec.pop("region"), "backend": run.config.model.backend}
+        run.config = replace(run.config, model=ModelSettings(**own, options=spec))
+        if data is not None:
+            run.config = replace(run.config, data=DataSettings(**vars(data.options)))
+        run.start(tags=[predictor.name], trained_run=predictor.origin.get("run_id") if joins else None)
+        run.add_metrics({"params": sum(model.count_parameters() for model in predictor.models)})
+
+
+def _with_given_options(calibration: Calibration, config: Config) -> Calibration:
+    given = {k: v for k, v in vars(config.uncertainty).items() if f"uncertainty.{k}" in config.given and k != "samples"}
+    if given.keys() & set(_OPERATING_POINT) or given.get("positive", "") is None:
+        given = dict.fromkeys(_OPERATING_POINT) | given
+    for name in FIXED_BY_FITTING:
+        fitted = getattr(calibration.options, name)
+        if given.pop(name, fitted) != fitted and config.task != "calibrate":
+            raise ValueError(f"Another uncertainty.{name} needs a new calibration. Give it to task=calibrate first.")
+    changed = calibration.with_options(**given)
+    if "risk_confidence" in given and changed.options.risk is None:
+        raise ValueError("uncertainty.risk_confidence is of a risk. Name one, as in uncertainty.risk=0.02.")
+    return changed
+
+
+def _ensemble(members: list[Predictor]) -> Predictor:
+    predictor = Predictor([model for member in members for model in member.models], DEFAULT_SAMPLES)
+    predictor.run_folder = members[0].run_folder
+    predictor.origin = {key: value for key, value in members[0].origin.items() if key == "data"}
+    if seen := [member.origin["seen_images"] for member in members if "seen_images" in member.origin]:
+        predictor.origin["seen_images"] = torch.cat(seen).unique()
+    return predictor
+
+
+def load_trained(config: Config, ensemble: bool = False) -> TrainedModel:
+    paths = config.require("ckpt", "RUN/checkpoints/best.ckpt")
+    members = [Predictor.load(as_path(path), backend=config.model.backend) for path in paths]
+    predictor = members[0] if len(members) == 1 else _ensemble(members)
+    if len(predictor.models) > 1 and not ensemble:
+        raise ValueError(f"task={config.task} takes the checkpoint of one model, not a list or an ensemble.")
+    predictor.to(choose_device(config.trainer.accelerator))
+    predictor.samples = config.uncertainty.samples or predictor.calibration.options.samples or DEFAULT_SAMPLES
+    predictor.seed = config.seed if "seed" in config.given else predictor.seed
+    if predictor.is_calibrated:
+        predictor.calibration = _with_given_options(predictor.calibration, config)
+        require_operating_point(predictor.calibration.options, predictor.classes)
+    if config.task != "calibrate":
+        _ = predictor.thresholds  # refuses those that cannot be had
+    is_mixed = len({member.origin.get("data", {}).get("fingerprint") for member in members}) > 1
+    trained = TrainedModel(predictor, config, is_mixed)
+    trained.read_as_given()
+    return trained

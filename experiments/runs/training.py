@@ -1,0 +1,138 @@
+"""The library's fit in a run's folder: with checkpoints to resume from, and in several processes."""
+
+import logging
+import shlex
+from collections.abc import Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from lightning import Callback, Trainer
+from lightning.pytorch.plugins.environments import ClusterEnvironment
+from lightning.pytorch.strategies import DDPStrategy
+
+from capsnets.devices import choose_device
+from capsnets.fitting import Procedure, Training
+from capsnets.formats.tables import write_table
+from capsnets.provenance import reopen
+from capsnets.training.display import ProgressDisplay
+from capsnets.training.progress import BestWeights
+from capsnets.training.resuming import Resumable
+from capsnets.training.trainer import require_trainer_arguments
+from datamodules import ImageDataModule
+from datamodules.settings import as_list
+from experiments.config.instantiating import instantiate, make_callbacks
+from experiments.config.schema import Config
+from experiments.runs.launchers import require_launchers_shape
+from experiments.runs.records import is_run, read_record
+
+log = logging.getLogger(__name__)
+
+_OF_TRAINER = (
+    *("max_epochs", "max_steps", "devices", "num_nodes", "precision", "gradient_clip_val"),
+    *("accumulate_grad_batches", "sparse_validation"),
+)
+
+
+def procedure_of(config: Config) -> Procedure:
+    model = config.model
+    return Procedure(
+        model={"name": model.name, "region": model.region, "backend": model.backend, **model.options},
+        recipe=config.whole_recipe,
+        seed=config.seed,
+        init=config.init,
+        calibration=config.uncertainty,
+        trainer={name: getattr(config.trainer, name) for name in _OF_TRAINER},
+    )
+
+
+def check_trainer(config: Config) -> torch.device:
+    settings = config.trainer
+    require_launchers_shape(settings)
+    device = choose_device(settings.accelerator)
+    if device.type == "cuda" and settings.devices > torch.cuda.device_count():
+        raise ValueError(f"There are only {torch.cuda.device_count()} GPUs here. Lower trainer.devices.")
+    require_trainer_arguments(list(settings.others), "trainer.")
+    for group in {"callbacks", "logger"} & settings.others.keys():
+        raise ValueError(f"trainer.{group} is set by the group {group}. Choose with {group}=NAME.")
+    return device
+
+
+def data_of_run(config: Config, folder: Path) -> ImageDataModule:
+    """A run that has started keeps its split, even where its options would now give another."""
+    record = read_record(folder) if is_run(folder) else {}
+    if "data" not in record:
+        return ImageDataModule(config.data, config.seed)
+    data = reopen(config.data, record["data"], folder / "splits.csv")
+    if data is None:
+        _ = ImageDataModule(config.data).source  # a missing folder has a better message
+        raise ValueError(f"The images have changed since {folder} was started. Restore them, or change out=.")
+    if record.get("classes", data.classes) != data.classes:
+        raise ValueError(f"{folder} was started with the classes {', '.join(record['classes'])}. Restore those names.")
+    return data
+
+
+class _HistoryFile(Callback):
+    """metrics.csv. A logger's own file would repeat or lack rows after a resume."""
+
+    def __init__(self, tracked: BestWeights, path: Path) -> None:
+        self.tracked = tracked
+        self.path = path
+
+    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
+        if not trainer.sanity_checking:
+            write_table(self.path, pd.DataFrame(self.tracked.progress.history))
+
+
+class RunTraining(Training):
+    """Creating one checks the settings and writes nothing."""
+
+    def __init__(self, config: Config, folder: Path, run_id: str = "", data: ImageDataModule | None = None) -> None:
+        device = check_trainer(config)
+        self.config = config
+        self.folder = folder
+        self.others = instantiate("trainer", config.trainer.others)
+        self.callbacks = make_callbacks(config.callbacks)
+        resumes = (folder / "checkpoints" / "last.ckpt").exists()  # and then needs no other file of weights
+        super().__init__(procedure_of(config), data or data_of_run(config, folder), resumes=resumes)
+        self.device = device
+        self.origin["run_id"] = run_id
+        self.checkpoints = Resumable(
+            folder / "checkpoints", self.origin, self.tracked, config.trainer.checkpoint_seconds
+        )
+
+    def fit(
+        self,
+        processes: ClusterEnvironment,
+        logger: Any = False,
+        callbacks: Sequence[Callback] = (),
+        is_first: bool = True,
+        resume: Path | None = None,
+    ) -> None:
+        """Call `checkpoints.read_last` before, in the first process, to go on from there.
+
+        `resume` is the folder that the user is told to go on with, if this fit is part of a study or a search.
+        """
+        arguments = {"accelerator": self.device.type, "default_root_dir": self.folder, "logger": logger}
+        if self.config.trainer.processes > 1:
+            timeout = timedelta(minutes=10)
+            arguments["strategy"] = DDPStrategy(find_unused_parameters=self.has_idle_parameters(), timeout=timeout)
+        arguments |= self.others | {"plugins": [processes, *as_list(self.others.get("plugins"))]}
+        shown = [_HistoryFile(self.tracked, self.folder / "metrics.csv"), ProgressDisplay(self.tracked)]
+        every = [self.checkpoints, *(shown if is_first else ()), *self.callbacks, *callbacks]
+        signals = self.checkpoints.signals
+        try:
+            self.run(every, self.config.trainer.compile, **arguments)
+            signals.deliver()
+        except SystemExit:
+            if is_first and self.checkpoints.last.exists():
+                override = shlex.quote(f"resume={resume or self.folder}")
+                log.warning(f"Stopped at step {self.tracked.progress.step}. Go on with {override}")
+            raise
+        except FloatingPointError as error:
+            kept = f" The best checkpoint so far is kept: {self.checkpoints.best}"
+            raise FloatingPointError(f"{error}{kept if self.checkpoints.best.exists() else ''}") from None
+        finally:
+            signals.release()
