@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from experiments.steps import explanation_stream
 from PIL import Image
 
 import capsnets
 import experiments
 from capsnets.explain import relevance_path
+from capsnets.explain import stream as explanation_stream
 from capsnets.explain.methods import METHODS
 from datamodules import DataOptions, ImageDataModule
 from datamodules.reading.image import read_image

@@ -17,12 +17,14 @@ _IN_A_ROW = 3
 
 def overlay(axes: Any, picture: Tensor, heatmap: Tensor) -> None:
     """The positive part of a map, stretched over a darkened picture."""
-    axes.imshow(0.7 * picture.mean(0), cmap="gray", vmin=0, vmax=1)
+    axes.imshow(0.7 * picture.mean(0).numpy(), cmap="gray", vmin=0, vmax=1)
     heat = heatmap.relu()
     heat = (heat / heat.flatten().quantile(0.995).clamp_min(1e-20)).clamp(max=1)
     extent = -0.5, picture.shape[2] - 0.5, picture.shape[1] - 0.5, -0.5
     alpha = 0.85 * heat.sqrt().numpy()
-    axes.imshow(heat, cmap="inferno", vmin=-0.2, vmax=1.05, alpha=alpha, extent=extent, interpolation="bilinear")
+    axes.imshow(
+        heat.numpy(), cmap="inferno", vmin=-0.2, vmax=1.05, alpha=alpha, extent=extent, interpolation="bilinear"
+    )
 
 
 @dataclass(frozen=True, repr=False)
@@ -50,7 +52,7 @@ class Explanation:
         figure = Figure((5.2 * columns, 3 * rows), layout="constrained")
         for index, answer in enumerate(self.predictions.head(count).to_dict("records")):
             plain, marked = (figure.add_subplot(rows, 2 * columns, 2 * index + place) for place in (1, 2))
-            plain.imshow(self.pictures[index].expand(3, -1, -1).permute(1, 2, 0))
+            plain.imshow(self.pictures[index].expand(3, -1, -1).permute(1, 2, 0).numpy())
             overlay(marked, self.pictures[index], self.heatmaps[index])
             said = f"{Path(answer['path']).name}\n{answer['prediction']}, {answer['confidence']:.0%}"
             for axes, title in (plain, said), (marked, f"What speaks for\n{self.targets[index]}"):

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from capsnets.models import Classifier, Output
 
-LAYERS = "all", "last"
 _FINE_SIDE = 16  # maps this large are read by quadrant; smaller ones have too many channels for that
 _SIGNATURE_DIRECTIONS = 16
 _DIRECTIONS = 256  # kept exactly; all others share one variance, which keeps checkpoints small
