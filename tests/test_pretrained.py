@@ -68,6 +68,43 @@ def test_a_local_file_gives_timms_own_features_for_a_grey_image(tmp_path, backbo
     torch.testing.assert_close(model.encode(images), expected[0], atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("backbone", ["test_resnet", "test_efficientnet", "test_convnext", "test_vit"])
+def test_a_right_file_loads_at_every_cut_whatever_its_classifier(tmp_path, backbone):
+    network = timm.create_model(backbone, num_classes=3)
+    state = {name: torch.full_like(tensor, 7) for name, tensor in network.state_dict().items()}
+    torch.save(state | {"projection.weight": torch.ones(2)}, tmp_path / "tuned.pt")
+    for stage in range(len(network.feature_info)):
+        stem = Backbone(backbone, 1, 32, stage=stage, weights=str(tmp_path / "tuned.pt"))
+        stem.load_pretrained()
+        assert all(torch.allclose(tensor, torch.tensor(7.0)) for tensor in stem.network.parameters())
+
+
+def state_of(backbone, keeps=lambda name: True, prefix="", **options):
+    state = timm.create_model(backbone, **options).state_dict()
+    return {prefix + name: tensor for name, tensor in state.items() if keeps(name)}
+
+
+@pytest.mark.parametrize(
+    ("backbone", "state", "said"),
+    [
+        ("test_resnet", lambda: state_of("test_vit"), r"lacks (\d+) of the \1 tensors"),
+        ("test_efficientnet", lambda: state_of("test_convnext"), "lacks"),
+        ("test_resnet", lambda: state_of("test_resnet", prefix="encoder."), "without the prefix 'encoder.'"),
+        ("test_vit", lambda: state_of("test_vit", prefix="backbone."), "without the prefix 'backbone.'"),
+        ("test_resnet", lambda: state_of("test_resnet", lambda name: "layer2" not in name), "such as layer2"),
+        ("test_resnet", lambda: state_of("test_resnet", lambda name: "running" not in name), "running_mean"),
+        ("test_vit", lambda: state_of("test_vit", lambda name: name != "pos_embed"), "lacks 1 of .* pos_embed"),
+        ("test_vit", lambda: state_of("test_vit", depth=7), "layers that this network lacks, such as blocks.6"),
+        ("test_resnet", lambda: state_of("test_resnet", layers=(1, 2, 1, 1)), "lacks, such as layer2.1"),
+        ("test_vit", lambda: state_of("test_vit", embed_dim=32), "other shapes"),
+    ],
+)
+def test_a_file_that_does_not_fit_the_backbone_is_refused(tmp_path, backbone, state, said):
+    save_file(state(), tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=f"does not hold timm's weights for {backbone}: .*{said}.*model.backbone="):
+        small("pretrained", backbone=backbone, weights=str(tmp_path / "model.safetensors"))
+
+
 def test_early_stages_of_pretrained_weights_do_not_learn(tmp_path):
     stem = Backbone("test_resnet", 1, 32, weights=str(weights_file(tmp_path)[1]))
     assert {name.split(".")[1] for name in learning(stem)} == {"layer2", "layer3"}

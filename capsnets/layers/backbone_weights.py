@@ -3,8 +3,10 @@
 import logging
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 
 log = logging.getLogger(__name__)
 
@@ -16,19 +18,54 @@ def read_weights(build: Callable[..., nn.Module], backbone: str, weights: str) -
     """The state of the network that `build` makes. timm adapts it to that network's image size and cut."""
     if weights == PUBLISHED:
         return _from_hub(build, backbone)
-    return _from_file(build, backbone, Path(weights).expanduser())
-
-
-def _from_file(build: Callable[..., nn.Module], backbone: str, path: Path) -> dict[str, Tensor]:
+    path = Path(weights).expanduser()
     if not path.is_file():
         raise ValueError(f"model.weights must be {PUBLISHED}, {RANDOM} or a file, and there is no file {path}.")
+
+    # timm loads with strict=False and drops the keys that did not match, so they are collected by a hook.
+    loads = []
+
+    def watch(parent: nn.Module, *_: Any) -> None:
+        parent.register_load_state_dict_post_hook(lambda module, keys: loads.append((module, keys)))
+
+    with register_module_module_registration_hook(watch):
+        network = _from_file(build, backbone, path)
+    uncut, keys = loads[-1]  # the outermost module finishes last
+    if mismatch := _mismatch(network, uncut, keys.missing_keys, keys.unexpected_keys):
+        raise _wrong_file(path, backbone, mismatch)
+    return network.state_dict()
+
+
+def _mismatch(network: nn.Module, uncut: Any, missing: list[str], unexpected: list[str]) -> str | None:
+    """Why a file does not fit. The classifier, and the layers that the cut removed, do not matter."""
+    kept = set(network.state_dict(keep_vars=True).values())
+    names = [name for name, tensor in uncut.state_dict(keep_vars=True).items() if tensor in kept]
+    classifier = uncut.pretrained_cfg.get("classifier") or ()
+    needed = [name for name in names if not name.startswith(classifier) and "num_batches_tracked" not in name]
+    if absent := [name for name in needed if name in missing]:
+        mismatch = f"it lacks {len(absent)} of the {len(needed)} tensors, such as {absent[0]}"
+        for name in unexpected:
+            if name.endswith(f".{absent[0]}"):
+                return f"{mismatch}, which it calls {name}. Save it without the prefix {name.removesuffix(absent[0])!r}"
+        return mismatch
+    # A deeper network of the same family has every tensor of a shallower one.
+    stages = tuple({f"{name.partition('.')[0]}." for name in needed})
+    extra = [name for name in unexpected if name.startswith(stages) and name.endswith((".weight", ".gamma"))]
+    return f"it has layers that this network lacks, such as {extra[0]}" if extra else None
+
+
+def _wrong_file(path: Path, backbone: str, reason: str) -> ValueError:
+    return ValueError(
+        f"{path} does not hold timm's weights for {backbone}: {reason}. Give that model's model.safetensors, or name "
+        "the file's network with model.backbone=. To start from a capsnets checkpoint, use init=."
+    )
+
+
+def _from_file(build: Callable[..., nn.Module], backbone: str, path: Path) -> nn.Module:
     try:
-        return build(pretrained=True, pretrained_cfg_overlay={"file": str(path), "custom_load": False}).state_dict()
+        return build(pretrained=True, pretrained_cfg_overlay={"file": str(path), "custom_load": False})
     except Exception:  # a wrong or broken file fails in many ways
-        raise ValueError(
-            f"{path} does not hold timm's weights for {backbone}. Give that model's model.safetensors, or name the "
-            "file's network with model.backbone=. To start from a capsnets checkpoint, use init=."
-        ) from None
+        raise _wrong_file(path, backbone, "it cannot be read, or its tensors have other shapes") from None
 
 
 def _from_hub(build: Callable[..., nn.Module], backbone: str) -> dict[str, Tensor]:
@@ -43,7 +80,7 @@ def _from_hub(build: Callable[..., nn.Module], backbone: str) -> dict[str, Tenso
         repository += f"{published.architecture}.{published.tag}"
     cached = repository and try_to_load_from_cache(repository, "model.safetensors")
     if isinstance(cached, str):  # asking the hub again would make a machine without a network wait
-        return _from_file(build, backbone, Path(cached))
+        return _from_file(build, backbone, Path(cached)).state_dict()
     address = f"https://huggingface.co/{repository}/resolve/main/model.safetensors" if repository else published.url
     log.info(f"Downloading the weights of {backbone}. They are kept for later runs.")
     try:
