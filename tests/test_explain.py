@@ -6,10 +6,10 @@ import torch
 import capsnets
 from capsnets.explain import Diagnosis, attribute, deletion_curve, insertion_curve, relevance_path
 from capsnets.explain.diagnosis import presence_and_agreement
-from capsnets.explain.faithfulness import area, randomised, rank_correlation
-from capsnets.explain.field import stem_field
+from capsnets.explain.faithfulness import area, rank_correlation, shuffle_weights
 from capsnets.explain.methods import EVERY_METHOD
 from capsnets.explain.pointing import pointing
+from capsnets.explain.receptive_field import receptive_field
 from capsnets.explain.relevance import EVERY_RULE, RULES
 from capsnets.explain.trace import Link, trace
 from capsnets.recipe import Recipe
@@ -79,7 +79,7 @@ def test_a_residual_stems_field_is_the_union_of_its_branches():
     stem = Residual()
     images = torch.rand(1, 1, 64, 64, requires_grad=True)
     stem(images)[0, :, 7, 7].sum().backward()
-    field = stem_field(stem)
+    field = receptive_field(stem)
     assert field.stride == 4
     assert torch.equal(field.visibility(16, 64)[7] > 0, images.grad[0, 0].abs().sum(1) > 0)
 
@@ -91,11 +91,11 @@ def test_a_field_weighs_pixels_by_their_paths():
     images = torch.zeros(1, 1, 32, 32, requires_grad=True)
     stem(images)[0, 0, 4, 4].backward()
     paths = images.grad[0, 0].sum(0)
-    torch.testing.assert_close(stem_field(stem).visibility(8, 32)[4], paths / paths.max())
+    torch.testing.assert_close(receptive_field(stem).visibility(8, 32)[4], paths / paths.max())
 
 
 def test_strided_fields_cover_the_image_evenly():
-    cover = stem_field(small("vmg_plus", image_size=128).stem).visibility(8, 128).sum(0)[60:68]
+    cover = receptive_field(small("vmg_plus", image_size=128).stem).visibility(8, 128).sum(0)[60:68]
     torch.testing.assert_close(cover, cover.mean().expand(8))
 
 
@@ -137,7 +137,7 @@ def test_the_path_finds_the_deciding_patch_and_needs_the_weights_to(patch_model,
     assert patch > 3 * patch_and_decoy(attribute(patch_model, images, method="intensity"))[0]
 
     # With shuffled weights, which of the two gets the relevance is a matter of chance.
-    unlearned = [attribute(randomised(patch_model, seed), images, labels, rule=rule) for seed in range(16)]
+    unlearned = [attribute(shuffle_weights(patch_model, seed), images, labels, rule=rule) for seed in range(16)]
     assert {bool(torch.gt(*patch_and_decoy(maps))) for maps in unlearned} == {True, False}
     assert rank_correlation(path, path, images).min() > 0.99 > rank_correlation(path, unlearned[0], images).max()
 

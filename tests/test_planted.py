@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from capsnets.explain import attribute, relevance_path
-from capsnets.explain.carrying import effects_of_detail, without_detail
 from capsnets.explain.faithfulness import blur
+from capsnets.explain.integrated_gradients import blurred_baseline, integrate_effects
 from capsnets.explain.lesions import KINDS, Lesions
 from capsnets.explain.localisation import measure_localisation
 from capsnets.explain.pointing import pointing, share_inside
@@ -84,9 +84,9 @@ def test_the_capsules_effects_and_the_pixels_add_up_to_the_change_in_log_odds(le
     with torch.no_grad():
         sharp, blurred = (
             lesion_model(version).double().softmax(1)[range(12), kinds].logit()
-            for version in (images, without_detail(lesion_model, images))
+            for version in (images, blurred_baseline(lesion_model, images))
         )
-        effects = effects_of_detail(lesion_model, images, lesion_model.encode(images), kinds)
+        effects = integrate_effects(lesion_model, images, lesion_model.encode(images), kinds)
     for parts in effects.capsules["primary"], effects.pixels:
         assert float(parts.sum()) == pytest.approx(float((sharp - blurred).sum()), rel=0.15)
     claims = effects.capsules["primary"].relu()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from capsnets.explain.faithfulness import area, deletion_curve, insertion_curve, randomised, rank_correlation
+from capsnets.explain.faithfulness import area, deletion_curve, insertion_curve, rank_correlation, shuffle_weights
 from capsnets.explain.methods import MODEL_FREE, attribute
 from capsnets.explain.pointing import mean_if_any, pointing
 from capsnets.explain.trace import has_capsules
@@ -84,7 +84,7 @@ def measure_faithfulness(
 ) -> dict[str, Faithfulness]:
     """For the predicted classes. `masks` has [1, height, width] for each image that has one."""
     classes = predicted_classes(model, images)
-    scrambled = randomised(model)
+    scrambled = shuffle_weights(model)
     few = slice(RANDOMISED_IMAGES)
     results = {}
     torch.manual_seed(seed)

@@ -37,7 +37,7 @@ def _vary(decoder: Decoder, poses: Tensor, label: Tensor) -> Tensor:
     return decoder(varied, label.expand(len(varied))).unflatten(0, (dimensions, -1)).cpu()
 
 
-def _telling_dimensions(decoder: Decoder, poses: Tensor, predicted: Tensor) -> tuple[Tensor, list[int]]:
+def _most_visible_dimensions(decoder: Decoder, poses: Tensor, predicted: Tensor) -> tuple[Tensor, list[int]]:
     rows = []
     dimensions = []
     per_image = min(poses.shape[2], _ROWS // 2)
@@ -50,7 +50,7 @@ def _telling_dimensions(decoder: Decoder, poses: Tensor, predicted: Tensor) -> t
     return torch.stack(rows), dimensions
 
 
-def _on_a_plane(points: Tensor) -> Tensor:
+def _project_to_plane(points: Tensor) -> Tensor:
     if points.shape[1] == 2:
         return points
     points = points - points.mean(0)
@@ -77,8 +77,8 @@ def decode_capsules(model: Classifier, images: Tensor, labels: Tensor | None) ->
     poses = torch.cat([part for _, _, part in outputs if part is not None])
     predicted = ranking[:, 0]
     return Decoding(
-        *_telling_dimensions(decoder, poses, predicted),
-        _on_a_plane(poses[range(len(poses)), predicted].cpu()),
+        *_most_visible_dimensions(decoder, poses, predicted),
+        _project_to_plane(poses[range(len(poses)), predicted].cpu()),
         poses.shape[2] != 2,
         predicted.cpu(),
         None if labels is None else _mistakes(decoder, images, poses, ranking, labels.to(ranking.device)),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from capsnets.explain.trace import Link, trace
+from capsnets.explain.trace import Link, device_of, trace
 from capsnets.models import Classifier
 
 
@@ -39,6 +39,16 @@ def presence_and_agreement(link: Link) -> tuple[Tensor, Tensor]:
 
 @torch.no_grad()
 def diagnose(model: Classifier, images: Tensor) -> Diagnosis:
-    presence, agreement = presence_and_agreement(trace(model, images)[-1])
-    winner = model(images).argmax(1, keepdim=True)
+    """Measure for each class whether its parts were present, and whether their votes agreed.
+
+    Args:
+        model: A capsule network in evaluation mode.
+        images: Floats in [0, 1], of shape [batch, channels, size, size], on any device.
+
+    Returns:
+        The predicted classes and both measures, on the images' device. Its `verdict` says why a class lost.
+    """
+    pixels = images.to(device_of(model))
+    presence, agreement = (part.to(images.device) for part in presence_and_agreement(trace(model, pixels)[-1]))
+    winner = model(pixels).argmax(1, keepdim=True).to(images.device)
     return Diagnosis(winner[:, 0], presence / presence.gather(1, winner), agreement / agreement.gather(1, winner))

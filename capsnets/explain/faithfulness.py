@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from capsnets.checks import require_choice, require_count
+from capsnets.explain.trace import device_of
 from capsnets.models import Classifier
 
 
@@ -17,8 +18,8 @@ def blur(images: Tensor, sigma: float, padding: str = "replicate") -> Tensor:
     return nn.functional.conv2d(nn.functional.conv2d(padded, taps, groups=channels), taps.mT, groups=channels)
 
 
-def _turns(heatmaps: Tensor, patches: int | None) -> tuple[Tensor, int]:
-    """Each pixel's turn [batch, 1, height, width], the most relevant first, and how many turns there are."""
+def _removal_ranks(heatmaps: Tensor, patches: int | None) -> tuple[Tensor, int]:
+    """Each pixel's rank [batch, 1, height, width], the most relevant first, and how many ranks there are."""
     shape = heatmaps.shape[1:]
     cells = heatmaps
     if patches is not None:
@@ -28,8 +29,8 @@ def _turns(heatmaps: Tensor, patches: int | None) -> tuple[Tensor, int]:
     # Ties are broken in a fixed random order; in reading order, a flat map would wipe the image from the top.
     shuffle = torch.randperm(count, generator=torch.Generator().manual_seed(0)).to(cells.device)
     order = shuffle[cells.flatten(1)[:, shuffle].argsort(dim=1, descending=True, stable=True)]
-    turns = order.argsort(1).view(len(cells), 1, *cells.shape[1:])
-    return nn.functional.interpolate(turns.float(), shape, mode="nearest-exact"), count
+    ranks = order.argsort(1).view(len(cells), 1, *cells.shape[1:])
+    return nn.functional.interpolate(ranks.float(), shape, mode="nearest-exact"), count
 
 
 @torch.no_grad()
@@ -37,9 +38,11 @@ def _curve(
     model: Classifier, start: Tensor, end: Tensor, heatmaps: Tensor, classes: Tensor, steps: int, patches: int | None
 ) -> Tensor:
     require_count("steps", steps)
-    turns, count = _turns(heatmaps, patches)
-    stages = (torch.where(turns < round(count * step / steps), end, start) for step in range(steps + 1))
-    return torch.cat([model(stage).softmax(1).gather(1, classes[:, None]) for stage in stages], dim=1)
+    device = start.device
+    start, end, heatmaps, classes = (part.to(device_of(model)) for part in (start, end, heatmaps, classes))
+    ranks, count = _removal_ranks(heatmaps, patches)
+    stages = (torch.where(ranks < round(count * step / steps), end, start) for step in range(steps + 1))
+    return torch.cat([model(stage).softmax(1).gather(1, classes[:, None]) for stage in stages], dim=1).to(device)
 
 
 def _baseline(images: Tensor, baseline: str) -> Tensor:
@@ -56,9 +59,19 @@ def deletion_curve(
     baseline: str = "black",
     patches: int | None = None,
 ) -> Tensor:
-    """The probability of `classes`, [batch, steps + 1], as pixels go to the baseline, the most relevant first.
+    """Replace pixels with a baseline, the most relevant first. A faithful heat map makes the probability fall early.
 
-    With `patches`, whole squares go, of a grid with that many along each side.
+    Args:
+        model: Any model in evaluation mode.
+        images: Floats in [0, 1], of shape [batch, channels, size, size], on any device.
+        heatmaps: The relevance of each pixel, of shape [batch, size, size].
+        classes: For each image, the number of the class whose probability is followed.
+        steps: The number of equal steps in which the whole image is replaced.
+        baseline: `black`, or `blur` for a blurred copy of the image.
+        patches: If given, whole squares are replaced, on a grid with this many squares along each side.
+
+    Returns:
+        The probabilities, of shape [batch, steps + 1], on the images' device.
     """
     return _curve(model, images, _baseline(images, baseline), heatmaps, classes, steps, patches)
 
@@ -72,7 +85,14 @@ def insertion_curve(
     baseline: str = "black",
     patches: int | None = None,
 ) -> Tensor:
-    """The same as they come back from the baseline."""
+    """Restore pixels to a baseline, the most relevant first. A faithful heat map makes the probability rise early.
+
+    Args:
+        model, images, heatmaps, classes, steps, baseline, patches: As for `deletion_curve`.
+
+    Returns:
+        The probabilities, of shape [batch, steps + 1], on the images' device.
+    """
     return _curve(model, _baseline(images, baseline), images, heatmaps, classes, steps, patches)
 
 
@@ -81,7 +101,7 @@ def area(curves: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def randomised(model: Classifier, seed: int = 0) -> Classifier:
+def shuffle_weights(model: Classifier, seed: int = 0) -> Classifier:
     """A copy with the entries of each parameter shuffled: the same scales, and nothing learned."""
     model, generator = copy.deepcopy(model), torch.Generator().manual_seed(seed)
     for parameter in model.parameters():

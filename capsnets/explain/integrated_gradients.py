@@ -1,6 +1,6 @@
-"""What an image's detail does for a class, carried from the capsules through the stem's weights to the pixels.
+"""Integrated gradients of a class's log-odds, for the capsules and then through the stem for the pixels.
 
-The detail is the image less a blurred copy. A dark spot or a gap departs from that copy as much as a bright spot does.
+The baseline is a blurred copy of the image. A dark spot or a gap differs from it as much as a bright spot does.
 """
 
 import copy
@@ -26,7 +26,7 @@ class Effects(NamedTuple):
     pixels: Tensor  # [batch, height, width]
 
 
-def without_detail(model: Classifier, images: Tensor) -> Tensor:
+def blurred_baseline(model: Classifier, images: Tensor) -> Tensor:
     """The blurred copy, made only of pixels that the model sees."""
     sigma = _BLUR * images.shape[-1]
     if model.visible is None:
@@ -34,12 +34,12 @@ def without_detail(model: Classifier, images: Tensor) -> Tensor:
     return blur(model.mask(images), sigma) / blur(model.mask(torch.ones_like(images[:1])), sigma).clamp_min(1e-6)
 
 
-def smoothed(model: Classifier, effects: Tensor) -> Tensor:
-    """Of signed effects [batch, height, width]."""
+def smooth_effects(model: Classifier, effects: Tensor) -> Tensor:
+    """Blur signed effects [batch, height, width]."""
     return model.mask(blur(effects[:, None], _SMOOTHING * effects.shape[-1], "reflect")[:, 0])
 
 
-def _between(start: Tensor, end: Tensor, steps: int) -> Iterator[Tensor]:
+def _midpoints(start: Tensor, end: Tensor, steps: int) -> Iterator[Tensor]:
     """The midpoints of equal stretches. The slope at the end alone says little: a sure model is saturated there."""
     return (start.lerp(end, (step + 0.5) / steps).requires_grad_() for step in range(steps))
 
@@ -58,7 +58,7 @@ def _through_routing(
 ) -> tuple[dict[str, Tensor], Tensor]:
     """Each capsule's effect as the stem's features go from `start` to `end`, and the features' mean slope."""
     by_step = []
-    for features in _between(start, end, _ROUTING_STEPS):
+    for features in _midpoints(start, end, _ROUTING_STEPS):
         output = model.classify(features)
         parts = [part for _, part in _capsule_parts(output.layers)]
         by_step.append(torch.autograd.grad(_log_odds(output.logits, classes).sum(), [features, *parts]))
@@ -76,7 +76,7 @@ def _through_routing(
 def _through_stem(model: Classifier, start: Tensor, end: Tensor, slopes: Tensor) -> Tensor:
     """Autograd follows the stem's own weights, so shortcuts and attention need no rule of their own."""
     total = torch.zeros_like(end)
-    for pixels in _between(start, end, _STEM_STEPS):
+    for pixels in _midpoints(start, end, _STEM_STEPS):
         features = model.encode(pixels)
         (slope,) = torch.autograd.grad(features, pixels, slopes, allow_unused=True) if features.grad_fn else (None,)
         if slope is None:
@@ -85,14 +85,14 @@ def _through_stem(model: Classifier, start: Tensor, end: Tensor, slopes: Tensor)
     return (total / _STEM_STEPS * (end - start)).sum(1)
 
 
-def effects_of_detail(model: Classifier, images: Tensor, features: Tensor, classes: Tensor) -> Effects:
+def integrate_effects(model: Classifier, images: Tensor, features: Tensor, classes: Tensor) -> Effects:
     """`features` are `model.encode(images)`. A layer's effects, or the pixels', sum to about the whole change."""
     with torch.inference_mode(False), torch.enable_grad():  # callers often run without gradients
         images, features, classes = (tensor.detach().clone() for tensor in (images, features, classes))
         if next(model.parameters()).is_inference():
             model = copy.deepcopy(model)
         with torch.no_grad():
-            blurred = without_detail(model, images)
+            blurred = blurred_baseline(model, images)
             blurred_features = model.encode(blurred)
         capsules, slopes = _through_routing(model, blurred_features, features, classes)
         return Effects(capsules, _through_stem(model, blurred, images, slopes))

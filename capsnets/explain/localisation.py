@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from capsnets.explain.assessment import BATCH, RANDOMISED_IMAGES, methods_for, predicted_classes, timed_maps
-from capsnets.explain.faithfulness import randomised, rank_correlation
+from capsnets.explain.faithfulness import rank_correlation, shuffle_weights
 from capsnets.explain.lesions import KINDS, Planted
 from capsnets.explain.methods import MODEL_FREE, attribute
 from capsnets.explain.pointing import mean_if_any, pointing, share_inside
+from capsnets.explain.trace import device_of
 from capsnets.models import Classifier
 
 
@@ -31,7 +32,7 @@ def _shuffled_correlation(
     """Each batch has a shuffle of its own, since one alone may agree or disagree with the model by chance."""
     batches = zip(*(part[:RANDOMISED_IMAGES].split(BATCH) for part in (images, kinds, maps)), strict=True)
     correlations = [
-        rank_correlation(learned, attribute(randomised(model, seed), part, classes, method, rule), part)
+        rank_correlation(learned, attribute(shuffle_weights(model, seed), part, classes, method, rule), part)
         for seed, (part, classes, learned) in enumerate(batches)
     ]
     return mean_if_any(torch.cat(correlations))
@@ -41,7 +42,7 @@ def measure_localisation(
     model: Classifier, planted: Planted, methods: Sequence[str], rule: str, seed: int = 0
 ) -> Localisation:
     """Each map is for the lesion's own kind, and every lesion counts, whether the model saw it or not."""
-    device = next(model.parameters()).device
+    device = device_of(model)
     is_right = predicted_classes(model, planted.images.to(device)).cpu() == planted.kinds
     lesions = Planted(*(part[planted.kinds > 0] for part in planted))
     images = lesions.images.to(device)

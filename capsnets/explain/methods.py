@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from capsnets.checks import require_choice
-from capsnets.explain.carrying import smoothed, without_detail
+from capsnets.explain.integrated_gradients import blurred_baseline, smooth_effects
 from capsnets.explain.relevance import DEFAULT_RULE, relevance_path, target_classes
+from capsnets.explain.trace import device_of
 from capsnets.models import Classifier
 from capsnets.models.cnn import ConvNet
 
@@ -41,7 +42,7 @@ def _captum(method: str, model: Classifier, images: Tensor, classes: Tensor) -> 
     if method == "integrated_gradients":
         return integrate(images)
     if method == "integrated_gradients_blur":  # with the relevance path's own reference and smoothing
-        return smoothed(model, integrate(images, without_detail(model, images)).sum(1))[:, None]
+        return smooth_effects(model, integrate(images, blurred_baseline(model, images)).sum(1))[:, None]
     if method == "occlusion":
         patch, stride = size // 8, max(1, size // 16)
         return Occlusion(probabilities).attribute(
@@ -59,7 +60,19 @@ def attribute(
     method: str = "relevance_path",
     rule: str = DEFAULT_RULE,
 ) -> Tensor:
-    """How much each pixel speaks for `classes`, by default the predicted ones: [batch, height, width]."""
+    """Compute heat maps, which show how much each pixel counts in favour of a class.
+
+    Args:
+        model: Any model in evaluation mode. Only `relevance_path` needs capsules.
+        images: Floats in [0, 1], of shape [batch, channels, size, size], on any device.
+        classes: The number of the class to explain, for all images or for each. The default is the predicted class.
+        method: `relevance_path`, `integrated_gradients`, `integrated_gradients_blur`, `grad_cam` or `occlusion`.
+            `random`, `edges` and `intensity` are controls that do not use the model.
+        rule: The rule of `relevance_path`.
+
+    Returns:
+        Heat maps of shape [batch, size, size], on the images' device.
+    """
     require_choice("method", method, EVERY_METHOD)
     if method == "relevance_path":
         return relevance_path(model, images, classes, rule).heatmap
@@ -67,5 +80,6 @@ def attribute(
         grey = images.mean(1)
         return _edges(images) if method == "edges" else grey if method == "intensity" else torch.rand_like(grey)
     with torch.inference_mode(False):  # as inside Lightning's test_step, where gradients would fail
-        images = images.detach().clone()
-        return _captum(method, model, images, target_classes(model, images, classes).clone()).detach().sum(1).float()
+        pixels = images.detach().to(device_of(model), copy=True)
+        maps = _captum(method, model, pixels, target_classes(model, pixels, classes).clone())
+        return maps.detach().sum(1).to(images.device, torch.float32)

@@ -17,7 +17,7 @@ class Focus(NamedTuple):
     pointing: float | None = None  # how often the peak is inside, among the images where the region is not empty
 
 
-def _unit(masks: Tensor) -> Tensor:
+def _normalised(masks: Tensor) -> Tensor:
     """From 0 to 1, whether the file had 1 or 255 for inside."""
     masks = masks.float()
     return masks / masks.amax((1, 2), keepdim=True).clamp_min(1)
@@ -26,7 +26,7 @@ def _unit(masks: Tensor) -> Tensor:
 def share_inside(maps: Tensor, masks: Tensor) -> Tensor:
     """For each image, the share of its positive relevance. Both are [batch, height, width]."""
     relevance = maps.cpu().relu() + 1e-30
-    return (relevance / relevance.sum((1, 2), keepdim=True) * _unit(masks)).sum((1, 2))
+    return (relevance / relevance.sum((1, 2), keepdim=True) * _normalised(masks)).sum((1, 2))
 
 
 def pointing(maps: Tensor, masks: Tensor) -> Tensor:
@@ -35,7 +35,7 @@ def pointing(maps: Tensor, masks: Tensor) -> Tensor:
     Tied peaks share the point, so a flat map scores as chance does.
     """
     maps = maps.cpu()
-    inside = _unit(masks) >= 0.5
+    inside = _normalised(masks) >= 0.5
     peaks = maps == maps.amax((1, 2), keepdim=True)
     hits = (peaks & inside).sum((1, 2)) / peaks.sum((1, 2))
     return torch.where(inside.flatten(1).any(1), hits, torch.nan)
@@ -52,7 +52,7 @@ class FocusTally:
         self._rows: dict[str, list[list[float]]] = defaultdict(list)
 
     def _count(self, region: str, maps: Tensor, masks: Tensor) -> None:
-        columns = share_inside(maps, masks), _unit(masks).mean((1, 2)), pointing(maps, masks)
+        columns = share_inside(maps, masks), _normalised(masks).mean((1, 2)), pointing(maps, masks)
         self._rows[region] += torch.stack(columns, dim=1).tolist()
 
     def add(self, maps: Tensor, masks: Mapping[int, Tensor]) -> None:

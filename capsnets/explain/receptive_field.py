@@ -64,7 +64,7 @@ def _merged(fields: Sequence[Field]) -> Field:
     return Field(tuple(paths), stride, padding)
 
 
-def _after(step: Any, field: Field) -> Field:
+def _field_after(step: Any, field: Field) -> Field:
     """The field behind one node of the autograd graph, along the rows."""
     name = step.name()
     if name.startswith("ConstantPadNd") and len(step._saved_pad) >= 4:
@@ -94,7 +94,7 @@ def _field_between(pixels: Tensor, features: Tensor) -> Field | None:
         if getattr(step, "variable", None) is pixels:
             fields[step] = Field()
         elif incoming := [fields[source] for source in sources[step] if source in fields]:
-            fields[step] = _after(step, _merged(incoming))
+            fields[step] = _field_after(step, _merged(incoming))
     return fields.get(features.grad_fn)
 
 
@@ -124,7 +124,7 @@ _KNOWN: WeakKeyDictionary[nn.Module, dict[Input, Field]] = WeakKeyDictionary()
 _USUAL_SHAPE = Input(1, 64)
 
 
-def stem_field(stem: nn.Module, shape: Input = _USUAL_SHAPE) -> Field:
+def receptive_field(stem: nn.Module, shape: Input = _USUAL_SHAPE) -> Field:
     """Through convolutions, pooling and padding, on every branch. Attention and global means are left out."""
     known = _KNOWN.setdefault(stem, {})
     if shape not in known:

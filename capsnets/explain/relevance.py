@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from capsnets.checks import require_choice
-from capsnets.explain.carrying import effects_of_detail, smoothed
-from capsnets.explain.field import Field
-from capsnets.explain.trace import Link, require_explainable, trace
+from capsnets.explain.integrated_gradients import integrate_effects, smooth_effects
+from capsnets.explain.receptive_field import Field
+from capsnets.explain.trace import Link, device_of, require_explainable, trace
 from capsnets.models import Classifier
 
 
@@ -19,6 +19,9 @@ class Level(NamedTuple):
     children: Tensor  # [windows, children]: which of these capsules each window of the level above sees
     flow: Tensor  # [batch, windows, children, parents]: what each parent handed to each of them
 
+    def to(self, device: torch.device) -> "Level":
+        return Level(self.relevance.to(device), self.field, self.children.to(device), self.flow.to(device))
+
 
 class RelevancePath(NamedTuple):
     classes: Tensor  # [batch]
@@ -26,7 +29,7 @@ class RelevancePath(NamedTuple):
     levels: dict[str, Level]  # from the class capsules' children down to the primary capsules
 
 
-def _along(votes: Tensor, directions: Tensor) -> Tensor:
+def _dot_with_parents(votes: Tensor, directions: Tensor) -> Tensor:
     """Each vote's dot product with its parent's direction [b, w, k, d]."""
     return (votes * directions[:, :, None]).sum(-1)
 
@@ -49,7 +52,7 @@ def _contribution(link: Link, blank: Link) -> Tensor:
     direction = link.poses - blank.poses
     start = (blank.poses * direction).sum(-1)[:, :, None]
     pull_when_blank = torch.einsum("wnkd,bwkd->bwnk", blank.votes[0], direction) - start
-    pull = link.weights * (_along(link.votes, direction) - start) - blank.weights * pull_when_blank
+    pull = link.weights * (_dot_with_parents(link.votes, direction) - start) - blank.weights * pull_when_blank
     # Squared, since the many weak pulls of soft routing would smear the map.
     return (pull.relu() / pull.amax(2, keepdim=True).clamp_min(1e-30)).square()
 
@@ -86,7 +89,7 @@ def _to_pixels(relevance: Tensor, field: Field, images: Tensor) -> Tensor:
 
 def _as_heatmap(model: Classifier, effects: Tensor) -> Tensor:
     """What speaks for the class, or an even map if nothing does."""
-    heat = smoothed(model, effects).relu()
+    heat = smooth_effects(model, effects).relu()
     heat = torch.where(heat.amax((1, 2), keepdim=True) > 0, heat, model.mask(torch.ones_like(heat)))
     return heat / heat.sum((1, 2), keepdim=True)
 
@@ -101,7 +104,7 @@ def target_classes(model: Classifier, images: Tensor, classes: Tensor | int | No
     return classes
 
 
-def _hand_down(links: list[Link], claims: list[Tensor], relevance: Tensor) -> dict[str, Level]:
+def _propagate(links: list[Link], claims: list[Tensor], relevance: Tensor) -> dict[str, Level]:
     """From the class capsules' `relevance` [batch, classes]."""
     levels = {}
     for link, claim in zip(reversed(links), reversed(claims), strict=True):
@@ -117,19 +120,31 @@ def _hand_down(links: list[Link], claims: list[Tensor], relevance: Tensor) -> di
 def relevance_path(
     model: Classifier, images: Tensor, classes: Tensor | int | None = None, rule: str = DEFAULT_RULE
 ) -> RelevancePath:
-    """Explain `classes`, by default the predicted ones, at the posterior mean."""
+    """Follow a class's relevance down through the capsule layers to the pixels, at the posterior mean.
+
+    Args:
+        model: A capsule network in evaluation mode.
+        images: Floats in [0, 1], of shape [batch, channels, size, size], on any device.
+        classes: The number of the class to explain, for all images or for each. The default is the predicted class.
+        rule: How a capsule divides its relevance: `weights`, `contribution`, `agreement` or `coupling`.
+
+    Returns:
+        The explained classes, the heat maps and each layer's relevance, on the images' device.
+    """
     require_choice("rule", rule, EVERY_RULE)
     require_explainable(model)
+    device = images.device
+    images = images.to(device_of(model))
     features = model.encode(images)
     links = trace(model, images, features)
     classes = model.classify(features).logits.argmax(1) if classes is None else target_classes(model, images, classes)
     unit = nn.functional.one_hot(classes, model.num_classes).to(images.dtype)
     if rule in RULES:
         blanks = trace(model, torch.zeros_like(images[:1]))
-        levels = _hand_down(links, [RULES[rule](*pair) for pair in zip(links, blanks, strict=True)], unit)
+        levels = _propagate(links, [RULES[rule](*pair) for pair in zip(links, blanks, strict=True)], unit)
         heatmap = _to_pixels(levels["primary"].relevance, links[0].field, model.mask(images))
     else:
-        effects = effects_of_detail(model, images, features, classes)
-        levels = _hand_down(links, [_by_effect(link, effects.capsules[link.name]) for link in links], unit)
+        effects = integrate_effects(model, images, features, classes)
+        levels = _propagate(links, [_by_effect(link, effects.capsules[link.name]) for link in links], unit)
         heatmap = _as_heatmap(model, effects.pixels)
-    return RelevancePath(classes, heatmap, levels)
+    return RelevancePath(classes.to(device), heatmap.to(device), {name: own.to(device) for name, own in levels.items()})

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from capsnets.explain.field import Field, stem_field
-from capsnets.explain.support import Support, gaussian_support, vector_support
+from capsnets.explain.receptive_field import Field, receptive_field
+from capsnets.explain.vote_support import Support, gaussian_support, vector_support
 from capsnets.kernels.windows import cast_votes
 from capsnets.layers import ConvCapsules
 from capsnets.layers.vector import to_vector_capsules
@@ -37,6 +37,10 @@ def has_capsules(model: Classifier) -> bool:
     return isinstance(model, StemCapsNet | VectorCapsNet)
 
 
+def device_of(model: Classifier) -> torch.device:
+    return next(model.parameters()).device
+
+
 def require_explainable(model: Classifier) -> None:
     if model.training:
         raise ValueError("A model is explained in evaluation mode. Call model.eval() first.")
@@ -45,7 +49,7 @@ def require_explainable(model: Classifier) -> None:
 
 
 def _trace_matrices(model: StemCapsNet, features: Tensor) -> list[Link]:
-    links, name, field = [], "primary", stem_field(model.stem, model.input)
+    links, name, field = [], "primary", receptive_field(model.stem, model.input)
     capsules = model.primary(features)
     layers: list[Any] = [*model.hidden, model.head]
     for depth, layer in enumerate(layers, 1):
@@ -79,5 +83,5 @@ def trace(model: Classifier, images: Tensor, features: Tensor | None = None) -> 
     votes = model.head.votes(primary)
     fit, children = model.head.routing(votes), torch.arange(votes.shape[1], device=votes.device)[None]
     routed = votes[:, None], fit.couplings[:, None], fit.poses[:, None]
-    shape, field = tuple(primary.shape[1:4]), stem_field(model.stem, model.input)
+    shape, field = tuple(primary.shape[1:4]), receptive_field(model.stem, model.input)
     return [Link("primary", shape, field, children, *routed, gaussian=False, support=vector_support(fit.poses))]
