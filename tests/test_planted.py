@@ -29,18 +29,20 @@ def taught(classes, batch, steps):
     torch.manual_seed(0)
     model = small("vmg_plus", classes=classes, image_size=SIDE)
     optimizer = Recipe(lr=0.01).optimizer(model)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)  # at a constant rate, the last step is luck
     for _ in range(steps):
         images, labels = batch()
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(model(images), labels).backward()
         optimizer.step()
+        schedule.step()
     refresh_statistics(model.eval(), [batch()[0] for _ in range(4)])
     return model
 
 
 @pytest.fixture(scope="module")
 def lesion_model():
-    return taught(len(KINDS), lambda: LESIONS.plant(scans(24), torch.arange(24) % 4, torch.default_generator)[:2], 150)
+    return taught(len(KINDS), lambda: LESIONS.plant(scans(24), torch.arange(24) % 4, torch.default_generator)[:2], 250)
 
 
 def test_a_lesion_is_where_its_mask_is_and_where_it_can_be_seen():
@@ -60,7 +62,7 @@ def test_a_lesion_is_where_its_mask_is_and_where_it_can_be_seen():
 
 
 def test_the_path_finds_every_kind_and_brightness_misses_the_dark(lesion_model):
-    planted = LESIONS.plant_each_kind(scans(24))
+    planted = LESIONS.plant_each_kind(scans(64))
     found = measure_localisation(lesion_model, planted, ["relevance_path", "intensity"], "weights")
     assert min(found.accuracy.values()) > 0.85
     path = found.metrics["relevance_path"]
@@ -80,10 +82,10 @@ def test_each_class_gets_its_own_lesion_of_two(lesion_model):
 
 
 def test_the_capsules_effects_and_the_pixels_add_up_to_the_change_in_log_odds(lesion_model):
-    images, kinds, _ = LESIONS.plant(scans(12), 1 + torch.arange(12) % 3, torch.default_generator)
+    images, kinds, _ = LESIONS.plant(scans(96), 1 + torch.arange(96) % 3, torch.default_generator)
     with torch.no_grad():
         sharp, blurred = (
-            lesion_model(version).double().softmax(1)[range(12), kinds].logit()
+            lesion_model(version).double().softmax(1)[range(96), kinds].logit()
             for version in (images, blurred_baseline(lesion_model, images))
         )
         effects = integrate_effects(lesion_model, images, lesion_model.encode(images), kinds)
@@ -109,7 +111,7 @@ def frames(count):
 
 
 def test_the_path_shows_a_part_that_is_missing():
-    model = taught(2, lambda: frames(16)[:2], 100)
+    model = taught(2, lambda: frames(16)[:2], 150)
     images, labels, gaps = (part[1::2] for part in frames(32))
     assert torch.equal(model(images).argmax(1), labels)
     maps = attribute(model, images)

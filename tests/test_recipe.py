@@ -66,6 +66,7 @@ def test_refreshed_statistics_forget_the_old_weights():
 
 def test_validation_is_sound_at_a_high_constant_rate(tmp_path):
     options = "recipe.schedule=constant", "trainer.max_epochs=4", "uncertainty.samples=2"
+    options += "data.val_fraction=0.3", "data.calibration_fraction=0.1", "data.test_fraction=0.02"
     capsnets_cli("model=vmg_plus", "model.widths=[8,8,8,8,8,16,2]", *options, f"out={tmp_path}")
     for row in read_csv(tmp_path / "metrics.csv"):
         assert float(row["val/accuracy"]) > float(row["train/accuracy"]) - 0.05
