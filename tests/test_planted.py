@@ -111,8 +111,8 @@ def frames(count):
 
 
 def test_the_path_shows_a_part_that_is_missing():
-    model = taught(2, lambda: frames(16)[:2], 150)
-    images, labels, gaps = (part[1::2] for part in frames(32))
+    model = taught(2, lambda: frames(16)[:2], 250)
+    images, labels, gaps = (part[1::2] for part in frames(128))
     assert torch.equal(model(images).argmax(1), labels)
     maps = attribute(model, images)
     with_rim = torch.nn.functional.max_pool2d(gaps.float(), 3, 1, 1)  # the cut ends show a gap as much as its inside
