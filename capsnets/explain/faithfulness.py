@@ -39,7 +39,8 @@ def _curve(
 ) -> Tensor:
     require_count("steps", steps)
     device = start.device
-    start, end, heatmaps, classes = (part.to(device_of(model)) for part in (start, end, heatmaps, classes))
+    if isinstance(model, Classifier):  # the curves also take any function from images to logits
+        start, end, heatmaps, classes = (part.to(device_of(model)) for part in (start, end, heatmaps, classes))
     ranks, count = _removal_ranks(heatmaps, patches)
     stages = (torch.where(ranks < round(count * step / steps), end, start) for step in range(steps + 1))
     return torch.cat([model(stage).softmax(1).gather(1, classes[:, None]) for stage in stages], dim=1).to(device)
