@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from capsnets.explain import attribute, relevance_path
-from capsnets.explain.carrying import effects_of_detail, without_detail
 from capsnets.explain.faithfulness import blur
+from capsnets.explain.integrated_gradients import blurred_baseline, integrate_effects
 from capsnets.explain.lesions import KINDS, Lesions
 from capsnets.explain.localisation import measure_localisation
 from capsnets.explain.pointing import pointing, share_inside
@@ -29,18 +29,20 @@ def taught(classes, batch, steps):
     torch.manual_seed(0)
     model = small("vmg_plus", classes=classes, image_size=SIDE)
     optimizer = Recipe(lr=0.01).optimizer(model)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)  # at a constant rate, the last step is luck
     for _ in range(steps):
         images, labels = batch()
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(model(images), labels).backward()
         optimizer.step()
+        schedule.step()
     refresh_statistics(model.eval(), [batch()[0] for _ in range(4)])
     return model
 
 
 @pytest.fixture(scope="module")
 def lesion_model():
-    return taught(len(KINDS), lambda: LESIONS.plant(scans(24), torch.arange(24) % 4, torch.default_generator)[:2], 150)
+    return taught(len(KINDS), lambda: LESIONS.plant(scans(24), torch.arange(24) % 4, torch.default_generator)[:2], 250)
 
 
 def test_a_lesion_is_where_its_mask_is_and_where_it_can_be_seen():
@@ -60,7 +62,7 @@ def test_a_lesion_is_where_its_mask_is_and_where_it_can_be_seen():
 
 
 def test_the_path_finds_every_kind_and_brightness_misses_the_dark(lesion_model):
-    planted = LESIONS.plant_each_kind(scans(24))
+    planted = LESIONS.plant_each_kind(scans(64))
     found = measure_localisation(lesion_model, planted, ["relevance_path", "intensity"], "weights")
     assert min(found.accuracy.values()) > 0.85
     path = found.metrics["relevance_path"]
@@ -80,13 +82,13 @@ def test_each_class_gets_its_own_lesion_of_two(lesion_model):
 
 
 def test_the_capsules_effects_and_the_pixels_add_up_to_the_change_in_log_odds(lesion_model):
-    images, kinds, _ = LESIONS.plant(scans(12), 1 + torch.arange(12) % 3, torch.default_generator)
+    images, kinds, _ = LESIONS.plant(scans(96), 1 + torch.arange(96) % 3, torch.default_generator)
     with torch.no_grad():
         sharp, blurred = (
-            lesion_model(version).double().softmax(1)[range(12), kinds].logit()
-            for version in (images, without_detail(lesion_model, images))
+            lesion_model(version).double().softmax(1)[range(96), kinds].logit()
+            for version in (images, blurred_baseline(lesion_model, images))
         )
-        effects = effects_of_detail(lesion_model, images, lesion_model.encode(images), kinds)
+        effects = integrate_effects(lesion_model, images, lesion_model.encode(images), kinds)
     for parts in effects.capsules["primary"], effects.pixels:
         assert float(parts.sum()) == pytest.approx(float((sharp - blurred).sum()), rel=0.15)
     claims = effects.capsules["primary"].relu()
@@ -109,8 +111,8 @@ def frames(count):
 
 
 def test_the_path_shows_a_part_that_is_missing():
-    model = taught(2, lambda: frames(16)[:2], 100)
-    images, labels, gaps = (part[1::2] for part in frames(32))
+    model = taught(2, lambda: frames(16)[:2], 250)
+    images, labels, gaps = (part[1::2] for part in frames(128))
     assert torch.equal(model(images).argmax(1), labels)
     maps = attribute(model, images)
     with_rim = torch.nn.functional.max_pool2d(gaps.float(), 3, 1, 1)  # the cut ends show a gap as much as its inside
