@@ -1,6 +1,5 @@
 """task=explain: its figures against the model's own answers, its masks, and its stream."""
 
-import logging
 import shutil
 import weakref
 
@@ -97,7 +96,7 @@ def folder(pictures, tmp_path):
     return tmp_path / "scans"
 
 
-def test_a_folder_is_streamed_with_progress(best, folder, tmp_path, monkeypatch, caplog):
+def test_a_folder_is_streamed_with_progress(best, folder, tmp_path, monkeypatch, capsys):
     (folder / "patient-20.png").write_bytes(b"not a picture")
     batches = []
     alive = []
@@ -109,11 +108,11 @@ def test_a_folder_is_streamed_with_progress(best, folder, tmp_path, monkeypatch,
         return arrays
 
     monkeypatch.setattr(explanation_stream, "explain_batch", watched)
-    monkeypatch.setattr(explanation_stream, "_SECONDS_BETWEEN_LINES", 0)
-    with caplog.at_level(logging.INFO, "experiments"), pytest.raises(ValueError, match=r"patient-20\.png cannot be"):
+    monkeypatch.setattr("datamodules.progress._SECONDS_BETWEEN_LOGGED_BARS", 0)
+    with pytest.raises(ValueError, match=r"patient-20\.png cannot be"):
         experiments.explain(best, folder, out=tmp_path / "out", examples=1)
     assert alive == [0, 1, 1, 1]
-    assert "31 of 60 images explained" in caplog.text
+    assert "2/4" in capsys.readouterr().err
     arrays = np.load(tmp_path / "out/explanations.npz")
     assert arrays["names"].tolist() == [str(folder / f"patient-{n}.png") for n in range(60) if n != 20]
     last = relevance_path(capsnets.load(best), read_image(folder / "patient-59.png")[None] / 255)
@@ -121,11 +120,11 @@ def test_a_folder_is_streamed_with_progress(best, folder, tmp_path, monkeypatch,
 
 
 def test_a_stopped_run_keeps_what_it_explained(best, folder, tmp_path, monkeypatch):
-    def stopped(batches, total):
+    def stopped(batches, *_, **__):
         yield next(iter(batches))
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(explanation_stream, "_with_progress", stopped)
+    monkeypatch.setattr(explanation_stream, "progress", stopped)
     with pytest.raises(KeyboardInterrupt):
         experiments.explain(best, folder, out=tmp_path / "out", examples=1)
     assert [path.name for path in (tmp_path / "out").glob("*.npz*")] == ["explanations.partial.npz"]

@@ -1,7 +1,6 @@
 """Tests of whether a heat map is true to the model."""
 
 import copy
-import math
 
 import torch
 from torch import Tensor, nn
@@ -9,13 +8,7 @@ from torch import Tensor, nn
 from capsnets.checks import require_choice, require_count
 from capsnets.explain.trace import device_of
 from capsnets.models import Classifier
-
-
-def blur(images: Tensor, sigma: float, padding: str = "replicate") -> Tensor:
-    radius, channels = math.ceil(3 * sigma), images.shape[1]
-    taps = (-(torch.arange(-radius, radius + 1).to(images) ** 2) / (2 * sigma**2)).softmax(0).expand(channels, 1, 1, -1)
-    padded = nn.functional.pad(images, (radius,) * 4, mode=padding)
-    return nn.functional.conv2d(nn.functional.conv2d(padded, taps, groups=channels), taps.mT, groups=channels)
+from datamodules.blur import gaussian_blur
 
 
 def _removal_ranks(heatmaps: Tensor, patches: int | None) -> tuple[Tensor, int]:
@@ -48,7 +41,7 @@ def _curve(
 
 def _baseline(images: Tensor, baseline: str) -> Tensor:
     require_choice("baseline", baseline, ("black", "blur"))
-    return blur(images, images.shape[-1] / 8) if baseline == "blur" else torch.zeros_like(images)
+    return gaussian_blur(images, images.shape[-1] / 8) if baseline == "blur" else torch.zeros_like(images)
 
 
 def deletion_curve(

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from capsnets.explain.faithfulness import blur
 from capsnets.models import Classifier
+from datamodules.blur import gaussian_blur
 
 _BLUR = 1 / 8  # of the side: the copy keeps the anatomy's outline, and loses findings
 _SMOOTHING = 1 / 20  # of the side: the two flanks of an edge cancel, and a finding's edges merge
@@ -30,13 +30,15 @@ def blurred_baseline(model: Classifier, images: Tensor) -> Tensor:
     """The blurred copy, made only of pixels that the model sees."""
     sigma = _BLUR * images.shape[-1]
     if model.visible is None:
-        return blur(images, sigma)
-    return blur(model.mask(images), sigma) / blur(model.mask(torch.ones_like(images[:1])), sigma).clamp_min(1e-6)
+        return gaussian_blur(images, sigma)
+    return gaussian_blur(model.mask(images), sigma) / gaussian_blur(
+        model.mask(torch.ones_like(images[:1])), sigma
+    ).clamp_min(1e-6)
 
 
 def smooth_effects(model: Classifier, effects: Tensor) -> Tensor:
     """Blur signed effects [batch, height, width]."""
-    return model.mask(blur(effects[:, None], _SMOOTHING * effects.shape[-1], "reflect")[:, 0])
+    return model.mask(gaussian_blur(effects[:, None], _SMOOTHING * effects.shape[-1])[:, 0])
 
 
 def _midpoints(start: Tensor, end: Tensor, steps: int) -> Iterator[Tensor]:

@@ -76,7 +76,7 @@ def operating_point_note(calibration: Calibration, metrics: Metrics) -> str:
     reached = (with_interval(metrics, f"test/{s}/{options.positive}", percent) for s in ("sensitivity", "specificity"))
     return (
         f"An image is called {options.positive} from a probability of {metrics['operating_point/threshold']:.3f}, "
-        f"a threshold chosen on validation images for a {kind} of {getattr(calibration, kind):.1%}. "
+        f"a threshold chosen on validation images for a {kind} of {getattr(options, kind):.1%}. "
         "On these images its sensitivity is {} and its specificity {}.".format(*(text or "unknown" for text in reached))
     )
 
