@@ -132,7 +132,7 @@ def check_eval_explain_and_calibrate_run_from_the_command_line(run, scans, tmp_p
     assert 0 < read_json(tmp_path / "explain/metrics.json")["explain/mask_share"] < 1
 
     on_device("task=calibrate", best, f"input={scans}", "uncertainty.coverage=0.8", f"out={tmp_path}/calibrate")
-    assert capsnets.Predictor.load(tmp_path / "calibrate/checkpoints/best.ckpt").calibration.coverage == 0.8
+    assert capsnets.Predictor.load(tmp_path / "calibrate/checkpoints/best.ckpt").calibration.options.coverage == 0.8
 
 
 def check_a_study_answers_for_every_image(device, scans, tmp_path):

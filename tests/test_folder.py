@@ -11,12 +11,12 @@ import zipfile
 import numpy as np
 import pytest
 import torch
-from datamodules.layouts.first_release_table import read_table
 from PIL import Image
 
 from capsnets import Recipe
 from datamodules import Augmentation, DataOptions
 from datamodules.augment import augment
+from datamodules.layouts import format1
 from datamodules.layouts.samples import find_samples
 from datamodules.reading import archives
 from datamodules.remarks import Remarks
@@ -114,7 +114,7 @@ TABLE = [
 
 def rows_of(root, version):
     table = root / "labels.csv"
-    rows = read_table(table, root) if version == 1 else find_samples(root, table, DataOptions(), Remarks())
+    rows = format1.find_samples(root, table) if version == 1 else find_samples(root, table, DataOptions(), Remarks())
     return [(row.path, row.label, row.group) for row in rows]
 
 

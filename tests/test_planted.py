@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from capsnets.explain import attribute, relevance_path
-from capsnets.explain.faithfulness import blur
 from capsnets.explain.integrated_gradients import blurred_baseline, integrate_effects
 from capsnets.explain.lesions import KINDS, Lesions
 from capsnets.explain.localisation import measure_localisation
 from capsnets.explain.pointing import pointing, share_inside
 from capsnets.norm import refresh_statistics
 from capsnets.recipe import Recipe
+from datamodules.blur import gaussian_blur
 from tests.helpers import capsnets_cli, read_json, refusal
 from tests.test_models import settled, small
 
@@ -20,7 +20,7 @@ LESIONS = Lesions(radius=0.12, contrast=0.35)
 
 def scans(count):
     """Smooth anatomy, with a white marker that says nothing."""
-    images = 0.5 + blur(torch.randn(count, 1, SIDE, SIDE), 3) / 2
+    images = 0.5 + gaussian_blur(torch.randn(count, 1, SIDE, SIDE), 3) / 2
     images[..., 1:4, 1:4] = 1
     return images.clamp(0, 1)
 
@@ -107,7 +107,7 @@ def frames(count):
         image[:, top + 4 : top + 12, left + 4 : left + 12] = 0
         gap[top : top + 4, left + 2 + start : left + 6 + start] = bool(label)
     images *= ~gaps[:, None]
-    return images.lerp(blur(images, 2), 0.8 * torch.rand(count, 1, 1, 1)) * ~gaps[:, None], labels, gaps
+    return images.lerp(gaussian_blur(images, 2), 0.8 * torch.rand(count, 1, 1, 1)) * ~gaps[:, None], labels, gaps
 
 
 def test_the_path_shows_a_part_that_is_missing():
