@@ -130,8 +130,9 @@ def evaluate(
     order: Sequence[object] | None = None,
     class_map: Mapping[str, str] | None = None,
     external: bool | None = None,
+    same_patients: bool | None = None,
 ) -> Evaluation:
-    """Score a model on labelled images, with 95% intervals.
+    """Score a model on labelled images, with 95% intervals. Patients and copies that it has met are left out.
 
     Args:
         predictor: From `fit`, `Predictor.load` or a study.
@@ -142,20 +143,26 @@ def evaluate(
         class_map: The model's name for each class that `data` names otherwise.
         external: Score all images, and not only a test split. That is the default, except for an `ImageDataModule`
             and for the folder that the model was trained on.
+        same_patients: Whether ids shared with the training data name the same people. By default, the evidence says.
 
     Returns:
         `metrics`, with the keys of metrics.json, and the tables `predictions` and `subgroups`.
     """
     if is_path(data) and not external and groups is None:
-        root = predictor.origin.get("data", {}).get("root")
+        root = predictor.provenance.place.get("root")
         is_own = root is not None and Path(root) == Path(data).expanduser().absolute()
         data = (find_training_data(predictor, {}) if is_own else None) or data
     if external is None:
         external = not isinstance(data, ImageDataModule)
     data = predictor.read_alike(_open(data, None, groups=groups, classes=predictor.classes))
+    data = data if same_patients is None else data.with_options(same_patients=same_patients)
     if class_map and not external:
         raise ValueError("class_map is for images from elsewhere. Pass external=True, or leave it out.")
-    test = open_external(predictor, data, class_map) if external else TestSet.of(data, predictor.classes)
+    test = (
+        open_external(predictor, data, class_map)
+        if external
+        else TestSet.of(data, predictor.classes).unseen_by(predictor)
+    )
     return score_test_set(predictor, test, as_list(by), order)
 
 

@@ -6,20 +6,22 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from lightning import Callback
 
 from capsnets.evaluation.metrics import basic_scores, prefixed
 from capsnets.formats.checkpoint import Checkpoint, load_weights, origin_of, read_checkpoint
+from capsnets.leaks import find_leaks
 from capsnets.models.base import Classifier
 from capsnets.models.registry import create_blank_model, create_model, default_options
 from capsnets.module import ClassifierModule
-from capsnets.provenance import data_origin
+from capsnets.provenance import Provenance, data_origin, merged_digests
 from capsnets.recipe import Recipe
 from capsnets.training.progress import BestWeights
 from capsnets.training.seeding import seeded
 from capsnets.training.trainer import run_trainer
-from capsnets.training.transfer import inherit_seen_images, start_from
+from capsnets.training.transfer import start_from
 from capsnets.uncertainty.calibration import require_operating_point
 from capsnets.uncertainty.options import DEFAULT_SAMPLES, CalibrationOptions
 from capsnets.uncertainty.predictor import Predictor
@@ -57,6 +59,24 @@ class Procedure:
         return model
 
 
+def _without_leaks(data: ImageDataModule, initial: Predictor) -> ImageDataModule:
+    """No test image that `initial` has met, and no validation image that it was trained on."""
+    if data.options.keep_leaks:
+        return data
+    split = data.manifest["split"].to_numpy()
+    is_own = initial.origin.get("data", {}).get("fingerprint") == data.fingerprint
+    (met, unchecked), (trained, _) = (find_leaks(initial, data, is_own, only) for only in (False, True))
+    reasons = np.where(split == "test", met, np.where(np.isin(split, ["val", "calibration"]), trained, ""))
+    for name in {"val", "test"} & set(split) - set(split[reasons == ""]):
+        raise ValueError(
+            f"init was fitted on every {name} image, or on its patient, so nothing is left to score. Start from a "
+            "checkpoint of other patients, or give that run's splits.csv as data.csv."
+        )
+    if unchecked:
+        data.source.remarks.warn(f"For init: {unchecked}")
+    return data.excluding(reasons)
+
+
 class Training:
     """Creating one checks the settings. `model` is trained in place of a new one; one that `resumes` starts blank."""
 
@@ -70,11 +90,15 @@ class Training:
         if self.model.num_classes != len(data.classes):
             raise ValueError(f"The data has {len(data.classes)} classes. Create the model with that num_classes.")
         self.model.classes = list(data.classes)
+        initial = None if procedure.init is None or resumes else Predictor.load(procedure.init)
+        if initial is not None:
+            start_from(self.model, read_checkpoint(str(procedure.init)))
+            self.data = data = _without_leaks(data, initial)
         self.origin = data_origin(data)
-        if procedure.init is not None and not resumes:
-            initial = read_checkpoint(procedure.init)
-            start_from(self.model, initial)
-            self.origin |= inherit_seen_images(self.origin, initial, data)
+        self.provenance = Provenance.of(data)
+        if initial is not None:
+            self.origin |= merged_digests(self.origin, initial.origin)
+            self.provenance = self.provenance.with_seen(*initial.provenance.seen)
         self.tracked = BestWeights(procedure.recipe.monitor or "accuracy")
         self.device = torch.device("cpu")
         self.metrics: dict[str, float] = {}
@@ -110,13 +134,14 @@ class Training:
         load_weights(self.model, best)
         options = self.procedure.calibration
         predictor = Predictor(self.model.to(self.device), options.samples or DEFAULT_SAMPLES, self.procedure.seed)
-        predictor.origin = self.origin | origin_of(best)
-        predictor.training_data = self.data
+        predictor.origin = origin_of(best) | self.origin
+        predictor.training_data, predictor.provenance = self.data, self.provenance
         prediction, labels = predictor.calibrate_on(self.data, **vars(replace(options, samples=None)))
         progress = self.tracked.progress
         scores = basic_scores(prediction.probabilities, labels, self.model.classes)
         self.metrics = predictor.facts() | prefixed("val", scores)
         self.metrics |= {"best_step": best["global_step"], "train_seconds": progress.seconds}
+        self.metrics["excluded_as_leaks"] = self.data.leaks
         self.metrics["images_seen"] = progress.batches * self.images_per_batch
         self.metrics |= {key: value for row in progress.history[-1:] for key, value in row.items() if key == "train/kl"}
         return predictor

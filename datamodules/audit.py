@@ -1,12 +1,13 @@
 """Warnings about what would make a score mislead: leaks across a split, and classes that a split lacks."""
 
+from collections import Counter
 from collections.abc import Collection
 
 import numpy as np
 
 from datamodules.options import DataOptions
 from datamodules.remarks import some
-from datamodules.source import CALIBRATION, EXCLUDED, SPLIT_NAMES, TEST, VAL, Source
+from datamodules.source import CALIBRATION, EXCLUDED, SPLIT_NAMES, TEST, TRAIN, VAL, Source
 
 
 def conflicts(keys: np.ndarray, values: np.ndarray, rows: np.ndarray) -> list[tuple[int, int]]:
@@ -17,6 +18,22 @@ def conflicts(keys: np.ndarray, values: np.ndarray, rows: np.ndarray) -> list[tu
         if values[first.setdefault(key, row)] != values[row]:
             found.setdefault(key, (first[key], row))
     return list(found.values())
+
+
+def crossing_rows(copies: np.ndarray, units: np.ndarray, parts: np.ndarray) -> np.ndarray:
+    """For each image, why a given split may not use it, or ''. An earlier part keeps a patient that two parts share."""
+    reasons = np.full(len(parts), "", object)
+    order = TRAIN, VAL, CALIBRATION, TEST
+    for ties, what in (units, "its patient"), (copies, "a copy of it"):
+        for place, earlier in reversed(list(enumerate(order))):
+            crosses = np.isin(parts, order[place + 1 :]) & np.isin(ties, ties[parts == earlier])
+            reasons[crosses] = f"{what} is in the {SPLIT_NAMES[earlier]} split"
+    return reasons
+
+
+def describe_leaks(reasons: np.ndarray) -> str:
+    counts = ", ".join(f"{count:,} because {reason}" for reason, count in Counter(filter(None, reasons)).items())
+    return f"Images were excluded as leaks, and are in no score: {counts}. splits.csv lists them."
 
 
 def audit_ties(source: Source, copies: np.ndarray, units: np.ndarray, parts: np.ndarray) -> None:
@@ -32,7 +49,7 @@ def audit_ties(source: Source, copies: np.ndarray, units: np.ndarray, parts: np.
     for pairs, problem in (
         (identical, "identical images have different labels"),
         (alike, "near copies have different labels"),
-        (conflicts(units, parts, used), "groups or copies cross the given split, which flatters test scores"),
+        (conflicts(units, parts, used), "groups or copies cross the stored split, which flatters test scores"),
     ):
         if pairs:
             examples = [f"{source.name_of(first)} and {source.name_of(second)}" for first, second in pairs]

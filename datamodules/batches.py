@@ -23,6 +23,7 @@ class Split:
     images: np.ndarray  # the whole set, often a memory map
     rows: np.ndarray
     labels: Tensor  # one for each of `rows`
+    units: np.ndarray | None = None  # for the whole set: equal for the images of a patient, and for copies
 
     @property
     def size(self) -> int:

@@ -64,7 +64,7 @@ def _write_as(form: _Form, folder: Path, scans: Scans, count: int | None, option
                 errors[position] = str(scan)
                 continue
             picture = scan.picture
-            pixels = resize(picture, options.side)
+            pixels = resize(picture, options.side, options.resize)
             if not options.channels and len(pixels) > form.channels and np.ptp(pixels, axis=0).max() > _COLOUR_NOISE:
                 return _Form(3, depth)
             if guesses and scan.needed_bits:

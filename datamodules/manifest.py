@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from datamodules.source import MANIFEST_COLUMNS, Source
+from datamodules.source import MANIFEST_COLUMNS, REASON, Source
 
 
 def _copy_keys(source: Source, copies: np.ndarray) -> list[str]:
@@ -26,7 +26,7 @@ def list_images(source: Source, copies: np.ndarray) -> pd.DataFrame:
         "copies": _copy_keys(source, copies),
     }
     for title, cells in source.columns.items():
-        while title in columns or title in MANIFEST_COLUMNS:
+        while title in columns or title in MANIFEST_COLUMNS or (title == REASON and not source.from_run):
             title = f"table_{title}"
         columns[title] = list(cells)
     # Arrow's strings cannot hold a file name that is not valid Unicode.

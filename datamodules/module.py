@@ -13,7 +13,7 @@ import pandas as pd
 import torch
 from lightning import LightningDataModule
 
-from datamodules.audit import audit_classes, audit_shares, audit_ties
+from datamodules.audit import audit_classes, audit_shares, audit_ties, crossing_rows, describe_leaks
 from datamodules.batches import Split, TrainingBatches
 from datamodules.copies import find_copies
 from datamodules.inputs import is_files, options_for_files
@@ -22,22 +22,33 @@ from datamodules.manifest import list_images
 from datamodules.options import FOLDER_SETTINGS, READING_SETTINGS, TABLE_SETTINGS, Augmentation, DataOptions
 from datamodules.remarks import LeftOut
 from datamodules.sets import load_source
-from datamodules.source import CALIBRATION, EXCLUDED, MANIFEST_COLUMNS, SPLIT_NAMES, TEST, TRAIN, UNUSED, VAL, Source
+from datamodules.source import (
+    CALIBRATION,
+    EXCLUDED,
+    MANIFEST_COLUMNS,
+    REASON,
+    SPLIT_NAMES,
+    TEST,
+    TRAIN,
+    UNUSED,
+    VAL,
+    Source,
+)
 from datamodules.splits import find_units, make_splits, subsample
 
 # What a checkpoint keeps of the options: enough to read images alike, and to find the same split again.
 STORED_OPTIONS = (
-    *("name", "root", "csv", "skip_unreadable", "exclude_classes", "train_size", "dicom_groups", "near_copies"),
+    *("name", "keep_leaks", "skip_unreadable", "exclude_classes", "train_size", "dicom_groups", "near_copies"),
     *("val_fraction", "test_fraction", "calibration_fraction", "split_seed", "format1_listing"),
     *READING_SETTINGS,
     *TABLE_SETTINGS,
     *FOLDER_SETTINGS,
 )
-_OF_BATCHES = {"augment", "batch_size", "class_weighting"}
+_NOT_OF_THE_SPLIT = {"same_patients", "augment", "batch_size", "class_weighting"}
 
 
-def _load_with_split(load: Callable[[DataOptions], Source], splits: np.ndarray | None, options: DataOptions) -> Source:
-    return replace(load(options), splits=splits, from_run=True)
+def _load_with(load: Callable[[DataOptions], Source], changes: dict[str, Any], options: DataOptions) -> Source:
+    return replace(load(options), **changes)
 
 
 class ImageDataModule(LightningDataModule):
@@ -96,16 +107,25 @@ class ImageDataModule(LightningDataModule):
             changed.discard("image_size")
         if "source" in vars(self) and options.channels == self.channels:
             changed.discard("channels")
-        other = copy.copy(self) if changed <= _OF_BATCHES else self._without()
+        other = copy.copy(self) if changed <= _NOT_OF_THE_SPLIT else self._without()
         other.options = options
         return other
 
-    def with_split(self, names: Sequence[str] | np.ndarray) -> Self:
+    def with_split(self, names: Sequence[str] | np.ndarray, reasons: np.ndarray | None = None) -> Self:
         """A copy in which each image is in the split of this name, as if a run's splits.csv were given."""
-        other = self._without("copies", "units", "listing")
-        other.source = replace(self.source, splits=pd.Index(SPLIT_NAMES).get_indexer(names), from_run=True)
-        other._load = partial(_load_with_split, self._load, other.source.splits)
+        columns = self.listing.drop(columns=list(MANIFEST_COLUMNS), errors="ignore").to_dict("list")
+        columns |= {} if reasons is None else {REASON: list(reasons)}
+        changes: dict[str, Any] = {"splits": pd.Index(SPLIT_NAMES).get_indexer(names), "from_run": True}
+        changes["columns"] = columns
+        other = self._without("copies", "units")
+        other.source = replace(self.source, **changes)
+        other._load = partial(_load_with, self._load, changes)
         return other
+
+    def excluding(self, reasons: np.ndarray) -> Self:
+        """A copy without the images that have a reason."""
+        names = np.where(reasons != "", SPLIT_NAMES[EXCLUDED], self.manifest["split"])
+        return self.with_split(names, np.where(reasons != "", reasons, self._division[1])) if any(reasons) else self
 
     @cached_property
     def source(self) -> Source:
@@ -145,8 +165,8 @@ class ImageDataModule(LightningDataModule):
         return find_units(self.source, self.copies)
 
     @cached_property
-    def _parts(self) -> np.ndarray:
-        """For each image, its index in `SPLIT_NAMES`."""
+    def _division(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each image, its index in `SPLIT_NAMES`, and why it is excluded as a leak, if it is."""
         source, options = self.source, self.options
         kept = [source.classes.index(name) for name in self.classes]
         if not len(source.labels):
@@ -155,7 +175,9 @@ class ImageDataModule(LightningDataModule):
         parts = make_splits(source, np.arange(len(source.labels)) if as_published else self.units, options, kept)
         is_kept = np.isin(source.labels, kept)
         parts[~is_kept] = np.where(np.isin(parts[~is_kept], [TEST, EXCLUDED]), EXCLUDED, UNUSED)
-        parts[is_kept & (parts == EXCLUDED)] = UNUSED
+        stored = self.listing.get(REASON, "") if source.from_run else ""
+        reasons = np.where(is_kept & (parts == EXCLUDED), stored, "").astype(object)
+        parts[is_kept & (parts == EXCLUDED) & (reasons == "")] = UNUSED
         is_complete = source.has_complete_split
         if options.train_size:
             train = np.flatnonzero(parts == TRAIN)
@@ -167,6 +189,17 @@ class ImageDataModule(LightningDataModule):
                 else subsample(source, train, options.train_size, options.split_seed)
             )
             parts[np.setdiff1d(train, sample)] = UNUSED
+        if source.splits is not None and not (options.keep_leaks or (source.public and not options.near_copies)):
+            crossing = crossing_rows(self.copies, self.units, parts)
+            lost = set(parts[crossing != ""]) - set(parts[crossing == ""])
+            for part in lost & {VAL, TEST}:
+                raise ValueError(
+                    f"Every {SPLIT_NAMES[part]} image of the given split has its patient or a copy in an earlier part, "
+                    "so none can be scored. Pass data.columns.split=none for a new split, or use task=study."
+                )
+            reasons[crossing != ""], parts[crossing != ""] = crossing[crossing != ""], EXCLUDED
+        if any(reasons):
+            source.remarks.warn(describe_leaks(reasons))
         for part in [VAL] if is_complete or not options.test_fraction else [VAL, TEST]:
             if part not in parts:
                 name = SPLIT_NAMES[part]
@@ -175,7 +208,7 @@ class ImageDataModule(LightningDataModule):
             audit_ties(source, self.copies, self.units, parts)
         audit_classes(source, parts, kept)
         audit_shares(source, options)
-        return parts
+        return parts, reasons
 
     @cached_property
     def splits(self) -> dict[str, Split]:
@@ -187,9 +220,12 @@ class ImageDataModule(LightningDataModule):
         if is_own and not self.options.format1_listing:
             order = np.lexsort([source.labels, source.digests])  # so that renaming files leaves every batch as it was
         splits = {}
+        parts, reasons = self._division
         for part in TRAIN, VAL, CALIBRATION, TEST, EXCLUDED:
-            rows = order[self._parts[order] == part]
-            splits[SPLIT_NAMES[part]] = Split(source.images, rows, torch.from_numpy(numbers[source.labels[rows]]))
+            rows = order[(parts[order] == part) & (reasons[order] == "")]
+            splits[SPLIT_NAMES[part]] = Split(
+                source.images, rows, torch.from_numpy(numbers[source.labels[rows]]), self.units
+            )
         return splits
 
     @property
@@ -214,8 +250,8 @@ class ImageDataModule(LightningDataModule):
     def manifest(self) -> pd.DataFrame:
         """A row for each image, indexed by its row in `source.images`: `MANIFEST_COLUMNS`, then the user's."""
         table = self.listing.copy()
-        table.insert(MANIFEST_COLUMNS.index("split"), "split", np.array(SPLIT_NAMES, object)[self._parts])
-        return table
+        table.insert(MANIFEST_COLUMNS.index("split"), "split", np.array(SPLIT_NAMES, object)[self._division[0]])
+        return table.assign(**{REASON: self._division[1]}) if any(self._division[1]) else table
 
     @property
     def left_out(self) -> pd.DataFrame:
@@ -233,21 +269,24 @@ class ImageDataModule(LightningDataModule):
         return list(self.source.remarks.warnings)
 
     def origin(self) -> dict[str, Any]:
-        """What a checkpoint records of its data, as plain types and with no image's name."""
-        options = asdict(self.options)
-        stored = {name: options[name] for name in STORED_OPTIONS}
-        stored["root"] = str(self.options.folder)
-        if self.options.csv is not None:
-            table = Path(str(self.options.csv)).expanduser()
-            stored["csv"] = str(
-                table.absolute() if table.is_file() and not (self.options.folder / table).is_file() else table
-            )
-        stored["guessed_depth"] = self.source.guessed_depth
-        return stored | {"fingerprint": self.fingerprint}
+        """What a checkpoint records of its data, as plain types and with no path."""
+        options = asdict(self.options) | {"guessed_depth": self.source.guessed_depth}
+        return {name: options[name] for name in STORED_OPTIONS} | {"fingerprint": self.fingerprint}
+
+    def place(self) -> dict[str, str | None]:
+        """`root` and `csv`, in a form that holds from any working folder."""
+        root, csv = self.options.folder, self.options.csv
+        is_in_root = csv is None or (root / Path(csv).expanduser()).is_file()
+        return {"root": str(root), "csv": csv and str(csv if is_in_root else Path(csv).expanduser().absolute())}
 
     @property
     def title(self) -> str:
         return self.options.folder.name if self.options.name == "folder" else self.options.name
+
+    @property
+    def leaks(self) -> int:
+        """How many images are excluded as leaks."""
+        return int(np.count_nonzero(self._division[1] != ""))
 
     @property
     def fitted_rows(self) -> np.ndarray:

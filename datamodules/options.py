@@ -15,7 +15,7 @@ NO_COLUMN = "none"
 DEFAULT_IMAGE_SIZE = 32
 TABLE_SETTINGS = "columns", "finding", "uncertain", "skip_unlabelled"
 FOLDER_SETTINGS = "use_tables", "group_level", "group_pattern"
-READING_SETTINGS = "bit_depth", "guessed_depth", "format1_pixels"  # a model needs new images read alike
+READING_SETTINGS = "bit_depth", "guessed_depth", "resize", "format1_pixels"  # a model needs new images read alike
 _TEXT = ("text",)
 _INCIDENTAL = ("incidental",)
 
@@ -72,7 +72,11 @@ class DataOptions:
     group_pattern: str | None = setting(None, "A regular expression that finds the group in a file name", facts=_TEXT)
     dicom_groups: Flag = setting(True, "Keep the images of one DICOM PatientID on one side of the split")
     near_copies: Flag | None = setting(None, "Keep near copies on one side; by default, in all but public data sets")
+    same_patients: Flag | None = setting(
+        None, "Whether ids shared with a checkpoint's training data name the same people; by default, the evidence says"
+    )
     image_size: Count | None = setting(None, "The side, in pixels, that images are resized to", ge=8, le=2048)
+    resize: Literal["pad", "stretch"] = setting("pad", "How an oblong image becomes square: pad with black, or stretch")
     channels: Literal[1, 3] | None = setting(None, "1 or 3; the default is colour only if the images have it")
     bit_depth: Count | None = setting(None, "The bits that deep images use, whatever their files say", le=32)
     guessed_depth: Count | None = setting(None, "The bits of files that state none; found by default", le=64)
@@ -89,6 +93,7 @@ class DataOptions:
     class_weighting: Flag = setting(False, "Weight each class's loss by its inverse frequency")
     augment: Augmentation | None = setting(None, "Random changes to the training images")
     # Only the upgrade of a stored run sets these, since its split and its answers depend on them.
+    keep_leaks: Flag = setting(False, None)
     format1_listing: Flag = setting(False, None)
     format1_pixels: Flag = setting(False, None)
 

@@ -16,6 +16,7 @@ from datamodules.remarks import Remarks
 
 TRAIN, VAL, TEST, CALIBRATION, EXCLUDED, UNUSED = range(6)
 SPLIT_NAMES = "train", "val", "test", "calibration", "excluded", "unused"
+REASON = "reason"  # the manifest's column that says why an image is excluded as a leak
 MANIFEST_COLUMNS = "path", "label", "group", "split", "copies"
 
 

@@ -9,9 +9,9 @@ import pandas as pd
 import torch
 
 from capsnets.evaluation.result import TestSet
-from capsnets.provenance import find_training_data
+from capsnets.provenance import SeenImages, digests_of, merged_digests
 from datamodules.batches import Split
-from datamodules.copies import copies_of
+from datamodules.source import REASON
 from datamodules.splits import divide, shuffled
 
 if TYPE_CHECKING:
@@ -47,17 +47,6 @@ def _class_names(theirs: Sequence[str], ours: Sequence[str], class_map: Mapping[
     return names
 
 
-def _seen_in_training(predictor: "Predictor", data: "ImageDataModule") -> tuple[np.ndarray, str]:
-    """Which images the model has met, and what could not be checked."""
-    digests = predictor.origin.get("seen_images")
-    seen = np.isin(data.source.digests.view(np.int64), [] if digests is None else digests.numpy())
-    own = find_training_data(predictor, {"download": False, "cache_dir": data.options.cache_dir})
-    if own is None:
-        unchecked = "copies of them" if digests is None else "rescaled or recompressed copies of them"
-        return seen, f"The training images are not at hand, so {unchecked} among these could not be looked for."
-    return seen | copies_of(data.source, own.source, own.fitted_rows), ""
-
-
 def open_external(predictor: "Predictor", data: "ImageDataModule", class_map: Mapping[Any, Any] | None) -> TestSet:
     """All labelled images of `data`, under the model's names for their classes."""
     ours = predictor.classes
@@ -65,23 +54,17 @@ def open_external(predictor: "Predictor", data: "ImageDataModule", class_map: Ma
     if manifest.empty:
         raise ValueError(f"{data.title} has no labelled image to score. Check input= and data.exclude_classes.")
     names = _class_names(list(manifest["label"].unique()), ours, class_map or {})
-    seen, unchecked = _seen_in_training(predictor, data)
-    manifest = manifest.assign(label=manifest["label"].map(names), split="test", seen_in_training=seen[manifest.index])
+    manifest = manifest.assign(label=manifest["label"].map(names), split="test").drop(columns=REASON, errors="ignore")
     labels = torch.from_numpy(pd.Index(ours).get_indexer(manifest["label"])).long()
-    warnings = [unchecked] if unchecked else []
-    if count := int(manifest["seen_in_training"].sum()):
-        warnings.append(
-            f"{count:,} of these {len(manifest):,} images, or near copies of them, were used in training, so this is "
-            "no external test. The column seen_in_training marks them."
-        )
+    warnings = []
     if unseen := sorted(set(manifest["label"]) - set(ours)):
         warnings.append(f"The model knows no class {', '.join(unseen)}. Those images count as unseen, not as errors.")
     if lacking := [own for own in ours if own not in set(manifest["label"])]:
         warnings.append(f"{data.title} has no images of {', '.join(lacking)}. Means over classes leave those out.")
     for warning in warnings:
         log.warning(warning)
-    images = Split(data.source.images, manifest.index.to_numpy(), labels)
-    return TestSet(data, manifest, images, [*data.warnings, *warnings], is_external=True)
+    images = Split(data.source.images, manifest.index.to_numpy(), labels, data.units)
+    return TestSet(data, manifest, images, [*data.warnings, *warnings], is_external=True).unseen_by(predictor)
 
 
 def recalibrate(predictor: "Predictor", site: TestSet, **settings: Any) -> pd.DataFrame:
@@ -92,9 +75,11 @@ def recalibrate(predictor: "Predictor", site: TestSet, **settings: Any) -> pd.Da
     if not (val.size and held_out.size):
         raise ValueError("Calibrating needs labelled images of at least two patients or groups. Add some to input.")
     predictor.calibrate(None, val, held_out, **settings)
-    digests = torch.from_numpy(source.digests[images.rows].view(np.int64))
-    predictor.origin["seen_images"] = torch.cat([predictor.origin.get("seen_images", digests), digests]).unique()
-    manifest = site.manifest.assign(split="unused")
+    manifest = site.manifest.replace({"split": {"test": "unused"}})
     manifest.loc[val.rows, "split"] = "val"
     manifest.loc[held_out.rows, "split"] = "calibration"
+    met = {"seen_images": digests_of(source, images.rows), "trained_images": digests_of(source, images.rows[:0])}
+    predictor.origin |= merged_digests(predictor.origin, met)
+    predictor.origin.pop("answers", None)  # they were under the other temperature
+    predictor.provenance = predictor.provenance.with_seen(SeenImages.of(manifest, source))
     return manifest

@@ -1,19 +1,26 @@
 """A model on a test set: its predictions, and their scores."""
 
 import html
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Self
 
+import numpy as np
 import pandas as pd
 
 from capsnets.evaluation.scores import Metrics, grade_ranks, score, score_subgroups, subgroup_column
 from capsnets.evaluation.table import own_column, with_manifest
+from capsnets.leaks import find_leaks
+from datamodules.audit import describe_leaks
 from datamodules.batches import Split
+from datamodules.source import REASON
 
 if TYPE_CHECKING:
     from capsnets.uncertainty.predictor import Predictor
     from datamodules.module import ImageDataModule
+
+log = logging.getLogger(__name__)
 
 _OF_SUBGROUPS = "accuracy", "balanced_accuracy", "macro_auroc"
 _SUMMARY = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced accuracy", "macro_auroc": "AUROC"}
@@ -39,7 +46,26 @@ class TestSet:
             )
         if classes is not None and not data.splits["test"].size:
             raise ValueError("The model was trained on all images of this data set. Give others, with input=.")
-        return cls(data, data.manifest, data.splits["test"])
+        return cls(data, data.manifest, data.splits["test"], data.warnings)
+
+    def unseen_by(self, predictor: "Predictor") -> Self:
+        """Without the images that the model has met, their copies and their patients' other images."""
+        if self.data.options.keep_leaks:
+            return self
+        is_own = not self.is_external and predictor.origin.get("data", {}).get("fingerprint") == self.data.fingerprint
+        found, unchecked = find_leaks(predictor, self.data, is_own)
+        reasons = pd.Series(found[self.images.rows], self.images.rows, object)
+        reasons, images = reasons[reasons != ""], self.images.select(np.flatnonzero(reasons == ""))
+        if not images.size:
+            raise ValueError("The model was fitted on all of these images or their patients. Give others to score.")
+        manifest = self.manifest.copy()
+        if len(reasons):
+            manifest[REASON] = manifest.get(REASON, "")
+            manifest.loc[reasons.index, REASON], manifest.loc[reasons.index, "split"] = reasons, "excluded"
+        warnings = list(filter(None, [unchecked, len(reasons) and describe_leaks(reasons.to_numpy())]))
+        for warning in warnings:
+            log.warning(warning)
+        return replace(self, manifest=manifest, images=images, warnings=[*self.warnings, *map(str, warnings)])
 
     def sample(self, most: int | None) -> Self:
         return replace(self, images=self.images.sample(most))
@@ -117,10 +143,10 @@ def score_test_set(
 ) -> Evaluation:
     require_scorable(predictor.classes, test.manifest, by, order)
     answers = predictor.answers(test.images).set_axis(test.images.rows).sort_index()
-    predictions = with_manifest(answers, test.manifest.loc[answers.index])
+    predictions = with_manifest(answers, test.manifest.loc[answers.index].drop(columns=REASON, errors="ignore"))
     metrics, subgroups = score_with_subgroups(predictions, by, order)
     if test.is_external:
         internal = predictor.origin.get("scores", {})
         metrics |= {f"internal/{key.removeprefix('test/')}": value for key, value in internal.items()}
-        metrics["test/seen_in_training"] = int(test.manifest["seen_in_training"].sum())
+    metrics["excluded_as_leaks"] = int((test.manifest[REASON] != "").sum()) if REASON in test.manifest else 0
     return Evaluation(predictor.facts() | metrics, predictions, subgroups, predictor, test)

@@ -25,7 +25,7 @@ from datamodules.batches import Split
 from datamodules.inputs import InputImage, read_all
 from datamodules.progress import progress
 from datamodules.reading.files import mask_of
-from datamodules.reading.image import ImageReader, UnreadableImage
+from datamodules.reading.image import ImageReader, UnreadableImage, content_box
 from datamodules.source import Source
 
 if TYPE_CHECKING:
@@ -50,11 +50,12 @@ class Cases:
         images, labels = split.take(slice(None))
         return cls(images, [InputImage.of(source, row) for row in split.rows], reader, labels, not source.public)
 
-    def original(self, index: int) -> Tensor:
-        """The picture as stored, at a size fit for a report."""
+    def original(self, index: int) -> tuple[Tensor, tuple[slice, slice]]:
+        """The picture as stored, at a size fit for a report, and the part of the model's square that it fills."""
         picture = self.inputs[index].picture(self.reader).copy()
+        box = content_box(*picture.size, self.images.shape[-1], self.reader.resize)
         picture.thumbnail((_LARGEST_DRAWN, _LARGEST_DRAWN))
-        return torch.from_numpy(np.atleast_3d(np.array(picture))).permute(2, 0, 1) / 255
+        return torch.from_numpy(np.atleast_3d(np.array(picture))).permute(2, 0, 1) / 255, box
 
     def part(self, start: int, stop: int) -> "Cases":
         labels = None if self.labels is None else self.labels[start:stop]
@@ -127,8 +128,10 @@ def explain_inputs(
         each = zip(predictor.models, methods, strict=True)
         maps = torch.stack([attribute(model, cases.images, torch.tensor(chosen), own) for model, own in each])
         scales = maps.abs().mean((2, 3), keepdim=True).clamp_min(1e-20)
-        heatmaps += (maps / scales * scales.mean(0)).mean(0).unbind()
-        pictures += map(cases.original, range(len(batch)))
+        for place, heatmap in enumerate((maps / scales * scales.mean(0)).mean(0)):
+            picture, box = cases.original(place)
+            pictures.append(picture)
+            heatmaps.append(heatmap[box])
         targets += [classes[number] for number in chosen]
     return Explanation(pictures, heatmaps, targets, pd.concat(tables, ignore_index=True), methods[0])
 
@@ -195,18 +198,19 @@ def study_case(model: Classifier, cases: Cases, index: int, arrays: dict[str, Te
     shown = list(dict.fromkeys([*probabilities.argsort(descending=True)[:_ALTERNATIVES].tolist(), target]))
     method = main_method(model)
     heatmaps = attribute(model, image.expand(len(shown), -1, -1, -1), torch.tensor(shown), method, rule)
+    original, box = cases.original(index)
     return Case(
         name=Path(cases.inputs[index].name).name,
         image=image[0].cpu(),
-        original=cases.original(index),
-        mask=mask[0][0] if (mask := cases.part(index, index + 1).masks()) else None,
+        original=original,
+        mask=mask[0][0][box] if (mask := cases.part(index, index + 1).masks()) else None,
         label=None if cases.labels is None else int(cases.labels[index]),
         predicted=int(arrays["predictions"][index]),
         target=target,
         is_ood=bool(arrays["ood"][index]),
         probabilities={k: float(probabilities[k]) for k in shown},
         method=method,
-        heatmaps=dict(zip(shown, heatmaps.cpu(), strict=True)),
+        heatmaps=dict(zip(shown, heatmaps[:, *box].cpu(), strict=True)),
         features=_feature_maps(model, image),
         capsules=_capsules(model, image, shown, target, rule) if has_capsules(model) else None,
     )

@@ -32,7 +32,7 @@ class Explanation:
     """What `Predictor.explain` returns. It shows itself in a notebook."""
 
     pictures: list[Tensor]  # each [channels, height, width] in [0, 1], in the file's own shape
-    heatmaps: list[Tensor]  # each [height, width] at the model's resolution; positive values speak for the target
+    heatmaps: list[Tensor]  # each in that shape, at the model's resolution; positive values speak for the target
     targets: list[str]  # the class that each map explains
     predictions: pd.DataFrame
     method: str

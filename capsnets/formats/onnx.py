@@ -59,10 +59,15 @@ def trace(module: nn.Module, inputs: Mapping[str, tuple[Tensor, int | None]], ou
     return proto
 
 
-def serialise(proto: "ModelProto", model: Classifier, temperature: float) -> bytes:
+def serialise(proto: "ModelProto", model: Classifier, temperature: float, resize: str) -> bytes:
     channels, size = model.input
     facts = {"classes": model.classes, "temperature": temperature, "model": model.spec}
-    facts["input"] = {"channels": channels, "size": size, "normalisation": "pixel / 255; the rest is in the graph"}
+    facts["input"] = {
+        "channels": channels,
+        "size": size,
+        "resize": resize,
+        "normalisation": "pixel / 255; the rest is in the graph",
+    }
     for key, value in facts.items():
         proto.metadata_props.add(key=key, value=json.dumps(value))
     return bytes(proto.SerializeToString())
@@ -73,6 +78,8 @@ def example_images(model: Classifier) -> Tensor:
     return torch.rand(2, channels, size, size, generator=torch.Generator().manual_seed(0))
 
 
-def to_onnx(model: Classifier, temperature: float = 1.0) -> bytes:
+def to_onnx(model: Classifier, temperature: float = 1.0, resize: str = "pad") -> bytes:
     """A graph from `images` in [0, 1] to `logits` at the posterior mean, for any batch size."""
-    return serialise(trace(exportable(model), {"images": (example_images(model), 0)}, ["logits"]), model, temperature)
+    return serialise(
+        trace(exportable(model), {"images": (example_images(model), 0)}, ["logits"]), model, temperature, resize
+    )

@@ -1,6 +1,6 @@
 """Checkpoints and configurations of earlier formats, brought to today's as they are opened.
 
-Format 2 added keys to format 1. Format 3 divides the calibration into parts.
+Format 2 added keys to format 1. Format 3 divides the calibration into parts, and keeps paths out of checkpoints.
 """
 
 import copy
@@ -24,6 +24,8 @@ def earlier_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
     """What the release that started this run took, wherever today's takes something else."""
     started_in = config.get("started_in") or FORMAT_VERSION
     values = dict(_FORMAT1_DEFAULTS) if started_in == 1 else {}
+    if started_in <= 2:
+        values |= {"data.resize": "stretch", "data.keep_leaks": True}
     if started_in <= 2 and "backbone" in config.get("model", {}):
         values |= {"data.augment.flip": True, "model.mirror": True}
     return values
@@ -68,6 +70,8 @@ def upgrade_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
     if checkpoint.get("data"):
         checkpoint["data"] = upgrade_config({"data": checkpoint["data"]})["data"]
         checkpoint["data"].pop("augment", None)
+    else:
+        checkpoint["data"] = {"resize": "stretch"}
     if "calibration" in checkpoint:
         checkpoint["calibration"] = _calibration(checkpoint["calibration"])
     if checkpoint["format_version"] == 1 and "training" in checkpoint:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 from capsnets.checks import require_choice, require_count, require_flag
 from capsnets.kernels import BACKENDS
 from capsnets.layers.backbone import Backbone
+from capsnets.layers.backbone_weights import PUBLISHED, RANDOM
 from capsnets.models.base import Classifier, Input
 
 Builder = TypeVar("Builder", bound=Callable[..., Classifier])
@@ -106,6 +107,8 @@ def create_blank_model(
     model.restrict_to(region)
     shape = {"in_channels": in_channels, "num_classes": num_classes, "image_size": image_size, "region": region}
     model.spec = {"name": name, **_plain(shape), **options}
+    if model.spec.get("weights", RANDOM) not in (PUBLISHED, RANDOM):
+        model.spec["weights"] = "file"  # checkpoints get shared, and need no more than this
     return model
 
 

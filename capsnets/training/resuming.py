@@ -84,8 +84,8 @@ class Resumable(Callback):
         if "training" not in self._resumed or self._resumed.get("run_id") != self.origin["run_id"]:
             raise ValueError(f"{self.last} is not this run's last checkpoint. Restore that, or start a new run.")
         self.tracked.progress = Progress(**self._resumed["training"]["progress"])
-        if "seen_images" in self._resumed:  # with those of a checkpoint that the run started from
-            self.origin["seen_images"] = self._resumed["seen_images"]
+        # With the images of a checkpoint that the run started from.
+        self.origin |= {key: self._resumed[key] for key in ("seen_images", "trained_images") if key in self._resumed}
 
     def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
         self._resumed = trainer.strategy.broadcast(self._resumed)

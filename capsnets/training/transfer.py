@@ -4,7 +4,6 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -68,14 +67,3 @@ def start_from(model: Classifier, checkpoint: Mapping[str, Any]) -> None:
     model.load_state_dict(weights | kept)
     head = "its own head" if source.classes == model.classes else "a new head, since the classes differ"
     log.info(f"Starting from a checkpoint of {name}, with {head}.")
-
-
-def inherit_seen_images(origin: Mapping[str, Any], checkpoint: Mapping[str, Any], data: Any) -> dict[str, Tensor]:
-    """What a model has seen once it starts from `checkpoint`. Warns if that includes the test images of `data`."""
-    if "seen_images" not in checkpoint:
-        return {}
-    seen = checkpoint["seen_images"]
-    test = data.source.digests[data.splits["test"].rows].view(np.int64)
-    if count := int(np.isin(test, seen.numpy()).sum()):
-        log.warning(f"init has already learnt from {count:,} of the {len(test):,} test images, so the scores flatter.")
-    return {"seen_images": torch.cat([origin["seen_images"], seen]).unique()}

@@ -130,4 +130,4 @@ def predictor_to_onnx(predictor: Predictor) -> bytes:
     proto = trace(module, inputs, ["logits", *OUTPUTS, *[_ONE_DRAW] * bool(noise)])
     if noise:
         _scan_draws(proto.graph, noise)
-    return serialise(proto, model, predictor.calibration.temperature)
+    return serialise(proto, model, predictor.calibration.temperature, predictor.reader.resize)

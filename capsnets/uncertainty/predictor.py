@@ -3,7 +3,7 @@
 import itertools
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import is_dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -18,6 +18,7 @@ from capsnets.formats import checkpoint as files
 from capsnets.layers.backbone import Backbone
 from capsnets.layers.stochastic import is_stochastic
 from capsnets.models import Classifier
+from capsnets.provenance import Provenance
 from capsnets.uncertainty.calibrating import Batches, fit_calibration
 from capsnets.uncertainty.calibration import Calibration, ConformalScores, HeldOut
 from capsnets.uncertainty.cautions import cautions
@@ -65,7 +66,7 @@ class Predictor:
         self.seed = self.calibration.seed if seed is None else seed
         require_count("samples", self.samples)
         self.origin: dict[str, Any] = {}  # what its checkpoint says of the run and the data; `save` keeps it
-        self.run_folder: Path | None = None  # if it was loaded from one
+        self.provenance = Provenance()  # paths and patient ids, which `save` does not keep
         self.training_data: ImageDataModule | None = None  # once it is at hand
         self.models = [model.eval() for model in ([models] if isinstance(models, Classifier) else models)]
         self.classes = self.models[0].classes
@@ -84,8 +85,7 @@ class Predictor:
         checkpoint = files.read_checkpoint(path)
         predictor = cls(files.restore_models(checkpoint, backend), samples, seed, Calibration.stored_in(checkpoint))
         predictor.origin = files.origin_of(checkpoint)
-        folder = Path(path).expanduser().absolute().parent.parent
-        predictor.run_folder = folder if (folder / "run.json").is_file() else None
+        predictor.provenance = Provenance.beside(Path(path).expanduser().absolute(), predictor.origin)
         return predictor
 
     def save(self, path: str | Path) -> None:
@@ -94,8 +94,15 @@ class Predictor:
             files.require_registered(model)
         first, *others = map(files.pack, self.models)
         calibration = replace(self.calibration.with_options(samples=self.samples), seed=self.seed)
+        parts = {name: vars(part) if is_dataclass(part) else part for name, part in vars(calibration).items()}
         members = {"other_members": others} if others else {}
-        files.write_checkpoint(self.origin | first | members | {"calibration": asdict(calibration)}, path)
+        files.write_checkpoint(self.origin | first | members | {"calibration": parts}, path)
+
+    def save_in_run(self, folder: Path) -> Path:
+        """As a run's best.ckpt, with its provenance beside it."""
+        self.provenance.write(folder, self.origin)
+        self.save(path := folder / "checkpoints" / "best.ckpt")
+        return path
 
     def to(self, device: str | torch.device) -> Self:
         """Move the networks to a device. Answers still arrive on the CPU."""

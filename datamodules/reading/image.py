@@ -112,9 +112,20 @@ def _reasons(path: Path) -> Iterator[None]:
         raise UnreadableImage(reason) from None
 
 
-def resize(picture: Image.Image, size: int) -> np.ndarray:
-    """uint8 [1 or 3, size, size], antialiased. The whole picture is kept, whatever its aspect."""
-    return np.atleast_3d(np.array(picture.resize((size, size), Image.Resampling.BILINEAR))).transpose(2, 0, 1)
+def content_box(width: int, height: int, size: int, mode: str) -> tuple[slice, slice]:
+    """The rows and columns of the square that a picture fills: all of them, or its own shape in the centre."""
+    sides = (size if mode == "stretch" else max(1, round(size * side / max(width, height))) for side in (height, width))
+    rows, columns = (slice((size - side) // 2, (size + side) // 2) for side in sides)
+    return rows, columns
+
+
+def resize(picture: Image.Image, size: int, mode: str) -> np.ndarray:
+    """uint8 [1 or 3, size, size], antialiased. The whole picture is kept, and any margin is black."""
+    rows, columns = content_box(*picture.size, size, mode)
+    content = picture.resize((columns.stop - columns.start, rows.stop - rows.start), Image.Resampling.BILINEAR)
+    square = np.zeros((len(picture.getbands()), size, size), np.uint8)
+    square[:, rows, columns] = np.atleast_3d(np.asarray(content)).transpose(2, 0, 1)
+    return square
 
 
 def fit_channels(pixels: np.ndarray, channels: int) -> np.ndarray:
@@ -140,6 +151,7 @@ class ImageReader:
 
     bit_depth: int | None = None
     guessed_depth: int | None = None
+    resize: str = "pad"
     format1_pixels: bool = False
 
     @classmethod
@@ -168,7 +180,7 @@ class ImageReader:
 
     def fit(self, picture: Image.Image, size: int, channels: int) -> torch.Tensor:
         """uint8 [channels, size, size]."""
-        return torch.from_numpy(fit_channels(resize(picture, size), channels)).contiguous()
+        return torch.from_numpy(fit_channels(resize(picture, size, self.resize), channels)).contiguous()
 
 
 def decode(path: Path, bit_depth: int | None = None) -> Image.Image:
@@ -176,7 +188,12 @@ def decode(path: Path, bit_depth: int | None = None) -> Image.Image:
 
 
 def read_image(
-    path: str | Path, size: int = 32, channels: int = 1, bit_depth: int | None = None, guessed_depth: int | None = None
+    path: str | Path,
+    size: int = 32,
+    channels: int = 1,
+    bit_depth: int | None = None,
+    guessed_depth: int | None = None,
+    resize: str = "pad",
 ) -> torch.Tensor:
     """Read an image file as training does.
 
@@ -186,6 +203,7 @@ def read_image(
         channels: 1 for grey, or 3 for colour.
         bit_depth: The bits that a deep image uses, whatever its file says.
         guessed_depth: The bits of a file that states none.
+        resize: `pad` keeps an oblong image's shape, with a black margin. Models of formats 1 and 2 need `stretch`.
 
     Returns:
         A uint8 tensor [channels, size, size]. Divide it by 255 for a model.
@@ -193,4 +211,4 @@ def read_image(
     Raises:
         UnreadableImage: With the reason.
     """
-    return ImageReader(bit_depth, guessed_depth).read(path, size, channels)
+    return ImageReader(bit_depth, guessed_depth, resize).read(path, size, channels)

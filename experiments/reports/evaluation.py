@@ -25,7 +25,7 @@ def page_for(predictor: Predictor, test: TestSet) -> Page:
     facts = f"{predictor.facts()['params']:,} parameters."
     if not test.is_external:
         page = page_about(f"Evaluation: {predictor.name}", facts, test.data)
-        page.warnings += test.warnings
+        page.warnings = list(dict.fromkeys([*page.warnings, *test.warnings]))
         return page
     facts += f" {test.images.size:,} labelled images."
     return Page(f"External validation: {predictor.name} on {test.data.title}", facts, list(test.warnings))

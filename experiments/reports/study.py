@@ -146,7 +146,7 @@ def write_study(study: Study, folder: Path, hardware: str | None = None) -> Page
     for name in "predictions", "folds", "comparisons", "subgroups":
         if (record := getattr(study, name)) is not None:
             write_table(folder / f"{name}.csv", record)
-    study.predictor.save(folder / "checkpoints" / "best.ckpt")
+    study.predictor.save_in_run(folder)
     hardware = hardware or describe_hardware(next(study.predictor.models[0].parameters()).device)
     name = plan.data.title
     flow = flow_of(plan)

@@ -5,11 +5,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-import torch
-
 import datamodules
 from capsnets.devices import choose_device
-from capsnets.provenance import find_training_data, stored_options
+from capsnets.provenance import find_training_data, merged_digests, stored_options, with_unseen_as_test
 from capsnets.uncertainty.calibration import Calibration, require_operating_point
 from capsnets.uncertainty.cautions import unsupported_risk
 from capsnets.uncertainty.options import DEFAULT_SAMPLES, FIXED_BY_FITTING
@@ -46,7 +44,8 @@ class TrainedModel:
 
     @property
     def _stored(self) -> Tree:
-        return dict(self.predictor.origin.get("data", {}))
+        stored = self.predictor.origin.get("data", {})
+        return dict(stored) if "name" in stored else {}
 
     def _open(self, options: DataOptions) -> "ImageDataModule":
         changed = DataOptions(**with_values(to_tree(options), _given_data(self.config)))
@@ -72,9 +71,9 @@ class TrainedModel:
         place = {key: given[key] for key in ("root", "csv", *_OF_THIS_MACHINE) if key in given}
         stored = stored_options(self.predictor, place)
         asked = self._open(stored)
-        if not asked.options.changed(list(given.keys() & vars(stored).keys()), stored):
-            return find_training_data(self.predictor, place) or asked
-        return asked
+        if asked.options.changed(list(given.keys() & vars(stored).keys()), stored):
+            return asked.with_options(keep_leaks=False)
+        return find_training_data(self.predictor, place) or with_unseen_as_test(self.predictor, asked)
 
     def external_data(self) -> "ImageDataModule":
         config = self.config
@@ -87,7 +86,7 @@ class TrainedModel:
         return self.predictor.read_alike(datamodules.ImageDataModule(options, data=as_path(inputs[0])))
 
     def was_trained_on(self, data: "ImageDataModule") -> bool:
-        return not self.is_mixed and self._stored.get("fingerprint") == data.fingerprint
+        return self._stored.get("fingerprint") == data.fingerprint
 
     @property
     def training_data(self) -> "ImageDataModule":
@@ -162,10 +161,11 @@ def _with_given_options(calibration: Calibration, config: Config) -> Calibration
 
 def _ensemble(members: list[Predictor]) -> Predictor:
     predictor = Predictor([model for member in members for model in member.models], DEFAULT_SAMPLES)
-    predictor.run_folder = members[0].run_folder
+    predictor.provenance = members[0].provenance.with_seen(
+        *(seen for own in members[1:] for seen in own.provenance.seen)
+    )
     predictor.origin = {key: value for key, value in members[0].origin.items() if key == "data"}
-    if seen := [member.origin["seen_images"] for member in members if "seen_images" in member.origin]:
-        predictor.origin["seen_images"] = torch.cat(seen).unique()
+    predictor.origin |= merged_digests(*(member.origin for member in members))
     return predictor
 
 
@@ -184,6 +184,8 @@ def load_trained(config: Config, ensemble: bool = False) -> TrainedModel:
     if config.task != "calibrate":
         _ = predictor.thresholds  # refuses those that cannot be had
     is_mixed = len({member.origin.get("data", {}).get("fingerprint") for member in members}) > 1
+    if is_mixed:  # so that no split passes for its own
+        predictor.origin.get("data", {}).pop("fingerprint", None)
     trained = TrainedModel(predictor, config, is_mixed)
     trained.read_as_given()
     return trained

@@ -16,7 +16,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from capsnets.devices import choose_device
 from capsnets.fitting import Procedure, Training
 from capsnets.formats.tables import write_table
-from capsnets.provenance import reopen
+from capsnets.provenance import Provenance, reopen
 from capsnets.training.display import ProgressDisplay
 from capsnets.training.progress import BestWeights
 from capsnets.training.resuming import Resumable
@@ -102,6 +102,13 @@ class RunTraining(Training):
         self.checkpoints = Resumable(
             folder / "checkpoints", self.origin, self.tracked, config.trainer.checkpoint_seconds
         )
+
+    def write_data(self, folder: Path) -> None:
+        """splits.csv and the provenance. A resumed run has not read its `init`, so what that had met is kept."""
+        earlier = Provenance.beside(folder / "checkpoints" / "best.ckpt", self.origin).seen[1:]
+        self.provenance = self.provenance.with_seen(*earlier) if len(self.provenance.seen) == 1 else self.provenance
+        write_table(folder / "splits.csv", self.data.manifest)
+        self.provenance.write(folder, self.origin)
 
     def fit(
         self,

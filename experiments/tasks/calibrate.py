@@ -46,7 +46,7 @@ def perform(run: Run) -> None:
     if manifest is not None:
         write_table(run.folder / "splits.csv", manifest)
     run.add_metrics(predictor.facts())
-    predictor.save(path := run.folder / "checkpoints" / "best.ckpt")
+    path = predictor.save_in_run(run.folder)
     run.tracker.checkpoint(path)
     log.info(f"Temperature: {run.metrics['temperature']:.2f}, from {before.temperature:.2f}.")
     if threshold := run.metrics.get("operating_point/threshold"):

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import replace
 
 from capsnets.evaluation.external import open_external
 from capsnets.evaluation.ood import score_ood
@@ -78,12 +77,8 @@ def perform(run: Run) -> None:
     predictor = trained.predictor
     _compared(config, predictor)
     if config.input is None:
-        test = TestSet.of(trained.data, predictor.classes)
+        test = TestSet.of(trained.data, predictor.classes).unseen_by(predictor)
         log.info(test.data.describe())
-        if not trained.was_trained_on(test.data):
-            warning = "These images, or their split, differ from training's: test images may have been trained on."
-            log.warning(warning)
-            test = replace(test, warnings=[warning])
     else:
         test = open_external(predictor, trained.external_data(), config.eval.class_map)
     test = test.sample(config.eval.images)

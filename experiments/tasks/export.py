@@ -44,7 +44,7 @@ def _checked(graph: bytes, predictor: Predictor, expect: Callable[[Tensor], dict
 def _add_logits(run: Run, predictor: Predictor) -> None:
     model = predictor.models[0]
     device = next(model.parameters()).device
-    graph = to_onnx(model, predictor.calibration.temperature)
+    graph = to_onnx(model, predictor.calibration.temperature, predictor.reader.resize)
     gap = _checked(graph, predictor, lambda images: {"logits": model(images.to(device)).cpu()})
     write_atomically(path := run.folder / "model.onnx", graph)
     run.add_metrics({"export/relative_difference": gap})

@@ -161,7 +161,7 @@ def _trials(study: optuna.Study, monitor: str) -> pd.DataFrame:
     return pd.DataFrame(sorted(rows, key=lambda row: row.pop("_order"), reverse=True))
 
 
-def _check(run: Run, search: _Search) -> ImageDataModule:
+def _check(run: Run, search: _Search) -> RunTraining:
     config = run.config
     require_no_checkpoint(config)
     if config.trainer.processes > 1:
@@ -170,16 +170,16 @@ def _check(run: Run, search: _Search) -> ImageDataModule:
     plan_test(training)
     for values in search.space.ends():
         procedure_of(search.config(values)).create_model(training.data.channels, training.data.classes, blank=True)
-    return training.data
+    return training
 
 
 def perform(run: Run) -> None:
     config = run.config
     search = _Search(run)
-    data = _check(run, search)
+    data = (checked := _check(run, search)).data
     log.info(data.describe())
     run.start(tags=[config.model.name, config.data.name], data=data.fingerprint, classes=data.classes)
-    write_table(run.folder / "splits.csv", data.manifest)
+    checked.write_data(run.folder)
     study = search.open_study()
     monitor = "nll" if config.trainer.monitor == "last" else str(config.trainer.monitor)
     while (done := len(study.get_trials(states=_ENDED))) < config.search.trials:

@@ -8,7 +8,6 @@ from capsnets.evaluation.result import TestSet
 from capsnets.explain.cases import target_index
 from capsnets.formats.atomic import write_atomically
 from capsnets.formats.checkpoint import read_checkpoint
-from capsnets.formats.tables import write_table
 from capsnets.uncertainty.predictor import Predictor
 from datamodules import ImageDataModule
 from datamodules.batches import Split
@@ -51,7 +50,7 @@ def _test(run: Run, page: Page, predictor: Predictor, test: TestSet, ood: Mappin
     run.add_metrics({"test/images_per_second": inference_rate(predictor.models[0], test.images.sample(_TIMED_IMAGES))})
     result = evaluation.score(run, page, predictor, test, ood)
     predictor.keep_scores(run.metrics)
-    predictor.save(run.folder / "checkpoints" / "best.ckpt")
+    predictor.save_in_run(run.folder)
     if "eval" in run.config.then:
         evaluation.analyse(run, page, result, ood)
     if "explain" in run.config.then:
@@ -66,7 +65,7 @@ def conclude(run: Run, page: Page, training: RunTraining, ood: Mapping[str, Spli
     page.add("Training", Picture("curves", curves, f"The checkpoint is chosen by trainer.monitor: {monitor}."))
     log.info("Calibrating and testing the best checkpoint.")
     predictor = training.finish(read_checkpoint(training.checkpoints.best))
-    predictor.save(best := run.folder / "checkpoints" / "best.ckpt")
+    best = predictor.save_in_run(run.folder)
     run.add_metrics(training.metrics)
     if has_test := training.data.splits["test"].size:
         _test(run, page, predictor, TestSet.of(training.data), ood)
@@ -99,7 +98,7 @@ def perform(run: Run) -> None:
     log.info(f"{config.model.name}: {parameters:,} parameters, {training.images_per_batch} images a batch.")
     ood = plan_test(training)
     run.start(data=data.fingerprint, classes=data.classes)
-    write_table(run.folder / "splits.csv", data.manifest)
+    training.write_data(run.folder)
     with joined_processes(run.folder, config.trainer) as processes:
         training.fit(processes, run.tracker.logger, resume=run.folder.parents[1] if "study" in run.record else None)
     facts = f"{parameters:,} parameters, seed {config.seed}, {run.record['hardware']}."
