@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 from lightning import Callback
 
 from capsnets.evaluation.external import open_external
@@ -17,8 +18,10 @@ from capsnets.formats.checkpoint import read_checkpoint
 from capsnets.models import Classifier
 from capsnets.provenance import find_training_data
 from capsnets.recipe import Recipe
+from capsnets.search_space import SearchOptions, SearchSpace
 from capsnets.training.display import ProgressDisplay
 from capsnets.training.transfer import network_of
+from capsnets.uncertainty.calibration import require_operating_point
 from capsnets.uncertainty.options import CalibrationOptions
 from capsnets.uncertainty.predictor import Predictor
 from datamodules.folds import plan_folds
@@ -51,6 +54,7 @@ def _procedure(
     init: str | Path | None = None,
     samples: int | None = None,
     calibration: Mapping[str, Any] | None = None,
+    search: Mapping[str, Any] | None = None,
     **trainer: Any,
 ) -> Procedure:
     spec: dict[str, Any] = {"name": model} if isinstance(model, str) else dict(model.spec)
@@ -69,17 +73,41 @@ def _procedure(
         init=init,
         calibration=CalibrationOptions(**{"samples": samples, **(calibration or {})}),
         trainer=trainer,
+        search=None if search is None else SearchOptions(**search),
     )
 
 
-def _train(
-    model: Model, procedure: Procedure, data: ImageDataModule, callbacks: Sequence[Callback]
-) -> tuple[Predictor, Training]:
+def _run(model: Model, procedure: Procedure, data: ImageDataModule, callbacks: Sequence[Callback]) -> Training:
     given = None if isinstance(model, str) else model
     training = Training(procedure, data.with_options(channels=given.input.channels) if given else data, given)
     shown = [] if "enable_progress_bar" in procedure.trainer else [ProgressDisplay(training.tracked)]
     training.run([*shown, *callbacks])
-    return training.finish(), training
+    return training
+
+
+def _train(model: Model, procedure: Procedure, data: ImageDataModule, callbacks: Sequence[Callback]) -> Training:
+    if procedure.search is None:
+        return _run(model, procedure, data, callbacks)
+    from capsnets.search import Search, Values, as_overrides
+
+    space = SearchSpace(procedure.search, procedure.recipe.lr)
+    if not isinstance(model, str) and any(key.startswith(("model.", "data.image_size")) for key in space.specs):
+        raise ValueError("To search a model's own options or its image size, give the model by its name.")
+    trainings = {}
+
+    def train(values: Values, pruning: Callback) -> None:
+        batches = {
+            name: values[f"data.{name}"] for name in ("batch_size", "class_weighting") if f"data.{name}" in values
+        }
+        own_model, own = copy.deepcopy((model, callbacks))
+        trial = _run(own_model, procedure.with_values(values), data.with_options(**batches), [*own, pruning])
+        trainings[as_overrides(values)] = trial
+
+    best, trials = Search(space, procedure.seed).run(train, str(procedure.recipe.monitor))
+    training = trainings[as_overrides(best)]
+    training.origin["tuned"] = best
+    training.metrics["search/trials"] = len(trials)
+    return training
 
 
 @showing_messages()
@@ -106,6 +134,7 @@ def fit(
         **settings: `seed` is by default the datamodule's, or 0. `recipe` is a `Recipe`, and `monitor` the validation
             score that picks the best weights. `init` is a checkpoint to start from. `samples` is the number of weight
             draws in a prediction. `calibration` is a dict of the options that `--help` lists under `uncertainty`.
+            `search` is a dict of those under `search`, such as `{"trials": 10}`, to tune on validation images.
             The rest, such as `max_epochs`, `max_steps` and `accelerator`, goes to Lightning's Trainer.
 
     Returns:
@@ -114,9 +143,11 @@ def fit(
     data = _open(data, batch_size, val=val, groups=groups, classes=() if isinstance(model, str) else model.classes)
     procedure = _procedure(model, data, **settings)
     log.info((data := procedure.prepare(data)).describe())
-    predictor, training = _train(model, procedure, data, callbacks)
+    training = _train(model, procedure, data, callbacks)
+    predictor = training.finish()
     if training.data.splits["test"].size:
-        predictor.keep_scores(score_test_set(predictor, TestSet.of(training.data)).metrics)
+        result = score_test_set(predictor, TestSet.of(training.data))
+        predictor.keep_test(result.metrics, result.predictions)
     return predictor
 
 
@@ -194,11 +225,11 @@ def cross_validate(
         groups: As in `fit`.
         batch_size: As in `fit`.
         callbacks: As in `fit`. Each fit gets copies.
-        **settings: As in `fit`, such as `seed`, `max_epochs` and `max_steps`.
+        **settings: As in `fit`, such as `seed`, `max_epochs` and `max_steps`. A `search` runs within each fold.
 
     Returns:
-        The study, with its `metrics`, `predictions` and `comparisons`. Its `predictor` is the first model, retrained
-        on the whole data set. `experiments.report` writes it up.
+        The study, with its `metrics`, `predictions` and `comparisons`. Its `predictor` is the first model, trained
+        anew with no test split. `experiments.report` writes it up.
     """
     if not isinstance(models, Mapping):
         listed = as_list(models)
@@ -211,17 +242,22 @@ def cross_validate(
     first = next(iter(models))
     plan = plan_folds(prepared[first], folds, repeats, leave_out)
     require_scorable(plan.data.classes, plan.data.listing, as_list(by), order)
+    require_operating_point(procedures[first].calibration, plan.data.classes)
 
-    def train(name: str, split: Any) -> tuple[Predictor, Training]:
+    def train(name: str, split: Any) -> FoldResult:
         model, own_callbacks = copy.deepcopy((models[name], callbacks))
-        return _train(model, procedures[name], prepared[name].with_split(split), own_callbacks)
+        procedure = procedures[name].without_operating_point()
+        training = _train(model, procedure, prepared[name].with_split(split), own_callbacks)
+        predictor = training.finish()
+        if not training.data.splits["test"].size:
+            return FoldResult(predictor, pd.DataFrame(), training.metrics)
+        tested = score_test_set(predictor, TestSet.of(training.data))
+        return FoldResult(predictor, tested.predictions, training.metrics | tested.metrics)
 
     results = {}
     for place, fold in enumerate(plan.folds):
         for name in models:
             log.info(f"Fold {place + 1} of {len(plan.folds)}: {name}")
-            predictor, training = train(name, fold.split)
-            tested = score_test_set(predictor, TestSet.of(training.data))
-            results[name, place] = FoldResult(predictor, tested.predictions, training.metrics | tested.metrics)
-    log.info(f"Retraining {first} on the whole data set.")
-    return Study(plan, procedures, results, train(first, plan.final)[0], as_list(by), order)
+            results[name, place] = train(name, fold.split)
+    log.info(f"Training the final {first}.")
+    return Study(plan, procedures, results, train(first, plan.final), as_list(by), order)

@@ -18,6 +18,7 @@ from capsnets.models.registry import create_blank_model, create_model, default_o
 from capsnets.module import ClassifierModule
 from capsnets.provenance import Provenance, data_origin, merged_digests
 from capsnets.recipe import Recipe
+from capsnets.search_space import SearchOptions
 from capsnets.training.progress import BestWeights
 from capsnets.training.seeding import seeded
 from capsnets.training.trainer import run_trainer
@@ -26,6 +27,7 @@ from capsnets.uncertainty.calibration import require_operating_point
 from capsnets.uncertainty.options import DEFAULT_SAMPLES, CalibrationOptions
 from capsnets.uncertainty.predictor import Predictor
 from datamodules.module import ImageDataModule
+from datamodules.options import Augmentation
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +40,25 @@ class Procedure:
     init: str | Path | None = None
     calibration: CalibrationOptions = field(default_factory=CalibrationOptions)
     trainer: Mapping[str, Any] = field(default_factory=dict)  # arguments of Lightning's Trainer
+    search: SearchOptions | None = None  # if settings are tuned on the validation images first
+
+    def with_values(self, values: Mapping[str, Any]) -> "Procedure":
+        """With a trial's settings, by their names on the command line. Those of the batches stay with the data."""
+
+        def under(prefix: str) -> dict[str, Any]:
+            return {key.removeprefix(prefix): value for key, value in values.items() if key.startswith(prefix)}
+
+        of_data = {name: value for name, value in under("data.").items() if name in ("image_size", "epochs")}
+        augment = replace(self.recipe.augment or Augmentation(), **under("data.augment."))
+        recipe = replace(self.recipe, **under("recipe."), **of_data, augment=augment)
+        model = {**self.model, **{name: value for name, value in under("model.").items() if "." not in name}}
+        if priors := under("model.priors."):
+            model["priors"] = {**(model.get("priors") or default_options(model["name"])["priors"]), **priors}
+        return replace(self, model=model, recipe=recipe, trainer={**self.trainer, **under("trainer.")})
+
+    def without_operating_point(self) -> "Procedure":
+        """For a study's fits. The study chooses thresholds itself, from all its folds."""
+        return replace(self, calibration=replace(self.calibration, positive=None, sensitivity=None, specificity=None))
 
     def prepare(self, data: ImageDataModule) -> ImageDataModule:
         """The same images and split, at the recipe's size and with its augmentation."""
@@ -139,9 +160,12 @@ class Training:
         prediction, labels = predictor.calibrate_on(self.data, **vars(replace(options, samples=None)))
         progress = self.tracked.progress
         scores = basic_scores(prediction.probabilities, labels, self.model.classes)
-        self.metrics = predictor.facts() | prefixed("val", scores)
+        self.metrics |= predictor.facts() | prefixed("val", scores)
         self.metrics |= {"best_step": best["global_step"], "train_seconds": progress.seconds}
-        self.metrics["excluded_as_leaks"] = self.data.leaks
+        weights = self.procedure.recipe.class_weights(self.data)
+        self.metrics["class_weight_ratio"] = 1.0 if weights is None else float(weights.max() / weights.min())
+        self.metrics |= {f"{name}/images": self.data.splits[name].size for name in ("train", "val", "calibration")}
+        self.metrics |= {"excluded_as_leaks": self.data.leaks, "batch_size": self.images_per_batch}
         self.metrics["images_seen"] = progress.batches * self.images_per_batch
         self.metrics |= {key: value for row in progress.history[-1:] for key, value in row.items() if key == "train/kl"}
         return predictor

@@ -170,6 +170,8 @@ def run_job(composed: DictConfig) -> None:
             raise ValueError(f"{group} cannot be removed or replaced. Choose one, as in {group}=NAME.")
     if asked["resume"] is None:
         asked = with_initial_model(asked, given, hydra.overrides.task)
+    if asked["task"] == "study" and "study.search" not in given and any(key.startswith("search.") for key in given):
+        asked = with_values(asked, {"study.search": True})
     asked = with_launchers_shape(asked, given)
     if hydra.mode == RunMode.MULTIRUN:
         name = f"{hydra.job.num + 1}, {job_name(asked)}"

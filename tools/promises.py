@@ -31,7 +31,7 @@ def risk_trials(predictor: Predictor, test: Prediction, labels: torch.Tensor) ->
     random = np.random.default_rng(0)
     confidence = test.probabilities.gather(1, test.classes[:, None])[:, 0]
     population = Answers(confidence[~test.ood].numpy(), (test.classes != labels)[~test.ood].numpy())
-    stored = risk_answers(predictor.calibration, predictor.thresholds)
+    guide, tested, groups = risk_answers(predictor.calibration, predictor.thresholds)
     level = predictor.calibration.options.risk_confidence
 
     def drawn_like(answers: Answers) -> Answers:
@@ -40,11 +40,9 @@ def risk_trials(predictor: Predictor, test: Prediction, labels: torch.Tensor) ->
 
     rows = {}
     for risk in _RISKS:
-        thresholds = [
-            risk_threshold(drawn_like(stored[0]), drawn_like(stored[1]), risk, level) for _ in range(_CALIBRATIONS)
-        ]
+        thresholds = [risk_threshold(drawn_like(guide), drawn_like(tested), risk, level) for _ in range(_CALIBRATIONS)]
         accepted = [population.is_wrong[population.confidence >= own] for own in thresholds if own != math.inf]
-        own = population.is_wrong[population.confidence >= risk_threshold(*stored, risk, level)]
+        own = population.is_wrong[population.confidence >= risk_threshold(guide, tested, risk, level, groups)]
         rows[risk] = {
             "referred": 1 - len(own) / len(labels),
             "error rate of the others": own.mean() if len(own) else math.nan,

@@ -2,6 +2,7 @@
 
 import html
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Self
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 import pandas as pd
 
+from capsnets.evaluation.decisions import RULE_FREE, table_of
 from capsnets.evaluation.scores import Metrics, grade_ranks, score, score_subgroups, subgroup_column
 from capsnets.evaluation.table import own_column, with_manifest
 from capsnets.leaks import find_leaks
@@ -113,7 +115,7 @@ class Evaluation(ShowsItself):
 
     def summary(self) -> tuple[pd.DataFrame, list[str]]:
         note = f"{self.metrics['test/images']:,} images of {self.test.data.title}, with 95% intervals."
-        return summary({self.predictor.name: self.metrics}), [note, *self.test.warnings]
+        return summary({self.predictor.name: self.metrics}), [note, self.predictor.decision_rule, *self.test.warnings]
 
 
 def require_scorable(
@@ -138,6 +140,20 @@ def score_with_subgroups(
     return metrics, subgroups
 
 
+def _internal(predictor: "Predictor", order: Sequence[object] | None) -> Metrics:
+    """The model's own test, by the rule that is in use now. A score that cannot be had by that rule is left out."""
+    stored = dict(predictor.origin.get("scores", {}))
+    then, point = stored.pop("options", {"positive": "unknown"}), predictor.thresholds.operating_point
+    if point is None and then == vars(predictor.calibration.options):
+        return stored
+    if point is None and not then.get("positive"):  # only the referral has changed
+        return {key: value for key, value in stored.items() if "referred" not in key and "flagged" not in key}
+    kept = {key: value for key, value in stored.items() if re.sub("_low$|_high$", "", key.split("/")[1]) in RULE_FREE}
+    if "answers" not in predictor.origin:
+        return kept
+    return score(table_of(predictor.origin["answers"], predictor.classes, point), order=order) | kept
+
+
 def score_test_set(
     predictor: "Predictor", test: TestSet, by: Sequence[str] = (), order: Sequence[object] | None = None
 ) -> Evaluation:
@@ -146,7 +162,8 @@ def score_test_set(
     predictions = with_manifest(answers, test.manifest.loc[answers.index].drop(columns=REASON, errors="ignore"))
     metrics, subgroups = score_with_subgroups(predictions, by, order)
     if test.is_external:
-        internal = predictor.origin.get("scores", {})
-        metrics |= {f"internal/{key.removeprefix('test/')}": value for key, value in internal.items()}
+        metrics |= {
+            f"internal/{key.removeprefix('test/')}": value for key, value in _internal(predictor, order).items()
+        }
     metrics["excluded_as_leaks"] = int((test.manifest[REASON] != "").sum()) if REASON in test.manifest else 0
     return Evaluation(predictor.facts() | metrics, predictions, subgroups, predictor, test)

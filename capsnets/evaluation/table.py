@@ -12,7 +12,7 @@ from capsnets.formats.tables import read_table
 
 _OF_PAPER = "paper_confidence", "paper_aleatoric", "paper_epistemic"
 _OOD_SCORES = "ood_score", "ood_variance", "ood_evidence", "ood_density"
-_NUMBERS = "confidence", "aleatoric", "epistemic", "familiarity", *_OF_PAPER, *_OOD_SCORES
+_NUMBERS = "confidence", "threshold", "aleatoric", "epistemic", "familiarity", *_OF_PAPER, *_OOD_SCORES
 _FLAGS = "ood", "refer"
 _TEXTS = "prediction", "prediction_set", "marginal_set", "per_class_set", "error", "reason", "model", "fold", "repeat"
 _PER_CLASS = "p_", "paper_p_", "uncalibrated_"

@@ -1,12 +1,15 @@
 """Heat maps beside their images, for a notebook or a file."""
 
 import io
+import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 from torch import Tensor
+
+from capsnets.evaluation.decisions import describe_answer
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -54,7 +57,7 @@ class Explanation:
             plain, marked = (figure.add_subplot(rows, 2 * columns, 2 * index + place) for place in (1, 2))
             plain.imshow(self.pictures[index].expand(3, -1, -1).permute(1, 2, 0).numpy())
             overlay(marked, self.pictures[index], self.heatmaps[index])
-            said = f"{Path(answer['path']).name}\n{answer['prediction']}, {answer['confidence']:.0%}"
+            said = "\n".join([Path(answer["path"]).name, *textwrap.wrap(describe_answer(answer), 32)])
             for axes, title in (plain, said), (marked, f"What speaks for\n{self.targets[index]}"):
                 axes.set_title(title, fontsize=10, parse_math=False)
                 axes.axis("off")

@@ -18,7 +18,18 @@ from capsnets.models import Classifier
 from capsnets.models.registry import create_blank_model
 
 _WEIGHT_PREFIX = "model."  # as a LightningModule names them
-_ORIGIN = "run_id", "data", "recipe", "global_step", "epoch", "seen_images", "trained_images", "scores", "answers"
+_ORIGIN = (
+    "run_id",
+    "data",
+    "recipe",
+    "global_step",
+    "epoch",
+    "seen_images",
+    "trained_images",
+    "scores",
+    "answers",
+    "tuned",
+)
 
 Checkpoint = dict[str, Any]
 

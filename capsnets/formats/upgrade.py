@@ -74,6 +74,8 @@ def upgrade_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
         checkpoint["data"] = {"resize": "stretch"}
     if "calibration" in checkpoint:
         checkpoint["calibration"] = _calibration(checkpoint["calibration"])
+        if "scores" in checkpoint and not checkpoint["calibration"]["options"].get("positive"):
+            checkpoint["scores"]["options"] = checkpoint["calibration"]["options"]  # with a point, the rule is unknown
     if checkpoint["format_version"] == 1 and "training" in checkpoint:
         progress = checkpoint["training"]["progress"]
         progress["batches"] = progress["step"]

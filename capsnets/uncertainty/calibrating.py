@@ -15,11 +15,19 @@ from capsnets.uncertainty.prediction import Draws, Prediction, interpret
 from capsnets.uncertainty.shift import MOST_IMAGES
 from capsnets.uncertainty.temperature import fit_temperature
 from capsnets.uncertainty.thresholds import find_thresholds
+from datamodules.batches import Split
 
 if TYPE_CHECKING:
     from capsnets.uncertainty.predictor import Predictor
 
 Batches = Iterable[tuple[Tensor, Tensor]]
+
+
+def _groups(batches: Batches, count: int, first: int) -> Tensor:
+    """The patients, numbered from `first`. Plain batches name none, so each image is its own."""
+    if not isinstance(batches, Split) or batches.units is None:
+        return first + torch.arange(count)
+    return first + torch.from_numpy(batches.units[batches.rows]).unique(return_inverse=True)[1]
 
 
 def fit_calibration(
@@ -48,12 +56,17 @@ def fit_calibration(
         ramp = fit_ramp(unflattened.ood_scores["density"], unflattened.probabilities)
         fitted = replace(fitted, novelty=Novelty(density, ramp))
     parts = [(answer(val_draws), val_labels)]
+    groups = _groups(val, len(val_labels), 0)
     if batches := held_out if isinstance(held_out, Sized) else list(held_out):
         draws, labels = predictor.draw_all(batches, layers=options.layers)
         parts.append((answer(draws), labels))
-        fitted = replace(fitted, conformal=ConformalScores.of(HeldOut(parts[1][0].probabilities, labels)))
+        own_groups = _groups(held_out, len(labels), len(groups))
+        fitted = replace(fitted, conformal=ConformalScores.of(HeldOut(parts[1][0].probabilities, labels, own_groups)))
+        groups = torch.cat([groups, own_groups])
 
-    known = HeldOut(torch.cat([own.probabilities for own, _ in parts]), torch.cat([labels for _, labels in parts]))
+    known = HeldOut(
+        torch.cat([own.probabilities for own, _ in parts]), torch.cat([labels for _, labels in parts]), groups
+    )
     rows = torch.randperm(len(known.labels), generator=torch.Generator().manual_seed(0))[:MOST_IMAGES]
     signatures = torch.cat([own.signature for own, _ in parts])
     novelty = replace(

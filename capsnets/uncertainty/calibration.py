@@ -23,6 +23,7 @@ class HeldOut:
 
     probabilities: Tensor = field(default_factory=lambda: torch.zeros(0, 0))
     labels: Tensor = field(default_factory=_no_labels)
+    groups: Tensor | None = None  # a number for each patient; formats 1 and 2 counted images
     ood: Tensor | None = None  # where another model judged that, as a study's folds did
 
 
@@ -30,10 +31,13 @@ class HeldOut:
 class ConformalScores:
     scores: Tensor = field(default_factory=lambda: torch.zeros(0))  # 1 - p of the true class
     labels: Tensor = field(default_factory=_no_labels)
+    groups: Tensor | None = None
+    probabilities: Tensor | None = None
 
     @classmethod
     def of(cls, answers: HeldOut) -> Self:
-        return cls(1 - answers.probabilities.gather(1, answers.labels[:, None])[:, 0], answers.labels)
+        scores = 1 - answers.probabilities.gather(1, answers.labels[:, None])[:, 0]
+        return cls(scores, answers.labels, answers.groups, answers.probabilities)
 
 
 @dataclass(frozen=True)

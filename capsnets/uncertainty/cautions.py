@@ -3,81 +3,99 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from torch import Tensor
+
 from capsnets.uncertainty.calibration import Calibration
 from capsnets.uncertainty.conformal import images_needed
 from capsnets.uncertainty.risk import error_free_images_needed, risk_threshold
-from capsnets.uncertainty.thresholds import bounds_of_sets, find_thresholds, least_coverages, risk_answers
+from capsnets.uncertainty.thresholds import bounds_of_sets, choose_point, find_thresholds, least_coverages, risk_answers
 
 _TOLERATED_STRAY = 0.1
 _CLASSES_NAMED = 5
 _RISKS_TO_SUGGEST = 0.005, 0.01, 0.02, 0.03, 0.05, 0.1, 0.15, 0.2, 0.3
-_MORE_IMAGES = "Raise data.val_fraction, or use the final checkpoint of task=study, calibrated on every image."
+_MORE_IMAGES = "Raise data.val_fraction, or use the final checkpoint of a study, which is calibrated on every image."
+
+
+def _units(groups: Tensor | None) -> str:
+    return "images" if groups is None or len(groups.unique()) == len(groups) else "patients or groups"
 
 
 def _of_sets(calibration: Calibration, classes: Sequence[str]) -> Iterator[str]:
-    options = calibration.options
-    coverage = options.coverage
-    needed = f"fewer than the {images_needed(coverage)} calibration images that"
+    coverage, labels, groups = calibration.options.coverage, calibration.conformal.labels, calibration.conformal.groups
+    needed = f"fewer than the {images_needed(coverage)} calibration {_units(groups)} that"
     is_always_in = bounds_of_sets(calibration, len(classes)).isinf()
     if is_always_in.all():
         yield f"There are {needed} prediction sets need, so every set holds every class."
         return
     if names := [name for name, always in zip(classes, is_always_in, strict=True) if always]:
-        yield f"These classes have {needed} per-class sets need, and are always in those sets: {', '.join(names)}."
+        yield f"These classes have {needed} their sets need, and are always in those sets: {', '.join(names)}."
     overall, by_class = least_coverages(calibration, len(classes))
-    counts = calibration.conformal.labels.bincount(minlength=len(classes)).tolist()
-    parts = [(overall, "all classes", sum(counts))]
-    if options.sets != "marginal":
-        parts = sorted(zip(by_class, classes, counts, strict=True))
+    parts = [(overall, "all classes", labels >= 0)]
+    if calibration.options.sets != "marginal":
+        parts = [(by_class[k], classes[k], labels == k) for k in sorted(range(len(classes)), key=by_class.__getitem__)]
     straying = [
-        f"{least:.0%} for {name} ({count:,})" for least, name, count in parts if least < coverage - _TOLERATED_STRAY
+        f"{least:.0%} for {name} ({int(rows.sum()) if groups is None else len(groups[rows].unique()):,})"
+        for least, name, rows in parts
+        if least < coverage - _TOLERATED_STRAY
     ]
     if straying:
         others = len(straying) - _CLASSES_NAMED
         listed = ", ".join(straying[:_CLASSES_NAMED]) + (f" and {others} more" if others > 0 else "")
-        yield f"With so few calibration images, {coverage:.0%} sets may cover as little as {listed}. {_MORE_IMAGES}"
+        yield f"With so few calibration {_units(groups)}, {coverage:.0%} sets may cover as little as {listed}."
 
 
 def _of_operating_point(calibration: Calibration, classes: Sequence[str]) -> Iterator[str]:
-    options = calibration.options
-    if options.positive is None:
-        return
-    is_positive = calibration.operating.labels == list(classes).index(options.positive)
-    count = int((is_positive if options.sensitivity else ~is_positive).sum())
-    wanted = options.sensitivity or options.specificity or 0
-    if count < images_needed(wanted):
+    options, groups = calibration.options, calibration.operating.groups
+    point, wanted = choose_point(options, calibration.operating, classes), options.sensitivity or options.specificity
+    if point and wanted and point.level < wanted:
+        moved = "" if groups is None else " The threshold was therefore moved further, at a cost to the other class."
         yield (
-            f"The operating point rests on {count} validation images, which can promise {count / (count + 1):.0%} "
-            f"and not {wanted:.0%}. That needs {images_needed(wanted)}: raise data.val_fraction, or add images."
+            f"The operating point rests on {point.patients} {_units(groups)}, which alone can promise "
+            f"{point.level:.0%} and not {wanted:.0%}; that needs {images_needed(wanted)}.{moved}"
         )
 
 
-def unsupported_risk(calibration: Calibration, classes: Sequence[str]) -> str | None:
+def unsupported_risk(calibration: Calibration, classes: Sequence[str], advice: bool = True) -> str | None:
     """Why the risk that was asked for cannot be promised, if it cannot."""
-    options = calibration.options
-    risk = options.risk
-    if risk is None or find_thresholds(calibration, classes).least_confidence != math.inf:
+    risk, confidence = calibration.options.risk, calibration.options.risk_confidence
+    if risk is None or (thresholds := find_thresholds(calibration, classes)).least_confidence != math.inf:
         return None
-    confidence = options.risk_confidence
-    guide, held_out = risk_answers(calibration, find_thresholds(calibration, classes))
-    larger = (other for other in _RISKS_TO_SUGGEST if other > risk)
-    supported = next((other for other in larger if risk_threshold(guide, held_out, other, confidence) <= 1), None)
-    return (
-        f"The {len(held_out.is_wrong):,} familiar calibration images, of which {held_out.is_wrong.sum():,} are "
+    guide, tested, groups = risk_answers(calibration, thresholds)
+    text = (
+        f"The {len(tested.is_wrong):,} familiar calibration images, of which {tested.is_wrong.sum():,} are "
         f"misclassified, cannot support an error rate of {100 * risk:g}% with {100 * confidence:g}% confidence: that "
-        f"takes at least {error_free_images_needed(risk, confidence):,} accepted images with no error. "
-        + (f"They support uncertainty.risk={supported}. " if supported else "")
-        + _MORE_IMAGES
+        f"takes at least {error_free_images_needed(risk, confidence):,} accepted {_units(groups)} with no error."
+    )
+    larger = (other for other in _RISKS_TO_SUGGEST if other > risk)
+    supported = next((other for other in larger if risk_threshold(guide, tested, other, confidence, groups) <= 1), None)
+    return (
+        f"{text}{f' They support uncertainty.risk={supported}.' * bool(supported)} {_MORE_IMAGES}" if advice else text
     )
 
 
-def cautions(calibration: Calibration, classes: Sequence[str]) -> list[str]:
+def cautions(calibration: Calibration, classes: Sequence[str], advice: bool = True) -> list[str]:
+    """Without `advice`, they suit a paper's methods."""
+    if not calibration.is_fitted:
+        return []
     found = [*_of_sets(calibration, classes), *_of_operating_point(calibration, classes)]
     if (known := len(calibration.novelty.ood_scores["density"])) < images_needed(calibration.options.ood_keep):
-        found.append(f"The OOD threshold rests on only {known} images, so it will flag more known ones than asked.")
-    if reason := unsupported_risk(calibration, classes):
+        found.append(f"The threshold for unfamiliar images rests on only {known}, so it flags more than was asked.")
+    if found and advice and not calibration.out_of_fold:
+        found[-1] += f" {_MORE_IMAGES}"
+    if reason := unsupported_risk(calibration, classes, advice):
         found.append(f"Every image is referred. {reason}")
     return found
+
+
+def decision_rule(calibration: Calibration, classes: Sequence[str]) -> str:
+    options = calibration.options
+    if (point := choose_point(options, calibration.operating, classes)) is None:
+        return f"Each image is given its most probable class{' (a threshold of 0.5)' * (len(classes) == 2)}."
+    kind = "sensitivity" if options.sensitivity else "specificity"
+    return (
+        f"An image is called {options.positive} from a probability of {point.threshold:.3g}. That threshold was chosen "
+        f"for a {kind} of {getattr(options, kind):.1%}, on {point.patients:,} {_units(calibration.operating.groups)}."
+    )
 
 
 def referral_rule(calibration: Calibration, classes: Sequence[str]) -> str:
@@ -96,5 +114,5 @@ def referral_rule(calibration: Calibration, classes: Sequence[str]) -> str:
     return (
         f"An image is referred if it is unfamiliar, or if its confidence is below {least:.2%}. With "
         f"{100 * options.risk_confidence:g}% confidence, at most {100 * options.risk:g}% of the others are "
-        f"misclassified, among images like those of the calibration.{basis}"
+        f"misclassified, among patients like those of the calibration.{basis}"
     )

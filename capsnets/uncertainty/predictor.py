@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from capsnets.checks import require_count
-from capsnets.evaluation.table import answer_columns, labels_of, probabilities_of, scorable
+from capsnets.evaluation.decisions import anonymous_answers, decided_at
+from capsnets.evaluation.table import answer_columns
 from capsnets.formats import checkpoint as files
 from capsnets.layers.backbone import Backbone
 from capsnets.layers.stochastic import is_stochastic
@@ -21,13 +22,13 @@ from capsnets.models import Classifier
 from capsnets.provenance import Provenance
 from capsnets.uncertainty.calibrating import Batches, fit_calibration
 from capsnets.uncertainty.calibration import Calibration, ConformalScores, HeldOut
-from capsnets.uncertainty.cautions import cautions
+from capsnets.uncertainty.cautions import cautions, decision_rule
 from capsnets.uncertainty.density import encode_with_statistics, features_of
 from capsnets.uncertainty.options import CalibrationOptions
 from capsnets.uncertainty.prediction import Draws, Prediction, interpret
 from capsnets.uncertainty.shift import ShiftTest
 from capsnets.uncertainty.tabulate import tabulate, with_unreadable
-from capsnets.uncertainty.thresholds import Thresholds, find_thresholds, least_coverages
+from capsnets.uncertainty.thresholds import Thresholds, choose_point, find_thresholds, least_coverages
 from datamodules.inputs import InputImage, list_inputs, read_all, read_inputs
 from datamodules.options import READING_SETTINGS
 from datamodules.progress import progress
@@ -179,20 +180,24 @@ class Predictor:
             images = read_all(list(list_inputs(images)), self.reader, *self.input)
         return self.interpret(self.draw(images))
 
+    @property
+    def _columns(self) -> list[str]:
+        return answer_columns(self.classes) + ["threshold"] * bool(self.thresholds.operating_point)
+
     def predict_images(self, images: Tensor, names: Sequence[str], shift: ShiftTest | None = None) -> pd.DataFrame:
         draws = self.draw(images)
         prediction = self.interpret(draws)
         if shift:
             shift.add(prediction)
         table = tabulate(self, draws, prediction).assign(path=pd.Series(names, dtype=object))
-        return table[answer_columns(self.classes)]
+        return table[self._columns]
 
     def predict_batches(self, inputs: Iterator[InputImage], shift: ShiftTest) -> Iterator[pd.DataFrame]:
         """`predict`'s table in parts, so that images are never held beyond their batch."""
         inputs = iter(progress(inputs, "Predicting", unit="image"))
         while batch := list(itertools.islice(inputs, _BATCH)):
             images, errors = read_inputs(batch, self.reader, *self.input)
-            table = pd.DataFrame(columns=answer_columns(self.classes))
+            table = pd.DataFrame(columns=self._columns)
             if images:
                 names = [batch[position].name for position in images]
                 table = self.predict_images(torch.stack(list(images.values())), names, shift).set_axis(list(images))
@@ -265,22 +270,32 @@ class Predictor:
         count = _DENSITY_IMAGES_OF_BACKBONES if isinstance(self.models[0].stem, Backbone) else _DENSITY_IMAGES
         return self.calibrate(splits["train"].sample(count), splits["val"], splits["calibration"], **settings)
 
-    def calibrate_out_of_fold(self, predictions: pd.DataFrame) -> None:
-        """Rest the sets and the risk on a cross-validation of the same recipe, which has an answer for every image."""
-        table = scorable(predictions).drop_duplicates("path")  # a repeat brings no new image
-        parts = probabilities_of(table), labels_of(table), table["ood"].to_numpy(bool, copy=True)
-        folds = HeldOut(*map(torch.from_numpy, parts))
-        self.calibration = replace(self.calibration, conformal=ConformalScores.of(folds), out_of_fold=folds)
+    def calibrate_out_of_fold(self, predictions: pd.DataFrame, **options: Any) -> None:
+        """Rest the sets, a risk and an operating point on a cross-validation, which has an answer for every image."""
+        folds = HeldOut(**anonymous_answers(predictions))
+        parts: dict[str, Any] = {"conformal": ConformalScores.of(folds), "operating": folds, "out_of_fold": folds}
+        self.calibration = replace(self.calibration, **parts).with_options(**options)
         self.warn_of_thin_calibration()
+
+    def decided_out_of_fold(self, table: pd.DataFrame, others: pd.DataFrame) -> pd.DataFrame:
+        """One fold's predictions, at the operating point that the `others` give."""
+        options = self.calibration.options
+        point = choose_point(options, HeldOut(**anonymous_answers(others)), self.classes)
+        return decided_at(table, (self.classes.index(str(options.positive)), point.threshold)) if point else table
 
     def warn_of_thin_calibration(self) -> None:
         for caution in cautions(self.calibration, self.classes):
             log.warning(caution)
 
-    def keep_scores(self, metrics: Mapping[str, Any]) -> None:
-        """Its own test scores go into its checkpoint, to set beside another site's."""
-        own = {key: value for key, value in metrics.items() if key.startswith("test/")}
-        self.origin["scores"] = {key: value for key, value in own.items() if key != "test/images_per_second"}
+    @property
+    def decision_rule(self) -> str:
+        return decision_rule(self.calibration, self.classes)
+
+    def keep_test(self, metrics: Mapping[str, Any], predictions: pd.DataFrame) -> None:
+        """Its own test goes into its checkpoint, without names, to set beside another site's."""
+        own = {key: value for key, value in metrics.items() if key.startswith("test/") and "second" not in key}
+        self.origin["scores"] = own | {"options": vars(self.calibration.options)}
+        self.origin["answers"] = anonymous_answers(predictions)
 
     def facts(self) -> dict[str, float]:
         """The keys of metrics.json that are of the model and its calibration, and not of its answers."""

@@ -61,6 +61,8 @@ def tabulate(predictor: "Predictor", draws: Draws, prediction: Prediction | None
         "paper_epistemic": paper.epistemic,
         **{f"ood_{name}": prediction.ood_scores.get(name, unknown) for name in ("variance", "evidence", "density")},
     }
+    if point := predictor.thresholds.operating_point:
+        columns["threshold"] = torch.full_like(unknown, point[1])
     for kind in "marginal", "per_class":
         bounds = bounds_of_sets(calibration, len(classes), kind)
         members = prediction_sets(probabilities, prediction.classes, bounds, calibration.options.coverage)

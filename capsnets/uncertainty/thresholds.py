@@ -1,14 +1,23 @@
 """What a calibration's options come to: the bounds of the sets, and the thresholds for deciding and referring."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from capsnets.evaluation.decisions import decide
 from capsnets.uncertainty import risk
 from capsnets.uncertainty.calibration import Calibration, HeldOut, require_operating_point
-from capsnets.uncertainty.conformal import conformal_quantile, least_coverage, set_bounds
+from capsnets.uncertainty.conformal import (
+    OperatingPoint,
+    conformal_quantile,
+    least_coverage,
+    operating_point,
+    set_bounds,
+)
+from capsnets.uncertainty.options import CalibrationOptions
 
 
 class Thresholds(NamedTuple):
@@ -18,19 +27,7 @@ class Thresholds(NamedTuple):
     least_confidence: float | None = None  # of an image that is not referred, under a risk
 
     def decide(self, probabilities: Tensor) -> Tensor:
-        """The most probable class; at an operating point, the positive one if it is probable enough, else another."""
-        if self.operating_point is None:
-            return probabilities.argmax(1)
-        label, threshold = self.operating_point
-        is_positive = torch.arange(probabilities.shape[1]) == label
-        return torch.where(is_positive, torch.where(probabilities >= threshold, 2.0, -1.0), probabilities).argmax(1)
-
-
-def _finite_quantile(scores: Tensor, coverage: float) -> float:
-    """With too few scores for the guarantee, their largest: an infinite threshold would decide nothing."""
-    if not len(scores):
-        raise ValueError("The validation images lack a class that the operating point needs. Add such images.")
-    return min(conformal_quantile(scores, coverage), float(scores.max()))
+        return decide(probabilities, self.operating_point)
 
 
 def _require_answers(answers: HeldOut) -> None:
@@ -38,39 +35,47 @@ def _require_answers(answers: HeldOut) -> None:
         raise ValueError("This checkpoint keeps no validation probabilities to choose from. Run task=calibrate.")
 
 
-def _operating_point(calibration: Calibration, classes: Sequence[str]) -> tuple[int, float] | None:
-    options, answers = calibration.options, calibration.operating
+def choose_point(options: CalibrationOptions, answers: HeldOut, classes: Sequence[str]) -> OperatingPoint | None:
     require_operating_point(options, classes)
     if options.positive is None:
         return None
     _require_answers(answers)
     label = list(classes).index(options.positive)
-    scores = answers.probabilities[:, label]
-    if options.specificity is not None:
-        highest_negative = torch.tensor(_finite_quantile(scores[answers.labels != label], options.specificity))
-        return label, float(highest_negative.nextafter(torch.tensor(2.0)))
-    return label, -_finite_quantile(-scores[answers.labels == label], options.sensitivity or 0)
+    kind, target = ("sensitivity", options.sensitivity) if options.sensitivity else ("specificity", options.specificity)
+    return operating_point(answers.probabilities[:, label], answers.labels == label, kind, target or 0, answers.groups)
 
 
 def bounds_of_sets(calibration: Calibration, classes: int, kind: str | None = None) -> Tensor:
     conformal, options = calibration.conformal, calibration.options
-    return set_bounds(conformal.scores, conformal.labels, classes, options.coverage, kind or options.sets)
+    return set_bounds(
+        conformal.scores,
+        conformal.labels,
+        classes,
+        options.coverage,
+        kind or options.sets,
+        conformal.groups,
+        conformal.probabilities,
+    )
 
 
 def least_coverages(calibration: Calibration, classes: int) -> tuple[float, list[float]]:
     """How far the sets' coverage may fall by the luck of the calibration images: over all, and in each class."""
     kind, coverage = calibration.options.sets, calibration.options.coverage
-    counts = calibration.conformal.labels.bincount(minlength=classes).tolist()
+    labels, groups = calibration.conformal.labels, calibration.conformal.groups
+
+    def least(rows: Tensor) -> float:
+        return least_coverage(int(rows.sum()), coverage, None if groups is None else groups[rows])
+
     by_class = [
-        1.0 if is_always_in else 0.0 if kind == "marginal" else least_coverage(count, coverage)
-        for count, is_always_in in zip(counts, bounds_of_sets(calibration, classes).isinf().tolist(), strict=True)
+        1.0 if bound == math.inf else 0.0 if kind == "marginal" else least(labels == label)
+        for label, bound in enumerate(bounds_of_sets(calibration, classes).tolist())
     ]
-    overall = 0.0 if kind == "per_class" else least_coverage(sum(counts), coverage)
+    overall = 0.0 if kind == "per_class" else least(labels >= 0)
     return max(overall, min(by_class)), by_class
 
 
-def risk_answers(calibration: Calibration, thresholds: Thresholds) -> tuple[risk.Answers, risk.Answers]:
-    """Those that guide the search for a risk's threshold, and those that test it and have chosen nothing else."""
+def risk_answers(calibration: Calibration, thresholds: Thresholds) -> tuple[risk.Answers, risk.Answers, Tensor | None]:
+    """Those that guide the search for a risk's threshold; those that test it and chose nothing; their groups."""
     _require_answers(known := calibration.known)
 
     def answers(own: HeldOut, is_used: Tensor) -> risk.Answers:
@@ -79,18 +84,24 @@ def risk_answers(calibration: Calibration, thresholds: Thresholds) -> tuple[risk
         return risk.Answers(confidence[is_used].numpy(), (predicted != own.labels)[is_used].numpy())
 
     is_familiar = calibration.novelty.ood_scores[calibration.options.ood_score] <= thresholds.ood
-    if (folds := calibration.out_of_fold) and folds.ood is not None:
-        return answers(known, is_familiar), answers(folds, ~folds.ood)
     is_validation = torch.arange(len(known.labels)) < len(known.labels) - len(calibration.conformal.labels)
-    return answers(known, is_familiar & is_validation), answers(known, is_familiar & ~is_validation)
+    is_guide, tested, is_tested = is_familiar & is_validation, known, is_familiar & ~is_validation
+    if (folds := calibration.out_of_fold) and folds.ood is not None:
+        is_guide, tested, is_tested = is_familiar, folds, ~folds.ood
+    groups = None if tested.groups is None else tested.groups[is_tested]
+    return answers(known, is_guide), answers(tested, is_tested), groups
 
 
 def find_thresholds(calibration: Calibration, classes: Sequence[str]) -> Thresholds:
     options = calibration.options
     known = calibration.novelty.ood_scores.get(options.ood_score)
-    ood = torch.inf if known is None else _finite_quantile(known, options.ood_keep)
-    thresholds = Thresholds(bounds_of_sets(calibration, len(classes)), ood, _operating_point(calibration, classes))
+    # With too few scores for the share, their largest: an infinite threshold would flag nothing.
+    ood = math.inf if known is None else min(conformal_quantile(known, options.ood_keep), float(known.max()))
+    chosen = choose_point(options, calibration.operating, classes)
+    point = chosen and (list(classes).index(str(options.positive)), chosen.threshold)
+    thresholds = Thresholds(bounds_of_sets(calibration, len(classes)), ood, point)
     if options.risk is None:
         return thresholds
-    least = risk.risk_threshold(*risk_answers(calibration, thresholds), options.risk, options.risk_confidence)
+    guide, tested, groups = risk_answers(calibration, thresholds)
+    least = risk.risk_threshold(guide, tested, options.risk, options.risk_confidence, groups)
     return thresholds._replace(least_confidence=least)

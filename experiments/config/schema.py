@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator
 
 from capsnets.checks import require_choice
 from capsnets.recipe import Epochs, Monitor, Recipe
+from capsnets.search_space import SearchOptions
 from capsnets.uncertainty.options import CalibrationOptions
 from datamodules.options import DataOptions
 from datamodules.settings import Count, Flag, Name, Number, OneOrMore, Share, Whole, options, setting
@@ -154,13 +155,7 @@ class StudySettings:
     folds: Count = setting(5, "Folds of the cross-validation", ge=2)
     repeats: Count = setting(1, "How often it is repeated, with other folds")
     leave_out: Name | None = setting(None, "A column, such as site, whose every value is a fold")
-
-
-@options()
-class SearchSettings:
-    trials: Count = setting(20, "How many settings are tried")
-    prune: Flag = setting(True, "Stop a trial that is worse than the median at its epoch")
-    space: dict[str, Any] = setting(dict, "As in search.space.recipe.lr=[log,1e-4,1e-2]")
+    search: Flag = setting(False, "Tune each model within each fold; any option under search turns this on")
 
 
 @options()
@@ -188,7 +183,7 @@ class Config:
     explain: ExplainSettings = setting(ExplainSettings, "Heat maps and their faithfulness")
     planted: PlantedSettings = setting(PlantedSettings, "Heat maps tested on planted lesions")
     study: StudySettings = setting(StudySettings, "Cross-validation")
-    search: SearchSettings = setting(SearchSettings, "Tuning on validation images")
+    search: SearchOptions = setting(SearchOptions, "Tuning on validation images")
     benchmark: BenchmarkSettings = setting(BenchmarkSettings, "Speed and memory", facts=_INCIDENTAL)
     started_in: int | None = setting(None, None, facts=_INCIDENTAL)  # the format of a run that was upgraded
     # The keys and groups that the user or a preset chose. Only those take precedence over a checkpoint's.

@@ -25,16 +25,17 @@ def model_trees(config: Config) -> dict[str, Tree]:
     overrides = [str(text) for text in HydraConfig.get().overrides.task]
     if any(key_of(text) == "model" and text.partition("=")[2] not in names for text in overrides):
         raise ValueError("study.models lists all of a study's models. Add that of model= to it, or leave model= out.")
-    options = [text for text in overrides if key_of(text).startswith("model.")]
+    options = [text for text in overrides if key_of(text).removeprefix("search.space.").startswith("model.")]
     shared = [text for text in overrides if text not in options and key_of(text) != "model"]
     trees = {}
     applied = set()
     for name in names:
         model = _composed(name, shared)["model"]
         known = {*model, *default_options(model["name"])}
-        own = [text for text in options if key_of(text).split(".")[1] in known]
+        own = [text for text in options if key_of(text).removeprefix("search.space.").split(".")[1] in known]
         applied |= set(own)
         trees[name] = resolve(with_initial_model(_composed(name, [*shared, *own]), {*config.given, "model"}, ()))
+        trees[name]["study"]["search"] = config.study.search
     for text in set(options) - applied:
         raise ValueError(f"None of study.models has the option {key_of(text)}. See a model's with --help model=NAME.")
     return trees

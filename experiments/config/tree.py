@@ -10,17 +10,10 @@ from pydantic.fields import FieldInfo
 
 from capsnets.recipe import Recipe
 from datamodules.options import Augmentation, DataOptions
-from datamodules.settings import is_options
+from datamodules.settings import flatten, is_options
 from experiments.config.schema import Config
 
 Tree = dict[str, Any]
-
-
-def flatten(tree: Mapping[str, Any], prefix: str = "") -> Tree:
-    flat: Tree = {}
-    for key, value in tree.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
-    return flat
 
 
 def with_values(tree: Mapping[str, Any], values: Mapping[str, Any]) -> Tree:

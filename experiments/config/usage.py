@@ -52,5 +52,6 @@ def unused_settings(config: Config) -> list[str]:
     if config.uncertainty.risk is None and "ckpt" not in reads:
         passed_over += ("uncertainty.risk_confidence",)
     if config.task == "study":
+        reads += ("search",) * config.study.search
         passed_over += ("data.test_fraction", *(("study.folds", "study.repeats") if config.study.leave_out else ()))
     return sorted(key for key in config.given if not _is_under(key, reads) or _is_under(key, passed_over))

@@ -37,13 +37,13 @@ def add_scores(page: Page, result: Evaluation, folder: Path) -> None:
     if result.subgroups is not None:
         write_table(folder / "subgroups.csv", result.subgroups)
     if result.test.is_external:
-        scores.add_external(page, result.metrics, "External")
+        scores.add_external(page, result.metrics, result.predictor.decision_rule)
     scores.add_scores(page, result.predictions, result.metrics, result.subgroups, result.predictor.calibration)
 
 
 def add_mistakes(page: Page, result: Evaluation, folder: Path) -> None:
     """With the curves."""
-    scores.add_curves(page, result.predictions, result.predictor.name)
+    scores.add_curves(page, result.predictions, result.predictor.name, result.predictor.decision_rule)
     write_table(folder / "mistakes.csv", mistakes := confident_mistakes(result.predictions))
     gallery.add_mistakes(page, mistakes, result.test.data, lambda _: result.predictor)
 

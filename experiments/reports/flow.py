@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from datamodules.folds import FoldPlan
+from capsnets.evaluation.study import Study
 from experiments.reports.canvas import as_drawing, grid, short
 from experiments.reports.page import Table
 
@@ -19,7 +19,9 @@ class Flow:
     excluded: dict[str, int]  # by reason
     classes: dict[str, int]
     groups: int  # that the user's table or the files name
+    ungrouped: int  # images with no patient
     copies: int  # images that have one
+    leaks: int
     units: int
     folds: int
     parts: dict[str, str]  # the least and the most images in a fold
@@ -38,20 +40,28 @@ def span(values: Any, style: str = ",.0f") -> str:
     return low if low == high else f"{low} to {high}"
 
 
-def flow_of(plan: FoldPlan) -> Flow:
+def flow_of(study: Study) -> Flow:
+    plan = study.plan
     data = plan.data
     is_used = data.listing["label"].isin(data.classes)
     used = data.listing[is_used]
     excluded = {str(reason): int(count) for reason, count in data.left_out["reason"].value_counts().items()}
     excluded |= {f"class {name}": int(count) for name, count in data.listing["label"][~is_used].value_counts().items()}
+
+    def counts(part: str) -> Any:
+        planned = [(fold.split == part).sum() for fold in plan.folds]  # runs of format 2 recorded no counts
+        return study.folds[f"{part}/images"].dropna() if f"{part}/images" in study.folds else planned
+
     return Flow(
         excluded=excluded,
         classes={name: int((used["label"] == name).sum()) for name in data.classes},
         groups=used["group"][used["group"] != ""].nunique(),
+        ungrouped=int((used["group"] == "").sum()),
+        leaks=study.leaks,
         copies=int((used["copies"] != "").sum()),
         units=len(np.unique(data.units[used.index])),
         folds=len(plan.folds),
-        parts={title: span([(fold.split == part).sum() for fold in plan.folds]) for part, title in _PARTS.items()},
+        parts={title: span(counts(part)) for part, title in _PARTS.items()},
     )
 
 
@@ -59,8 +69,9 @@ def flow_table(flow: Flow) -> Table:
     rows = [["Found", f"{flow.found:,}"]]
     rows += [[f"Excluded: {reason}", f"{count:,}"] for reason, count in flow.excluded.items()]
     rows += [["Included", f"{flow.included:,}"], *([f"Class {k}", f"{n:,}"] for k, n in flow.classes.items())]
+    rows += [["Left out of the scores as leaks", f"{flow.leaks:,}"]] * bool(flow.leaks)
     rows += [[f"{title}, in a fold", count] for title, count in flow.parts.items()]
-    caption = f"The included images form {flow.units:,} independent groups, of a patient or of copies of one picture."
+    caption = f"The included images form {flow.units:,} groups, each of one patient or of copies of one picture."
     return Table("flow", ["Images", "Count"], rows, caption if flow.units < flow.included else "")
 
 

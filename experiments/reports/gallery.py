@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from capsnets.evaluation.decisions import describe_answer
 from capsnets.explain.cases import explain_inputs
 from capsnets.uncertainty.predictor import Predictor
 from datamodules import ImageDataModule
@@ -36,7 +37,7 @@ def add_mistakes(
     page: Page, mistakes: pd.DataFrame, data: ImageDataModule, predictor_for: Callable[[Row], Predictor]
 ) -> None:
     def say(row: Row) -> str:
-        return f"Labelled {row['label']}; predicted {row['prediction']} at {percent(row['confidence'])}"
+        return f"Labelled {row['label']}; predicted {describe_answer(row)}"
 
     pictures, how = _pictures(mistakes, "prediction", data, predictor_for, say)
     caption = f"{len(pictures)} of {len(mistakes):,}; mistakes.csv lists all. {how}"

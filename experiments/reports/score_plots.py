@@ -12,6 +12,7 @@ from capsnets.evaluation.table import classes_of, labels_of
 from experiments.reports.canvas import GREY, as_drawing, grid, legend_below, short
 
 Tables = Mapping[str, pd.DataFrame]
+ROC_DOT = "A dot marks the decisions in use."
 _MOST_PANELS = 8
 _PANELS_IN_A_ROW = 4
 
@@ -42,6 +43,13 @@ def _panels(table: pd.DataFrame) -> tuple[Figure, dict[str, Any]]:
     return figure, dict(zip(classes, axes.flat, strict=False))
 
 
+def _threshold(tables: Tables) -> str:
+    if "threshold" not in next(iter(tables.values())):
+        return "most probable class"
+    ends = pd.concat([table["threshold"] for table in tables.values()]).agg(["min", "max"])
+    return "threshold " + " to ".join(dict.fromkeys(f"{end:.3g}" for end in ends))
+
+
 @as_drawing
 def roc(tables: Tables) -> Figure:
     figure, panels = _panels(next(iter(tables.values())))
@@ -49,7 +57,12 @@ def roc(tables: Tables) -> Figure:
         axes.plot([0, 1], [0, 1], ":", color=GREY)
         for name, table in tables.items():
             curve = curves.roc_curve(table, positive)
-            axes.plot(1 - curve["specificity"], curve["sensitivity"], label=short(name, 30), linewidth=1.3)
+            (line,) = axes.plot(1 - curve["specificity"], curve["sensitivity"], label=short(name, 30), linewidth=1.3)
+            is_true, is_called = (
+                labels_of(table, own) == classes_of(table).index(positive) for own in ("label", "prediction")
+            )
+            axes.plot(is_called[~is_true].mean(), is_called[is_true].mean(), "o", color=line.get_color(), markersize=5)
+        axes.text(1, 0, f"dot: {_threshold(tables)}", ha="right", va="bottom", fontsize=8)
         axes.set(xlabel="1 - specificity", ylabel="sensitivity")
         axes.label_outer()
     legend_below(figure, axes)

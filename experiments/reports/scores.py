@@ -1,6 +1,7 @@
 """The sections of a report that show one model's predictions and their scores."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -8,7 +9,7 @@ import pandas as pd
 from capsnets.evaluation.curves import reliability, risk_curve
 from capsnets.evaluation.table import classes_of, scorable
 from capsnets.uncertainty.calibration import Calibration
-from capsnets.uncertainty.cautions import referral_rule
+from capsnets.uncertainty.cautions import cautions, decision_rule, referral_rule
 from experiments.reports import score_plots
 from experiments.reports.page import Headline, Page, Picture, Table, number, percent, with_interval
 
@@ -70,15 +71,8 @@ def subgroup_table(subgroups: pd.DataFrame) -> Table:
     return Table("subgroups", [*header, *(HEADLINE[score][0] for score in _OF_SUBGROUPS)], rows, caption, private=True)
 
 
-def operating_point_note(calibration: Calibration, metrics: Metrics) -> str:
-    options = calibration.options
-    kind = "sensitivity" if options.sensitivity else "specificity"
-    reached = (with_interval(metrics, f"test/{s}/{options.positive}", percent) for s in ("sensitivity", "specificity"))
-    return (
-        f"An image is called {options.positive} from a probability of {metrics['operating_point/threshold']:.3f}, "
-        f"a threshold chosen on validation images for a {kind} of {getattr(options, kind):.1%}. "
-        "On these images its sensitivity is {} and its specificity {}.".format(*(text or "unknown" for text in reached))
-    )
+def _under(rule: str, table: Table) -> Table:
+    return replace(table, caption=f"{table.caption} {rule}".strip())
 
 
 def _add_accuracy(page: Page, table: pd.DataFrame, metrics: Metrics, calibration: Calibration) -> None:
@@ -89,19 +83,20 @@ def _add_accuracy(page: Page, table: pd.DataFrame, metrics: Metrics, calibration
         headline |= {f"{title} {interval}": value} if value else {}
     section = f"Accuracy on {metrics['test/images']:,} test images"
     page.add(section, Headline(headline | {"Referred to a person": percent(metrics["test/referred"])}))
-    if calibration.options.positive is not None:
-        page.add(section, operating_point_note(calibration, metrics))
-    confusion = Picture("confusion", score_plots.confusion(table).render(), "Images by true and predicted class.")
-    page.add(section, class_table(table, metrics), confusion)
+    rule = decision_rule(calibration, classes_of(table))
+    caption = f"Images by true and predicted class. {rule}"
+    confusion = Picture("confusion", score_plots.confusion(table).render(), caption)
+    page.add(section, rule, _under(rule, class_table(table, metrics)), confusion)
+    page.warnings += cautions(calibration, classes_of(table))
 
 
-def add_curves(page: Page, predictions: pd.DataFrame, name: str) -> None:
+def add_curves(page: Page, predictions: pd.DataFrame, name: str, rule: str) -> None:
     tables = {name: scorable(predictions)}
     if score_plots.curve_classes(tables[name]):
         caption = score_plots.curves_caption(tables[name])
         page.add(
             "ROC and precision-recall curves",
-            Picture("roc", score_plots.roc(tables).render(), caption),
+            Picture("roc", score_plots.roc(tables).render(), f"{caption} {score_plots.ROC_DOT} {rule}"),
             Picture("precision_recall", score_plots.precision_recall(tables).render(), caption),
         )
 
@@ -166,20 +161,23 @@ def add_scores(
     table = scorable(predictions)
     _add_accuracy(page, table, metrics, calibration)
     if subgroups is not None:
-        page.add("Subgroups", subgroup_table(subgroups))
+        page.add("Subgroups", _under(decision_rule(calibration, classes_of(table)), subgroup_table(subgroups)))
     _add_calibration(page, table, metrics, calibration)
     _add_sets(page, metrics, calibration)
     _add_referral(page, table, calibration)
 
 
-def add_external(page: Page, metrics: Metrics, name: str) -> None:
-    sides = {"internal": "Internal test", "test": name} if "internal/accuracy" in metrics else {"test": name}
+def add_external(page: Page, metrics: Metrics, rule: str) -> None:
+    sides = ({"internal": "Internal test"} if "internal/images" in metrics else {}) | {"test": "External"}
     rows: list[Sequence[str]] = [["Images", *(f"{metrics[f'{side}/images']:,}" for side in sides)]]
     scores = HEADLINE | {"referred": ("Referred to a person", percent), "flagged": ("Flagged as OOD", percent)}
     for score, (title, style) in scores.items():
         if any(cells := [with_interval(metrics, f"{side}/{score}", style) for side in sides]):
             rows.append([title, *cells])
-    caption = f"The stored calibration and thresholds were used as they are. {intervals_note(metrics)}"
+    caption = f"The stored calibration was used as it is, and one rule decides in all columns. {rule} "
+    caption += intervals_note(metrics)
+    if "internal/images" in metrics and "internal/accuracy" not in metrics:
+        caption += " The checkpoint has no internal decisions by this rule."
     if len(sides) == 1:
         caption += " The checkpoint records no internal scores."
     section = "External validation"

@@ -11,6 +11,7 @@ from capsnets.evaluation.mistakes import confident_mistakes, likely_wrong_labels
 from capsnets.evaluation.study import Study
 from capsnets.formats.atomic import write_atomically
 from capsnets.formats.tables import write_table
+from capsnets.uncertainty.cautions import cautions
 from experiments.reports import gallery, score_plots
 from experiments.reports.canvas import Drawing
 from experiments.reports.flow import flow_chart, flow_of, flow_table
@@ -79,19 +80,20 @@ def _classes_table(study: Study) -> Table:
     return replace(first, header=["Model", *first.header], rows=rows)
 
 
-def _fold_table(study: Study, is_by_column: bool) -> Table:
-    folds = study.folds.groupby(["repeat", "fold"], sort=False)
-    is_repeated = study.folds["repeat"].max() > 1
+def _fold_table(study: Study) -> Table:
+    positive = study.predictor.calibration.options.positive
+    columns = {"Accuracy": ("test/accuracy", percent)}
+    if positive is not None:
+        columns |= {"Threshold": ("operating_point/threshold", number)}
+        columns |= {kind.capitalize(): (f"test/{kind}/{positive}", percent) for kind in ("sensitivity", "specificity")}
+    repeated = ", repeat {repeat}" * (study.plan.repeats > 1)
     rows = [
-        [
-            f"{fold}, repeat {repeat}" if is_repeated else fold,
-            f"{own['test/images'].iloc[0]:,}",
-            *map(percent, own["test/accuracy"]),
-        ]
-        for (repeat, fold), own in folds
+        [row["model"], f"{row['fold']}{repeated.format(repeat=row['repeat'])}", f"{row['test/images']:,}"]
+        + [style(row[key]) for key, style in columns.values()]
+        for row in study.folds.to_dict("records")
     ]
     caption = "Folds share training images, so their spread is no standard error."
-    return Table("folds", ["Fold", "Test images", *study.pooled], rows, caption, private=is_by_column)
+    return Table("folds", ["Model", "Fold", "Test images", *columns], rows, caption, study.plan.leave_out is not None)
 
 
 def _figures(study: Study) -> dict[str, tuple[Drawing, str]]:
@@ -103,7 +105,7 @@ def _figures(study: Study) -> dict[str, tuple[Drawing, str]]:
         {name: risk_curve(table) for name, table in tables.items()},
     )
     return {
-        "roc": (score_plots.roc(tables), against),
+        "roc": (score_plots.roc(tables), f"{against} {score_plots.ROC_DOT} {study.decision_rule}"),
         "precision_recall": (score_plots.precision_recall(tables), against),
         "reliability": (
             calibration,
@@ -111,7 +113,7 @@ def _figures(study: Study) -> dict[str, tuple[Drawing, str]]:
         ),
         "confusion": (
             score_plots.confusion(tables[first]),
-            f"The predictions of {first}, by true and predicted class.",
+            f"The predictions of {first}, by true and predicted class. {study.decision_rule}",
         ),
     }
 
@@ -149,7 +151,7 @@ def write_study(study: Study, folder: Path, hardware: str | None = None) -> Page
     study.predictor.save_in_run(folder)
     hardware = hardware or describe_hardware(next(study.predictor.models[0].parameters()).device)
     name = plan.data.title
-    flow = flow_of(plan)
+    flow = flow_of(study)
     subgroups = study.subgroups
     tables = {
         f"The models on {name}": comparison_table(study),
@@ -157,17 +159,22 @@ def write_study(study: Study, folder: Path, hardware: str | None = None) -> Page
         "Each class": _classes_table(study),
         "Subgroups": None if subgroups is None else subgroup_table(subgroups),
         "Calibration and referral": _doubt_table(study),
-        "Accuracy in each fold": _fold_table(study, plan.leave_out is not None),
+        "Each fold": _fold_table(study),
         f"The images of {name}": flow_table(flow),
     }
     made = {title: table for title, table in tables.items() if table}
-    figures = _figures(study) | {"flow": (flow_chart(flow), "Each included image is tested once in each repeat.")}
+    for table in (table for table in made.values() if table.key != "flow"):
+        table.caption = f"{table.caption} {study.decision_rule}".strip()
+    figures = _figures(study) | {"flow": (flow_chart(flow), "An image is tested once in each repeat.")}
     methods = methods_text(study, flow, hardware)
     _write_files(folder, made, {key: drawing for key, (drawing, _) in figures.items()}, methods)
 
+    final = cautions(study.predictor.calibration, study.predictor.classes)
+    qualifiers = [*study.fold_cautions, *(f"For the final model: {caution}" for caution in final)]
+    qualifiers += [f"{flow.leaks:,} images are in no score: init had met them or their patients."] * bool(flow.leaks)
     subtitle = f"{', '.join(study.pooled)}; {flow.included:,} images, {flow.folds} folds."
     subtitle += " For a paper, all of this is also in tables.tex, tables/ and figures/."
-    page = Page(f"Study of {name}", subtitle, data_warnings(plan.data))
+    page = Page(f"Study of {name}", subtitle, [*data_warnings(plan.data), *qualifiers])
     beside = {"classes": ["roc", "precision_recall", "confusion"], "calibration": ["reliability"], "flow": ["flow"]}
     for title, table in made.items():
         pictures = [Picture(key, figures[key][0].render(), figures[key][1]) for key in beside.get(table.key, [])]

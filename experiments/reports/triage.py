@@ -8,12 +8,13 @@ from typing import Any
 
 import pandas as pd
 
+from capsnets.evaluation.decisions import describe_answer
 from capsnets.evaluation.table import parse_set
 from capsnets.uncertainty.shift import FALSE_ALARMS, FEWEST_IMAGES, Shift
 from capsnets.uncertainty.tabulate import AMBIGUOUS, TOO_RISKY, UNCALIBRATED, UNFAMILIAR, UNREADABLE
 from datamodules import UnreadableImage
 from datamodules.reading.image import ImageReader
-from experiments.reports.page import Gallery, Headline, Page, Picture, Table, percent
+from experiments.reports.page import Gallery, Headline, Page, Picture, Table
 
 _ACCEPTED = ""  # in place of a reason
 _SHOWN = {UNREADABLE: 50, UNFAMILIAR: 50, UNCALIBRATED: 50, TOO_RISKY: 50, AMBIGUOUS: 50, _ACCEPTED: 10}
@@ -58,7 +59,7 @@ class Triage:
 
 
 def _caption(row: Mapping[str, Any]) -> str:
-    lines = [str(Path(*Path(row["path"]).parts[-2:])), f"{row['prediction']}, {percent(row['confidence'], 0)}"]
+    lines = [str(Path(*Path(row["path"]).parts[-2:])), describe_answer(row)]
     if row["reason"] == AMBIGUOUS:
         lines.append(f"Referred: {' or '.join(parse_set(row['prediction_set']))}")
     elif row["reason"]:
@@ -84,10 +85,9 @@ def _thumbnails(rows: Sequence[Mapping[str, Any]], reader: ImageReader) -> list[
 def _shift_note(shift: Shift | None) -> str:
     if shift is None:
         return f"The batch as a whole was not tested for a shift: that needs {FEWEST_IMAGES} images and a calibration."
+    found = "differ from" if shift.is_found else "look like"
     return (
-        f"The batch as a whole {'differs' if shift.is_found else 'was not found to differ'} from the validation images "
-        f"(p = {shift.p_value:.3f}; a warning is given up to {FALSE_ALARMS}). An image of it lies farther from the "
-        f"training images than a validation image does in {shift.farther:.0%} of pairs, where 50% is usual."
+        f"As a whole, these images {found} the training images (p = {shift.p_value:.3f}; the limit is {FALSE_ALARMS})."
     )
 
 
@@ -102,7 +102,7 @@ def _add_summary(page: Page, triage: Triage, classes: Sequence[str], notes: Sequ
 def fill_page(
     page: Page, triage: Triage, classes: Sequence[str], rule: str, shift: Shift | None, reader: ImageReader
 ) -> None:
-    """`rule` says in words which images are referred."""
+    """`rule` says in words how images are decided, and which are referred."""
     _add_summary(page, triage, classes, [rule, _shift_note(shift)])
     for reason, rows in triage.doubtful.items():
         if not rows:

@@ -7,6 +7,8 @@ import pandas as pd
 from filelock import FileLock
 
 from capsnets.formats.tables import read_table, write_table
+from experiments.config.identity import identity
+from experiments.runs.records import read_config
 from experiments.runs.results import Result, spell_out
 
 _RUN_METRICS = "params", "images_seen", "train_seconds", "test/accuracy"
@@ -32,7 +34,8 @@ def _row(run: Result) -> Row:
     row["variant"] = _variant(run)
     others = [key for key in run.metrics if not key.startswith(_DETAILS) and not any(p in key for p in _PER_CLASS)]
     row |= {key.replace("/", "_"): run.metrics[key] for key in sorted(others)}
-    origin = run.record.get("commit"), run.record.get("hardware"), run.record["settings"], run.record["data"]
+    settings = run.record["settings"] if config.get("started_in") else identity(read_config(run.folder))
+    origin = run.record.get("commit"), run.record.get("hardware"), settings, run.record["data"]
     return row | dict(zip(_LAST, origin, strict=True))
 
 

@@ -72,6 +72,11 @@ class Run:
     def is_finished(self) -> bool:
         return self.record.get("status") == "finished"
 
+    @property
+    def to_resume(self) -> Path:
+        """The folder that the user should give as resume=."""
+        return self.folder.parents[1] if "study" in self.record else self.folder
+
     def refuse_if_taken(self) -> None:
         if not self.resume:
             refuse_if_taken(self.folder)

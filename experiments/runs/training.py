@@ -9,7 +9,8 @@ from typing import Any
 
 import pandas as pd
 import torch
-from lightning import Callback, Trainer
+from lightning import Callback
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 
@@ -18,7 +19,6 @@ from capsnets.fitting import Procedure, Training
 from capsnets.formats.tables import write_table
 from capsnets.provenance import Provenance, reopen
 from capsnets.training.display import ProgressDisplay
-from capsnets.training.progress import BestWeights
 from capsnets.training.resuming import Resumable
 from capsnets.training.trainer import require_trainer_arguments
 from datamodules import ImageDataModule
@@ -44,6 +44,7 @@ def procedure_of(config: Config) -> Procedure:
         seed=config.seed,
         init=config.init,
         calibration=config.uncertainty,
+        search=config.search if config.task == "study" and config.study.search else None,
         trainer={name: getattr(config.trainer, name) for name in _OF_TRAINER},
     )
 
@@ -74,18 +75,6 @@ def data_of_run(config: Config, folder: Path) -> ImageDataModule:
     return data
 
 
-class _HistoryFile(Callback):
-    """metrics.csv. A logger's own file would repeat or lack rows after a resume."""
-
-    def __init__(self, tracked: BestWeights, path: Path) -> None:
-        self.tracked = tracked
-        self.path = path
-
-    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
-        if not trainer.sanity_checking:
-            write_table(self.path, pd.DataFrame(self.tracked.progress.history))
-
-
 class RunTraining(Training):
     """Creating one checks the settings and writes nothing."""
 
@@ -102,6 +91,11 @@ class RunTraining(Training):
         self.checkpoints = Resumable(
             folder / "checkpoints", self.origin, self.tracked, config.trainer.checkpoint_seconds
         )
+
+    def write_history(self, folder: Path) -> None:
+        """metrics.csv. A logger's own file would repeat or lack rows after a resume."""
+        if self.tracked.progress.history:
+            write_table(folder / "metrics.csv", pd.DataFrame(self.tracked.progress.history))
 
     def write_data(self, folder: Path) -> None:
         """splits.csv and the provenance. A resumed run has not read its `init`, so what that had met is kept."""
@@ -127,7 +121,10 @@ class RunTraining(Training):
             timeout = timedelta(minutes=10)
             arguments["strategy"] = DDPStrategy(find_unused_parameters=self.has_idle_parameters(), timeout=timeout)
         arguments |= self.others | {"plugins": [processes, *as_list(self.others.get("plugins"))]}
-        shown = [_HistoryFile(self.tracked, self.folder / "metrics.csv"), ProgressDisplay(self.tracked)]
+        shown = [
+            LambdaCallback(on_validation_end=lambda *_: self.write_history(self.folder)),
+            ProgressDisplay(self.tracked),
+        ]
         every = [self.checkpoints, *(shown if is_first else ()), *self.callbacks, *callbacks]
         signals = self.checkpoints.signals
         try:

@@ -1,6 +1,7 @@
 """task=calibrate: a new checkpoint with the same weights, calibrated on a new site's images or on its own."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 from capsnets.evaluation.external import open_external, recalibrate
@@ -38,6 +39,7 @@ def perform(run: Run) -> None:
         log.info(f"Calibrated on {site.labelled.size:,} images of {site.data.title}. Test on others from there.")
     elif before.out_of_fold and (options, predictor.seed) == (vars(before.options), before.seed):
         log.info("The study's out-of-fold scores are kept: they are more than the validation images would give.")
+        predictor.calibration = replace(before, operating=before.out_of_fold)
         predictor.warn_of_thin_calibration()
     else:
         predictor.calibrate_on(trained.training_data, **options)
@@ -49,7 +51,6 @@ def perform(run: Run) -> None:
     path = predictor.save_in_run(run.folder)
     run.tracker.checkpoint(path)
     log.info(f"Temperature: {run.metrics['temperature']:.2f}, from {before.temperature:.2f}.")
-    if threshold := run.metrics.get("operating_point/threshold"):
-        log.info(f"{options['positive']} is predicted from a probability of {threshold:.3f}.")
+    log.info(predictor.decision_rule)
     log.info(referral_rule(predictor.calibration, predictor.classes))
     log.info(f"Checkpoint: {path}")

@@ -66,8 +66,9 @@ def analyse(run: Run, page: Page, result: Evaluation, ood: Mapping[str, Split]) 
     evaluation.add_spreads(page, result.predictor, _compared(run.config, result.predictor), result.test, ood)
 
 
-def summarise(run: Run) -> None:
+def summarise(run: Run, predictor: Predictor) -> None:
     print_table(["Test", f"{run.metrics['test/images']:,} images; 95% intervals"], scores.summary_rows(run.metrics))
+    log.info(predictor.decision_rule)
     log.info(f"Report: {run.folder / 'report.html'}")
 
 
@@ -88,4 +89,4 @@ def perform(run: Run) -> None:
     page = evaluation.page_for(predictor, test)
     analyse(run, page, score(run, page, predictor, test, ood), ood)
     page.publish(run.folder, run.tracker)
-    summarise(run)
+    summarise(run, predictor)

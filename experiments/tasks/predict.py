@@ -38,9 +38,8 @@ def _write_page(run: Run, trained: TrainedModel, triage: Triage, shift: Shift | 
     page = Page("Triage", f"By {predictor.name}. This page shows your images and their names, and is never uploaded.")
     if shift and shift.is_found:
         page.warnings.append(shift.warning)
-    if predictor.is_calibrated:
-        page.warnings += cautions(predictor.calibration, predictor.classes)
-    rule = referral_rule(predictor.calibration, predictor.classes)
+    page.warnings += cautions(predictor.calibration, predictor.classes)
+    rule = f"{predictor.decision_rule} {referral_rule(predictor.calibration, predictor.classes)}"
     fill_page(page, triage, predictor.classes, rule, shift, predictor.reader)
     page.publish(run.folder, run.tracker)
 
@@ -69,9 +68,10 @@ def perform(run: Run) -> None:
         run.add_metrics({"predict/shifted": int(shift.is_found), "predict/shift_p": shift.p_value})
     _write_page(run, trained, triage, shift)
 
-    print_table(["Image", "Prediction", "Confidence", "Epistemic", "Set", ""], shown)
+    print_table(["Image", "Prediction", "Probability", "Epistemic", "Set", ""], shown)
     if counts["images"] > len(shown):
         log.info(f"... and {counts['images'] - len(shown):,} more.")
+    log.info(trained.predictor.decision_rule)
     log.info(f"{counts['referred']:,} of {counts['images']:,} referred, {counts['flagged']:,} as unfamiliar: {target}")
     log.info(f"The most doubtful, as pictures: {run.folder / 'report.html'}")
     if shift and shift.is_found:

@@ -6,6 +6,8 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+import pandas as pd
+
 from capsnets.evaluation.result import require_scorable
 from capsnets.evaluation.study import FoldResult, Study
 from capsnets.evaluation.table import read_predictions
@@ -26,6 +28,7 @@ from experiments.runs.launchers import launcher_of
 from experiments.runs.records import is_run, read_metrics, read_record
 from experiments.runs.run import Run
 from experiments.runs.training import check_trainer, procedure_of
+from experiments.tasks.search import checked_space
 from experiments.tasks.train import require_no_checkpoint
 
 log = logging.getLogger(__name__)
@@ -53,12 +56,23 @@ def _check(config: Config, models: dict[str, Config], data: ImageDataModule) -> 
     for own in models.values():
         check_trainer(own)
         procedure_of(own).create_model(data.channels, data.classes)
+        if config.study.search:
+            checked_space(own, data)
 
 
 def _job(config: Config, model: Tree, table: Path, folder: Path) -> Tree:
     """Where and how fast it runs is the present command's to say."""
     incidental = {key: value for key, value in flatten(to_tree(config)).items() if is_incidental(key)}
-    own = {"task": "train", "out": str(folder), "resume": None, "data.csv": str(table), "data.root": config.data.root}
+    own: Tree = dict.fromkeys(
+        ["uncertainty.positive", "uncertainty.sensitivity", "uncertainty.specificity"]
+    )  # the study's
+    own |= {
+        "task": "search" if config.study.search else "train",
+        "out": str(folder),
+        "resume": None,
+        "data.csv": str(table),
+        "data.root": config.data.root,
+    }
     return with_values(model, incidental | own | {"then": [], "ood": None, "eval.by": []})
 
 
@@ -82,7 +96,8 @@ def _train_all(run: Run, models: dict[str, Tree], plan: FoldPlan) -> tuple[dict[
 
 def _read_fold(folder: Path) -> FoldResult:
     predictor = Predictor.load(folder / "checkpoints" / "best.ckpt")
-    return FoldResult(predictor, read_predictions(folder / "predictions.csv"), read_metrics(folder))
+    table = folder / "predictions.csv"
+    return FoldResult(predictor, read_predictions(table) if table.exists() else pd.DataFrame(), read_metrics(folder))
 
 
 def perform(run: Run) -> None:
@@ -99,12 +114,12 @@ def perform(run: Run) -> None:
     log.info("\nScoring and comparing the models.")
     procedures = {name: procedure_of(own) for name, own in models.items()}
     results = {key: _read_fold(folder) for key, folder in folders.items()}
-    predictor = Predictor.load(final / "checkpoints" / "best.ckpt")
-    study = Study(plan, procedures, results, predictor, config.eval.by, config.eval.order)
+    study = Study(plan, procedures, results, _read_fold(final), config.eval.by, config.eval.order)
     run.add_metrics(study.metrics)
     write_study(study, run.folder, read_record(final).get("hardware")).publish(run.folder, run.tracker)
     run.tracker.checkpoint(best := run.folder / "checkpoints" / "best.ckpt")
     table = comparison_table(study)
     print_table(table.header, table.rows)
+    log.info(study.decision_rule)
     log.info(f"Report: {run.folder / 'report.html'}")
-    log.info(f"{next(iter(models))}, retrained on the whole data set and calibrated: {best}")
+    log.info(f"The final {next(iter(models))}, calibrated: {best}")

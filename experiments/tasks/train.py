@@ -49,7 +49,7 @@ def _test(run: Run, page: Page, predictor: Predictor, test: TestSet, ood: Mappin
     run.add_metrics({"test/majority_accuracy": float((test.images.labels == commonest).double().mean())})
     run.add_metrics({"test/images_per_second": inference_rate(predictor.models[0], test.images.sample(_TIMED_IMAGES))})
     result = evaluation.score(run, page, predictor, test, ood)
-    predictor.keep_scores(run.metrics)
+    predictor.keep_test(run.metrics, result.predictions)
     predictor.save_in_run(run.folder)
     if "eval" in run.config.then:
         evaluation.analyse(run, page, result, ood)
@@ -74,7 +74,7 @@ def conclude(run: Run, page: Page, training: RunTraining, ood: Mapping[str, Spli
     run.tracker.checkpoint(best)
     page.publish(run.folder, run.tracker)
     if has_test:
-        evaluation.summarise(run)
+        evaluation.summarise(run, predictor)
     log.info(f"Checkpoint: {best}")
 
 
@@ -100,6 +100,6 @@ def perform(run: Run) -> None:
     run.start(data=data.fingerprint, classes=data.classes)
     training.write_data(run.folder)
     with joined_processes(run.folder, config.trainer) as processes:
-        training.fit(processes, run.tracker.logger, resume=run.folder.parents[1] if "study" in run.record else None)
+        training.fit(processes, run.tracker.logger, resume=run.to_resume)
     facts = f"{parameters:,} parameters, seed {config.seed}, {run.record['hardware']}."
     conclude(run, page_about(config.model.name, facts, data), training, ood)

@@ -1,23 +1,28 @@
-"""What `task=search` varies, and between which values."""
+"""What a search varies, and between which values."""
 
 from typing import Any
 
 from capsnets.checks import require_choice, require_count, require_number
-from experiments.config.identity import is_incidental
-from experiments.config.schema import Config
-from experiments.config.tree import flatten
+from datamodules.settings import Count, Flag, flatten, options, setting
 
 _KINDS = "log", "uniform", "int", "choice"
 _OF_DATA = "augment", "batch_size", "image_size", "class_weighting", "epochs"
-_FIXED = "model.name", "trainer.monitor", "trainer.devices", "trainer.num_nodes"
+_FIXED = "name", "backend", "monitor", "devices", "num_nodes", "accelerator", "threads", "compile", "checkpoint_seconds"
 _DRAWS = 2000  # enough to find the last untried setting among hundreds
+
+
+@options("search.")
+class SearchOptions:
+    trials: Count = setting(20, "How many settings are tried")
+    prune: Flag = setting(True, "Stop a trial that is worse than the median at its epoch")
+    space: dict[str, Any] = setting(dict, "As in search.space.recipe.lr=[log,1e-4,1e-2]")
 
 
 def _distribution(key: str, spec: Any) -> Any:
     from optuna import distributions
 
     name = f"search.space.{key}"
-    if not isinstance(spec, list) or len(spec) < 3 or (spec[0] != "choice" and len(spec) != 3):
+    if not isinstance(spec, list | tuple) or len(spec) < 3 or (spec[0] != "choice" and len(spec) != 3):
         raise ValueError(f"{name} must be [log,LOW,HIGH], [uniform,LOW,HIGH], [int,LOW,HIGH] or [choice,A,B,...].")
     kind, *values = spec
     require_choice(f"The first item of {name}", kind, _KINDS)
@@ -36,16 +41,17 @@ def _distribution(key: str, spec: Any) -> Any:
 class SearchSpace:
     """With none given: the learning rate, to a factor of five either way, and the weight decay."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, options: SearchOptions, lr: float) -> None:
+        self.options = options
         usual = {
-            "recipe.lr": ["log", config.recipe.lr / 5, config.recipe.lr * 5],
+            "recipe.lr": ["log", lr / 5, lr * 5],
             "recipe.weight_decay": ["log", 0.001, 0.5],
         }
-        self.specs = flatten(dict(config.search.space)) or usual
+        self.specs = flatten(options.space) or usual
         for key in self.specs:
             group, _, option = key.partition(".")
             is_open = group in ("model", "recipe", "trainer") or (group == "data" and option.split(".")[0] in _OF_DATA)
-            if not is_open or key in _FIXED or is_incidental(key):
+            if not is_open or option in _FIXED:
                 raise ValueError(
                     f"{key} cannot be searched: trials must share their split and their score. Search options of the "
                     f"model, the recipe or the trainer, or data.{', data.'.join(_OF_DATA)}."

@@ -1,0 +1,46 @@
+"""A network in words, read from its layers."""
+
+from collections.abc import Sequence
+
+from torch import nn
+
+from capsnets.layers.backbone import Backbone
+from capsnets.layers.backbone_weights import RANDOM
+from capsnets.layers.matrix import RoutedCapsules
+from capsnets.layers.vector import VectorClassCapsules
+from capsnets.models.base import Classifier
+
+_ROUTINGS = {"VMGRouting": "variational mixture of Gaussians", "VBRouting": "variational Bayes", "EMRouting": "EM"}
+
+
+def listed(items: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def _stem(model: Classifier) -> str:
+    stem = model.stem
+    if not isinstance(stem, Backbone):
+        convolutions = sum(isinstance(layer, nn.Conv2d) for layer in model.modules())
+        return f"a network of {convolutions} convolutional layers"
+    frozen = "all frozen" if stem.is_frozen else f"the first {stem.frozen} frozen" if stem.frozen else "none frozen"
+    text = f"the {'untrained' if stem.weights == RANDOM else 'pretrained'} {stem.name}"
+    text += f", cut after its first {stem.stage + 1} stages ({frozen})"
+    return text + ", with features averaged over each image and its mirror image at prediction" * stem.mirror
+
+
+def describe_network(model: Classifier) -> str:
+    routed = [layer for layer in model.modules() if isinstance(layer, RoutedCapsules)]
+    spec = model.spec
+    coupling = (
+        "uniform coupling" if spec.get("uniform_coupling") else f"{spec.get('iterations')} iterations of {{}} routing"
+    )
+    if routed:
+        routing = type(routed[0].routing).__name__
+        head = f"{len(routed)} routed layer{'s' * (len(routed) > 1)} of 4 by 4 matrix capsules on {routed[0].in_types} "
+        head += f"types of primary capsules, with {coupling.format(_ROUTINGS.get(routing, routing))}"
+    elif any(isinstance(layer, VectorClassCapsules) for layer in model.modules()):
+        head = f"vector capsules, with {coupling.format('k-means' if spec['name'] == 'multilane' else 'dynamic')}"
+    else:
+        head = "a linear classifier"
+    shown = "" if model.visible is None else f", and sees only the images' {spec['region']}"
+    return f"{_stem(model)}, followed by {head}{shown}"
