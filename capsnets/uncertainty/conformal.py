@@ -1,49 +1,182 @@
-"""Conformal prediction sets, by the score 1 - p of the true class."""
+"""Conformal bounds: prediction sets, by the score 1 - p of the true class, and operating points.
+
+`groups` gives each score's patient as an integer. A patient's images are alike, so each patient counts once
+(hierarchical conformal prediction; Lee, Barber and Willett, 2023). Calibrations that recorded no patients pass None:
+each image then counts once, and a bound that has too few of them stops at their largest score.
+"""
 
 import math
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 SETS = "both", "marginal", "per_class"
 STRAY_CONFIDENCE = 0.95
 
+Groups = Tensor | np.ndarray | None
 
-def _rank(count: int, coverage: float) -> int:
+
+class OperatingPoint(NamedTuple):
+    threshold: float  # the least probability at which the positive class is predicted
+    patients: int  # on the side that the target concerns: positive for a sensitivity, negative for a specificity
+    level: float  # what those patients alone can promise: the target, or less if they are too few
+
+
+def _sizes(groups: Tensor | np.ndarray) -> Tensor:
+    """For each image, the number of images of its patient."""
+    _, patient, counts = torch.as_tensor(groups).cpu().unique(return_inverse=True, return_counts=True)
+    return counts[patient].double()
+
+
+def _effective_count(count: int, groups: Groups) -> float:
+    """Kish's count of patients, which is lower if some have more images than others."""
+    return count if groups is None or not count else count / float(_sizes(groups).mean())
+
+
+def _of(groups: Groups, chosen: Tensor) -> Groups:
+    return None if groups is None else torch.as_tensor(groups).cpu()[chosen.cpu()]
+
+
+def _rank(count: float, coverage: float) -> int:
     return max(1, math.ceil((count + 1) * coverage - 1e-9))
 
 
-def conformal_quantile(scores: Tensor, coverage: float) -> float:
-    """A bound that a new score stays within with probability `coverage`; infinite if there are too few to tell."""
-    rank = _rank(len(scores), coverage)
-    return float(scores.kthvalue(rank).values) if len(scores) >= rank else math.inf
+def conformal_quantile(scores: Tensor, coverage: float, groups: Groups = None) -> float:
+    """A bound that the score of a new patient's image stays within with probability `coverage`.
+
+    Args:
+        scores: Of held-out images.
+        coverage: Between 0 and 1.
+        groups: Each score's patient.
+
+    Returns:
+        The bound, which is infinite if the patients are too few to tell.
+    """
+    if groups is None or not len(scores):
+        rank = _rank(len(scores), coverage)
+        return float(scores.kthvalue(rank).values) if len(scores) >= rank else math.inf
+    ordered, order = scores.cpu().sort()
+    sizes = _sizes(groups)[order]
+    # The new patient is assumed to lie beyond all others. The bound must hold for the average patient, and also for
+    # the average image, or it would fail on a test set whose hard patients have more images.
+    by_patient, by_image = (1 / sizes).cumsum(0), torch.ones_like(sizes).cumsum(0) / sizes.mean()
+    is_enough = torch.stack([seen >= (seen[-1] + 1) * coverage - 1e-9 for seen in (by_patient, by_image)]).all(0)
+    return float(ordered[is_enough][0]) if is_enough.any() else math.inf
 
 
 def images_needed(coverage: float) -> int:
-    """The fewest scores that give a finite `conformal_quantile`."""
+    """The fewest independent scores, or patients of one size, that give a finite `conformal_quantile`."""
     return math.ceil(coverage / (1 - coverage) - 1e-9)
 
 
-def least_coverage(count: int, coverage: float) -> float:
-    """What a bound from `count` scores covers at least, for 95% of their draws. With too few, it is their largest."""
+def least_coverage(count: int, coverage: float, groups: Groups = None) -> float:
+    """How far coverage may fall by the luck of the calibration patients.
+
+    Args:
+        count: The number of scores.
+        coverage: The target.
+        groups: Each score's patient.
+
+    Returns:
+        What the bound covers at least, for 95% of draws. With too few patients, it is what their largest score covers.
+    """
     from scipy.special import betaincinv
 
-    rank = min(_rank(count, coverage), count)
-    return float(betaincinv(rank, count + 1 - rank, 1 - STRAY_CONFIDENCE)) if count else 0.0
+    patients = _effective_count(count, groups)
+    is_one_each = patients == count  # otherwise the bound falls between patients, and the rank is not rounded up
+    rank = min(_rank(count, coverage) if is_one_each else (patients + 1) * coverage, patients)
+    return float(betaincinv(rank, patients + 1 - rank, 1 - STRAY_CONFIDENCE)) if count else 0.0
 
 
-def set_bounds(scores: Tensor, labels: Tensor, classes: int, coverage: float, kind: str) -> Tensor:
-    """For each class, the largest 1 - p at which it is in the set."""
-    marginal = torch.full((classes,), conformal_quantile(scores, coverage))
+def _class_bound(scores: Tensor, is_own: Tensor, coverage: float, groups: Groups) -> float:
+    """A bound for the scores of one class, from those of all images. Other classes' scores tend to be larger.
+
+    Of new patients, 1 in n + 1 lies beyond all n that were seen. If that is too many, the bound goes further. It
+    assumes the worst that is plausible: that such patients score like the other classes' images out there.
+    """
+    own = scores[is_own]
+    bound = conformal_quantile(own, coverage, _of(groups, is_own))
+    if bound < math.inf:
+        return bound
+    largest = float(own.max()) if len(own) else -math.inf
+    if groups is None:
+        return largest
+    may_miss = (1 - coverage) * (_effective_count(len(own), _of(groups, is_own)) + 1)
+    is_beyond = scores > largest
+    return conformal_quantile(scores[is_beyond], 1 - may_miss, _of(groups, is_beyond))
+
+
+def operating_point(
+    probabilities: Tensor, is_positive: Tensor, kind: str, target: float, groups: Groups = None
+) -> OperatingPoint:
+    """The threshold that reaches a sensitivity or a specificity on new patients, on average over calibrations.
+
+    Args:
+        probabilities: Of the positive class, for all held-out images.
+        is_positive: Which of those images are of that class.
+        kind: `sensitivity` or `specificity`.
+        target: Between 0 and 1.
+        groups: Each image's patient.
+
+    Returns:
+        The threshold, the patients behind it and the level that they can promise. If that is below the target and
+        there are `groups`, the threshold was moved into the other class's scores to make up the rest.
+    """
+    sign, is_own = (-1, is_positive) if kind == "sensitivity" else (1, ~is_positive)
+    if not is_own.any():
+        raise ValueError("The validation images lack a class that the operating point needs. Add such images.")
+    threshold = sign * _class_bound(sign * probabilities, is_own, target, groups)
+    if math.isinf(threshold):
+        threshold = float(threshold > 0)
+    if kind != "sensitivity":
+        threshold = float(torch.tensor(threshold).nextafter(torch.tensor(2.0)))
+    images, own = int(is_own.sum()), _of(groups, is_own)
+    worth = _effective_count(images, own)
+    level = min(target, worth / (worth + 1))
+    return OperatingPoint(threshold, images if own is None else len(np.unique(own)), level)
+
+
+def set_bounds(
+    scores: Tensor,
+    labels: Tensor,
+    classes: int,
+    coverage: float,
+    kind: str,
+    groups: Groups = None,
+    probabilities: Tensor | None = None,
+) -> Tensor:
+    """For each class, the largest 1 - p at which it is in the set.
+
+    Args:
+        scores: 1 - p of each held-out image's true class.
+        labels: Those classes.
+        classes: The number of classes.
+        coverage: The target.
+        kind: One of `SETS`.
+        groups: Each image's patient.
+        probabilities: [images, classes], which `scores` come from. With `groups` and the kind `both`, they bound a
+            class that has too few patients. Without them, such a class is in every set.
+
+    Returns:
+        [classes].
+    """
+    marginal = torch.full((classes,), conformal_quantile(scores, coverage, groups))
     if kind == "marginal":
         return marginal
-    by_class = [scores[labels == label] for label in range(classes)]
-    own = torch.tensor([conformal_quantile(part, coverage) for part in by_class])
-    if kind == "per_class":
-        return own
-    # A class that is in every set would have every other class's images referred.
-    largest = torch.tensor([float(part.max()) if len(part) else 0.0 for part in by_class])
-    return marginal.maximum(own.minimum(largest))
+
+    def own_bound(label: int) -> float:
+        is_own = labels == label
+        # A class that is in every set would have every other class's images referred.
+        if kind == "both" and groups is None:
+            return max(0.0, _class_bound(scores, is_own, coverage, None))
+        if kind == "both" and probabilities is not None:
+            return _class_bound(1 - probabilities[:, label], is_own, coverage, groups)
+        return conformal_quantile(scores[is_own], coverage, _of(groups, is_own))
+
+    own = torch.tensor([own_bound(label) for label in range(classes)])
+    return own if kind == "per_class" else marginal.maximum(own)
 
 
 def prediction_sets(probabilities: Tensor, predicted: Tensor, bounds: Tensor, coverage: float) -> Tensor:
