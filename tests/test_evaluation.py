@@ -17,7 +17,7 @@ from capsnets.evaluation.ood import separation
 from capsnets.formats.tables import read_table, write_table
 from capsnets.uncertainty.calibration import Calibration
 from experiments.reports.score_plots import curves_caption
-from tools.intervals import coverage, simulated
+from tools.intervals import STUDIES, difference_trials, score_trials, simulated
 
 
 def table_of(probabilities, labels, classes="abcd", **columns):
@@ -73,21 +73,31 @@ def test_four_views_of_a_patient_count_once():
     once = simulated(np.random.default_rng(0), 200)
     views = once.loc[once.index.repeat(4)].assign(path=np.arange(800).astype(str))
     hits = round(200 * evaluation.score(once)["test/accuracy"])
-    wilson = stats.binomtest(hits, 200).proportion_ci(method="wilson")
-    assert intervals(once)["accuracy"] == pytest.approx(wilson, abs=0.005)
-    assert intervals(views)["accuracy"] == pytest.approx(wilson, abs=0.005)
-    assert np.ptp(intervals(views.drop(columns="group"))["accuracy"]) == pytest.approx(np.ptp(wilson) / 2, rel=0.1)
+    exact = stats.binomtest(hits, 200).proportion_ci()
+    assert intervals(once)["accuracy"] == pytest.approx(exact, abs=0.008)
+    assert intervals(views)["accuracy"] == pytest.approx(exact, abs=0.008)
+    assert np.ptp(intervals(views.drop(columns="group"))["accuracy"]) == pytest.approx(np.ptp(exact) / 2, rel=0.15)
 
 
-def test_intervals_cover_the_truth_in_simulation():
-    covered = coverage(patients=60, views=3, trials=300)
-    assert covered.pop("ece") > 0.93  # its interval errs on the wide side
-    assert covered == pytest.approx(dict.fromkeys(covered, 0.95), abs=0.04)
+@pytest.mark.parametrize(("study", "widest"), [("8 of 156, accurate", 0.27), ("30 unequal", 0.42)])
+def test_intervals_cover_the_truth_in_simulation(study, widest):
+    found = score_trials(STUDIES[study], trials=120)
+    assert found["coverage"].min() >= 0.9  # 120 trials measure it to about 2 points
+    assert found["coverage"].mean() >= 0.95
+    assert found["width"][["balanced_accuracy", "macro_auroc"]].max() < widest
 
 
 def test_a_perfect_score_on_few_patients_still_has_an_interval():
     low, high = intervals(simulated(np.random.default_rng(0), 20, skill=50))["accuracy"]
-    assert (low, high) == (pytest.approx(0.83, abs=0.02), pytest.approx(1))
+    assert (low, high) == (pytest.approx(0.84, abs=0.01), pytest.approx(1))
+
+
+def test_eight_positives_that_were_all_found_leave_the_balanced_accuracy_open():
+    labels = np.repeat([0, 1], [148, 8])
+    predicted = np.repeat([0, 1], [140, 16])
+    low, _ = intervals(table_of(0.1 + 0.8 * np.eye(2)[predicted], labels))["balanced_accuracy"]
+    least_sensitivity = stats.binomtest(8, 8).proportion_ci().low
+    assert low == pytest.approx((least_sensitivity + 140 / 148) / 2, abs=0.03)
 
 
 def rivals(rng, patients, skills, views=1):
@@ -100,7 +110,7 @@ def rivals(rng, patients, skills, views=1):
     return pd.concat(tables, ignore_index=True)
 
 
-def test_a_paired_difference_matches_scipys_t_test():
+def test_a_paired_difference_matches_scipys_tests():
     table = rivals(np.random.default_rng(0), 400, {"good": 1.5, "fair": 1.25, "poor": 0.3})
     hits = {name: ((own["p_a"] > 0.5) == (own["label"] == "a")).astype(float) for name, own in table.groupby("model")}
     ours = evaluation.compare_models(
@@ -108,18 +118,64 @@ def test_a_paired_difference_matches_scipys_t_test():
     )
     row = ours.query("score == 'accuracy' and first == 'good' and second == 'fair'").iloc[0]
     reference = stats.ttest_rel(hits["good"], hits["fair"])
-    assert (row["low"], row["high"]) == pytest.approx(reference.confidence_interval(), abs=0.003)
-    assert row["p"] == pytest.approx(reference.pvalue, rel=0.25)
+    assert (row["low"], row["high"]) == pytest.approx(reference.confidence_interval(), abs=0.008)
+    gains = hits["good"].to_numpy() - hits["fair"].to_numpy()
+    assert row["p"] == pytest.approx(stats.binomtest((gains > 0).sum(), (gains != 0).sum()).pvalue)
     assert (ours["p_corrected"] >= ours["p"]).all()
     assert holm(np.array([0.01, 0.04, 0.03, np.nan]))[:3] == pytest.approx([0.03, 0.06, 0.06])
     with pytest.raises(ValueError, match="not tested on the same images"):
         evaluation.compare_models(table.iloc[1:])
 
 
-def test_equal_models_are_told_apart_one_time_in_twenty():
-    rng = np.random.default_rng(0)
-    tests = [evaluation.compare_models(rivals(rng, 60, {"a": 1.5, "b": 1.5}, 3), ["accuracy"]) for _ in range(200)]
-    assert 0.01 <= (pd.concat(tests)["p"] < 0.05).mean() <= 0.09
+def disagreeing(wins, losses, patients, views=1):
+    """Two models that are right on all patients but `wins` for the first and `losses` for the second."""
+    labels = np.arange(patients) % 2
+    tables = []
+    for name, wrong in ("first", slice(wins, wins + losses)), ("second", slice(wins)):
+        predicted = labels.copy()
+        predicted[wrong] = 1 - labels[wrong]
+        p = (0.1 + 0.8 * np.eye(2)[predicted]).repeat(views, 0)
+        tables.append(table_of(p, labels.repeat(views), model=name, group=np.arange(patients).repeat(views)))
+    return pd.concat(tables)
+
+
+@pytest.mark.parametrize(
+    ("wins", "losses", "patients", "views"),
+    [(4, 0, 100, 1), (4, 0, 100, 5), (4, 0, 4000, 1), (6, 0, 40, 1), (2, 11, 60, 3), (0, 0, 30, 1)],
+)
+def test_few_disagreements_get_the_exact_p_value(wins, losses, patients, views):
+    rows = evaluation.compare_models(disagreeing(wins, losses, patients, views))
+    exact = stats.binomtest(wins, wins + losses).pvalue if wins else 1
+    assert rows["p"][rows["score"] != "macro_auroc"].tolist() == pytest.approx([exact] * 3)
+    assert ((rows["low"] > 0) | (rows["high"] < 0)).tolist() == (rows["p"] < 0.05).tolist()
+    assert (rows["low"] < rows["high"])[0]
+
+
+@pytest.mark.parametrize(("name", "function"), [("nll", metrics.log_loss), ("macro_auroc", metrics.roc_auc_score)])
+def test_the_p_value_is_that_of_swapping_the_models_in_every_way(name, function):
+    table = rivals(np.random.default_rng(3), 8, {"a": 2, "b": 0.3}, views=2)
+    first, second = (own["p_b"].to_numpy().reshape(8, 2) for _, own in table.groupby("model"))
+    if name == "macro_auroc":
+        first, second = (stats.rankdata(p).reshape(8, 2) for p in (first, second))
+    true = table["label"][:16] == "b"
+    swaps = (np.arange(128)[:, None, None] >> np.arange(8)[:, None]) & 1  # the other half mirrors these
+    scores = [[function(true, np.where(swap == side, first, second).ravel()) for side in (0, 1)] for swap in swaps]
+    sizes = np.abs(np.diff(scores))
+    expected = np.mean(sizes >= sizes[0] - 1e-9)
+    assert evaluation.compare_models(table, [name])["p"][0] == pytest.approx(expected, abs=0.01)
+
+
+def test_the_scale_of_a_models_probabilities_does_not_change_the_test_of_auroc():
+    table = rivals(np.random.default_rng(0), 60, {"a": 1.5, "b": 0.8})
+    timid = table["p_a"].where(table["model"] == "a", 0.4 + 0.1 * table["p_a"])
+    tests = [evaluation.compare_models(own, ["macro_auroc"]) for own in (table, table.assign(p_a=timid, p_b=1 - timid))]
+    assert tests[0]["p"][0] == pytest.approx(tests[1]["p"][0])
+
+
+def test_equal_models_are_seldom_told_apart():
+    found = difference_trials(STUDIES["30 unequal"], handicap=0, trials=80)
+    assert 0 < found["significant"].mean() < 0.08
+    assert (found["coverage"] + found["significant"]).tolist() == pytest.approx([1] * len(found))
 
 
 @pytest.mark.parametrize(("wanted", "label"), [("sensitivity", 1), ("specificity", 0)])
@@ -145,6 +201,40 @@ def test_subgroups_and_unseen_classes():
     assert rows["images"].to_dict() == {"(missing)": 28, "north": 28, "south": 28}
     assert rows.loc["south", "accuracy"] == pytest.approx(((south["p_a"] > 0.5) == (south["label"] == "a")).mean())
     assert evaluation.score(table)["unseen/other/images"] == 6
+
+
+@pytest.mark.parametrize("kind", [str, float])
+def test_ages_are_cut_into_ranges(kind):
+    ages = pd.Series(np.arange(240) // 4 + 20).astype(kind).mask(np.arange(240) % 20 == 0)
+    table = simulated(np.random.default_rng(0), 240).assign(age=ages)
+    rows = evaluation.score_subgroups(table.iloc[::-1], "age")
+    assert rows["value"].tolist() == ["under 35", "35 to under 50", "50 to under 65", "65 and over", "(missing)"]
+    assert rows["images"].tolist() == [57, 57, 57, 57, 12]
+
+
+def test_text_among_numbers_and_a_common_zero_are_subgroups_of_their_own():
+    table = simulated(np.random.default_rng(0), 120).assign(years=["0"] * 100 + [*map(str, range(1, 16))] + ["90+"] * 5)
+    rows = evaluation.score_subgroups(table, "years")
+    assert dict(zip(rows["value"], rows["images"], strict=True)) == {"under 1": 100, "1 and over": 15, "90+": 5}
+
+
+def test_a_subgroup_has_no_score_that_rests_on_too_few_patients():
+    labels = np.repeat([0, 1, 0, 1, 0, 1], [5, 4, 20, 4, 10, 5]).repeat(3)
+    sites = np.repeat(["small", "one-sided", "large"], [9, 24, 15]).repeat(3)
+    table = table_of(0.1 + 0.8 * np.eye(2)[labels], labels, site=sites, group=np.arange(48).repeat(3))
+    rows = evaluation.score_subgroups(table, "site").set_index("value")
+    assert rows.loc["small"].dropna().to_dict() == {"column": "site", "images": 27, "groups": 9}
+    names = ["accuracy", "sensitivity/a", "sensitivity/b", "specificity/a_low", "balanced_accuracy", "macro_auroc_high"]
+    assert rows.loc["one-sided", names].notna().tolist() == [True, True, False, False, False, False]
+    assert rows.loc["large", names].notna().all()
+
+
+def test_the_methods_describe_only_what_was_done():
+    alone = evaluation.describe_statistics(1200, "images")
+    assert "of the 1,200 images" in alone
+    assert not any(word in alone for word in ("patients", "permutation", "subgroup"))
+    assert "permutation" in evaluation.describe_statistics(30, compared=True)
+    assert "fewer than 10 patients" in evaluation.describe_statistics(30, subgroups=True)
 
 
 def test_flipped_labels_are_found():

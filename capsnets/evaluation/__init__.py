@@ -6,13 +6,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from capsnets.evaluation.comparison import compare_models
     from capsnets.evaluation.curves import precision_recall_curve, roc_curve
+    from capsnets.evaluation.methods import describe_statistics
     from capsnets.evaluation.mistakes import confident_mistakes, likely_wrong_labels
-    from capsnets.evaluation.scores import score, score_subgroups
+    from capsnets.evaluation.scores import score
+    from capsnets.evaluation.subgroups import score_subgroups
     from capsnets.evaluation.table import read_predictions
 
 __all__ = [
     "compare_models",
     "confident_mistakes",
+    "describe_statistics",
     "likely_wrong_labels",
     "precision_recall_curve",
     "read_predictions",
@@ -24,7 +27,9 @@ _HOMES = {
     "compare_models": "comparison",
     **dict.fromkeys(["precision_recall_curve", "roc_curve"], "curves"),
     **dict.fromkeys(["confident_mistakes", "likely_wrong_labels"], "mistakes"),
-    **dict.fromkeys(["score", "score_subgroups"], "scores"),
+    "describe_statistics": "methods",
+    "score": "scores",
+    "score_subgroups": "subgroups",
     "read_predictions": "table",
 }
 

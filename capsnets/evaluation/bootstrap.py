@@ -1,6 +1,6 @@
-"""Resamples of a predictions table. One draws patients with replacement, and so is a weight for each row."""
+"""The Bayesian bootstrap of a predictions table: each resample gives each patient a random weight."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pandas as pd
@@ -12,23 +12,23 @@ RESAMPLES = 1000
 _WEIGHTS_AT_ONCE = 4_000_000
 
 
-def scorer_of(table: pd.DataFrame, ranks: Sequence[int] | None = None) -> Scorer:
+def scorer_of(table: pd.DataFrame, ranks: Sequence[int] | None = None, ranked: np.ndarray | None = None) -> Scorer:
     true = labels_of(table)
     means = {"referred": table["refer"].to_numpy(float)} if "refer" in table else {}
     if "prediction_set" in table:
         means["coverage"] = set_members(table, "prediction_set")[np.arange(len(true)), true]
-    return Scorer(probabilities_of(table), true, classes_of(table), labels_of(table, "prediction"), ranks, means)
+    predicted = labels_of(table, "prediction")
+    return Scorer(probabilities_of(table), true, classes_of(table), predicted, ranks, means, ranked)
 
 
-def resample(scores: Scorer, units: np.ndarray, resamples: int = RESAMPLES, seed: int = 0) -> Replicates:
-    """Equal `units` and `seed` give equal resamples, which is what pairs two models."""
-    count = int(units.max()) + 1
-    generator = np.random.default_rng(seed)
-    at_once = max(1, _WEIGHTS_AT_ONCE // len(units))
-    parts = []
-    for start in range(0, resamples, at_once):
-        size = min(at_once, resamples - start)
-        drawn = generator.integers(count, size=(size, count)) * size + np.arange(size)[:, None]
-        times = np.bincount(drawn.ravel(), minlength=count * size).reshape(count, size).astype(np.float32)
-        parts.append(scores(times[units]))
+def reweighted(scorer: Scorer, weights: Callable[[np.ndarray], np.ndarray], count: int) -> Replicates:
+    """The scores under `count` weightings. `weights` makes [rows, some] from the numbers of some, to bound memory."""
+    at_once = max(1, _WEIGHTS_AT_ONCE // scorer.true.shape[1])
+    parts = [scorer(weights(some)) for some in np.split(np.arange(count), range(at_once, count, at_once))]
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def resample(scorer: Scorer, units: np.ndarray, seed: int = 0) -> Replicates:
+    """No weight is zero, so a rare class is in every resample."""
+    draw = np.random.default_rng(seed).standard_exponential
+    return reweighted(scorer, lambda some: draw((units.max() + 1, len(some)), np.float32)[units], RESAMPLES)

@@ -1,4 +1,8 @@
-"""Paired differences between models that were tested on the same images."""
+"""Paired differences between models that were tested on the same images.
+
+The test swaps the two models' answers within patients. Each patient has a part in the difference, and a swap changes
+the sign of that part, so the distribution over all swaps can be computed exactly.
+"""
 
 import itertools
 import math
@@ -9,12 +13,17 @@ import pandas as pd
 from scipy import stats
 
 from capsnets.checks import require_choice
-from capsnets.evaluation.bootstrap import resample, scorer_of
-from capsnets.evaluation.intervals import critical_value, standard_error
+from capsnets.evaluation.bootstrap import RESAMPLES, reweighted, scorer_of
+from capsnets.evaluation.intervals import ALPHA, effective_patients, patients_behind, percentiles
+from capsnets.evaluation.metrics import Replicates, Scorer
 from capsnets.evaluation.scores import grade_ranks
-from capsnets.evaluation.table import classes_of, independent_units, scorable
+from capsnets.evaluation.table import classes_of, independent_units, labels_of, probabilities_of, scorable
 
 COMPARED = "accuracy", "balanced_accuracy", "macro_auroc", "nll"
+# For speed, the patients of a large table are dealt into blocks, which are swapped whole. That costs almost no power.
+_LEAST_BLOCKS = 100
+_BLOCKS_TIMES_ROWS = 1_000_000
+_STEPS = 840  # of the largest part. All numbers up to 8 divide it, so equal sums of small counts stay equal
 
 
 def holm(p_values: np.ndarray) -> np.ndarray:
@@ -38,20 +47,80 @@ def _aligned(predictions: pd.DataFrame) -> dict[str, pd.DataFrame]:
     return tables
 
 
-def _test(difference: float, replicates: np.ndarray, units: int) -> dict[str, float]:
-    error = standard_error(replicates, units) if units > 1 else math.nan
-    margin = critical_value(units) * error
-    statistic = abs(difference) / max(error, 1e-12) if abs(difference) > 1e-9 else 0 * error
-    p_value = float(2 * stats.t.sf(statistic, units - 1))
-    return {"difference": difference, "low": difference - margin, "high": difference + margin, "p": p_value}
+def _blocks(units: np.ndarray, comes_last: np.ndarray | None = None) -> np.ndarray:
+    """Each row's block. Patients are dealt in a random order, but those with `comes_last` after the others."""
+    keys = np.random.default_rng(0).random(units.max() + 1) + (0 if comes_last is None else comes_last)
+    return (keys.argsort().argsort() % max(_LEAST_BLOCKS, _BLOCKS_TIMES_ROWS // len(units)))[units]
+
+
+def _effects(scorer: Scorer, blocks: np.ndarray, change: np.ndarray | float) -> Replicates:
+    """The scores when the weights of one block's rows change, for each block."""
+    change = np.reshape(change, (-1, 1))
+    return reweighted(scorer, lambda some: 1 + change * (blocks[:, None] == some), blocks.max() + 1)
+
+
+def _ranked(table: pd.DataFrame) -> np.ndarray:
+    return stats.rankdata(probabilities_of(table), axis=0) / len(table)
+
+
+def _parts(first: pd.DataFrame, second: pd.DataFrame, units: np.ndarray, ranks: Sequence[int] | None) -> Replicates:
+    """What each block adds to the difference: the score of both models' rows, with its first against its second."""
+    # Ranks, since an AUROC does not depend on the scale of a model's probabilities.
+    pooled = scorer_of(pd.concat([first, second]), ranks, np.concatenate([_ranked(first), _ranked(second)]))
+    agrees = np.bincount(units, labels_of(first, "prediction") != labels_of(second, "prediction")) == 0
+    blocks = np.tile(_blocks(units, agrees), 2)  # the few who disagree have a block each
+    kept, swapped = (_effects(pooled, blocks, np.repeat([sign, -sign], len(units))) for sign in (1.0, -1.0))
+    return {name: np.nan_to_num(kept[name] - swapped[name]) for name in kept}
+
+
+def _p_value(difference: float, parts: np.ndarray) -> float:
+    """The share of all swaps whose difference is at least as large, either way."""
+    if abs(difference) < 1e-9 or difference * parts.sum() <= 0:
+        return 1.0
+    steps = np.rint(parts / np.abs(parts).max() * _STEPS).astype(int)
+    chances, reach = np.append(1.0, np.zeros(np.abs(steps).sum())), 1
+    for step in np.sort(np.abs(steps[steps != 0])):
+        chances[:reach] /= 2
+        chances[step : reach + step] += chances[:reach]
+        reach += step
+    sums = 2 * np.arange(len(chances)) - (len(chances) - 1)
+    observed = abs(steps.sum()) * min(1, difference / parts.sum())  # ECE's parts can add up to more than its difference
+    return min(1.0, float(chances[np.abs(sums) >= observed - 1e-6].sum()))
+
+
+def _disagreements(first: pd.DataFrame, second: pd.DataFrame, units: np.ndarray) -> dict[str, float]:
+    """How far the models may lie apart in one patient, for each kind of score. `accuracy` stands for all decisions."""
+
+    def typical(gaps: np.ndarray) -> float:
+        return float(np.sqrt(np.square(gaps).max(1).mean()))
+
+    p, q = probabilities_of(first), probabilities_of(second)
+    differing = np.bincount(units, labels_of(first, "prediction") != labels_of(second, "prediction")).max()
+    return {
+        "accuracy": min(1.0, differing * effective_patients(units) / len(units)) or 1.0,
+        "nll": typical(np.log(p.clip(1e-30)) - np.log(q.clip(1e-30))),
+        **dict.fromkeys(["brier", "ece"], typical(p - q)),
+        **dict.fromkeys(["auroc", "macro_auroc"], typical(_ranked(first) - _ranked(second))),
+    }
+
+
+def _interval(difference: float, influences: np.ndarray, gap: float, behind: float, p: float) -> tuple[float, float]:
+    """A Bayesian bootstrap of the blocks' `influences`, with an imagined patient in whom the models differ by `gap`."""
+    weights = np.random.default_rng(0).standard_exponential((RESAMPLES, len(influences)))
+    low, high = percentiles(difference + weights @ (influences - influences.mean()), (-gap, gap), behind)
+    low, high = min(low, difference), max(high, difference)
+    # The test decides whether zero is inside.
+    if p >= ALPHA:
+        return min(low, 0.0), max(high, 0.0)
+    return (max(low, math.ulp(1)), high) if difference > 0 else (low, min(high, -math.ulp(1)))
 
 
 def compare_models(
     predictions: pd.DataFrame, scores: Sequence[str] = COMPARED, order: Sequence[object] | None = None
 ) -> pd.DataFrame:
-    """A row for each score and pair of models: `first` less `second`, its 95% interval, `p` and `p_corrected`.
+    """Compare each pair of models by a permutation test of patients.
 
-    Both models meet the same resamples of the patients. Holm's correction is over the pairs, for each score.
+    Holm's correction is over the pairs, for each score. The 95% interval holds zero exactly when `p` is at least 0.05.
 
     Args:
         predictions: The rows of two or more models on the same images, with the columns `model` and `path`.
@@ -59,7 +128,8 @@ def compare_models(
         order: The classes from the lowest grade to the highest, for the quadratic kappa.
 
     Returns:
-        The columns `score`, `first`, `second`, `difference`, `low`, `high`, `p` and `p_corrected`.
+        A row for each score and pair: `score`, `first`, `second`, `difference` (first minus second), its interval
+        `low` and `high`, `p` and `p_corrected`.
     """
     tables = _aligned(predictions)
     units = independent_units(next(iter(tables.values())))
@@ -68,11 +138,26 @@ def compare_models(
     values = {name: scorer.scores() for name, scorer in scorers.items()}
     for score in scores:
         require_choice("A score to compare", score, list(next(iter(values.values()))))
-    replicates = {name: resample(scorer, units) for name, scorer in scorers.items()}
+    blocks = _blocks(units)
+    halved = {name: _effects(scorer, blocks, -0.5) for name, scorer in scorers.items()}
+    behind = {name: patients_behind(table, units, ranks) for name, table in tables.items()}
+    in_block = (units.max() + 1) / (blocks.max() + 1)
+    pairs = list(itertools.combinations(tables, 2))
+    parts = {(a, b): _parts(tables[a], tables[b], units, ranks) for a, b in pairs}
+    apart = {(a, b): _disagreements(tables[a], tables[b], units) for a, b in pairs}
     rows = []
-    for score, (first, second) in itertools.product(scores, itertools.combinations(tables, 2)):
+    for score, pair in itertools.product(scores, pairs):
+        first, second = pair
         difference = values[first][score] - values[second][score]
-        test = _test(difference, replicates[first][score] - replicates[second][score], int(units.max()) + 1)
+        low = high = p = math.nan
+        if units.any() and not math.isnan(difference):
+            p = _p_value(difference, parts[pair][score])
+            patients = min(behind[name].get(score, behind[name]["accuracy"]) for name in pair) or 1.0
+            largest_seen = patients * np.abs(parts[pair][score]).max() / math.sqrt(in_block)
+            gap = max(largest_seen, apart[pair].get(score.partition("/")[0], apart[pair]["accuracy"]))
+            influences = 2 * (halved[second][score] - halved[first][score])
+            low, high = _interval(difference, influences, gap, patients, p)
+        test = {"difference": difference, "low": low, "high": high, "p": p}
         rows.append({"score": score, "first": first, "second": second} | test)
     table = pd.DataFrame(rows)
     return table.assign(p_corrected=table.groupby("score")["p"].transform(lambda p: holm(p.to_numpy())))

@@ -51,6 +51,7 @@ class Scorer:
     """From probabilities `p` [n, k]. The predicted class is by default the most probable one.
 
     `ranks` is each class's place in an order, if the classes are grades. `means` are further columns to average.
+    `ranked` [n, k] orders the rows for the AUROC in place of `p`.
     """
 
     def __init__(
@@ -61,6 +62,7 @@ class Scorer:
         predicted: np.ndarray | None = None,
         ranks: Sequence[int] | None = None,
         means: Mapping[str, np.ndarray] | None = None,
+        ranked: np.ndarray | None = None,
     ) -> None:
         self.classes = classes
         self.ranks = None if ranks is None else np.array(ranks)
@@ -72,7 +74,7 @@ class Scorer:
         confidence = p.max(1)
         bins = np.fmin(confidence * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)  # fmin gives NaN a bin too
         self.overconfidence = _summer(bins, CALIBRATION_BINS, confidence - (p.argmax(1) == true))
-        self.rankings = [_Ranking(p[:, k], true == k) for k in range(count)]
+        self.rankings = [_Ranking(own, true == k) for k, own in enumerate((p if ranked is None else ranked).T)]
         of_true = p[np.arange(len(p)), true]
         self.means = {"nll": -np.log(of_true.clip(1e-30)), "brier": np.square(p).sum(1) - 2 * of_true + 1}
         self.means |= {name: values.astype(np.float32) for name, values in (means or {}).items()}

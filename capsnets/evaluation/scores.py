@@ -15,14 +15,12 @@ from capsnets.evaluation.table import (
     classes_of,
     independent_units,
     labels_of,
-    own_column,
     probabilities_of,
     scorable,
     set_members,
 )
 
 Metrics = dict[str, float]
-MISSING = "(missing)"
 _SETS = {"conformal": "prediction_set", "conformal/marginal": "marginal_set", "conformal/per_class": "per_class_set"}
 _GRADES = range(3, 8)  # more numbered classes are most likely names, as digits are
 
@@ -123,36 +121,3 @@ def score(
         key = "conformal/coverage" if name == "coverage" else f"{split}/{name}"
         metrics |= {f"{key}_low": float(low), f"{key}_high": float(high)}
     return metrics | _unseen_scores(predictions)
-
-
-def subgroup_column(columns: Sequence[str], name: object) -> str:
-    """The column that the user means, whatever its case."""
-    spellings = {column.casefold(): column for column in columns} | {column: column for column in columns}
-    for spelling in own_column(str(name)), str(name), str(name).casefold():
-        if spelling in spellings:
-            return spellings[spelling]
-    shown = [column for column in columns if own_column(column) == column]
-    raise ValueError(f"There is no column {name!r} to score by. Choose from {', '.join(shown)}.")
-
-
-def score_subgroups(
-    predictions: pd.DataFrame, by: str | Sequence[str], order: Sequence[object] | None = None
-) -> pd.DataFrame:
-    """Score each subgroup of one model's predictions.
-
-    Args:
-        predictions: A table as for `score`.
-        by: The columns whose values are the subgroups.
-        order: The classes from the lowest grade to the highest, for the quadratic kappa.
-
-    Returns:
-        A row for each subgroup: `column`, `value`, its size, and its scores with their intervals.
-    """
-    table = scorable(predictions)
-    rows = []
-    for name in [by] if isinstance(by, str) else by:
-        values = table[subgroup_column(list(table.columns), name)].fillna("").astype(str).replace("", MISSING)
-        for value, members in table.groupby(values):
-            scores = {key.removeprefix("test/"): number for key, number in score(members, order=order).items()}
-            rows.append({"column": name, "value": value} | scores)
-    return pd.DataFrame(rows)

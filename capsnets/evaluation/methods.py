@@ -1,0 +1,40 @@
+"""The statistics in words, for a paper's methods paragraph."""
+
+from capsnets.evaluation.bootstrap import RESAMPLES
+from capsnets.evaluation.metrics import CALIBRATION_BINS
+from capsnets.evaluation.subgroups import LEAST_OF_CLASS, LEAST_PATIENTS
+
+
+def describe_statistics(count: int, units: str = "patients", compared: bool = False, subgroups: bool = False) -> str:
+    """Describe how the scores, their intervals and the tests were computed.
+
+    Args:
+        count: The number of independent units, which `score` gives as `groups`.
+        units: What they are, in the plural, such as `patients` or `images`.
+        compared: Whether `compare_models` was used.
+        subgroups: Whether `score_subgroups` was used.
+
+    Returns:
+        A few sentences.
+    """
+    text = (
+        f"AUROC was computed for each class against the rest, and the expected calibration error (ECE) with "
+        f"{CALIBRATION_BINS} bins of equal width. The 95% intervals come from {RESAMPLES:,} Bayesian bootstrap "
+        f"resamples of the {count:,} {units}. Each resample included one pseudo-observation with an extreme score, as "
+        "the Clopper-Pearson interval does, so that the intervals hold where errors are few. The intervals of F1 and "
+        f"ECE were corrected for bias. The intervals reflect the sampling of the test {units}, and not the variation "
+        "between training runs."
+    )
+    if compared:
+        text += (
+            f" Models were compared by two-sided paired permutation tests, which swap the two models' predictions "
+            f"within {units} (within random blocks of them, where they are many). Holm's correction was applied over "
+            "the pairs of models for each score. The interval of each difference comes from a paired Bayesian "
+            "bootstrap, and includes zero exactly when the uncorrected p-value is at least 0.05."
+        )
+    if subgroups:
+        text += (
+            f" No score was given for a subgroup of fewer than {LEAST_PATIENTS} {units}, or where it rested on a class "
+            f"with fewer than {LEAST_OF_CLASS} in the subgroup."
+        )
+    return text
