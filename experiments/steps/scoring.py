@@ -7,7 +7,8 @@ from typing import Any
 import pandas as pd
 
 from capsnets.evaluation.ood import score_ood
-from capsnets.evaluation.scores import Metrics, grade_ranks, score, score_subgroups, subgroup_column
+from capsnets.evaluation.scores import Metrics, grade_ranks, score
+from capsnets.evaluation.subgroups import score_subgroups, subgroup_column
 from capsnets.evaluation.table import own_column
 from experiments.config.rules import as_list
 from experiments.config.schema import EvalSettings

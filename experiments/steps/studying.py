@@ -12,7 +12,7 @@ from hydra.core.hydra_config import HydraConfig
 
 from capsnets.evaluation import compare_models, read_predictions
 from capsnets.evaluation.comparison import COMPARED
-from capsnets.evaluation.scores import subgroup_column
+from capsnets.evaluation.subgroups import subgroup_column
 from capsnets.models.registry import default_options
 from datamodules import ImageDataModule
 from datamodules.folds import Fold, leave_one_out_folds, split_around, stratified_folds
