@@ -281,7 +281,10 @@ def test_a_control_differs_from_the_tuned_recipe_in_one_option(data, recipe):
             flatten(OmegaConf.to_container(compose("config", overrides)))
             for overrides in (recipe, ["experiment=controls", f"data={data}", "ablation=no_capsules"])
         )
-    assert {key for key in tuned if tuned[key] != control[key]} == {"name", "model.capsules"}
+    assert {key for key in tuned if tuned[key] != control[key]} | (control.keys() - tuned.keys()) == {
+        "name",
+        "model.capsules",
+    }
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,8 @@ import numpy as np
 import pandas as pd
 
 from capsnets.evaluation.decisions import RULE_FREE, table_of
-from capsnets.evaluation.scores import Metrics, grade_ranks, score, score_subgroups, subgroup_column
+from capsnets.evaluation.scores import Metrics, grade_ranks, score
+from capsnets.evaluation.subgroups import score_subgroups, subgroup_column
 from capsnets.evaluation.table import own_column, with_manifest
 from capsnets.leaks import find_leaks
 from datamodules.audit import describe_leaks

@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Sequence
 from importlib.metadata import version
 
-from capsnets.evaluation.methods import describe_statistics
-
 import capsnets
+from capsnets.evaluation.methods import describe_statistics
 from capsnets.evaluation.study import Study
 from capsnets.layers.stochastic import Dropout, Matrices
 from capsnets.models.base import Classifier

@@ -1,0 +1,9 @@
+from .comparison import compare_models as compare_models
+from .curves import precision_recall_curve as precision_recall_curve
+from .curves import roc_curve as roc_curve
+from .methods import describe_statistics as describe_statistics
+from .mistakes import confident_mistakes as confident_mistakes
+from .mistakes import likely_wrong_labels as likely_wrong_labels
+from .scores import score as score
+from .subgroups import score_subgroups as score_subgroups
+from .table import read_predictions as read_predictions
