@@ -60,9 +60,9 @@ class Search:
     def __init__(self, space: SearchSpace, seed: int, journal: Path | None = None) -> None:
         self.space, self.seed = space, seed
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        backend = journal and JournalFileBackend(str(journal), _HeldByTheRun(str(journal)))
+        backend = JournalFileBackend(str(journal), _HeldByTheRun(str(journal))) if journal else None
         self.study = optuna.create_study(
-            storage=backend and optuna.storages.JournalStorage(backend),
+            storage=optuna.storages.JournalStorage(backend) if backend else None,
             pruner=optuna.pruners.MedianPruner(_RANDOM_TRIALS, 2)
             if space.options.prune
             else optuna.pruners.NopPruner(),

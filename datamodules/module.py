@@ -273,7 +273,7 @@ class ImageDataModule(LightningDataModule):
         options = asdict(self.options) | {"guessed_depth": self.source.guessed_depth}
         return {name: options[name] for name in STORED_OPTIONS} | {"fingerprint": self.fingerprint}
 
-    def place(self) -> dict[str, str | None]:
+    def place(self) -> dict[str, Any]:
         """`root` and `csv`, in a form that holds from any working folder."""
         root, csv = self.options.folder, self.options.csv
         is_in_root = csv is None or (root / Path(csv).expanduser()).is_file()

@@ -86,8 +86,8 @@ class Study(ShowsItself):
         self.main = next(iter(self.pooled.values()))
         self.subgroups = self.comparisons = None
         if by:
-            tables = {model: own.subgroups for model, own in self.pooled.items()}
-            self.subgroups = pd.concat(tables, names=["model"]).reset_index(0).reset_index(drop=True)
+            each = {model: own.subgroups for model, own in self.pooled.items()}
+            self.subgroups = pd.concat(each, names=["model"]).reset_index(0).reset_index(drop=True)
         if len(self.pooled) > 1:
             scores = [*COMPARED, *["quadratic_kappa"] * ("test/quadratic_kappa" in self.main.metrics)]
             self.comparisons = compare_models(self.predictions, scores, order)

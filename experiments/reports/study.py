@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -82,7 +83,7 @@ def _classes_table(study: Study) -> Table:
 
 def _fold_table(study: Study) -> Table:
     positive = study.predictor.calibration.options.positive
-    columns = {"Accuracy": ("test/accuracy", percent)}
+    columns: dict[str, tuple[str, Any]] = {"Accuracy": ("test/accuracy", percent)}
     if positive is not None:
         columns |= {"Threshold": ("operating_point/threshold", number)}
         columns |= {kind.capitalize(): (f"test/{kind}/{positive}", percent) for kind in ("sensitivity", "specificity")}
