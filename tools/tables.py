@@ -148,8 +148,8 @@ def ood(runs: Rows) -> Lines:
 def robustness(runs: Rows) -> Lines:
     levels = {
         "Unchanged": "rotation_0",
-        "Turned 20°": "rotation_20",
-        "Turned 45°": "rotation_45",
+        "Rotated 20°": "rotation_20",
+        "Rotated 45°": "rotation_45",
         "Affine 0.2": "affine_0.2",
         "Noise 0.1": "noise_0.1",
         "Blur of 1 pixel": "blur_1",
