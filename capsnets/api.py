@@ -10,9 +10,10 @@ from typing import Any
 import pandas as pd
 from lightning import Callback
 
+from capsnets.checks import require_choice
 from capsnets.evaluation.external import open_external
 from capsnets.evaluation.result import Evaluation, TestSet, require_scorable, score_test_set
-from capsnets.evaluation.study import FoldResult, Study
+from capsnets.evaluation.study import FoldResult, Study, first_models_folds
 from capsnets.fitting import Procedure, Training
 from capsnets.formats.checkpoint import read_checkpoint
 from capsnets.models import Classifier
@@ -22,6 +23,7 @@ from capsnets.search_space import SearchOptions, SearchSpace
 from capsnets.training.display import ProgressDisplay
 from capsnets.training.transfer import network_of
 from capsnets.uncertainty.calibration import require_operating_point
+from capsnets.uncertainty.ensemble import combine
 from capsnets.uncertainty.options import CalibrationOptions
 from capsnets.uncertainty.predictor import Predictor
 from datamodules.folds import plan_folds
@@ -205,6 +207,7 @@ def cross_validate(
     folds: int = 5,
     repeats: int = 1,
     leave_out: str | None = None,
+    final: str = "ensemble",
     by: str | Sequence[str] = (),
     order: Sequence[object] | None = None,
     groups: Any = None,
@@ -220,6 +223,7 @@ def cross_validate(
         folds: The number of folds. They are stratified, and keep each patient and each image's copies together.
         repeats: How often to repeat it, with other folds.
         leave_out: A column, such as a site. Each of its values is then a fold.
+        final: What the study's `predictor` is: the `ensemble` of the first model's folds, or a `refit` of it.
         by: As in `evaluate`.
         order: As in `evaluate`.
         groups: As in `fit`.
@@ -228,9 +232,9 @@ def cross_validate(
         **settings: As in `fit`, such as `seed`, `max_epochs` and `max_steps`. A `search` runs within each fold.
 
     Returns:
-        The study, with its `metrics`, `predictions` and `comparisons`. Its `predictor` is the first model, trained
-        anew with no test split. `experiments.report` writes it up.
+        The study, with its `metrics`, `predictions`, `comparisons` and `predictor`. `experiments.report` writes it up.
     """
+    require_choice("final", final, ("ensemble", "refit"))
     if not isinstance(models, Mapping):
         listed = as_list(models)
         models = {model if isinstance(model, str) else model.spec.get("name", "model"): model for model in listed}
@@ -259,5 +263,5 @@ def cross_validate(
         for name in models:
             log.info(f"Fold {place + 1} of {len(plan.folds)}: {name}")
             results[name, place] = train(name, fold.split)
-    log.info(f"Training the final {first}.")
-    return Study(plan, procedures, results, train(first, plan.final), as_list(by), order)
+    last = train(first, plan.final) if final == "refit" else FoldResult(combine(first_models_folds(results, plan)))
+    return Study(plan, procedures, results, last, as_list(by), order)

@@ -3,7 +3,7 @@ defaults:
   - schema
   - _self_
   - data: digits
-  - model: vmg
+  - model: null # vmg_pretrained for data=folder, and else vmg
   - trainer: default
   - logger: wandb
   - callbacks: null

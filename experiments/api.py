@@ -71,7 +71,7 @@ def predict(
         The rows of predictions.csv, in which `prediction_set` is a list.
     """
     options = {"uncertainty.samples": samples, "seed": seed, "data.bit_depth": bit_depth}
-    trained = load_trained(to_config(*_configure("predict", ckpt, options)), ensemble=True)
+    trained = load_trained(to_config(*_configure("predict", ckpt, options)))
     trained.calibrate_if_possible()
     table = trained.predictor.predict(input)
     table["prediction_set"] = table["prediction_set"].map(parse_set, na_action="ignore")

@@ -73,5 +73,5 @@ def trained(tmp_path_factory, pictures):
     """The folder of a small VMG network that has learned `pictures`."""
     out = tmp_path_factory.mktemp("trained") / "run"
     data = "data=folder", f"data.root={pictures}", "data.val_fraction=0.3", "data.batch_size=16"
-    capsnets_cli(*data, *SMALL_VMG, "trainer.max_epochs=20", f"out={out}")
+    capsnets_cli(*data, "model=vmg", *SMALL_VMG, "trainer.max_epochs=20", f"out={out}")
     return out

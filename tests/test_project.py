@@ -109,7 +109,11 @@ def test_the_docs_list_the_public_interface_exactly():
     for name, text in listed:
         module, names = importlib.import_module(name), set(re.findall(r"`(\w+)`", text))
         assert all(hasattr(module, public) for public in names)
-        exported = {public for public in getattr(module, "__all__", names) if f"{name}.{public}" not in dict(listed)}
+        exported = {
+            public
+            for public in getattr(module, "__all__", names)
+            if public in names or f"{name}.{public}" not in dict(listed)
+        }
         assert exported == names
 
 

@@ -37,10 +37,10 @@ from tests.test_tasks import page_text
 
 GUIDE = (ROOT / "docs/study.md").read_text()
 LIGHT = "uncertainty.samples=2", "data.image_size=32", "data.batch_size=8", "data.val_fraction=0.3"
-SMALL = {  # what makes each of the guide's commands quick
+SMALL = {  # what makes each of the guide's commands quick, by its folder
     "study": (*LIGHT, "study.folds=2", "trainer.max_steps=40", *(f"model.{k}={v}" for k, v in TINY_BACKBONE.items())),
-    "search": (*LIGHT, "search.trials=9", "trainer.max_epochs=4", "model.widths=[4,4,4,4]"),
-    "eval": ("eval.robustness_images=4",),
+    "tuned": (*LIGHT, "search.trials=2", "study.folds=2", "trainer.max_steps=4", "model.widths=[4,4,4,4]"),
+    "external": ("eval.robustness_images=4",),
 }
 TINY = "data=folder", "model=cnn", "model.widths=[2,2,2,2]", *LIGHT
 
@@ -78,7 +78,7 @@ def outputs(home):
     blocks = "".join(re.findall(r"```sh\n(.*?)```", GUIDE, re.DOTALL)).replace("\\\n", " ")
     with contextlib.chdir(home):
         for _, _, task, *overrides in map(shlex.split, blocks.splitlines()):
-            capsnets_cli(task, *overrides, *SMALL.get(task.removeprefix("task="), ()))
+            capsnets_cli(task, *overrides, *SMALL.get(overrides[-1].rpartition("/")[2], ()))
     return home / "outputs"
 
 
@@ -130,26 +130,36 @@ def test_the_guides_python_runs(outputs, capsys):
 def test_predict_decides_at_the_stored_operating_point(outputs):
     threshold = read_json(outputs / "screening/metrics.json")["operating_point/threshold"]
     calibration = capsnets.Predictor.load(outputs / "screening/checkpoints/best.ckpt").calibration
-    assert threshold == pytest.approx(
-        float(calibration.operating.probabilities[calibration.operating.labels == 1, 1].min())
-    )
-    assert len(calibration.conformal.scores) == 96  # the study's out-of-fold scores, which task=calibrate kept
+    folds = read_predictions(outputs / "study/predictions.csv").query("model == 'vmg_pretrained'")
+    assert len(calibration.operating.labels) == len(calibration.conformal.scores) == len(folds) == 96
+    assert threshold <= folds["p_malignant"][folds["label"] == "malignant"].min()  # 16 patients are fewer than 19
     table = read_predictions(outputs / "triage/predictions.csv")
     assert ((table["prediction"] == "malignant") == (table["p_malignant"] >= threshold)).all()
+    assert table["threshold"].tolist() == pytest.approx([threshold] * len(table))
+    text = page_text(outputs / "triage")
+    assert all(said in text for said in (f"threshold in use {threshold:.1%}", "rests on 16 patients"))
 
 
 def test_external_validation_maps_names_counts_unseen_classes_and_finds_training_images(outputs):
     metrics = read_json(outputs / "external/metrics.json")
     table = read_predictions(outputs / "external/predictions.csv")
-    assert table["label"].value_counts().to_dict() == {"benign": 22, "malignant": 20, "cyst": 5}
-    assert (metrics["test/images"], metrics["unseen/cyst/images"]) == (42, 5)
+    assert table["label"].value_counts().to_dict() == {"benign": 20, "malignant": 20, "cyst": 5}
+    assert (metrics["test/images"], metrics["unseen/cyst/images"], metrics["excluded_as_leaks"]) == (40, 5, 2)
     known = table[table["label"] != "cyst"]
     assert metrics["test/accuracy"] == pytest.approx((known["label"] == known["prediction"]).mean())
-    assert metrics["internal/accuracy"] == read_json(outputs / "study/metrics.json")["test/accuracy"]
     assert metrics["temperature"] == read_json(outputs / "screening/metrics.json")["temperature"]
-    seen = table["path"][table["seen_in_training"] == "true"]
-    assert sorted(map(os.path.basename, seen)) == ["again.png", "enlarged.png"]
-    assert "2 of these 47 images" in page_text(outputs / "external")
+    excluded = pd.read_csv(outputs / "external/splits.csv").query("split == 'excluded'")
+    assert sorted(map(os.path.basename, excluded["path"])) == ["again.png", "enlarged.png"]
+    assert "excluded as leaks" in page_text(outputs / "external")
+
+
+def test_internal_and_external_scores_use_one_threshold(outputs):
+    metrics = read_json(outputs / "external/metrics.json")
+    folds = read_predictions(outputs / "study/predictions.csv").query("model == 'vmg_pretrained'")
+    is_right = (folds["p_malignant"] >= metrics["operating_point/threshold"]) == (folds["label"] == "malignant")
+    assert metrics["internal/accuracy"] == pytest.approx(is_right.mean())
+    assert metrics["internal/sensitivity/malignant"] == 1
+    assert metrics["internal/macro_auroc"] == read_json(outputs / "study/metrics.json")["test/macro_auroc"]
 
 
 def test_external_images_may_be_of_one_class_and_in_a_table(outputs, home, tmp_path):
@@ -169,19 +179,33 @@ def test_recalibrating_writes_a_new_checkpoint_with_the_same_weights(outputs):
     )
     torch.testing.assert_close(before["state_dict"], after["state_dict"], atol=0, rtol=0)
     assert after["calibration"]["temperature"] != before["calibration"]["temperature"]
-    assert (len(after["calibration"]["known"]["labels"]), after["calibration"]["options"]["sensitivity"]) == (42, 0.95)
+    assert (len(after["calibration"]["known"]["labels"]), after["calibration"]["options"]["sensitivity"]) == (40, 0.95)
 
 
-def test_a_search_ranks_on_validation_images_and_tests_its_winner(outputs):
-    trials = pd.read_csv(outputs / "search/trials.csv")
+def test_a_study_tunes_within_each_fold(outputs):
+    for run in sorted((outputs / "tuned/folds").glob("cnn-fold*")):
+        trials = pd.read_csv(run / "trials.csv")
+        assert len(trials) == 2
+        assert read_checkpoint(run / "checkpoints/best.ckpt")["recipe"]["lr"] == trials["recipe.lr"][0]
+    assert run.name == "cnn-fold2"
+    assert "tuned on that fold's validation images alone, in 2 trials" in (outputs / "tuned/methods.txt").read_text()
+    assert len(read_predictions(outputs / "tuned/predictions.csv")) == 96
+
+
+def test_a_search_ranks_on_validation_images_and_tests_its_winner(home, tmp_path):
+    # Most of these rates are too low to learn anything, so a later trial is sure to lag.
+    rates = "search.space.recipe.lr=[choice,1e-9,1e-8,1e-7,0.01,0.011,0.012,0.013,0.014,0.015]"
+    options = rates, "search.trials=9", "trainer.max_epochs=4", "trainer.monitor=nll", "model.widths=[8,8,8,8]"
+    capsnets_cli("task=search", *TINY, f"data.root={home}/scans", *options, f"out={tmp_path}")
+    trials = pd.read_csv(tmp_path / "trials.csv")
     finished = trials[trials["outcome"] == "finished"]
     assert len(trials) == 9
-    assert finished["val/accuracy"].is_monotonic_decreasing
+    assert finished["val/nll"].is_monotonic_increasing
     assert trials["steps"][trials["outcome"] == "pruned"].max() < finished["steps"].min()
-    best = yaml.safe_load((outputs / "search/best.yaml").read_text())
-    assert best == {"recipe": {"lr": trials["recipe.lr"][0]}, "model": {"dropout": trials["model.dropout"][0]}}
-    assert read_checkpoint(outputs / "search/checkpoints/best.ckpt")["recipe"]["lr"] == best["recipe"]["lr"]
-    assert [path.parent.name for path in (outputs / "search").rglob("predictions.csv")] == ["search"]
+    best = yaml.safe_load((tmp_path / "best.yaml").read_text())
+    assert best == {"recipe": {"lr": trials["recipe.lr"][0]}}
+    assert read_checkpoint(tmp_path / "checkpoints/best.ckpt")["recipe"]["lr"] == best["recipe"]["lr"] >= 0.01
+    assert [path.parent for path in tmp_path.rglob("predictions.csv")] == [tmp_path]
 
 
 def test_a_stopped_search_goes_on_with_the_same_trials(home, tmp_path):
@@ -263,3 +287,18 @@ def test_folds_repeat_differently_and_can_leave_out_a_site(home):
         assert ((fold.split == "test") == (data.listing["site"] == fold.name)).all()
     data.units = np.where(np.arange(96) == 95, data.units[0], data.units)  # a patient of two sites
     assert next(leave_one_out_folds(data, "site")).split[:2].tolist() == ["unused"] * 2
+
+
+def test_unequal_patients_get_other_folds_in_each_repeat_and_stay_stratified():
+    rng = np.random.default_rng(0)
+    patients = np.arange(60).repeat(rng.permutation(60) + 1)
+    labels = (patients % 3 == 0).astype(int)
+    images = rng.integers(256, size=(len(patients), 8, 8), dtype=np.uint8)
+    data = ImageDataModule(DataOptions(near_copies=False), data=(images, labels), groups=patients)
+    tested = np.array([fold.split == "test" for fold in stratified_folds(data, 5, repeats=2)]).reshape(2, 5, -1)
+    first, second = tested.argmax(1)[:, np.unique(patients, return_index=True)[1]]
+    assert reference.adjusted_rand_score(first, second) < 0.1
+    assert np.abs(tested @ labels / labels.sum() - 0.2).max() < 0.04
+    assert np.abs(tested.mean(2) - 0.2).max() < 0.03
+    splits = [data.with_options(split_seed=seed).manifest["split"] == "test" for seed in range(3)]
+    assert max((splits[0] & splits[1]).mean(), (splits[1] & splits[2]).mean()) < 0.1

@@ -1,7 +1,5 @@
 """Training that starts from a checkpoint."""
 
-import logging
-
 import pytest
 import torch
 import yaml
@@ -49,17 +47,13 @@ def test_another_shape_is_named():
         start_from(small("multilane", channels=3), pack(small("multilane")))
 
 
-def test_test_images_that_init_has_seen_are_warned_of_and_remembered(tmp_path, caplog):
+def test_test_images_that_init_has_seen_are_left_out_and_remembered(tmp_path):
     quick = {"max_steps": 1, "samples": 2, "accelerator": "cpu", "enable_progress_bar": False}
     first = capsnets.fit("cnn", ImageDataModule(DataOptions()), **quick)
     first.save(tmp_path / "first.ckpt")
-    with caplog.at_level(logging.WARNING):
-        capsnets.fit("cnn", ImageDataModule(DataOptions()), init=tmp_path / "first.ckpt", **quick)
-        assert "already learnt" not in caplog.text
-        second = capsnets.fit(
-            "cnn", ImageDataModule(DataOptions(split_seed=1, **FEW)), init=tmp_path / "first.ckpt", **quick
-        )
-    assert "init has already learnt from" in caplog.text
+    assert capsnets.fit("cnn", first.training_data, init=tmp_path / "first.ckpt", **quick).training_data.leaks == 0
+    second = capsnets.fit("cnn", ImageDataModule(DataOptions(split_seed=1)), init=tmp_path / "first.ckpt", **quick)
+    assert set(second.training_data.splits["test"].rows) < set(first.training_data.splits["test"].rows)
     assert torch.isin(first.origin["seen_images"], second.origin["seen_images"]).all()
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pandas as pd
@@ -19,8 +20,14 @@ if TYPE_CHECKING:
 
 class FoldResult(NamedTuple):
     predictor: "Predictor"
-    predictions: pd.DataFrame
-    metrics: Mapping[str, Any]
+    predictions: pd.DataFrame = pd.DataFrame()
+    metrics: Mapping[str, Any] = MappingProxyType({})
+
+
+def first_models_folds(results: Mapping[tuple[str, int], FoldResult], plan: "FoldPlan") -> list["Predictor"]:
+    """Of the first repeat, as the members of the final ensemble."""
+    first = next(iter(results))[0]
+    return [results[first, place].predictor for place, fold in enumerate(plan.folds) if fold.repeat == 1]
 
 
 class Pooled(NamedTuple):
@@ -40,7 +47,7 @@ class Study(ShowsItself):
         comparisons: The paired differences between the models; None if there is one model.
         subgroups: Each model's scores in each subgroup; None without `by`.
         folds: A row of scores for each model and fold.
-        predictor: The first model, trained anew with no test split, and calibrated on the out-of-fold predictions.
+        predictor: The final model, for new images. It is calibrated on the out-of-fold predictions.
     """
 
     def __init__(
@@ -48,7 +55,7 @@ class Study(ShowsItself):
         plan: "FoldPlan",
         procedures: Mapping[str, "Procedure"],
         results: Mapping[tuple[str, int], FoldResult],  # by model, and by place in `plan.folds`
-        final: FoldResult,  # the first model, trained with no test images
+        final: FoldResult,  # the first model's ensemble, or its fit with no test images
         by: Sequence[str] = (),
         order: Sequence[object] | None = None,
     ) -> None:

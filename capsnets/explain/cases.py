@@ -17,7 +17,7 @@ from capsnets.explain.assessment import BATCH, main_method
 from capsnets.explain.diagnosis import diagnose
 from capsnets.explain.explanation import Explanation
 from capsnets.explain.methods import attribute
-from capsnets.explain.relevance import Level, relevance_path
+from capsnets.explain.relevance import DEFAULT_RULE, Level, relevance_path
 from capsnets.explain.trace import has_capsules
 from capsnets.formats.atomic import write_atomically
 from capsnets.models import Classifier
@@ -110,13 +110,21 @@ def target_index(classes: Sequence[str], target: object) -> int | None:
     return classes.index(str(target))
 
 
+def heatmaps_of(
+    models: Sequence[Classifier], images: Tensor, classes: Tensor, method: str | None = None, rule: str = DEFAULT_RULE
+) -> Tensor:
+    """An ensemble's map is the mean of its members' maps, each scaled alike."""
+    maps = torch.stack([attribute(model, images, classes, method or main_method(model), rule) for model in models])
+    scales = maps.abs().mean((2, 3), keepdim=True).clamp_min(1e-20)
+    return maps[0] if len(maps) == 1 else (maps / scales * scales.mean(0)).mean(0)
+
+
 def explain_inputs(
     predictor: "Predictor", inputs: Sequence[InputImage], target: str | None, method: str | None = None
 ) -> Explanation:
-    """See `Predictor.explain`. An ensemble's map is the mean of its members' maps, each scaled alike."""
+    """See `Predictor.explain`."""
     classes = predictor.classes
     index = target_index(classes, target)
-    methods = [method or main_method(model) for model in predictor.models]
     pictures: list[Tensor] = []
     heatmaps: list[Tensor] = []
     targets, tables = [], []
@@ -125,15 +133,14 @@ def explain_inputs(
         cases = Cases(read_all(batch, predictor.reader, *predictor.input), batch, predictor.reader)
         tables.append(predictor.predict_images(cases.images, [image.name for image in batch]))
         chosen = [classes.index(name) if index is None else index for name in tables[-1]["prediction"]]
-        each = zip(predictor.models, methods, strict=True)
-        maps = torch.stack([attribute(model, cases.images, torch.tensor(chosen), own) for model, own in each])
-        scales = maps.abs().mean((2, 3), keepdim=True).clamp_min(1e-20)
-        for place, heatmap in enumerate((maps / scales * scales.mean(0)).mean(0)):
+        for place, heatmap in enumerate(heatmaps_of(predictor.models, cases.images, torch.tensor(chosen), method)):
             picture, box = cases.original(place)
             pictures.append(picture)
             heatmaps.append(heatmap[box])
         targets += [classes[number] for number in chosen]
-    return Explanation(pictures, heatmaps, targets, pd.concat(tables, ignore_index=True), methods[0])
+    return Explanation(
+        pictures, heatmaps, targets, pd.concat(tables, ignore_index=True), method or main_method(predictor.models[0])
+    )
 
 
 def explain_batch(predictor: "Predictor", images: Tensor, target: int | None, rule: str) -> dict[str, Tensor]:
@@ -144,10 +151,11 @@ def explain_batch(predictor: "Predictor", images: Tensor, target: int | None, ru
     arrays |= {"predictions": prediction.classes, "targets": classes}
     classes = classes.to(images.device)
     if not has_capsules(model):
-        return arrays | {"heatmaps": attribute(model, images, classes, main_method(model))}
+        return arrays | {"heatmaps": heatmaps_of(predictor.models, images, classes)}
     path = relevance_path(model, images, classes, rule)
     diagnosis = diagnose(model, images)
-    arrays |= {"heatmaps": path.heatmap, "presence": diagnosis.presence, "agreement": diagnosis.agreement}
+    maps = path.heatmap if len(predictor.models) == 1 else heatmaps_of(predictor.models, images, classes, rule=rule)
+    arrays |= {"heatmaps": maps, "presence": diagnosis.presence, "agreement": diagnosis.agreement}
     return arrays | {f"relevance_{name}": level.relevance for name, level in path.levels.items()}
 
 
@@ -191,13 +199,15 @@ def _capsules(model: Classifier, image: Tensor, shown: Sequence[int], target: in
     return Capsules(measures, {name: level._replace(relevance=level.relevance.cpu()) for name, level in levels.items()})
 
 
-def study_case(model: Classifier, cases: Cases, index: int, arrays: dict[str, Tensor], rule: str) -> Case:
+def study_case(models: Sequence[Classifier], cases: Cases, index: int, arrays: dict[str, Tensor], rule: str) -> Case:
+    """Of an ensemble, the capsules and the feature maps are the first member's."""
+    model = models[0]
     image = cases.images[index : index + 1]
     probabilities = arrays["probabilities"][index]
     target = int(arrays["targets"][index])
     shown = list(dict.fromkeys([*probabilities.argsort(descending=True)[:_ALTERNATIVES].tolist(), target]))
     method = main_method(model)
-    heatmaps = attribute(model, image.expand(len(shown), -1, -1, -1), torch.tensor(shown), method, rule)
+    heatmaps = heatmaps_of(models, image.expand(len(shown), -1, -1, -1), torch.tensor(shown), rule=rule)
     original, box = cases.original(index)
     return Case(
         name=Path(cases.inputs[index].name).name,

@@ -97,7 +97,7 @@ def explain_to_disk(
                 stream.append({name: value.cpu().numpy() for name, value in arrays.items()})
                 result.focus.add(arrays["heatmaps"], cases.masks())
                 for place in range(min(drawn - len(result.drawn), len(cases.images))):
-                    result.drawn.append(study_case(model, cases, place, arrays, rule))
+                    result.drawn.append(study_case(predictor.models, cases, place, arrays, rule))
         except (KeyboardInterrupt, SystemExit):
             if stream.rows:
                 with suppress(OSError):

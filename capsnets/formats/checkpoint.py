@@ -18,6 +18,7 @@ from capsnets.models import Classifier
 from capsnets.models.registry import create_blank_model
 
 _WEIGHT_PREFIX = "model."  # as a LightningModule names them
+_STEM = f"{_WEIGHT_PREFIX}stem."
 _ORIGIN = (
     "run_id",
     "data",
@@ -59,6 +60,16 @@ def pack(model: Classifier) -> Checkpoint:
     """The model with a copy of its weights, on the CPU."""
     weights = model.state_dict(prefix=_WEIGHT_PREFIX)
     return describe(model) | {"state_dict": {name: value.to("cpu", copy=True) for name, value in weights.items()}}
+
+
+def pack_ensemble(first: Classifier, *others: Classifier) -> Checkpoint:
+    """A stem that the members share is stored once."""
+    members = [pack(model) for model in others]
+    for model, member in zip(others, members, strict=True):
+        if model.stem is first.stem:
+            own = {key: value for key, value in member["state_dict"].items() if not key.startswith(_STEM)}
+            member.update(state_dict=own, shares_stem=True)
+    return pack(first) | ({"other_members": members} if members else {})
 
 
 def origin_of(checkpoint: Mapping[str, Any]) -> Checkpoint:
@@ -131,7 +142,17 @@ def _restore(checkpoint: Mapping[str, Any], backend: str) -> Classifier:
 
 def restore_models(checkpoint: Mapping[str, Any], backend: str = "auto") -> list[Classifier]:
     """One model, or each member of an ensemble."""
-    return [_restore(member, backend) for member in (checkpoint, *checkpoint.get("other_members", ()))]
+    models = [_restore(checkpoint, backend)]
+    stem = {key: value for key, value in checkpoint["state_dict"].items() if key.startswith(_STEM)}
+    for member in checkpoint.get("other_members", ()):
+        models.append(
+            _restore(
+                {**member, "state_dict": stem | member["state_dict"]} if "shares_stem" in member else member, backend
+            )
+        )
+        if "shares_stem" in member:
+            models[-1].stem = models[0].stem
+    return models
 
 
 def restore_model(checkpoint: Mapping[str, Any], backend: str = "auto") -> Classifier:

@@ -5,7 +5,7 @@ import json
 import logging
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +16,10 @@ from capsnets.models import Classifier
 if TYPE_CHECKING:
     from onnx import ModelProto
 
+Module = TypeVar("Module", bound=nn.Module)
 
-def exportable(model: Classifier) -> Classifier:
+
+def exportable(model: Module) -> Module:
     """A copy that is made of plain operators."""
     model = copy.deepcopy(model).cpu().eval()
     for layer in model.modules():
@@ -78,8 +80,20 @@ def example_images(model: Classifier) -> Tensor:
     return torch.rand(2, channels, size, size, generator=torch.Generator().manual_seed(0))
 
 
-def to_onnx(model: Classifier, temperature: float = 1.0, resize: str = "pad") -> bytes:
+def mean_logits(logits: Tensor) -> Tensor:
+    """Of [members, batch, classes]. Their softmax is the mean of the members' probabilities."""
+    return logits[0] if logits.shape[0] == 1 else logits.softmax(-1).mean(0).clamp_min(1e-30).log()
+
+
+class Averaged(nn.ModuleList):
+    def forward(self, images: Tensor) -> Tensor:
+        models: list[Any] = list(self)
+        encoded = {stem: model.encode(images) for stem, model in {model.stem: model for model in models}.items()}
+        return mean_logits(torch.stack([model.classify(encoded[model.stem]).logits for model in models]))
+
+
+def to_onnx(models: Classifier | Sequence[Classifier], temperature: float = 1.0, resize: str = "pad") -> bytes:
     """A graph from `images` in [0, 1] to `logits` at the posterior mean, for any batch size."""
-    return serialise(
-        trace(exportable(model), {"images": (example_images(model), 0)}, ["logits"]), model, temperature, resize
-    )
+    first, *others = [models] if isinstance(models, Classifier) else models
+    proto = trace(exportable(Averaged([first, *others])), {"images": (example_images(first), 0)}, ["logits"])
+    return serialise(proto, first, temperature, resize)

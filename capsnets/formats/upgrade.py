@@ -25,7 +25,7 @@ def earlier_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
     started_in = config.get("started_in") or FORMAT_VERSION
     values = dict(_FORMAT1_DEFAULTS) if started_in == 1 else {}
     if started_in <= 2:
-        values |= {"data.resize": "stretch", "data.keep_leaks": True}
+        values |= {"data.resize": "stretch", "data.keep_leaks": True, "study.final": "refit"}
     if started_in <= 2 and "backbone" in config.get("model", {}):
         values |= {"data.augment.flip": True, "model.mirror": True}
     return values

@@ -47,6 +47,16 @@ def encode_with_statistics(model: Classifier, images: Tensor, layers: str) -> tu
     return stem, [_statistics(own.float(), 2 if side >= _FINE_SIDE else 1) for side, own in maps.items()]
 
 
+def encode_for_all(models: Sequence[Classifier], images: Tensor, layers: str) -> list[tuple[Tensor, list[Tensor]]]:
+    """For each model. A stem that several share runs once."""
+    owners = {model.stem: model for model in models}
+    encoded = {
+        stem: encode_with_statistics(own, images.to(next(own.parameters()).device), layers)
+        for stem, own in owners.items()
+    }
+    return [encoded[model.stem] for model in models]
+
+
 def embed(output: Output) -> Tensor:
     """The statistics of each pose entry and activation of the last hidden layer, by quadrant."""
     if not output.layers:

@@ -1,6 +1,6 @@
 """A calibrated Predictor as one ONNX graph, with the very draws of the weights that it makes in PyTorch.
 
-The head is traced once with its random numbers as inputs. A Scan node then runs that part for each stored draw, so
+The heads are traced once with their random numbers as inputs. A Scan node then runs that part for each stored draw, so
 the graph's size and the time to export it do not grow with the number of draws.
 """
 
@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from capsnets.formats.onnx import example_images, exportable, serialise, trace
+from capsnets.formats.onnx import example_images, exportable, mean_logits, serialise, trace
 from capsnets.layers.stochastic import is_stochastic, sampling
 from capsnets.models import Classifier
-from capsnets.uncertainty.density import encode_with_statistics, features_of
+from capsnets.uncertainty.density import encode_for_all, features_of
 from capsnets.uncertainty.prediction import Draws, Prediction, interpret
 from capsnets.uncertainty.predictor import Predictor
 
@@ -67,22 +67,26 @@ def _noise(model: Classifier, samples: int, seed: int) -> list[Tensor]:
 class _Traced(nn.Module):
     def __init__(self, predictor: Predictor) -> None:
         super().__init__()
-        self.model = exportable(predictor.models[0])
+        self.models = exportable(nn.ModuleList(predictor.models))
         self.calibration = predictor.calibration
         self.thresholds = predictor.thresholds
 
     def forward(self, images: Tensor, *sampled: Tensor) -> tuple[Tensor, ...]:
-        """`sampled` is empty for a deterministic model, and else all draws' logits and one draw's noise."""
-        stem, statistics = encode_with_statistics(self.model, images, self.calibration.options.layers)
-        mean = self.model.classify(stem)
-        all_draws = sampled[0] if sampled else mean.logits[None]
-        draws = Draws(all_draws, mean.logits.amax(1), [features_of(mean, statistics)])
+        """`sampled` is empty for deterministic models, and else the logits [draws, members, ...] and a draw's noise."""
+        models: list[Any] = list(self.models)
+        encoded = encode_for_all(models, images, self.calibration.options.layers)
+        means = [model.classify(stem) for model, (stem, _) in zip(models, encoded, strict=True)]
+        logits = torch.stack([mean.logits for mean in means])
+        features = [features_of(mean, statistics) for mean, (_, statistics) in zip(means, encoded, strict=True)]
+        draws = Draws(sampled[0].flatten(0, 1) if sampled else logits, logits.amax(2).mean(0), features)
         prediction = interpret(draws, self.calibration, self.thresholds)
-        outputs = mean.logits, *(output(prediction) for output in OUTPUTS.values())
+        outputs = mean_logits(logits), *(output(prediction) for output in OUTPUTS.values())
         if not sampled:
             return outputs
-        with sampling(self.model, 0), _RandomNumbers(sampled[1:]):
-            return *outputs, self.model.classify(stem).logits
+        with sampling(self.models, 0), _RandomNumbers(sampled[1:]):
+            return *outputs, torch.stack(
+                [model.classify(own[0]).logits for model, own in zip(models, encoded, strict=True)]
+            )
 
 
 def _scan_draws(graph: "GraphProto", noise: dict[str, Tensor]) -> None:
@@ -117,15 +121,17 @@ def _scan_draws(graph: "GraphProto", noise: dict[str, Tensor]) -> None:
 
 def predictor_to_onnx(predictor: Predictor) -> bytes:
     """A graph from `images` in [0, 1] to `logits` at the posterior mean and to `OUTPUTS`, for any batch size."""
-    if len(predictor.models) > 1 or not predictor.is_calibrated:
-        raise ValueError("Only one model with its calibration can be exported so. Use a finished run's best.ckpt.")
+    if not predictor.is_calibrated:
+        raise ValueError("Only a model with its calibration can be exported so. Use a finished run's best.ckpt.")
     module = _Traced(predictor)
-    model = module.model
+    models: list[Any] = list(module.models)
+    model = models[0]
     images = example_images(model)
-    noise = {f"noise{place}": own for place, own in enumerate(_noise(model, predictor.samples, predictor.seed))}
+    drawn = (own for at, member in enumerate(models) for own in _noise(member, predictor.samples, predictor.seed + at))
+    noise = {f"noise{place}": own for place, own in enumerate(drawn)}
     inputs: dict[str, tuple[Tensor, int | None]] = {"images": (images, 0)}
     if noise:
-        inputs[_ALL_DRAWS] = torch.zeros(predictor.samples, len(images), model.num_classes), 1
+        inputs[_ALL_DRAWS] = torch.zeros(predictor.samples, len(models), len(images), model.num_classes), 2
         inputs |= {name: (values[0].clone(), None) for name, values in noise.items()}
     proto = trace(module, inputs, ["logits", *OUTPUTS, *[_ONE_DRAW] * bool(noise)])
     if noise:

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from capsnets.checks import require_count
 from capsnets.evaluation.decisions import anonymous_answers, decided_at
-from capsnets.evaluation.table import answer_columns
+from capsnets.evaluation.ood import ood_scores
+from capsnets.evaluation.table import answer_columns, scorable
 from capsnets.formats import checkpoint as files
 from capsnets.layers.backbone import Backbone
 from capsnets.layers.stochastic import is_stochastic
@@ -23,7 +24,7 @@ from capsnets.provenance import Provenance
 from capsnets.uncertainty.calibrating import Batches, fit_calibration
 from capsnets.uncertainty.calibration import Calibration, ConformalScores, HeldOut
 from capsnets.uncertainty.cautions import cautions, decision_rule
-from capsnets.uncertainty.density import encode_with_statistics, features_of
+from capsnets.uncertainty.density import encode_for_all, features_of
 from capsnets.uncertainty.options import CalibrationOptions
 from capsnets.uncertainty.prediction import Draws, Prediction, interpret
 from capsnets.uncertainty.shift import ShiftTest
@@ -93,11 +94,9 @@ class Predictor:
         """Write the models and their calibration to one file, which `load` and the command line's `ckpt=` read."""
         for model in self.models:
             files.require_registered(model)
-        first, *others = map(files.pack, self.models)
         calibration = replace(self.calibration.with_options(samples=self.samples), seed=self.seed)
         parts = {name: vars(part) if is_dataclass(part) else part for name, part in vars(calibration).items()}
-        members = {"other_members": others} if others else {}
-        files.write_checkpoint(self.origin | first | members | {"calibration": parts}, path)
+        files.write_checkpoint(self.origin | files.pack_ensemble(*self.models) | {"calibration": parts}, path)
 
     def save_in_run(self, folder: Path) -> Path:
         """As a run's best.ckpt, with its provenance beside it."""
@@ -113,7 +112,8 @@ class Predictor:
     @property
     def name(self) -> str:
         names = [model.spec.get("name", type(model).__name__) for model in self.models]
-        return names[0] if len(names) == 1 else f"ensemble of {', '.join(names)}"
+        kinds = names if len(set(names)) > 1 else [f"{len(names)} {names[0]}"]
+        return names[0] if len(names) == 1 else f"ensemble of {', '.join(kinds)}"
 
     def __repr__(self) -> str:
         state = "calibrated" if self.is_calibrated else "not calibrated"
@@ -147,9 +147,8 @@ class Predictor:
         features = []
         # Members get equal weight: beside a stochastic one, a deterministic one is repeated.
         repeats = self.samples if sample and any(is_stochastic(model) for model in self.models) else 1
-        for member, model in enumerate(self.models):
-            pixels = images.to(next(model.parameters()).device)
-            stem, statistics = encode_with_statistics(model, pixels, layers or self.calibration.options.layers)
+        encoded = encode_for_all(self.models, images, layers or self.calibration.options.layers)
+        for member, (model, (stem, statistics)) in enumerate(zip(self.models, encoded, strict=True)):
             mean = model.classify(stem)
             evidence.append(mean.logits.amax(1))
             features.append(features_of(mean, statistics).cpu())
@@ -274,6 +273,10 @@ class Predictor:
         """Rest the sets, a risk and an operating point on a cross-validation, which has an answer for every image."""
         folds = HeldOut(**anonymous_answers(predictions))
         parts: dict[str, Any] = {"conformal": ConformalScores.of(folds), "operating": folds, "out_of_fold": folds}
+        if len(self.models) > 1:  # the folds' own networks, so their scores say what is usual for it
+            scores = ood_scores(scorable(predictions).drop_duplicates("path"))
+            usual = {name: torch.tensor(scores[name]).float() for name in self.calibration.novelty.ood_scores}
+            parts |= {"known": folds, "novelty": replace(self.calibration.novelty, ood_scores=usual)}
         self.calibration = replace(self.calibration, **parts).with_options(**options)
         self.warn_of_thin_calibration()
 
@@ -297,10 +300,13 @@ class Predictor:
         self.origin["scores"] = own | {"options": vars(self.calibration.options)}
         self.origin["answers"] = anonymous_answers(predictions)
 
+    def count_parameters(self) -> int:
+        return sum(map(torch.numel, {own for model in self.models for own in model.parameters()}))
+
     def facts(self) -> dict[str, float]:
         """The keys of metrics.json that are of the model and its calibration, and not of its answers."""
         calibration, thresholds = self.calibration, self.thresholds
-        facts: dict[str, float] = {"params": sum(model.count_parameters() for model in self.models)}
+        facts: dict[str, float] = {"params": self.count_parameters()}
         facts |= {"temperature": calibration.temperature, "conformal/target": calibration.options.coverage}
         if self.is_calibrated:
             overall, by_class = least_coverages(calibration, len(self.classes))

@@ -19,6 +19,8 @@ from capsnets.uncertainty.conformal import (
 )
 from capsnets.uncertainty.options import CalibrationOptions
 
+_ONE_GUIDE_IN = 5  # patients
+
 
 class Thresholds(NamedTuple):
     set_bounds: Tensor
@@ -88,6 +90,9 @@ def risk_answers(calibration: Calibration, thresholds: Thresholds) -> tuple[risk
     is_guide, tested, is_tested = is_familiar & is_validation, known, is_familiar & ~is_validation
     if (folds := calibration.out_of_fold) and folds.ood is not None:
         is_guide, tested, is_tested = is_familiar, folds, ~folds.ood
+        if folds.groups is not None and len(known.labels) == len(folds.labels):  # an ensemble has no other answers
+            is_guide = is_tested & (folds.groups % _ONE_GUIDE_IN == 0)
+            is_tested = is_tested & ~is_guide
     groups = None if tested.groups is None else tested.groups[is_tested]
     return answers(known, is_guide), answers(tested, is_tested), groups
 

@@ -45,7 +45,7 @@ Methods = OneOrMore[Annotated[str, _among("capsnets.explain.methods:EVERY_METHOD
 
 @options()
 class ModelSettings:
-    name: str = setting("vmg", "A registered model; choose it with model=")
+    name: str = setting("", "Choose it with model=; the default is vmg_pretrained for data=folder, and else vmg")
     backend: Backend = setting("auto", "The same as backend", facts=_INCIDENTAL)
     region: str = setting("all", "What the model sees: all, or border or centre as controls for shortcuts")
     options: dict[str, Any] = setting(dict, None, facts=["rest"])
@@ -155,6 +155,7 @@ class StudySettings:
     folds: Count = setting(5, "Folds of the cross-validation", ge=2)
     repeats: Count = setting(1, "How often it is repeated, with other folds")
     leave_out: Name | None = setting(None, "A column, such as site, whose every value is a fold")
+    final: Literal["ensemble", "refit"] = setting("ensemble", "best.ckpt: the ensemble of the folds, or a refit")
     search: Flag = setting(False, "Tune each model within each fold; any option under search turns this on")
 
 

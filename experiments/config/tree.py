@@ -81,17 +81,23 @@ def defaults() -> Tree:
     return with_values(to_tree(Config()), {key: dict.fromkeys(to_tree(own)) for key, own in open_groups.items()})
 
 
+def model_name(tree: Tree) -> str:
+    """A named data set keeps the paper's network, which needs no download."""
+    return str(tree["model"].get("name") or ("vmg_pretrained" if tree["data"].get("name") == "folder" else "vmg"))
+
+
 def resolve(tree: Tree) -> Tree:
     """With nothing left to the model, and the folder of images absolute, so that a run resumes from anywhere."""
     from capsnets.models.registry import default_options
 
     flat = flatten(tree)
-    name = tree["model"].get("name")
+    name = model_name(tree)
     data = DataOptions(name=flat["data.name"], root=flat.get("data.root"))
     recipe = Recipe.for_model(name).completed(name, data)
     of_data = {"image_size": recipe.image_size, "augment": recipe.augment, "epochs": recipe.epochs}
     own = flatten(to_tree({"recipe": recipe, "data": of_data, "trainer": {"monitor": recipe.monitor}}))
     values = {key: value for key, value in own.items() if flat.get(key, "absent") is None}
+    values["model.name"] = name
     for option, default in to_tree(default_options(name)).items():
         given = tree["model"].get(option, (flat | values).get("data.augment.flip") if option == "mirror" else default)
         values[f"model.{option}"] = default | given if isinstance(default, dict) and isinstance(given, dict) else given

@@ -148,11 +148,14 @@ def _calibration(study: Study) -> str:
 
 def _final(study: Study, flow: Flow) -> str:
     predictor, counts = study.predictor, study.final_counts
-    text = (
-        f"The final model is {next(iter(study.procedures))}, trained anew on {counts['train']:,} of the "
-        f"{flow.included:,} images, with {counts['val'] + counts['calibration']:,} for validation and calibration. Its "
-        "prediction sets rest on the out-of-fold predictions, whose models stand in for it."
-    )
+    name = next(iter(study.procedures))
+    text = f"The final model averages the {len(predictor.models)} networks of {name} from the folds."
+    if len(predictor.models) == 1:
+        text = (
+            f"The final model is {name}, trained anew on {counts['train']:,} of the {flow.included:,} images, with "
+            f"{counts['val'] + counts['calibration']:,} for validation and calibration."
+        )
+    text += " Its prediction sets rest on the out-of-fold predictions, for which single networks stand in for it."
     if point := predictor.thresholds.operating_point:
         text += f" Its threshold, {point[1]:.3g}, was chosen on all out-of-fold predictions."
     return " ".join([text, *cautions(predictor.calibration, predictor.classes, advice=False)])

@@ -14,7 +14,7 @@ from capsnets.devices import choose_device
 from capsnets.formats.upgrade import FORMAT_VERSION
 from experiments.config.identity import identity
 from experiments.config.schema import Config
-from experiments.config.tree import Tree, as_path, to_config, to_tree
+from experiments.config.tree import Tree, as_path, model_name, to_config, to_tree
 from experiments.runs.files import write_json, write_yaml
 from experiments.runs.machine import describe_hardware, source_commit
 from experiments.runs.records import read_record
@@ -26,7 +26,7 @@ _PARTS = "folds", "trials"
 
 
 def job_name(tree: Tree) -> str:
-    parts = [tree["model"].get("name"), tree["data"].get("name")] if tree["task"] == "train" else [tree["task"]]
+    parts = [model_name(tree), tree["data"].get("name")] if tree["task"] == "train" else [tree["task"]]
     return re.sub(r"[^\w.-]", "_", "-".join([*map(str, parts), f"seed{tree['seed']}"]))
 
 

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 
 import datamodules
 from capsnets.devices import choose_device
-from capsnets.provenance import find_training_data, merged_digests, stored_options, with_unseen_as_test
+from capsnets.provenance import find_training_data, stored_options, with_unseen_as_test
 from capsnets.uncertainty.calibration import Calibration, require_operating_point
 from capsnets.uncertainty.cautions import unsupported_risk
+from capsnets.uncertainty.ensemble import combine
 from capsnets.uncertainty.options import DEFAULT_SAMPLES, FIXED_BY_FITTING
 from capsnets.uncertainty.predictor import Predictor
 from datamodules.options import READING_SETTINGS, DataOptions
@@ -40,7 +41,11 @@ class TrainedModel:
 
     predictor: Predictor
     config: Config
-    is_mixed: bool = False  # an ensemble whose models were trained on different data
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether it is an ensemble whose models were trained on different splits."""
+        return len(self.predictor.models) > 1 and bool(self._stored) and "fingerprint" not in self._stored
 
     @property
     def _stored(self) -> Tree:
@@ -91,7 +96,9 @@ class TrainedModel:
     @property
     def training_data(self) -> "ImageDataModule":
         if self.is_mixed:
-            raise ValueError("The ensemble's models were trained on different data or splits. Train them on one.")
+            raise ValueError(
+                "The ensemble's models have different splits, so no image is held out from all. Give input=."
+            )
         if not self._stored:  # saved with no record of its data, so the user's word is all there is
             return self.data
         if (data := self.find_training_data()) is None:
@@ -142,7 +149,7 @@ class TrainedModel:
         if data is not None:
             run.config = replace(run.config, data=DataSettings(**vars(data.options)))
         run.start(tags=[predictor.name], trained_run=predictor.origin.get("run_id") if joins else None)
-        run.add_metrics({"params": sum(model.count_parameters() for model in predictor.models)})
+        run.add_metrics({"params": predictor.count_parameters()})
 
 
 def _with_given_options(calibration: Calibration, config: Config) -> Calibration:
@@ -159,22 +166,10 @@ def _with_given_options(calibration: Calibration, config: Config) -> Calibration
     return changed
 
 
-def _ensemble(members: list[Predictor]) -> Predictor:
-    predictor = Predictor([model for member in members for model in member.models], DEFAULT_SAMPLES)
-    predictor.provenance = members[0].provenance.with_seen(
-        *(seen for own in members[1:] for seen in own.provenance.seen)
-    )
-    predictor.origin = {key: value for key, value in members[0].origin.items() if key == "data"}
-    predictor.origin |= merged_digests(*(member.origin for member in members))
-    return predictor
-
-
-def load_trained(config: Config, ensemble: bool = False) -> TrainedModel:
+def load_trained(config: Config) -> TrainedModel:
     paths = config.require("ckpt", "RUN/checkpoints/best.ckpt")
     members = [Predictor.load(as_path(path), backend=config.model.backend) for path in paths]
-    predictor = members[0] if len(members) == 1 else _ensemble(members)
-    if len(predictor.models) > 1 and not ensemble:
-        raise ValueError(f"task={config.task} takes the checkpoint of one model, not a list or an ensemble.")
+    predictor = members[0] if len(members) == 1 else combine(members)
     predictor.to(choose_device(config.trainer.accelerator))
     predictor.samples = config.uncertainty.samples or predictor.calibration.options.samples or DEFAULT_SAMPLES
     predictor.seed = config.seed if "seed" in config.given else predictor.seed
@@ -183,9 +178,6 @@ def load_trained(config: Config, ensemble: bool = False) -> TrainedModel:
         require_operating_point(predictor.calibration.options, predictor.classes)
     if config.task != "calibrate":
         _ = predictor.thresholds  # refuses those that cannot be had
-    is_mixed = len({member.origin.get("data", {}).get("fingerprint") for member in members}) > 1
-    if is_mixed:  # so that no split passes for its own
-        predictor.origin.get("data", {}).pop("fingerprint", None)
-    trained = TrainedModel(predictor, config, is_mixed)
+    trained = TrainedModel(predictor, config)
     trained.read_as_given()
     return trained

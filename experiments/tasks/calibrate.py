@@ -28,7 +28,7 @@ def _options(trained: TrainedModel) -> dict[str, Any]:
 
 def perform(run: Run) -> None:
     config = run.config
-    trained = load_trained(config, ensemble=True)
+    trained = load_trained(config)
     predictor, options = trained.predictor, _options(trained)
     before = predictor.calibration
     manifest = None
@@ -37,9 +37,9 @@ def perform(run: Run) -> None:
         trained.ensure_calibrated()  # the density stays that of the training images
         manifest = recalibrate(predictor, site, **options)
         log.info(f"Calibrated on {site.labelled.size:,} images of {site.data.title}. Test on others from there.")
-    elif before.out_of_fold and (options, predictor.seed) == (vars(before.options), before.seed):
-        log.info("The study's out-of-fold scores are kept: they are more than the validation images would give.")
-        predictor.calibration = replace(before, operating=before.out_of_fold)
+    elif (before.out_of_fold or trained.is_mixed) and (options, predictor.seed) == (vars(before.options), before.seed):
+        log.info("The folds' held-out scores are kept, and the new options are applied to them.")
+        predictor.calibration = replace(before, operating=before.out_of_fold or before.operating)
         predictor.warn_of_thin_calibration()
     else:
         predictor.calibrate_on(trained.training_data, **options)

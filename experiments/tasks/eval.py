@@ -74,7 +74,7 @@ def summarise(run: Run, predictor: Predictor) -> None:
 
 def perform(run: Run) -> None:
     config = run.config
-    trained = load_trained(config, ensemble=True)
+    trained = load_trained(config)
     predictor = trained.predictor
     _compared(config, predictor)
     if config.input is None:

@@ -73,6 +73,8 @@ def _report(run: Run, page: Page, predictor: Predictor, explained: Explained, ke
     """The first `tested` of the `kept` cases measure faithfulness."""
     if "explain.rule" in run.config.given and not has_capsules(predictor.models[0]):
         log.warning("This model has no capsules, so explain.rule is ignored and Integrated Gradients explain it.")
+    if len(predictor.models) > 1:
+        page.subtitle += " The heat maps are the mean of all members'. The rest of this page is of the first member."
     if tested:
         _test_faithfulness(run, page, predictor, kept.part(0, tested))
     focus = explained.focus.result()

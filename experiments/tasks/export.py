@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from capsnets.formats.atomic import write_atomically
-from capsnets.formats.onnx import to_onnx
+from capsnets.formats.onnx import Averaged, to_onnx
 from capsnets.uncertainty import Predictor
 from capsnets.uncertainty.export import OUTPUTS, predictor_to_onnx
 from experiments.runs.run import Run
@@ -42,9 +42,9 @@ def _checked(graph: bytes, predictor: Predictor, expect: Callable[[Tensor], dict
 
 
 def _add_logits(run: Run, predictor: Predictor) -> None:
-    model = predictor.models[0]
+    model = Averaged(predictor.models)
     device = next(model.parameters()).device
-    graph = to_onnx(model, predictor.calibration.temperature, predictor.reader.resize)
+    graph = to_onnx(predictor.models, predictor.calibration.temperature, predictor.reader.resize)
     gap = _checked(graph, predictor, lambda images: {"logits": model(images.to(device)).cpu()})
     write_atomically(path := run.folder / "model.onnx", graph)
     run.add_metrics({"export/relative_difference": gap})

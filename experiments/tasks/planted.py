@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 def _taught_before(config: Config) -> TrainedModel:
     trained = load_trained(config)
-    if tuple(trained.predictor.classes) != KINDS:
+    if tuple(trained.predictor.classes) != KINDS or len(trained.predictor.models) > 1:
         raise ValueError(
             "task=planted needs a model that knows the planted lesions. "
             "Leave ckpt= out to train one, or give the checkpoints/planted.ckpt of such a run."

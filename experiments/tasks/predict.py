@@ -46,7 +46,7 @@ def _write_page(run: Run, trained: TrainedModel, triage: Triage, shift: Shift | 
 
 def perform(run: Run) -> None:
     inputs = list_inputs(run.config.require("input", "FOLDER"))
-    trained = load_trained(run.config, ensemble=True)
+    trained = load_trained(run.config)
     trained.require_supported_risk()
     trained.calibrate_if_possible()
     trained.start(run)

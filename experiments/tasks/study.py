@@ -9,11 +9,12 @@ from pathlib import Path
 import pandas as pd
 
 from capsnets.evaluation.result import require_scorable
-from capsnets.evaluation.study import FoldResult, Study
+from capsnets.evaluation.study import FoldResult, Study, first_models_folds
 from capsnets.evaluation.table import read_predictions
 from capsnets.formats.tables import write_table
 from capsnets.formats.upgrade import upgrade_config
 from capsnets.uncertainty.calibration import require_operating_point
+from capsnets.uncertainty.ensemble import combine
 from capsnets.uncertainty.predictor import Predictor
 from datamodules import ImageDataModule
 from datamodules.folds import FoldPlan, plan_folds, read_folds
@@ -32,6 +33,8 @@ from experiments.tasks.search import checked_space
 from experiments.tasks.train import require_no_checkpoint
 
 log = logging.getLogger(__name__)
+
+_REFIT = "all-images"
 
 
 def require_same_data(run: Run) -> FoldPlan:
@@ -76,8 +79,8 @@ def _job(config: Config, model: Tree, table: Path, folder: Path) -> Tree:
     return with_values(model, incidental | own | {"then": [], "ood": None, "eval.by": []})
 
 
-def _train_all(run: Run, models: dict[str, Tree], plan: FoldPlan) -> tuple[dict[tuple[str, int], Path], Path]:
-    """The folder of each model and fold, and that of the first model trained on all images."""
+def _train_all(run: Run, models: dict[str, Tree], plan: FoldPlan) -> dict[tuple[str, int], Path]:
+    """The folder of each model and fold."""
     home = run.folder / "folds"
     folders, jobs = {}, []
     for place, name in enumerate(plan.file_names):
@@ -86,12 +89,13 @@ def _train_all(run: Run, models: dict[str, Tree], plan: FoldPlan) -> tuple[dict[
             folders[model, place] = home / f"{re.sub(r'[^A-Za-z0-9_.-]', '_', model)}-{name}"
             jobs.append(_job(run.config, tree, home / f"{name}.csv", folders[model, place]))
     write_table(run.folder / "splits.csv", plan.table(plan.final))
-    jobs.append(_job(run.config, next(iter(models.values())), run.folder / "splits.csv", final := home / "all-images"))
+    if run.config.study.final == "refit":
+        jobs.append(_job(run.config, next(iter(models.values())), run.folder / "splits.csv", home / _REFIT))
     waiting = [job for job in jobs if not is_run(out := Path(job["out"])) or read_record(out)["status"] != "finished"]
     if len(waiting) < len(jobs):
         log.info(f"{len(jobs) - len(waiting)} of the study's {len(jobs)} runs are already finished.")
     run_fold_jobs(waiting, run.folder)
-    return folders, final
+    return folders
 
 
 def _read_fold(folder: Path) -> FoldResult:
@@ -108,18 +112,26 @@ def perform(run: Run) -> None:
     plan = require_same_data(run)
     _check(config, models, plan.data)
     run.start(tracked=False, data=plan.fingerprint, classes=plan.data.classes, models=trees)
-    folders, final = _train_all(run, trees, plan)
+    folders = _train_all(run, trees, plan)
 
     run.start_tracking(list(models))
     log.info("\nScoring and comparing the models.")
     procedures = {name: procedure_of(own) for name, own in models.items()}
     results = {key: _read_fold(folder) for key, folder in folders.items()}
-    study = Study(plan, procedures, results, _read_fold(final), config.eval.by, config.eval.order)
+    is_refit = config.study.final == "refit"
+    final = (
+        _read_fold(run.folder / "folds" / _REFIT)
+        if is_refit
+        else FoldResult(combine(first_models_folds(results, plan)))
+    )
+    study = Study(plan, procedures, results, final, config.eval.by, config.eval.order)
     run.add_metrics(study.metrics)
-    write_study(study, run.folder, read_record(final).get("hardware")).publish(run.folder, run.tracker)
+    write_study(study, run.folder, read_record(next(iter(folders.values()))).get("hardware")).publish(
+        run.folder, run.tracker
+    )
     run.tracker.checkpoint(best := run.folder / "checkpoints" / "best.ckpt")
     table = comparison_table(study)
     print_table(table.header, table.rows)
     log.info(study.decision_rule)
     log.info(f"Report: {run.folder / 'report.html'}")
-    log.info(f"The final {next(iter(models))}, calibrated: {best}")
+    log.info(f"The final model, {study.predictor.name}: {best}")
