@@ -21,7 +21,7 @@ _FACTS = np.dtype(
     [
         ("digest", "<u8"),
         ("label", "<i8"),
-        ("patient", "<i4"),
+        ("ids", "<u8", 3),  # digests of DICOM's patient, study and series, or 0
         ("width", "<i4"),
         ("height", "<i4"),
         ("bits", "u1"),
@@ -36,7 +36,7 @@ Scans = Callable[[int | None], Iterable[tuple[Scan | UnreadableImage, int]]]
 class Decoded(NamedTuple):
     images: np.ndarray
     signatures: np.ndarray
-    facts: np.ndarray  # a record of `_FACTS` for each image; patients are numbered from 1 as they appear
+    facts: np.ndarray  # a record of `_FACTS` for each image
     errors: dict[int, str]  # why each picture that is missing from the above could not be read, by its position
     guessed_depth: int | None
 
@@ -54,7 +54,6 @@ def _write_as(form: _Form, folder: Path, scans: Scans, count: int | None, option
     depth = form.depth
     facts = []
     errors = {}
-    patients = {"": 0}
     thumbnails = []
     signatures = []
     # Plain writes: on a full disk, a writable memory map would kill the process without a message.
@@ -75,8 +74,8 @@ def _write_as(form: _Form, folder: Path, scans: Scans, count: int | None, option
                 depth = depth or scan.needed_bits
             file.write(fit_channels(pixels, form.channels).tobytes())
             digest = hashlib.sha256(f"{picture.size}".encode() + picture.tobytes()).digest()[:8]
-            patient = patients.setdefault(scan.patient, len(patients))
-            facts.append((int.from_bytes(digest, "little"), label, patient, *picture.size, scan.bits, scan.needed_bits))
+            ids = [int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) if text else 0 for text in scan.ids]
+            facts.append((int.from_bytes(digest, "little"), label, ids, *picture.size, scan.bits, scan.needed_bits))
             thumbnails.append(thumbnail(picture))
             if len(thumbnails) == _BLOCK:
                 signatures.append(signatures_of(np.array(thumbnails)))

@@ -16,6 +16,7 @@ from lightning import LightningDataModule
 from datamodules.audit import audit_classes, audit_shares, audit_ties, crossing_rows, describe_leaks
 from datamodules.batches import Split, TrainingBatches
 from datamodules.copies import find_copies
+from datamodules.groups.finding import describe_groups
 from datamodules.inputs import is_files, options_for_files
 from datamodules.layouts.arrays import ARRAYS, read_arrays
 from datamodules.manifest import list_images
@@ -129,7 +130,19 @@ class ImageDataModule(LightningDataModule):
 
     @cached_property
     def source(self) -> Source:
-        return self._load(self.options)
+        source = self._load(self.options)
+        source.remarks.note(describe_groups(source, self.options, with_example=True))
+        return source
+
+    @property
+    def grouping(self) -> str:
+        """One line that says what the images were grouped by, with an example, or that no patients were found."""
+        return describe_groups(self.source, self.options, with_example=True)
+
+    @property
+    def anonymous_grouping(self) -> str:
+        """The same line without any id or file name, for the methods and for uploads."""
+        return describe_groups(self.source, self.options, with_example=False)
 
     @cached_property
     def classes(self) -> list[str]:

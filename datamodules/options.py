@@ -14,7 +14,7 @@ from datamodules.settings import Count, Flag, Name, Number, OneOrMore, Whole, op
 NO_COLUMN = "none"
 DEFAULT_IMAGE_SIZE = 32
 TABLE_SETTINGS = "columns", "finding", "uncertain", "skip_unlabelled"
-FOLDER_SETTINGS = "use_tables", "group_level", "group_pattern"
+FOLDER_SETTINGS = "use_tables", "class_level", "find_groups", "group_level", "group_pattern"
 READING_SETTINGS = "bit_depth", "guessed_depth", "resize", "format1_pixels"  # a model needs new images read alike
 _TEXT = ("text",)
 _INCIDENTAL = ("incidental",)
@@ -66,8 +66,12 @@ class DataOptions:
     )
     skip_unlabelled: Flag = setting(False, "Go on without the table's rows that have no label")
     use_tables: Flag = setting(True, "If false, the folders are the classes, whatever tables are beside them")
+    class_level: StrictInt | None = setting(
+        None, "The folders this far below data.root are the classes; -1 is an image's own", ge=-99, le=99
+    )
+    find_groups: Flag = setting(True, "Look for patient ids in paths, columns and DICOM; false makes no groups")
     group_level: StrictInt | None = setting(
-        None, "Each folder this far below data.root is a group; -1 is an image's own, 0 none", ge=-99, le=99
+        None, "Each folder this far below data.root is a group; -1 is an image's own, 0 ignores paths", ge=-99, le=99
     )
     group_pattern: str | None = setting(None, "A regular expression that finds the group in a file name", facts=_TEXT)
     dicom_groups: Flag = setting(True, "Keep the images of one DICOM PatientID on one side of the split")
@@ -100,6 +104,8 @@ class DataOptions:
     def __post_init__(self) -> None:
         if (self.val_fraction or 0) + self.test_fraction > 0.99:
             raise ValueError("data.val_fraction and data.test_fraction leave no training images. Lower one of them.")
+        if self.class_level == 0:
+            raise ValueError("data.class_level counts from 1 below data.root, or from -1 above the images. Correct it.")
         if self.uncertain and self.finding is None:
             raise ValueError("data.uncertain is about the marks of one finding. Choose it with data.finding=.")
         try:

@@ -18,6 +18,7 @@ TRAIN, VAL, TEST, CALIBRATION, EXCLUDED, UNUSED = range(6)
 SPLIT_NAMES = "train", "val", "test", "calibration", "excluded", "unused"
 REASON = "reason"  # the manifest's column that says why an image is excluded as a leak
 MANIFEST_COLUMNS = "path", "label", "group", "split", "copies"
+_MOST_STUDIES = 10  # an id with more, and with most of a set's files, stands in for the real ones
 
 
 @dataclass(kw_only=True)
@@ -31,7 +32,8 @@ class Source:
     paths: Sequence[Path] | None = None
     val_fraction: float = 0.15  # of the images that are divided, unless the options say otherwise
     public: bool = False  # a public benchmark: its images may be uploaded, and its duplicates are left as published
-    patients: Sequence[str | None] | None = None  # opaque keys for DICOM's PatientID; they tie images as groups do
+    patients: Sequence[str | None] | None = None  # digests of DICOM's ids; they tie images as groups do
+    grouped_by: Sequence[str] = ()  # where the groups were found, as in `the column 'patient'`
     columns: Mapping[str, Sequence[str]] = field(default_factory=dict)  # the table's other columns
     signatures: np.ndarray | None = None  # of the pictures as stored; else they are taken from `images`
     stored_as: np.ndarray | None = None  # a record for each image: `width`, `height` and `bits`
@@ -60,18 +62,25 @@ def source_of(decoded: Decoded, labels: np.ndarray, classes: Sequence[str]) -> S
     )
 
 
-def _patient_keys(facts: np.ndarray, remarks: Remarks) -> list[str | None] | None:
-    """A patient's key comes from one of their pictures: a hash of a short id could be searched for."""
-    keys: dict[int, str] = {}
-    for patient, digest in sorted(facts[facts["patient"] > 0][["patient", "digest"]].tolist()):
-        keys.setdefault(patient, f"dicom-{digest:016x}")
-    if len(keys) == 1 and np.count_nonzero(facts["patient"]) > 1:
-        remarks.warn("All DICOM files have one PatientID, as some anonymisers leave them, so it is not a group.")
-        return None
-    if not keys:
-        return None
-    remarks.note(f"DICOM's PatientID names {len(keys):,} patients, and each is kept on one side of the split.")
-    return [keys.get(patient) for patient in facts["patient"].tolist()]
+def _patient_keys(ids: np.ndarray) -> list[str | None] | None:
+    """For each DICOM file, the digest of its PatientID, or else of its study's or series' UID.
+
+    Anonymisers leave ids blank, or put one value in their place. That shows as a value that most files have.
+    """
+    keys: list[str | None] = [None] * len(ids)
+    is_open = ids.any(1)
+    for level, name in enumerate(["patient", "study", "series"]):
+        is_usable = is_open & (ids[:, level] > 0)
+        values, counts = np.unique(ids[is_usable, level], return_counts=True)
+        if len(values) and counts.max() > 1:
+            is_commonest = ids[:, level] == values[counts.argmax()]
+            studies = len(np.unique(ids[is_commonest, 1]))
+            if is_commonest[ids.any(1)].all() or (2 * counts.max() > len(ids) and studies >= _MOST_STUDIES):
+                is_usable &= ~is_commonest
+        for row in np.flatnonzero(is_usable).tolist():
+            keys[row] = f"dicom-{name}-{ids[row, level]:016x}"
+        is_open &= ~is_usable
+    return keys if any(keys) else None
 
 
 def _remark_on_depth(decoded: Decoded, remarks: Remarks) -> None:
@@ -128,7 +137,7 @@ def source_from_files(
         splits=None if splits is None else np.array(splits)[kept],
         groups=None if groups is None else [groups[position] for position in kept],
         paths=[paths[position] for position in kept],
-        patients=_patient_keys(decoded.facts, remarks) if options.dicom_groups else None,
+        patients=_patient_keys(decoded.facts["ids"]) if options.dicom_groups and options.find_groups else None,
         columns={title: [cells[position] for position in kept] for title, cells in (columns or {}).items()},
         guessed_depth=decoded.guessed_depth,
         remarks=remarks,

@@ -82,7 +82,7 @@ def _too_small(source: Source, units: np.ndarray, label: int, part: int) -> Valu
     if source.patients:
         cures.append("data.dicom_groups=false if PatientID names no patients")
     elif source.groups and any(source.groups):
-        cures.append("choose other groups with data.columns.group (none for no groups), .group_level or .group_pattern")
+        cures.append("data.find_groups=false if the groups are not patients")
     elif count < len(np.unique(source.digests[members])):
         cures.append("data.near_copies=false if they only look alike")
     return ValueError(

@@ -9,7 +9,8 @@ import pydicom
 import pytest
 from pydicom import uid
 
-from datamodules import read_image
+from datamodules import DataOptions, ImageDataModule, read_image
+from datamodules.layouts.contents import list_samples
 from datamodules.reading.image import ImageReader
 from tests.helpers import load_folder, patch_picture
 from tests.test_images import dicom, png
@@ -110,11 +111,12 @@ def test_one_depth_is_guessed_for_a_set_and_kept_for_new_scans(tmp_path, dark):
     assert ImageReader.of(data.origin()).read(new, 32, 1).max() == 62
 
 
-def write_patients(root, patient_of):
+def write_patients(root, patient_of, tags_of=lambda index: {}):
     rng = np.random.default_rng(0)
     for index in range(48):
-        (root / "ab"[index // 24]).mkdir(parents=True, exist_ok=True)
-        dicom(patch_picture(rng, 0), PatientID=patient_of(index))(root / "ab"[index // 24] / f"{index}.dcm")
+        folder = root / "ab"[index // 24]
+        folder.mkdir(parents=True, exist_ok=True)
+        dicom(patch_picture(rng, 0), PatientID=patient_of(index), **tags_of(index))(folder / f"{index}.dcm")
     return root
 
 
@@ -127,10 +129,73 @@ def test_patient_ids_are_groups_and_reach_no_output(tmp_path, caplog):
     assert table.groupby("group")["split"].nunique().max() == 1
     cached = b"".join(path.read_bytes() for path in (tmp_path / "cache").rglob("*.*"))
     assert b"SECRET" not in f"{table.to_csv()} {data.origin()} {caplog.text}".encode() + cached
-    assert set(load_folder(root, dicom_groups=False).manifest["group"]) == {""}
+    (root / "a/0.dcm").unlink()
+    moved = root.rename(tmp_path / "moved")
+    assert load_folder(moved).manifest["group"].tolist() == table["group"].tolist()[1:]
+    assert set(load_folder(moved, dicom_groups=False).manifest["group"]) == {""}
+
+
+@pytest.mark.parametrize(
+    ("patient", "study", "size", "said"),
+    [("anonymous", 4, 4, "StudyInstanceUID"), ("", 4, 4, "StudyInstanceUID"), ("0", 48, 2, "SeriesInstanceUID")],
+)
+def test_studies_and_series_stand_in_for_a_missing_patient(tmp_path, patient, study, size, said):
+    def uids(index):
+        return {"StudyInstanceUID": f"1.2.{index // study}", "SeriesInstanceUID": f"1.3.{index // 2}"}
+
+    data = load_folder(write_patients(tmp_path, lambda index: patient, uids))
+    assert data.manifest["group"].factorize()[0].tolist() == [index // size for index in range(48)]
+    assert f"grouped by DICOM's {said}:" in data.anonymous_grouping
 
 
 def test_one_id_for_all_is_no_group(tmp_path):
     data = load_folder(write_patients(tmp_path, lambda index: "anonymous"))
     assert set(data.manifest["group"]) == {""}
-    assert any("one PatientID" in warning for warning in data.warnings)
+    assert data.grouping.startswith("No patient ids were found")
+
+
+def write_export(folder, number, rng):
+    """Two scans, and what a PACS puts beside them."""
+    folder.mkdir(parents=True)
+    scan = {"SOPClassUID": uid.CTImageStorage}
+    capture = {"SOPClassUID": uid.SecondaryCaptureImageStorage}
+    for name, tags in {
+        "IM1": scan,
+        "IM2": scan | {"ImageType": ["ORIGINAL", "PRIMARY", "AXIAL"]},
+        "IM3": scan | {"ImageType": ["ORIGINAL", "PRIMARY", "LOCALIZER"]},
+        "IM4": scan | {"SeriesDescription": "AAHead_Scout"},
+        "IM5": capture,
+        "IM6": {"SOPClassUID": uid.EncapsulatedPDFStorage},
+        "IM7": {"SOPClassUID": uid.SegmentationStorage},
+    }.items():
+        dicom(patch_picture(rng, 0), PatientID=f"{number}", StudyInstanceUID=f"1.2.{number}", **tags)(folder / name)
+
+
+def test_reports_scouts_and_screenshots_are_not_samples(tmp_path, caplog):
+    caplog.set_level("INFO")
+    rng = np.random.default_rng(0)
+    for number in range(4):
+        write_export(tmp_path / "ab"[number % 2] / f"export{number}", number, rng)
+    scans = sorted(tmp_path.rglob("IM[12]"))
+    assert list_samples(tmp_path) == scans
+    assert "8 scout views, 4 screenshots, 4 DICOM objects that are not images, 4 masks" in caplog.text
+    (tmp_path / "scouts").mkdir()
+    kept = Path(shutil.copy(tmp_path / "a/export0/IM3", tmp_path / "scouts"))
+    data = ImageDataModule(DataOptions(name="folder", root=tmp_path))
+    assert data.source.paths == [*scans, kept]  # a class of nothing else is meant
+    counts = data.left_out["reason"].value_counts().to_dict()
+    assert counts == {"scout view": 8, "screenshot": 4, "not an image": 4, "mask": 4}
+
+
+def test_a_row_about_one_side_labels_the_images_of_that_side(tmp_path):
+    rng = np.random.default_rng(0)
+    for patient in range(6):
+        (tmp_path / f"K{patient}").mkdir()
+        for index, side in enumerate("RL"):
+            dicom(patch_picture(rng, 0), Laterality=side)(tmp_path / f"K{patient}/{index}.dcm")
+    rows = ["K0,Right,torn", "K0,Left,whole", *(f"K{p},{['Left', 'Right'][p % 2]},whole" for p in range(1, 6))]
+    (tmp_path / "knees.csv").write_text("\n".join(["Nummer,Knie,diagnosis", *rows]))
+    table = ImageDataModule(DataOptions(name="folder", root=tmp_path)).listing
+    found = [(path[-8:], label, group) for path, label, group in table[["path", "label", "group"]].to_numpy()]
+    assert found[:2] == [("K0/0.dcm", "torn", "K0"), ("K0/1.dcm", "whole", "K0")]
+    assert found[2:] == [(f"K{p}/{1 - p % 2}.dcm", "whole", f"K{p}") for p in range(1, 6)]

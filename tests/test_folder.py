@@ -16,6 +16,7 @@ from PIL import Image
 from capsnets import Recipe
 from datamodules import Augmentation, DataOptions
 from datamodules.augment import augment
+from datamodules.groups.columns import keys_in
 from datamodules.layouts import format1
 from datamodules.layouts.samples import find_samples
 from datamodules.reading import archives
@@ -114,8 +115,11 @@ TABLE = [
 
 def rows_of(root, version):
     table = root / "labels.csv"
-    rows = format1.find_samples(root, table) if version == 1 else find_samples(root, table, DataOptions(), Remarks())
-    return [(row.path, row.label, row.group) for row in rows]
+    if version == 1:
+        return [(row.path, row.label, row.group) for row in format1.find_samples(root, table)]
+    rows = find_samples(root, table, DataOptions(), Remarks())
+    groups = keys_in([next(iter(row.cells.values()), "") for row in rows])
+    return [(row.path, row.label, group or None) for row, group in zip(rows, groups, strict=True)]
 
 
 def spelled(delimiter=",", newline="\n", above=(), header=TABLE[0], path=str):

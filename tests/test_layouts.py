@@ -85,7 +85,8 @@ def test_storage_folders_are_not_classes_and_lesions_are_groups(tmp_path):
     assert column(data) == {name: ["bkl", "mel", "nv"][i // 2 % 3] for i, name in enumerate(names)}
     assert column(data, "group") == {name: f"HAM_{i // 2}" for i, name in enumerate(names)}
     assert list(data.manifest.columns) == ["path", "label", "group", "split", "copies", "dx_type", "age"]
-    assert "label from 'dx'; group from 'lesion_id'. Passed over: 'dx_type', 'age'." in said(data)
+    for words in "label from 'dx'", "grouped by the column 'lesion_id'", "not used for training: dx_type, age.":
+        assert words in said(data)
 
 
 def test_one_hot_columns_with_groups_from_a_second_table(tmp_path):
@@ -104,11 +105,14 @@ def test_one_hot_columns_with_groups_from_a_second_table(tmp_path):
 )
 def test_lists_with_no_header(tmp_path, line):
     expected = {}
-    for split, count in ("train", 12), ("test", 6):
+    for split, count in ("train", 24), ("test", 6):
         names = [f"scan{' ' * (line == '{name} {label}')}{i}.png" for i in range(count)]  # alike in both folders
         labels = [["negative", "positive"][i % 2] for i in range(count)]
         write_images(tmp_path, [f"{split}/{name}" for name in names])
-        rows = [line.format(i=f"{split}{i}", name=names[i], label=labels[i], site=i % 3) for i in range(count)]
+        rows = [
+            line.format(i=f"{split}{i // 4 * 2 + i % 2}", name=names[i], label=labels[i], site=i % 3)
+            for i in range(count)
+        ]
         write_lines(tmp_path / f"{split}.txt", None, rows)
         expected |= {f"{split}/{name}": label for name, label in zip(names, labels, strict=True)}
     data = read(tmp_path)
@@ -128,7 +132,8 @@ def test_a_workbook_with_a_cover_sheet_and_ids_that_lost_their_zeros(tmp_path):
     book.save(tmp_path / "labels.xlsx")
     assert column(read(tmp_path)) == {name: str(i % 2) for i, name in enumerate(names)}
     (tmp_path / "labels.xlsx").write_bytes((tmp_path / "labels.xlsx").read_bytes()[:900])
-    assert "labels.xlsx is damaged" in refusal(tmp_path)
+    with pytest.raises(ValueError, match=r"labels\.xlsx is damaged"):
+        column(read(tmp_path))
 
 
 def test_a_row_for_each_box_counts_the_image_once(tmp_path):
@@ -205,7 +210,7 @@ def test_a_patient_column_beats_one_called_group(flat):
     write_labels(flat, "path,label,group,patient_id", lambda i: f"{'ab'[i // 2 % 2]},week {i % 8},P{i // 2}")
     data = read(flat)
     assert column(data, "group")["5.png"] == "P2"
-    assert "Passed over: 'group'" in said(data)
+    assert "not used for training: group" in said(data)
     assert column(read(flat, columns={"group": "Group"}), "group")["5.png"] == "week 5"
     assert set(read(flat, columns={"group": "none"}).listing["group"]) == {""}
 
@@ -220,8 +225,8 @@ def test_a_split_column_is_known_by_its_content(flat, title):
 def test_columns_that_look_as_if_they_had_a_role_are_warned_of(flat):
     write_labels(flat, "path,label,fold,Animal ID,dx", lambda i: f"{'ab'[i % 2]},{i % 5},A{i // 2},{'xyz'[i % 3]}")
     text = said(read(flat))
-    assert "'fold' is passed over. If it is the split" in text
-    assert "pass 'data.columns.group=Animal ID'" in text
+    assert "'fold' is not used. If it is the split" in text
+    assert "grouped by the column 'Animal ID'" in text
     assert "pass data.columns.label=dx" in text
 
 
@@ -232,9 +237,9 @@ def test_a_doubtful_table_stops_the_run_and_its_override_cures_that(flat):
         read(flat, columns={"label": "Befund"}).classes == read(flat, columns={"label": 2}).classes == ["böse", "gut"]
     )
     assert "no column 'Befnd'" in refusal(flat, columns={"label": "Befnd"})
-    write_lines(flat / "labels.csv", "left,right,label", [f"{i}.png,{i + 12}.png,{'ab'[i % 2]}" for i in range(12)])
-    assert "data.columns.path= one of: left, right" in refusal(flat)
-    assert list(column(read(flat, columns={"path": "right"}))) == [f"{i}.png" for i in range(12, 24)]
+    write_lines(flat / "labels.csv", "early,late,label", [f"{i}.png,{i + 12}.png,{'ab'[i % 2]}" for i in range(12)])
+    assert "data.columns.path= one of: early, late" in refusal(flat)
+    assert list(column(read(flat, columns={"path": "late"}))) == [f"{i}.png" for i in range(12, 24)]
 
 
 def test_two_tables_of_the_same_images_are_chosen_between(flat):
@@ -253,7 +258,8 @@ def classes(tmp_path):
 def test_a_table_that_names_no_image_is_never_passed_over_for_the_folders(classes):
     write_lines(classes / "truth.csv", "id,label", [f"X-{i},{'ab'[i % 2]}" for i in range(16)])
     message = refusal(classes)
-    assert all(words in message for words in ("truth.csv", "data.columns.path=", "data.use_tables=false"))
+    assert all(words in message for words in ("truth.csv", "data.use_tables=false"))
+    assert "data.columns.path=" not in message  # no column would do
     assert read(classes, use_tables=False).classes == ["cat", "dog"]
 
 
@@ -361,23 +367,25 @@ def write_patients(root, count):
 
 def test_patients_folders_are_groups(tmp_path):
     write_patients(tmp_path, 6)
-    expected = [f"SOB/{c}-{p:03}" for c in "bm" for p in range(6) for _ in range(2)]
     for level in None, 3, -2:
         data = read(tmp_path, group_level=level)
-        assert data.listing["group"].tolist() == expected
-        assert ("look like patients" in said(data)) == (level is None)
+        assert data.listing["group"].tolist() == [f"{c}-{p:03}" for c in "bm" for p in range(6) for _ in range(2)]
+        assert "(b-000 for " in data.grouping
+        assert "b-000" not in data.anonymous_grouping
+        assert said(data).count(data.grouping) == 1
     assert set(read(tmp_path, group_level=0).listing["group"]) == {""}
     assert "data.group_level finds no group" in refusal(tmp_path, group_level=7)
 
 
-def test_too_few_patients_to_split_by_are_warned_of(tmp_path):
-    write_patients(tmp_path, 3)
-    assert "look like patients, but no group is set" in said(read(tmp_path))
+def test_too_few_patients_to_split_by_stop_the_run(tmp_path):
+    write_images(tmp_path, [f"{c}/patient{p}/{i}.png" for c, p in zip("aabb", range(4), strict=True) for i in range(9)])
+    assert "data.find_groups=false" in refusal(tmp_path)
+    assert len(in_test(read(tmp_path, find_groups=False))) == 7
 
 
 def test_groups_from_names(tmp_path):
     write_images(tmp_path, [f"{c}/person{p}_{i}.png" for c in "ab" for p in range(5) for i in range(2)])
-    assert "data.group_pattern=" in said(read(tmp_path))
+    assert read(tmp_path).listing["group"].tolist() == [f"person{p}" for p in "0011223344" * 2]
     data = read(tmp_path, group_pattern=r"person(\d+)")
     assert data.listing["group"].tolist() == list("0011223344" * 2)
     assert data.manifest.groupby("group")["split"].nunique().max() == 1

@@ -5,23 +5,21 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from datamodules.layouts.contents import UNREAD_SUFFIXES
+from datamodules.layouts.contents import BINARY_SUFFIXES, MARKUP_SUFFIXES
 from datamodules.layouts.folders import folders_of
 from datamodules.layouts.label_columns import Certainty, label_candidates
-from datamodules.layouts.listing import Sample, file_key
+from datamodules.layouts.listing import ROW, Sample, file_key
 from datamodules.layouts.locator import Locator
-from datamodules.layouts.path_column import find_path_column
+from datamodules.layouts.path_column import columns_of_files, find_path_column, with_row_for_each_side
 from datamodules.layouts.roles import Roles, assign_roles
 from datamodules.layouts.table import Table, as_table
-from datamodules.layouts.titles import group_rank, label_rank, names_path
+from datamodules.layouts.titles import group_rank, hints_at_label, label_rank, names_path
 from datamodules.layouts.words import spelling
 from datamodules.options import NO_COLUMN, DataOptions
 from datamodules.reading.files import has_image_suffix
-from datamodules.reading.sheets import read_sheets
+from datamodules.reading.sheets import JSON_SUFFIXES, format_of, read_sheets, read_text
 from datamodules.remarks import Remarks, some
 from datamodules.source import TRAIN
-
-_FOLDERS_INSTEAD = "If the folders are the classes, pass data.use_tables=false."
 
 
 class Tables:
@@ -36,9 +34,17 @@ class Tables:
         self.unrelated: list[Table] = []
         self.unread: dict[Path, str] = {}
 
+    @property
+    def _has_classes(self) -> bool:
+        return len(set(self.folder_class.values())) > 1
+
+    @property
+    def _folders_instead(self) -> str:
+        return " If the folders are the classes, pass data.use_tables=false." * self._has_classes
+
     def read(self, path: Path, is_named: bool = False) -> None:
         try:
-            if path.suffix.casefold() in UNREAD_SUFFIXES:
+            if format_of(path) in (*MARKUP_SUFFIXES, *BINARY_SUFFIXES):
                 raise ValueError(f"{path} is in a format that is not read. Save it as CSV, and name it with data.csv.")
             sheets = read_sheets(path, self.locator.knows)
         except (ValueError, OSError) as error:
@@ -50,6 +56,7 @@ class Tables:
             raise ValueError(f"{path} is empty. Set data.csv to a table with a row for each image.")
         for sheet in sheets:
             table = as_table(sheet, self.locator.knows)
+            table = table if self.options.columns.path else with_row_for_each_side(table)
             title = table.title_for(self.options.columns.path) if table.lines else None
             title = title or find_path_column(table, self.locator, is_named and len(sheets) == 1)
             if title and (is_named or not re.search("submission", path.stem, re.IGNORECASE)):
@@ -77,7 +84,7 @@ class Tables:
     def _doubt_folders(self, roles: Roles) -> None:
         """Stops where either a column or the folders could be the classes."""
         table = roles.table
-        free = [*roles.others, *(roles.labels.titles if roles.labels else ())]
+        free = [*(title for title in roles.others if title != ROW), *(roles.labels.titles if roles.labels else ())]
         candidates = [
             title
             for title in label_candidates(table, free)
@@ -87,13 +94,13 @@ class Tables:
             return
         if not free:
             raise ValueError(f"{table} lists images but no labels. Add a label column, or name another with data.csv.")
-        instead = f" If the folders are the classes, pass data.columns.label={NO_COLUMN}." if self.folder_class else ""
+        instead = f" If the folders are the classes, pass data.columns.label={NO_COLUMN}." * self._has_classes
         offer = table.offer("label", candidates or free)
         raise ValueError(f"It is not clear which column of {table} holds the classes. Pass {offer}.{instead}")
 
     def _doubt_unrelated(self, table: Table, is_named: bool) -> None:
         classes = {spelling(name) for name in self.folder_class.values()}
-        is_prose = table.sheet.path.suffix.casefold() == ".txt" and not any(
+        is_prose = format_of(table.sheet.path) in (".txt", ".json") and not any(
             has_image_suffix(cell) for cells in table.columns.values() for cell in cells
         )
         lists_classes = any(classes <= set(map(spelling, cells)) for cells in table.columns.values())
@@ -104,25 +111,33 @@ class Tables:
         if not table.lines:
             problem = f"{table} has a header but no rows. List one image a row."
         else:
-            problem = (
-                f"No column of {table} names the images in {self.locator.root}. Check data.root, or pass "
-                f"{table.offer('path', table.columns)}."
-            )
+            titles = columns_of_files(table, self.locator)
+            cure = f"pass {table.offer('path', titles)}" if titles else "add a column of the files' names"
+            problem = f"No column of {table} names the images in {self.locator.root}. Check data.root, or {cure}."
         has_roles = any(names_path(t) or label_rank(t) is not None or group_rank(t) is not None for t in table.columns)
         fits_images = 0.5 <= len(table.lines) / max(len(self.locator.images), 1) <= 2
         if is_named:
             raise ValueError(problem)
         if has_roles or fits_images or not classes:
-            raise ValueError(f"{problem} {_FOLDERS_INSTEAD}")
+            raise ValueError(f"{problem}{self._folders_instead}")
         self.remarks.warn("A table names none of the images, so the folders are taken for the classes.", [table])
+
+    def _may_hold_labels(self, path: Path) -> bool:
+        """Of a file that is not read as a table. Text must name some of the images."""
+        if format_of(path) not in (".txt", *JSON_SUFFIXES, *MARKUP_SUFFIXES) or re.search(
+            "label|annot|truth", path.stem
+        ):
+            return True
+        try:
+            words = set(re.findall(r"""[^"'<>,:\t\r\n]{4,200}""", read_text(path)))
+        except (ValueError, OSError):
+            return format_of(path) != ".txt"
+        return sum(self.locator.knows(word) for word in words) >= min(3, len(self.locator.images))
 
     def _doubt_unread(self) -> None:
         for path, problem in self.unread.items():
-            is_foreign = path.suffix.casefold() in UNREAD_SUFFIXES and not re.search(
-                "label|annot|truth", path.stem, re.I
-            )
-            if not self.folder_class or not (is_foreign or path.suffix.casefold() == ".txt"):
-                raise ValueError(f"{problem} {_FOLDERS_INSTEAD}")
+            if self._may_hold_labels(path):
+                raise ValueError(f"{problem}{self._folders_instead}")
 
     def _without_overlap(self, labelled: list[Roles]) -> list[Roles]:
         """Tables may share the images out, but only one may speak for any image of a split."""
@@ -140,12 +155,21 @@ class Tables:
                     raise ValueError(f"Several tables label the same images: {names}. Choose one with data.csv=.")
         return kept
 
+    def _is_list_of_labels(self, roles: Roles) -> bool:
+        """Whether a guessed column outweighs the folders: a bare list is called labels, or the folders are numbers."""
+        assert roles.labels
+        table, title = roles.table, roles.labels.titles[0]
+        is_bare = len(table.columns) == len(table.untitled) == 2 and "label" in table.sheet.path.stem.casefold()
+        are_numbered = len({re.sub(r"\d+", "#", name) for name in self.folder_class.values()}) == 1
+        is_called_so = is_bare or (are_numbered and hints_at_label(title))
+        return is_called_so and not self._agrees_with_folders(roles, table.columns[title])
+
     def choose(self, is_named: bool) -> tuple[list[Roles], list[Roles]]:
         """The tables that give the labels, and those that only add columns or splits."""
         certainty = max((roles.labels.certainty for roles in self.about_images if roles.labels), default=None)
         labelled = [roles for roles in self.about_images if roles.labels and roles.labels.certainty == certainty]
         if certainty == Certainty.GUESSED and self.folder_class and self.options.finding is None and not is_named:
-            labelled = []
+            labelled = [roles for roles in labelled if self._is_list_of_labels(roles)]
         if not labelled and self.options.columns.label != NO_COLUMN:
             for table in self.unrelated:
                 self._doubt_unrelated(table, is_named and not self.about_images)
@@ -169,7 +193,7 @@ class Tables:
             self.remarks.warn(f"The classes seem to be in {labels.titles[0]!r}. If not, pass data.columns.label=.")
             return
         values = [spelling(cell) for cell in roles.table.columns[labels.titles[0]]]
-        if self.folder_class and len(labels.titles) == 1 and not self._agrees_with_folders(roles, values):
+        if self._has_classes and len(labels.titles) == 1 and not self._agrees_with_folders(roles, values):
             self.remarks.note(
                 f"The table's classes are not the folders. For those, pass data.columns.label={NO_COLUMN}."
             )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from datamodules.layouts.table import Table
 from datamodules.layouts.titles import group_rank, hints_at_label, label_rank, names_circumstance, names_id
-from datamodules.layouts.words import is_missing, spelling, squeezed
+from datamodules.layouts.words import is_missing, means_unlabelled, spelling, squeezed
 from datamodules.options import NO_COLUMN, DataOptions
 
 _MOST_GUESSED_CLASSES = 50
@@ -73,8 +73,14 @@ def _separator(cells: list[str]) -> str | None:
     return None
 
 
+def _unlisted(cell: str) -> str:
+    """`a|b` for `['a', 'b']`, as pandas saves a list."""
+    is_list = re.fullmatch(r"""\[\s*((['"])[^'"]*\2,?\s*)+\]""", cell)
+    return "|".join(re.findall(r"""['"]([^'"]*)['"]""", cell)) if is_list else cell
+
+
 def _from_column(table: Table, title: str, certainty: Certainty, options: DataOptions) -> Labels:
-    cells = table.columns[title]
+    cells = [_unlisted(cell) for cell in table.columns[title]]
     for row, cell in enumerate(cells):
         if re.search("[\r\n]", cell):
             raise ValueError(f"{table.where(row)}: its label has an unclosed quote. Mend the row.")
@@ -129,7 +135,9 @@ def find_labels(table: Table, path: str, free: Sequence[str], options: DataOptio
     ranks = {title: rank for title in filled if (rank := label_rank(title)) is not None}
     if ranks:
         return _from_column(table, min(ranks, key=ranks.__getitem__), Certainty.TITLED, options)
-    marked = [title for title in marked if title in filled and not names_circumstance(title)]
+    marked = [
+        title for title in marked if title in filled and not (names_circumstance(title) or means_unlabelled(title))
+    ]
     values = {cell for title in marked for cell in table.columns[title]}
     if len(marked) > 1 or "" in values or len(set(map(_mark, values)) - {Mark.MISSING}) > 2:
         return _from_marks(table, marked, Certainty.MARKED)

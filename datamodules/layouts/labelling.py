@@ -1,5 +1,6 @@
 """From the rows of tables to one label for each image."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -8,7 +9,7 @@ from pathlib import PureWindowsPath
 from datamodules.layouts.label_columns import Mark, Marks
 from datamodules.layouts.listing import Sample, file_key
 from datamodules.layouts.roles import Roles
-from datamodules.layouts.words import first_spellings, is_missing, spelling
+from datamodules.layouts.words import first_spellings, is_missing, label_key
 from datamodules.options import DataOptions
 from datamodules.remarks import Remarks, some
 from datamodules.source import TRAIN
@@ -31,6 +32,10 @@ def _entries(tables: Sequence[Roles]) -> list[_Entry]:
         table = roles.table
         usual_split = (roles.split_by_name or TRAIN) if names_tell_splits else TRAIN
         for row, (written, marks) in enumerate(zip(table.columns[roles.path], roles.labels.rows, strict=True)):
+            if not roles.files[row] and (
+                re.fullmatch(r"#[A-Z/0]+[?!]", written) or roles.locator.find_several(written)
+            ):
+                continue  # a spreadsheet took the name for a formula, or the row is about a side that has no image
             if not roles.files[row] and (is_missing(written) or "\n" in written):
                 raise ValueError(f"{table.where(row)}: its path is missing or has an unclosed quote. Mend the row.")
             split = roles.split_of(row)
@@ -72,7 +77,7 @@ def _classes(tables: Sequence[Roles], entries: list[_Entry], spellings: dict[str
 
 
 def _one_finding(entries: list[_Entry], spellings: dict[str, str], options: DataOptions) -> list[str | Mark]:
-    names = [name for name in spellings if spelling(name) == spelling(str(options.finding))]
+    names = [name for name in spellings if label_key(name) == label_key(str(options.finding))]
     if not names:
         raise ValueError(f"There is no finding {options.finding!r}. Pass {_offer_findings(entries, spellings)}.")
     finding = spellings[names[0]]

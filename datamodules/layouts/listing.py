@@ -10,6 +10,8 @@ from datamodules.reading.files import natural_order
 from datamodules.remarks import Remarks
 from datamodules.source import TRAIN, Source, source_from_files
 
+ROW = "row of the table"  # a cell that ties the several images of one row together
+
 
 @dataclass
 class Sample:

@@ -2,13 +2,16 @@
 
 import filecmp
 import os
+from dataclasses import replace
 from pathlib import Path
 
+from datamodules.layouts.listing import ROW
 from datamodules.layouts.locator import Locator, parts_of
 from datamodules.layouts.table import Table
 from datamodules.layouts.titles import group_rank, label_rank, names_id, names_mask, names_path
-from datamodules.layouts.words import is_missing, split_in_name
+from datamodules.layouts.words import is_missing, side_in, split_in_name
 from datamodules.reading.files import has_image_suffix
+from datamodules.reading.headers import read_header
 
 _MOST_COLUMNS = 500  # more are pixels or features
 _FEWEST_FOLDERS = 4
@@ -48,7 +51,7 @@ def _column_of_files(table: Table, locator: Locator) -> str | None:
             group_rank(title) is None,
         )
 
-    counts = {title: _images_named(table, title, locator) for title in table.columns}
+    counts = {title: _images_named(table, title, locator) for title in table.columns if title != ROW}
     likely = [title for title, count in counts.items() if count and 2 * count >= max(counts.values())]
     if not likely:
         return None
@@ -64,10 +67,30 @@ def _column_of_folders(table: Table, locator: Locator) -> str | None:
     for title, cells in table.columns.items():
         values = set(cells)
         if label_rank(title) is None and 4 * len(values) > len(cells):
-            count = sum(bool(locator.find_folder(value)) for value in values)
-            if count >= max(_FEWEST_FOLDERS, len(values) / 2):
-                counts[title] = count
-    return max(counts, key=lambda title: (group_rank(title) is not None, counts[title]), default=None)
+            found = [locator.find_several(value) for value in values]
+            count = sum(map(bool, found))
+            is_id = group_rank(title) is not None or names_id(title) or not all(map(str.isdecimal, values - {""}))
+            is_chance = not is_id and (count < 0.9 * len(values) or sum(map(len, found)) < 0.9 * len(locator.images))
+            if count >= max(_FEWEST_FOLDERS, len(values) / 2) and not is_chance:
+                counts[title] = is_id, count, group_rank(title) is not None
+    return max(counts, key=counts.__getitem__, default=None)
+
+
+def with_row_for_each_side(table: Table) -> Table:
+    """Where a row names a left and a right file, each file gets a copy of the row."""
+    files = {title: cells for title, cells in table.columns.items() if _has_extensions(cells) and not names_mask(title)}
+    if len(files) != 2 or set(map(side_in, files)) != {"L", "R"}:
+        return table
+    rows = [(row, cell) for row, cells in enumerate(zip(*files.values(), strict=True)) for cell in cells if cell]
+    firsts = [left or right for left, right in zip(*files.values(), strict=True)]
+    columns = {"file": [cell for _, cell in rows], ROW: [firsts[row] for row, _ in rows]}
+    columns |= {title: [cells[row] for row, _ in rows] for title, cells in table.columns.items() if title not in files}
+    return replace(table, columns=columns, lines=[table.lines[row] for row, _ in rows])
+
+
+def columns_of_files(table: Table, locator: Locator) -> list[str]:
+    """The columns that name any image, which are all that advice may offer."""
+    return [title for title, cells in table.columns.items() if any(locator.knows(cell) for cell in cells[:1000])]
 
 
 def find_path_column(table: Table, locator: Locator, is_named: bool) -> str | None:
@@ -98,12 +121,39 @@ def _narrow(found: list[Path], table: Table, row: int, root: Path) -> list[Path]
     return [path for path in found if merit(path) == best]
 
 
-def files_of_row(table: Table, title: str, row: int, locator: Locator) -> list[Path]:
-    """One image, all the images of a folder, or nothing."""
+def side_column(table: Table) -> str | None:
+    """The column that says which side of the body a row is about."""
+    for title, cells in table.columns.items():
+        values = {value for value in set(cells) if not is_missing(value)}
+        sides = [side_in(value) for value in values if len(value.split()) <= 2]
+        if label_rank(title) is None and len(values) <= 6 and {"L", "R"} <= set(sides):
+            return title
+    return None
+
+
+def _side_of(path: Path, root: Path) -> str | None:
+    header = read_header(path)
+    return (header and side_in(header.side)) or side_in(path.name) or side_in(str(path.parent.relative_to(root)))
+
+
+def _meant(found: list[Path], table: Table, row: int, side_title: str | None, root: Path) -> list[Path]:
+    """Of a patient's images: those of the row's side, and in a folder that the row mentions, such as a visit's."""
+    if side_title and (side := side_in(table.columns[side_title][row])):
+        found = [path for path in found if _side_of(path, root) in (side, None)]
+    cells = {"/".join(parts_of(column[row])) for title, column in table.columns.items() if label_rank(title) is None}
+    cells = {cell for cell in cells if not cell.isdecimal()}  # an age may be a folder's name by chance
+    mentions = [len(cells.intersection(parts_of(str(path.parent.relative_to(root))))) for path in found]
+    return [path for path, count in zip(found, mentions, strict=True) if count == max(mentions)]
+
+
+def files_of_row(table: Table, title: str, row: int, side_title: str | None, locator: Locator) -> list[Path]:
+    """One image, the images of a patient or a study, or nothing."""
     written = table.columns[title][row]
     found = locator.find(written, table.sheet.path.parent)
     if not found:
-        return [] if is_missing(written) else locator.find_folder(written)
+        return (
+            [] if is_missing(written) else _meant(locator.find_several(written), table, row, side_title, locator.root)
+        )
     if len(found) > 1:
         found = _narrow(found, table, row, locator.root)
     if not all(filecmp.cmp(found[0], other, shallow=False) for other in found[1:]):

@@ -6,16 +6,15 @@ from functools import cached_property
 from pathlib import Path
 
 from datamodules.layouts.label_columns import Labels, find_labels
+from datamodules.layouts.listing import ROW
 from datamodules.layouts.locator import Locator
-from datamodules.layouts.path_column import files_of_row
+from datamodules.layouts.path_column import columns_of_files, files_of_row, side_column
 from datamodules.layouts.table import Table
-from datamodules.layouts.titles import group_rank, hints_at_group, label_rank, names_circumstance, names_split
-from datamodules.layouts.words import is_missing, spelling, split_in_cell, split_in_name, squeezed
+from datamodules.layouts.titles import group_rank, label_rank, names_split
+from datamodules.layouts.words import split_in_cell, split_in_name, squeezed
 from datamodules.options import NO_COLUMN, DataOptions
 from datamodules.remarks import Remarks, some
 from datamodules.source import TRAIN
-
-_NO_GROUP = {"none", "unknown", "-"}
 
 
 @dataclass(eq=False)
@@ -24,16 +23,27 @@ class Roles:
     locator: Locator
     path: str
     split: str | None
-    groups: list[str]  # the first that a row fills counts
+    group: str | None  # only where the user names it; otherwise it is sought among all that is known of the images
     labels: Labels | None
 
     @cached_property
     def files(self) -> list[list[Path]]:
-        return [files_of_row(self.table, self.path, row, self.locator) for row in range(len(self.table.lines))]
+        side = side_column(self.table)
+        return [files_of_row(self.table, self.path, row, side, self.locator) for row in range(len(self.table.lines))]
+
+    @cached_property
+    def has_rows_of_patients(self) -> bool:
+        """Whether rows name folders or ids, and are more than the classes, whose folders they might name."""
+        classes = {tuple(marks.items()) for marks in self.labels.rows if marks} if self.labels else ()
+        is_finer = len(set(self.table.columns[self.path])) > max(len(classes), 4 * (not self.labels))
+        rows = zip(self.table.columns[self.path], self.files, strict=True)
+        return is_finer and any(
+            files and not self.locator.find(cell, self.table.sheet.path.parent) for cell, files in rows
+        )
 
     @cached_property
     def others(self) -> list[str]:
-        used = {self.path, self.split, *self.groups[:1], *(self.labels.titles if self.labels else ())}
+        used = {self.path, self.split, self.group, *(self.labels.titles if self.labels else ())}
         columns = self.table.columns
         return [
             title
@@ -50,9 +60,10 @@ class Roles:
 
     def require_files(self) -> None:
         if not any(self.files):
+            others = [title for title in columns_of_files(self.table, self.locator) if title != self.path]
+            cure = f", or pass {self.table.offer('path', others)}" if others else ""
             raise ValueError(
-                f"The column {self.path!r} of {self.table} names no file in {self.locator.root}. Check data.root, "
-                f"or pass {self.table.offer('path', self.table.columns)}."
+                f"The column {self.path!r} of {self.table} names no file in {self.locator.root}. Check data.root{cure}."
             )
 
     def split_of(self, row: int) -> int | None:
@@ -67,14 +78,13 @@ class Roles:
         return split
 
     def group_of(self, row: int) -> str | None:
-        for title in self.groups:
-            cell = self.table.columns[title][row]
-            if not is_missing(cell) and spelling(cell) not in _NO_GROUP:
-                return cell if title == self.groups[0] else f"{title} {cell}"
-        return None
+        return self.table.columns[self.group][row] if self.group else None
 
     def cells_of(self, row: int) -> dict[str, str]:
-        return {title: self.table.columns[title][row] for title in self.others}
+        cells = {title: self.table.columns[title][row] for title in self.others}
+        if self.has_rows_of_patients:
+            cells[ROW if group_rank(self.path) is None else self.path] = self.table.columns[self.path][row]
+        return cells
 
 
 def _split_column(table: Table, free: list[str], options: DataOptions) -> str | None:
@@ -92,41 +102,18 @@ def _split_column(table: Table, free: list[str], options: DataOptions) -> str | 
     return None
 
 
-def _group_columns(table: Table, free: list[str], options: DataOptions) -> list[str]:
-    if options.columns.group is not None:
-        title = table.title_for(options.columns.group)
-        return [] if title is None or options.columns.group == NO_COLUMN else [title]
-    if options.group_level or options.group_pattern:
-        return []
-    ranks = {title: rank for title in free if (rank := group_rank(title)) is not None and any(table.columns[title])}
-    # A bare `study` or `group` with few values is a cohort.
-    cohorts = [title for title in ranks if squeezed(title) in ("study", "group") and len(ranks) > 1]
-    if titles := sorted(ranks.keys() - cohorts or ranks, key=lambda title: (ranks[title], free.index(title))):
-        return titles
-    first = next(iter(table.columns))  # as in COVIDx's lists
-    is_id = first in free and len(set(table.columns[first])) > max(4, len(table.lines) // 20)
-    return [first] if is_id and len(table.untitled) == len(table.columns) else []
-
-
 def assign_roles(table: Table, path: str, locator: Locator, options: DataOptions) -> Roles:
     if table.overlong_line:
         raise ValueError(
             f"{table}, line {table.overlong_line}: it has more cells than the header or the other rows. "
             "Put quotes around a value that holds the delimiter."
         )
-    label, group = table.title_for(options.columns.label), table.title_for(options.columns.group)
-    free = [title for title in table.columns if title not in (path, label, group)]
+    label = table.title_for(options.columns.label)
+    group = None if options.columns.group == NO_COLUMN else table.title_for(options.columns.group)
+    free = [title for title in table.columns if title not in (path, label, group, ROW)]
     split = _split_column(table, free, options)
     free = [title for title in free if title != split]
-    labels = find_labels(table, path, free, options)
-    free = [title for title in free if not (labels and title in labels.titles)]
-    roles = Roles(table, locator, path, split, _group_columns(table, free, options), labels)
-    may_group = options.columns.group is None and not (options.group_level or options.group_pattern)
-    if labels and may_group and not roles.groups and any(len(files) > 1 for files in roles.files):
-        classes = {tuple(marks.items()) for marks in labels.rows if marks}
-        if len(classes) < len(set(table.columns[path])):  # its rows are patients' folders, and not classes'
-            roles.groups = [path]
-    return roles
+    return Roles(table, locator, path, split, group, find_labels(table, path, free, options))
 
 
 def _likely_role(roles: Roles, title: str, options: DataOptions) -> str | None:
@@ -141,23 +128,19 @@ def _likely_role(roles: Roles, title: str, options: DataOptions) -> str | None:
         labels = roles.table.columns[roles.labels.titles[0]]
         says_the_same = len(set(zip(labels, cells, strict=True))) == len(values) == len(set(labels))
         return None if says_the_same else "label"
-    has_groups = roles.groups or options.columns.group or options.group_level or options.group_pattern
-    repeats = 2 < len(values) < sum(map(bool, cells))
-    return "group" if repeats and hints_at_group(title) and not (has_groups or names_circumstance(title)) else None
+    return None
 
 
 def explain_roles(roles: Roles, options: DataOptions, remarks: Remarks) -> None:
     used = {
         "path": [roles.path],
         "label": roles.labels.titles if roles.labels else [],
-        "group": roles.groups,
         "split": [roles.split] if roles.split else [],
     }
     taken = "; ".join(f"{role} from {some(map(repr, titles))}" for role, titles in used.items() if titles)
-    passed = some((repr(title) for title in roles.others if title not in roles.groups), most=40)
-    remarks.note(f"{roles.table}: {taken}. Passed over: {passed or 'no column'}.")
+    remarks.note(f"{roles.table}: {taken}.")
     for title in roles.others:
         if role := _likely_role(roles, title, options):
             override = shlex.quote(f"data.columns.{role}={title}")
             cure = "write train, val or test in it" if role == "split" else f"pass {override}"
-            remarks.warn(f"The column {title!r} is passed over. If it is the {role}, {cure}.")
+            remarks.warn(f"The column {title!r} is not used. If it is the {role}, {cure}.")

@@ -7,7 +7,18 @@ from datamodules.layouts.words import squeezed, words_of
 _PATH = re.compile(r"(image|img|file|scan|picture|photo|dicom)+(path|name|id|index)?|(rel|relative|full)?path|fname")
 _LABELS = (  # in order of preference
     *("label", "labels", "class", "classname", "classlabel", "diagnosis", "dx", "findinglabels", "findinglabel"),
-    *("finding", "findings", "target", "groundtruth", "category", "pathology", "disease", "classid", "labelid"),
+    *(
+        "finding",
+        "findings",
+        "target",
+        "groundtruth",
+        "category",
+        "pathology",
+        "classification",
+        "disease",
+        "classid",
+        "labelid",
+    ),
     *("grade", "level", "outcome", "diagnose", "diagnostic", "diagnostico", "diagnóstico", "klasse", "classe", "clase"),
 )
 _GROUPS = "patient|pat|mrn|pid", "subject|subj|participant|person", "case", "lesion", "study|exam|slide", "group"
@@ -46,10 +57,6 @@ def group_rank(title: str) -> int | None:
     """Lower for the wider group: a patient has lesions. A bare `group` may well be the arm of a trial."""
     name = squeezed(title)
     return next((rank for rank, kind in enumerate(_GROUPS) if re.fullmatch(f"({kind}){_NUMBERED}", name)), None)
-
-
-def hints_at_group(title: str) -> bool:
-    return names_id(title) or bool({"patient", "subject", "lesion", "case"} & set(words_of(title)))
 
 
 def names_split(title: str) -> bool:

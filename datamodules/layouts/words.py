@@ -14,6 +14,13 @@ SPLIT_WORDS = {
     **dict.fromkeys(["test", "testing", "holdout"], TEST),
 }
 _CELL_SPLITS = {**SPLIT_WORDS, "calibration": CALIBRATION, "excluded": EXCLUDED, "unused": UNUSED}
+PATIENT_WORDS = {"patient", "pat", "subject", "subj", "sub", "participant", "person"}
+STORAGE_WORDS = {  # a number after one of these is no id
+    *("images", "imgs", "scans", "files", "data", "dataset", "input", "dicom", "png", "jpg", "jpeg", "slice", "view"),
+    *("part", "batch", "chunk", "shard", "disk", "folder", "fold", "archive"),
+    *("hospital", "site", "center", "centre", "clinic", "scanner"),
+}
+_SIDES = {**dict.fromkeys(["l", "left", "os"], "L"), **dict.fromkeys(["r", "right", "od"], "R")}
 _FILLER = "set|data|dataset|split|images?|imgs?"
 _MISSING = {"", "na", "n/a", "<na>", "nan", "null", "?", "#n/a", "#ref!", "#value!", "#name?"}
 
@@ -27,17 +34,33 @@ def spelling(value: str) -> str:
     return key
 
 
+def label_key(value: str) -> str:
+    """As `spelling`, also for the full stop of Chinese and Japanese, and for a space before a full stop."""
+    return spelling(spelling(value).rstrip(" .\u3002"))
+
+
 def first_spellings(values: Iterable[str]) -> dict[str, str]:
     """For each value, the way in which it was first spelled."""
     first: dict[str, str] = {}
     return {
-        value: first.setdefault(spelling(value), unicodedata.normalize("NFC", value).strip())
+        value: first.setdefault(label_key(value), unicodedata.normalize("NFC", value).strip())
         for value in dict.fromkeys(values)
     }
 
 
 def is_missing(cell: str) -> bool:
     return spelling(cell) in _MISSING
+
+
+def means_unlabelled(name: str) -> bool:
+    """Annotation tools put such a folder or column beside the classes."""
+    return bool(re.fullmatch("no(t)?label+(s|ed)?|un(label+ed|annotated|tagged|sorted)", squeezed(name)))
+
+
+def side_in(text: str) -> str | None:
+    """`L` or `R`, if the text mentions one side of the body."""
+    sides = {_SIDES[word] for word in words_of(text) if word in _SIDES}
+    return sides.pop() if len(sides) == 1 else None
 
 
 def squeezed(title: str) -> str:

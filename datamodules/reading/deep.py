@@ -1,6 +1,7 @@
-"""PNG and TIFF files of more than 8 bits a sample. Pillow would keep only the top byte of colour ones."""
+"""PNG and TIFF files of more than 8 bits a sample, of which Pillow may keep only the top byte; and TIFF's channels."""
 
 import struct
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -40,12 +41,23 @@ def read_deep_png(path: Path, scale: Scaler) -> np.ndarray:
     return _with_alpha(samples, 1 if samples.shape[-1] < 3 else 3, stated, scale)
 
 
+def _channels(count: int, read: Callable[[], np.ndarray], scale: Scaler) -> np.ndarray:
+    """Microscopes store a page for each stain. They become red, green and blue, in their order."""
+    if count > 3:
+        raise UnreadableImage(f"it has {count} channels, and a model takes at most three; export three of them")
+    pixels = np.moveaxis(read(), 0, -1)
+    return np.pad(pixels if pixels.dtype == np.uint8 else scale(pixels), [(0, 0), (0, 0), (0, 3 - count)])
+
+
 def read_deep_tiff(path: Path, scale: Scaler) -> tuple[np.ndarray, int] | None:
-    """uint8 [height, width, samples] and the EXIF orientation, or None for an 8-bit file."""
+    """uint8 [height, width, samples] and the EXIF orientation, or None for a plain 8-bit file."""
     import tifffile
 
     with tifffile.TiffFile(path) as tiff:
         page = tiff.pages.first
+        if len(tiff.pages) > 1 and len(tiff.series) == 1 and (series := tiff.series[0]).axes == "CYX":
+            check_size(page.imagewidth, page.imagelength * min(series.shape[0], 4), 1)
+            return _channels(series.shape[0], series.asarray, scale), 1
         # Thumbnails and pyramid levels are smaller than the picture; pages of its own size are a stack.
         frames = sum(other.shape == page.shape for other in tiff.pages) * page.imagedepth
         check_size(page.imagewidth, page.imagelength, frames)

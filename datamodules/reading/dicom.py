@@ -1,4 +1,4 @@
-"""DICOM files. Only pixel data, display attributes and the PatientID are read."""
+"""DICOM files. Only pixel data, display attributes and the ids of the patient, study and series are read."""
 
 from pathlib import Path
 
@@ -9,6 +9,8 @@ from pydicom import pixels, uid
 from datamodules.reading.depth import Scaler, UnreadableImage, check_size
 from datamodules.reading.dicom_codecs import PLUGIN
 from datamodules.reading.dicom_display import display, display_as_format1
+
+_IDS = "PatientID", "StudyInstanceUID", "SeriesInstanceUID"
 
 
 def _stored_values(data: pydicom.Dataset, format1: bool) -> np.ndarray:
@@ -43,11 +45,11 @@ def _samples(data: pydicom.Dataset, stored: np.ndarray, scale: Scaler, format1: 
     return (display_as_format1 if format1 else display)(data, stored, stated, scale)[..., None]
 
 
-def read_dicom(path: Path, scale: Scaler, format1: bool) -> tuple[np.ndarray, str]:
-    """uint8 [height, width, samples], and the PatientID."""
+def read_dicom(path: Path, scale: Scaler, format1: bool) -> tuple[np.ndarray, tuple[str, ...]]:
+    """uint8 [height, width, samples], and the ids of its patient, study and series."""
     data = pydicom.dcmread(path, force=True, defer_size="1 MB")
     if not any(keyword in data for keyword in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
         raise UnreadableImage("the DICOM file holds no image, or is cut short; remove it or export it again")
     check_size(data.Columns, data.Rows, int(data.get("NumberOfFrames") or 1))
     samples = _samples(data, _stored_values(data, format1), scale, format1)
-    return samples, str(data.get("PatientID") or "").strip()
+    return samples, tuple(str(data.get(tag) or "").strip() for tag in _IDS)

@@ -41,7 +41,7 @@ def sniff(path: Path) -> str | None:
 
 
 @contextmanager
-def _quiet_decoders() -> Iterator[None]:
+def quiet_decoders() -> Iterator[None]:
     """Their warnings may quote a patient's details, and Pillow's size limit gives way to ours."""
     limit, silenced = Image.MAX_IMAGE_PIXELS, logging.root.manager.disable
     Image.MAX_IMAGE_PIXELS = MOST_PIXELS
@@ -142,7 +142,7 @@ class Scan(NamedTuple):
     picture: Image.Image  # upright and at full size, in mode L if it has no colour and RGB otherwise
     bits: int = 8
     needed_bits: int = 0  # the least depth that holds its values, if it states none
-    patient: str = ""  # DICOM's PatientID, which must reach no output
+    ids: tuple[str, ...] = ("", "", "")  # of DICOM's patient, study and series; they must reach no output
 
 
 @dataclass(frozen=True)
@@ -161,16 +161,16 @@ class ImageReader:
 
     def scan(self, path: Path) -> Scan:
         scale = Scaler(self.bit_depth, self.guessed_depth)
-        patient = ""
-        with _reasons(path), _quiet_decoders():
+        ids: tuple[str, ...] = ("", "", "")
+        with _reasons(path), quiet_decoders():
             if (kind := sniff(path)) == "dicom":
                 from datamodules.reading.dicom import read_dicom
 
-                samples, patient = read_dicom(path, scale, self.format1_pixels)
+                samples, ids = read_dicom(path, scale, self.format1_pixels)
                 picture = _from_samples(samples)
             else:
                 picture = _open(path, kind, scale)
-            return Scan(flatten(picture), scale.bits, scale.needed, patient)
+            return Scan(flatten(picture), scale.bits, scale.needed, ids)
 
     def decode(self, path: Path) -> Image.Image:
         return self.scan(path).picture

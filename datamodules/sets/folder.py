@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from datamodules.groups.finding import with_groups
 from datamodules.layouts import format1, splits_file
 from datamodules.layouts.contents import unwrap
-from datamodules.layouts.groups import warn_of_ungrouped
 from datamodules.layouts.listing import source_from_samples
 from datamodules.layouts.locator import Locator
 from datamodules.layouts.medmnist import read_medmnist
@@ -12,7 +12,7 @@ from datamodules.layouts.samples import find_samples
 from datamodules.options import FOLDER_SETTINGS, TABLE_SETTINGS, Augmentation, DataOptions
 from datamodules.reading.archives import unpacked
 from datamodules.reading.files import entries, find_images
-from datamodules.remarks import Remarks
+from datamodules.remarks import Remarks, some
 from datamodules.sets import register_set
 from datamodules.source import Source
 
@@ -26,9 +26,9 @@ def _arrays(path: Path, options: DataOptions) -> Source:
 def _files(root: Path, table: Path | None, options: DataOptions) -> Source:
     remarks = Remarks()
     samples = find_samples(root, table, options, remarks)
-    source = source_from_samples(options, samples, remarks)
-    if not source.patients:
-        warn_of_ungrouped(root, samples, options, remarks)
+    source = with_groups(source_from_samples(options, samples, remarks), options, root)
+    if source.columns:
+        remarks.note(f"Columns not used for training: {some(source.columns, most=40)}.")
     return source
 
 

@@ -1,0 +1,1 @@
+"""Finding the patients, or whatever else ties images together, in paths, columns and DICOM headers."""

@@ -1,0 +1,56 @@
+"""Something that several images share, and that may be a patient's id."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+FEW = 5  # fewer values than this are seldom ids
+MANY = 10  # this many groups are enough to split by, so grouping by mistake costs little
+
+
+class Claim(IntEnum):
+    """What the form of the values says by itself, before the labels and the pictures are asked."""
+
+    PICTURES = 0  # an id only if the pictures say so
+    EVIDENCE = 1  # an id if the labels or the pictures say so
+    DOUBT = 2  # the same, and the run stops if they do not
+    FORM = 3  # it is written as ids are
+    NAMED = 4  # it is called a case, a lesion or a clip
+    PATIENT = 5  # it is called a patient
+
+
+@dataclass(eq=False)
+class Candidate:
+    keys: list[str]  # for each image; empty where it has none
+    what: str  # as in "grouped by ...", with no id in it
+    claim: Claim
+    title: str = ""  # of its column, if it is one
+    is_number: bool = True  # words may as well be subtypes
+    may_widen: bool = True  # whether it may replace a finer id, as a patient does a study
+
+    @property
+    def is_column(self) -> bool:
+        return bool(self.title)
+
+    @cached_property
+    def codes(self) -> np.ndarray:
+        """A number for each key, or -1. Case does not matter."""
+        return pd.factorize(np.array([key.casefold() or None for key in self.keys], object))[0]
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        return np.bincount(self.codes[self.codes >= 0])
+
+    @cached_property
+    def digits(self) -> float:
+        """How many a key usually has."""
+        return float(np.median([sum(map(str.isdigit, key)) for key in set(self.keys) - {""}]))
+
+    def contains(self, other: "Candidate") -> bool:
+        """Whether the other's groups lie within these, for the images that have both. A few may be mistyped."""
+        both = (self.codes >= 0) & (other.codes >= 0)
+        pairs = np.unique(np.stack([other.codes[both], self.codes[both]]), axis=1)
+        return pairs.shape[1] <= 1.05 * len(np.unique(pairs[0]))

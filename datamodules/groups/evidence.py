@@ -1,0 +1,75 @@
+"""Whether the images that share a key are more alike than others, in their labels and in their pictures."""
+
+import numpy as np
+from PIL import Image
+
+from datamodules.source import Source
+
+_SIDE = 16
+_MOST_ROWS = 2000
+_MOST_IN_GROUP = 100
+_STANDARD_ERRORS = 3
+
+
+def label_agreement(codes: np.ndarray, labels: np.ndarray) -> float:
+    """Cohen's kappa between an image's label and those of the others with its code, or 0 if that may be chance."""
+    chances = (np.bincount(labels) / len(labels))[labels[codes >= 0]]
+    codes, labels = codes[codes >= 0], labels[codes >= 0]
+    others = np.bincount(codes)[codes] - 1
+    shared = others > 0
+    if not shared.any() or (chance := chances[shared].mean()) == 1:
+        return 0.0
+    _, cell, counts = np.unique(codes * (labels.max() + 1) + labels, return_inverse=True, return_counts=True)
+    excess = ((counts[cell] - 1)[shared] / others[shared]).mean() - chance
+    error = np.sqrt(chance * (1 - chance) / (len(codes) - len(np.unique(codes))))
+    return float(excess / (1 - chance)) if abs(excess) >= _STANDARD_ERRORS * error else 0.0
+
+
+class Pictures:
+    """The `rows` of a source, as thumbnails that are made when they are first needed."""
+
+    def __init__(self, source: Source, rows: np.ndarray) -> None:
+        self.source = source
+        self.rows = rows[np.argsort(source.digests[rows], kind="stable")]  # so that no name decides which are sampled
+        self._thumbnails: dict[int, np.ndarray] = {}
+
+    def _thumbnail(self, row: int) -> np.ndarray:
+        if row not in self._thumbnails:
+            planes = (Image.fromarray(plane) for plane in self.source.images[row])
+            small = np.array([plane.resize((_SIDE, _SIDE), Image.Resampling.BOX) for plane in planes], np.float32)
+            self._thumbnails[row] = (small + small[..., ::-1]).ravel()  # so that left eyes look like right ones
+        return self._thumbnails[row]
+
+    def _whole_groups(self, codes: np.ndarray) -> np.ndarray:
+        groups: dict[int, list[int]] = {}
+        for row in self.rows[codes[self.rows] >= 0].tolist():
+            groups.setdefault(codes[row], []).append(row)
+        return np.array(
+            [row for rows in groups.values() if rows[1:] for row in rows[:_MOST_IN_GROUP]][:_MOST_ROWS], int
+        )
+
+    def agreement(self, codes: np.ndarray) -> float:
+        """How far beyond chance an image's nearest neighbour has its code, from 0 to 1.
+
+        It is 0 unless the excess is too large for an attribute such as age or body site, which doubles the chance.
+        """
+        rows = self._whole_groups(codes)
+        if len(rows) < 2:
+            return 0.0
+        vectors = np.stack([self._thumbnail(row) for row in rows.tolist()])
+        vectors -= vectors.mean(0)
+        vectors /= np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-6
+        likeness = vectors @ vectors.T
+        np.fill_diagonal(likeness, -np.inf)
+        nearest = likeness.argmax(1)
+        codes, labels = codes[rows], self.source.labels[rows]
+        same_code = codes[:, None] == codes
+        # Pictures of one class are alike anyway, so chance is the code's share of the neighbour's class.
+        rivals = labels[nearest][:, None] == labels
+        np.fill_diagonal(rivals, False)
+        chance = ((same_code & rivals).sum(1) / rivals.sum(1)).mean()
+        share = (codes[nearest] == codes).mean()
+        # Neighbours come in pairs, so there are half as many trials as images.
+        is_real = share - chance > max(0.1, (_STANDARD_ERRORS + 1) * np.sqrt(2 * chance / len(rows)))
+        is_strong = share >= 5 * chance or share - chance >= 0.7 * (1 - chance)
+        return float((share - chance) / (1 - chance)) if is_real and is_strong else 0.0

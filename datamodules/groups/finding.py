@@ -1,0 +1,148 @@
+"""From a decoded set to one group key for each image."""
+
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from datamodules.copies import connect
+from datamodules.groups.candidate import MANY, Candidate, Claim
+from datamodules.groups.choice import choose
+from datamodules.groups.columns import column_candidates, keys_in
+from datamodules.groups.given import given_groups, override_for
+from datamodules.groups.names import Names, exported_from
+from datamodules.layouts.listing import ROW
+from datamodules.options import NO_COLUMN, DataOptions
+from datamodules.remarks import some
+from datamodules.source import Source
+
+
+def _root_of(paths: Sequence[Path], folder: Path) -> Path:
+    shared = Path(os.path.commonpath({path.absolute().parent for path in paths})) if paths else folder
+    return folder if shared.is_relative_to(folder) else shared
+
+
+def _ties(source: Source) -> list[Candidate]:
+    """What holds images together whatever else is found."""
+    patients = [key or "" for key in source.patients or ()]
+    kinds = {"PatientID": "dicom-patient", "StudyInstanceUID": "dicom-study", "SeriesInstanceUID": "dicom-series"}
+    used = [name for name, start in kinds.items() if any(key.startswith(start) for key in patients)]
+    ties = [
+        Candidate(keys_in(source.columns.get(ROW, ())), "the rows of the table", Claim.NAMED),
+        Candidate(patients, f"DICOM's {' or '.join(used)}", Claim.NAMED),
+    ]
+    return [tie for tie in ties if any(tie.keys)]
+
+
+def _one_of_each(source: Source, exported: Candidate) -> np.ndarray:
+    """Copies agree in everything, so they would make any key look like an id."""
+    rows = np.sort(np.unique(source.digests, return_index=True)[1])
+    if not any(exported.keys):
+        return rows
+    codes = exported.codes[rows]
+    return np.union1d(rows[codes < 0], rows[np.unique(codes, return_index=True)[1]])
+
+
+def _fits(found: Candidate, tie: Candidate) -> bool:
+    is_named = found.claim >= Claim.NAMED
+    is_wider = found.contains(tie) and (is_named or (found.may_widen and len(found.sizes) >= MANY))
+    return (is_named and found.is_column) or tie.contains(found) or is_wider
+
+
+def _unclear(doubt: Candidate, source: Source, root: Path) -> ValueError:
+    values = list(dict.fromkeys(filter(None, doubt.keys)))
+    override = override_for(doubt, source, root)
+    cure = f"pass {override}" if override else "list them in a table's column called patient"
+    without = "data.columns.group=none" if doubt.is_column else "data.group_level=0"
+    return ValueError(
+        f"It is not clear whether {doubt.what} ({some(values, most=3)}) stands for patients, whose images must stay on "
+        f"one side of the split. If it does, {cure}. If it does not, pass {without}, or name the patients with "
+        "data.columns.group, data.group_level or data.group_pattern."
+    )
+
+
+def _detect(source: Source, root: Path, options: DataOptions) -> list[Candidate]:
+    columns = {title: cells for title, cells in source.columns.items() if title != ROW}
+    classes = len(np.unique(source.labels))
+    candidates = [] if options.columns.group == NO_COLUMN else list(column_candidates(columns, classes))
+    ties = [tie for tie in _ties(source) if options.columns.group != NO_COLUMN or "DICOM" in tie.what]
+    uses_paths = bool(source.paths) and options.group_level != 0
+    exported = exported_from(source.paths if source.paths and uses_paths else ())
+    candidates += Names(source, root).candidates() if uses_paths else ()
+    are_known = any(all(tie.keys) and len(tie.sizes) < len(tie.keys) for tie in ties)
+    chosen, doubts = choose(candidates, source, _one_of_each(source, exported))
+    if doubts and not are_known:
+        raise _unclear(doubts[0], source, root)
+    chosen = [found for found in chosen if all(_fits(found, tie) for tie in ties)]
+    return [*chosen, *ties, *([exported] if any(exported.keys) else [])]
+
+
+def _join(ids: Sequence[Candidate], count: int) -> tuple[list[str | None], list[Candidate]]:
+    """A key for each image, which all that any of the `ids` connects share; and the ids that gave those keys."""
+    links = []
+    for found in ids:
+        first: dict[int, int] = {}
+        links += [(row, first.setdefault(code, row)) for row, code in enumerate(found.codes.tolist()) if code >= 0]
+    members = defaultdict(list)
+    for row, group in enumerate(connect(count, np.array(links, int).reshape(-1, 2)).tolist()):
+        members[group].append(row)
+    keys: list[str | None] = [None] * count
+    first_keys = set(ids[0].keys) if ids else set()
+    used = set()
+    for rows in members.values():
+        present = [found for found in ids if any(found.keys[row] for row in rows)]
+        whole = [found for found in present if len({found.codes[row] for row in rows}) == 1][:1]
+        used.update(whole or present)
+        for found in (whole or present)[:1]:
+            key = min(filter(None, (found.keys[row] for row in rows)))
+            # Lesion 7 is not patient 7, but one id may be written in two places.
+            key = f"{found.title} {key}" if found.title and found is not ids[0] and key in first_keys else key
+            for row in rows:
+                keys[row] = key
+    return keys, [found for found in ids if found in used]
+
+
+def with_groups(source: Source, options: DataOptions, root: Path | None = None) -> Source:
+    """The source with its `groups` filled in, and with what they were found in as `grouped_by`.
+
+    Args:
+        source: Decoded images. Their `paths`, `columns` and DICOM `patients` are searched, unless they have `groups`.
+        options: These may name the groups, or turn the search off.
+        root: The folder below which the paths say something about the images. The default is `options.folder`, or
+            else the deepest folder that holds them all.
+
+    Returns:
+        The source, without the column that became its groups.
+    """
+    if not len(source.labels):
+        return source
+    root = root or _root_of(source.paths or (), options.folder)
+    if given := given_groups(source, root, options):
+        ids = [given, *(tie for tie in _ties(source) if "DICOM" in tie.what)]
+    else:
+        ids = _detect(source, root, options) if options.find_groups else []
+    keys, used = _join(ids, len(source.labels))
+    spent = {ROW, *(found.title for found in used[:1] if found.keys == [key or "" for key in keys])}
+    columns = {title: cells for title, cells in source.columns.items() if title not in spent}
+    return replace(source, groups=keys, columns=columns, grouped_by=list(dict.fromkeys(found.what for found in used)))
+
+
+def describe_groups(source: Source, options: DataOptions, with_example: bool) -> str:
+    """One line that says what the images were grouped by. Without the example, it names no id and no file."""
+    keys = list(source.groups or ())
+    if not any(keys):
+        is_off = not options.find_groups or options.group_level == 0 or options.columns.group == NO_COLUMN
+        return f"No patient ids were {'used' if is_off else 'found'}, so the images are not grouped by patient."
+    row = next(row for row, key in enumerate(keys) if key)
+    given = "the groups of an earlier run" if source.from_run else "the groups that come with the images"
+    what = " and by ".join(source.grouped_by or [given])
+    key, parts = str(keys[row]), Path(source.name_of(row)).parts
+    in_folders = "folder" in what and "column" not in what
+    start = max((n for n, part in enumerate(parts[:-1]) if in_folders and key in part), default=len(parts) - 1)
+    example = f" ({key} for {'/'.join(parts[start:])})" if with_example else ""
+    alone = sum(not key for key in keys)
+    rest = f", and {alone:,} images that have none" if alone else ""
+    return f"The images are grouped by {what}{example}: {len(set(filter(None, keys))):,} groups{rest}."

@@ -1,0 +1,77 @@
+"""The groups that the user names: a column, a level of folders or a pattern."""
+
+import itertools
+import re
+import shlex
+from pathlib import Path
+
+from datamodules.groups.candidate import Candidate, Claim
+from datamodules.groups.columns import keys_in
+from datamodules.layouts.folders import folders_of
+from datamodules.layouts.words import spelling, split_in_name
+from datamodules.options import NO_COLUMN, DataOptions
+from datamodules.remarks import some
+from datamodules.source import Source
+
+_MOST_PARTS = 8  # of a path or a name
+
+
+def _by_level(source: Source, root: Path, level: int) -> list[str]:
+    """The folders down to that level, without classes and splits, so that a patient is one group under any of them."""
+    keys = []
+    for path, label in zip(source.paths or (), source.labels.tolist(), strict=True):
+        folders = folders_of(path, root)
+        depth = level if level > 0 else len(folders) + level + 1
+        above = folders[:depth] if 0 < depth <= len(folders) else ()
+        own = spelling(source.classes[label])
+        keys.append("/".join(name for name in above if spelling(name) != own and split_in_name(name) is None))
+    names = [key.rpartition("/")[2] for key in keys]
+    return names if len(set(names)) == len(set(keys)) else keys
+
+
+def _by_pattern(source: Source, pattern: str) -> list[str]:
+    matches = (re.search(pattern, path.name) for path in source.paths or ())
+    return [("-".join(filter(None, match.groups())) or match[0]) if match else "" for match in matches]
+
+
+def override_for(candidate: Candidate, source: Source, root: Path) -> str | None:
+    """A setting that groups the images as the candidate does, if there is one."""
+    if candidate.is_column:
+        return shlex.quote(f"data.columns.group={candidate.title}")
+    patterns = [r"^\D+"]
+    for skipped in range(_MOST_PARTS):
+        patterns += ["^" + r"\D*\d+\D" * skipped + r"\D*(\d+)", "^" + "[^-_ ]*[-_ ]" * skipped + "([^-_. ]+)"]
+    levels = ((f"data.group_level={level}", _by_level(source, root, level)) for level in range(1, _MOST_PARTS))
+    names = ((f"data.group_pattern={pattern}", _by_pattern(source, pattern)) for pattern in patterns)
+    for override, keys in itertools.chain(levels, names):
+        other = Candidate(keys, "", Claim.FORM)
+        if (other.codes[candidate.codes >= 0] >= 0).all() and other.contains(candidate) and candidate.contains(other):
+            return shlex.quote(override)
+    return None
+
+
+def given_groups(source: Source, root: Path, options: DataOptions) -> Candidate | None:
+    """None if neither the options nor the set name any."""
+    title = None if options.columns.group in (None, NO_COLUMN) else str(options.columns.group)
+    if options.group_level or options.group_pattern:
+        setting = "data.group_level" if options.group_level else "data.group_pattern"
+        level, pattern = options.group_level, options.group_pattern or ""
+        keys = _by_level(source, root, level) if level else _by_pattern(source, pattern)
+        lacking = [source.name_of(row) for row, key in enumerate(keys) if not key]
+        if len(lacking) == len(keys):
+            raise ValueError(f"{setting} finds no group for any image, such as {lacking[0]}. Correct it.")
+        if lacking:
+            source.remarks.warn(f"{setting} finds no group for {len(lacking):,} images, so each stands alone.", lacking)
+        what = f"the folders at level {level}" if level else "a pattern in the file names"
+        return Candidate(keys_in(keys), what, Claim.PATIENT)
+    if source.groups is not None and any(source.groups):
+        what = f"the column {title!r}" if title else "the groups that come with the images"
+        return Candidate(keys_in(source.groups), what, Claim.PATIENT)
+    if title is None:
+        return None
+    for name, cells in source.columns.items():
+        if spelling(name) == spelling(title) and any(keys := keys_in(cells)):
+            return Candidate(keys, f"the column {name!r}", Claim.PATIENT, title=name)
+    raise ValueError(
+        f"The column {title!r} is absent or empty. Set data.columns.group to one of: {some(source.columns)}."
+    )
