@@ -146,6 +146,8 @@ def test_studies_and_series_stand_in_for_a_missing_patient(tmp_path, patient, st
     data = load_folder(write_patients(tmp_path, lambda index: patient, uids))
     assert data.manifest["group"].factorize()[0].tolist() == [index // size for index in range(48)]
     assert f"grouped by DICOM's {said}:" in data.anonymous_grouping
+    data.manifest.assign(group="").to_csv(tmp_path / "splits.csv", index=False)
+    assert set(load_folder(tmp_path, csv="splits.csv").manifest["group"]) == {""}  # it is taken word for word
 
 
 def test_one_id_for_all_is_no_group(tmp_path):

@@ -9,6 +9,7 @@ import pytest
 
 from datamodules import DataOptions, Source
 from datamodules.groups.finding import describe_groups, with_groups
+from datamodules.groups.names import known_id
 from datamodules.source import TEST, TRAIN
 
 ROOT = Path("/scans")
@@ -36,7 +37,7 @@ def source_of(paths, labels, columns=None, looks=None, splits=None):
 
 
 def groups_of(source, **options):
-    return with_groups(source, DataOptions(name="folder", root=ROOT, **options)).groups
+    return with_groups(source, DataOptions(**options), ROOT).groups
 
 
 def partition(keys):
@@ -159,7 +160,7 @@ def test_names_without_patients(name):
 
 def test_a_key_is_the_id_as_written_wherever_the_images_lie():
     source, patients = study("{c}/sub-{p:03}_slice-{i}.png")
-    grouped = with_groups(source, DataOptions())
+    grouped = with_groups(source, DataOptions(), ROOT)
     assert grouped.groups == [f"sub-{p:03}" for p in patients]
     part = source_of([f"new/2024/{path.name}" for path in source.paths[:20]], ["benign"] * 20)
     assert groups_of(part) == grouped.groups[:20]
@@ -167,6 +168,13 @@ def test_a_key_is_the_id_as_written_wherever_the_images_lie():
     assert describe_groups(grouped, DataOptions(), True) == said.format(" (sub-000 for sub-000_slice-0.png)")
     assert describe_groups(grouped, DataOptions(), False) == said.format("")
     assert not any(groups_of(source, find_groups=False))
+
+
+def test_a_known_id_is_recognised_in_a_single_path():
+    known = {"sub-012", "P7", "3", "8812"}
+    found = {"a/sub-012_x.png": "sub-012", "leftP7/slice2_P7L.png": "P7", "CNV-8812-4.png": "8812", "3/1.png": "3"}
+    found |= dict.fromkeys(["P70_1.png", "55_3.png", "55_3_a.png", "3.png", "sub-0123_1.png"])
+    assert {path: known_id(ROOT / path, ROOT, known) for path in found} == found
 
 
 def test_small_classes_long_clips_and_mixed_names():
@@ -224,7 +232,7 @@ def test_a_column_of_any_title(title, form, by_image):
     studies = [f"S{n // 2:05}" for n in range(96)]
     columns = {**attributes(96), "Untersuchung": studies, title: ids}
     source, _ = study("{own}.png", by_image=by_image, columns=columns)
-    grouped = with_groups(source, DataOptions())
+    grouped = with_groups(source, DataOptions(), ROOT)
     assert (grouped.groups, grouped.grouped_by) == (ids, [f"the column {title!r}"])
     assert title not in grouped.columns
 

@@ -7,10 +7,11 @@ import lzma
 import zipfile
 
 import numpy as np
+import pandas as pd
 import pytest
 import tifffile
 
-from datamodules import UnreadableImage, read_image
+from datamodules import ImageDataModule, UnreadableImage, read_image
 from datamodules.layouts.contents import list_samples
 from tests.test_layouts import column, in_test, left_out, read, refusal, write_images, write_lines, write_masks
 
@@ -66,6 +67,7 @@ def views(tmp_path):
     ("name", "content"),
     [
         ("a.jsonl", LINES),
+        ("b.jsonl", LINES.replace(b"\n", b"\r")),
         ("a.json", json.dumps(RECORDS, indent=1).encode("utf-8-sig")),
         ("a.jsonl.gz", gzip.compress(LINES)),
         ("a.csv.bz2", bz2.compress(TEXT)),
@@ -152,6 +154,13 @@ def test_a_row_for_a_patient_labels_both_eyes_or_one(tmp_path):
     assert data.listing["group"].factorize()[0].tolist() == [n // 2 for n in range(12)]
     write_lines(tmp_path / "t.csv", "code,eye,dx", [f"E{p},{'LR'[p % 2]},{p // 3}" for p in range(6)])
     assert column(read(tmp_path)) == {f"E{p}_{['OS', 'OD'][p % 2]}.png": f"{p // 3}" for p in range(6)}
+
+
+def test_patients_are_found_in_a_data_frame(tmp_path):
+    names = [f"R{p:02}_{i}.png" for p in range(10) for i in range(2)]
+    write_images(tmp_path, names)
+    frame = pd.DataFrame({"path": [tmp_path / name for name in names], "label": list("aabb" * 5)})
+    assert ImageDataModule(data=frame).listing["group"].tolist() == [name[:3] for name in names]
 
 
 def test_an_unlabelled_folder_is_no_class(tmp_path):

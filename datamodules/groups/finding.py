@@ -1,6 +1,5 @@
 """From a decoded set to one group key for each image."""
 
-import os
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,11 +17,6 @@ from datamodules.layouts.listing import ROW
 from datamodules.options import NO_COLUMN, DataOptions
 from datamodules.remarks import some
 from datamodules.source import Source
-
-
-def _root_of(paths: Sequence[Path], folder: Path) -> Path:
-    shared = Path(os.path.commonpath({path.absolute().parent for path in paths})) if paths else folder
-    return folder if shared.is_relative_to(folder) else shared
 
 
 def _ties(source: Source) -> list[Candidate]:
@@ -105,21 +99,19 @@ def _join(ids: Sequence[Candidate], count: int) -> tuple[list[str | None], list[
     return keys, [found for found in ids if found in used]
 
 
-def with_groups(source: Source, options: DataOptions, root: Path | None = None) -> Source:
+def with_groups(source: Source, options: DataOptions, root: Path) -> Source:
     """The source with its `groups` filled in, and with what they were found in as `grouped_by`.
 
     Args:
         source: Decoded images. Their `paths`, `columns` and DICOM `patients` are searched, unless they have `groups`.
         options: These may name the groups, or turn the search off.
-        root: The folder below which the paths say something about the images. The default is `options.folder`, or
-            else the deepest folder that holds them all.
+        root: The folder below which the paths say something about the images.
 
     Returns:
         The source, without the column that became its groups.
     """
     if not len(source.labels):
         return source
-    root = root or _root_of(source.paths or (), options.folder)
     if given := given_groups(source, root, options):
         ids = [given, *(tie for tie in _ties(source) if "DICOM" in tie.what)]
     else:

@@ -1,5 +1,6 @@
 """The ids that the names of files and folders may hold."""
 
+import itertools
 import math
 import os
 import re
@@ -30,6 +31,19 @@ def exported_from(paths: Sequence[Path]) -> Candidate:
     """Roboflow names each augmented copy after its source picture."""
     keys = [match[1] if (match := _EXPORTED.match(path.name)) else "" for path in paths]
     return Candidate(keys, "the source picture's name, before .rf.", Claim.NAMED)
+
+
+def known_id(path: Path, root: Path, known: Collection[str]) -> str | None:
+    """The first of the `known` ids that a path below `root` has. For a few images, which give no evidence themselves."""
+    *folders, name = path.parts[len(root.parts) :]
+    for part in *folders, _stem(name):
+        edges = [match.start() for match in re.finditer(r"\b|(?<=_)|(?=_)|(?<=\d)(?=\D)|(?<=\))", part)]
+        for start, stop in itertools.combinations(edges, 2):
+            # A bare number may as well count slices or files, unless it comes first and more follows.
+            is_leading = not re.search(r"\d", part[:start]) and (part in folders or stop < len(part))
+            if part[start:stop] in known and (is_leading or not part[start:stop].isdecimal()):
+                return part[start:stop]
+    return None
 
 
 def _is_counter(values: Collection[str]) -> bool:

@@ -84,7 +84,10 @@ class Tables:
     def _doubt_folders(self, roles: Roles) -> None:
         """Stops where either a column or the folders could be the classes."""
         table = roles.table
-        free = [*(title for title in roles.others if title != ROW), *(roles.labels.titles if roles.labels else ())]
+        free = [
+            *(title for title in roles.others if title != ROW and any(table.columns[title])),
+            *(roles.labels.titles if roles.labels else ()),
+        ]
         candidates = [
             title
             for title in label_candidates(table, free)

@@ -83,7 +83,7 @@ def _from_column(table: Table, title: str, certainty: Certainty, options: DataOp
     cells = [_unlisted(cell) for cell in table.columns[title]]
     for row, cell in enumerate(cells):
         if re.search("[\r\n]", cell):
-            raise ValueError(f"{table.where(row)}: its label has an unclosed quote. Mend the row.")
+            raise ValueError(f"{table.where(row)}: its label has a line break or an unclosed quote. Mend the row.")
     separator = _separator(cells) or (None if options.finding is None else "|")
     marks = {
         cell: dict.fromkeys(_pieces(cell, separator) if separator else [cell], Mark.PRESENT)

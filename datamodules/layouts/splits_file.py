@@ -47,7 +47,7 @@ def source_of(sheet: Sheet, locator: Locator, options: DataOptions) -> Source:
     for _, written, sample in _rows(sheet):
         found = locator.find(written, sheet.path.parent)
         samples.append(replace(sample, path=found[0] if len(found) == 1 else locator.root / written))
-    return replace(source_from_samples(options, samples, remarks), from_run=True)
+    return replace(source_from_samples(options, samples, remarks), patients=None, from_run=True)
 
 
 def _name_in_set(written: str, names: dict[str, int]) -> int | None:

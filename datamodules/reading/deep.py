@@ -49,13 +49,14 @@ def _channels(count: int, read: Callable[[], np.ndarray], scale: Scaler) -> np.n
     return np.pad(pixels if pixels.dtype == np.uint8 else scale(pixels), [(0, 0), (0, 0), (0, 3 - count)])
 
 
-def read_deep_tiff(path: Path, scale: Scaler) -> tuple[np.ndarray, int] | None:
+def read_deep_tiff(path: Path, scale: Scaler, format1: bool) -> tuple[np.ndarray, int] | None:
     """uint8 [height, width, samples] and the EXIF orientation, or None for a plain 8-bit file."""
     import tifffile
 
     with tifffile.TiffFile(path) as tiff:
         page = tiff.pages.first
-        if len(tiff.pages) > 1 and len(tiff.series) == 1 and (series := tiff.series[0]).axes == "CYX":
+        # A file that a run of format 1 skipped as a stack stays out of that run.
+        if not format1 and len(tiff.pages) > 1 and len(tiff.series) == 1 and (series := tiff.series[0]).axes == "CYX":
             check_size(page.imagewidth, page.imagelength * min(series.shape[0], 4), 1)
             return _channels(series.shape[0], series.asarray, scale), 1
         # Thumbnails and pyramid levels are smaller than the picture; pages of its own size are a stack.

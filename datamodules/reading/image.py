@@ -60,8 +60,8 @@ def _from_samples(samples: np.ndarray, orientation: int = 1) -> Image.Image:
     return ImageOps.exif_transpose(picture)
 
 
-def _open(path: Path, kind: str | None, scale: Scaler) -> Image.Image:
-    if kind == "tiff" and (deep := read_deep_tiff(path, scale)):
+def _open(path: Path, kind: str | None, scale: Scaler, format1: bool) -> Image.Image:
+    if kind == "tiff" and (deep := read_deep_tiff(path, scale, format1)):
         return _from_samples(*deep)
     # Given a path, Pillow maps an uncompressed TIFF into memory and scrambles it if it is stored rotated.
     with path.open("rb") as file, Image.open(file, formats=_FORMATS) as picture:
@@ -169,7 +169,7 @@ class ImageReader:
                 samples, ids = read_dicom(path, scale, self.format1_pixels)
                 picture = _from_samples(samples)
             else:
-                picture = _open(path, kind, scale)
+                picture = _open(path, kind, scale, self.format1_pixels)
             return Scan(flatten(picture), scale.bits, scale.needed, ids)
 
     def decode(self, path: Path) -> Image.Image:

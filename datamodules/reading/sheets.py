@@ -129,8 +129,8 @@ def _json_records(path: Path) -> list[Record]:
     text = read_text(path).strip("\ufeff")
     rows: list[tuple[int, Any]] = []
     try:
-        if format_of(path) != ".json":
-            lines = enumerate(io.StringIO(text), 1)
+        if not text.lstrip().startswith("[") and format_of(path) != ".json":
+            lines = enumerate(io.StringIO(text, newline=None), 1)
             rows.extend((line, json.loads(written)) for line, written in lines if written.strip())
         elif isinstance(content := json.loads(text), list):
             rows = list(enumerate(content, 1))
