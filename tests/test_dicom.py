@@ -83,9 +83,9 @@ def test_the_greys_are_a_viewers(tmp_path, name):
     assert read_image(tmp_path / "scan.dcm")[0, 16, 4::8].tolist() == greys
 
 
-def test_a_checkpoint_of_the_first_release_reads_as_it_was_trained(tmp_path):
+def test_a_checkpoint_of_format_1_reads_as_it_was_trained(tmp_path):
     FORMS["inverse"][0](tmp_path / "scan.dcm")
-    reader = ImageReader.of({"fingerprint": "0", "bit_depth": None})
+    reader = ImageReader.of({"format1_pixels": True})
     assert reader.read(tmp_path / "scan.dcm", 32, 1)[0, 16, 4::8].tolist() == [16, 64, 128, 239]
 
 

@@ -114,6 +114,12 @@ def test_ids_that_only_the_labels_reveal(pattern):
     assert partition(groups_of(source)) == partition(patients)
 
 
+def test_a_few_sites_before_the_id_are_not_the_groups():
+    paths = [f"ADNI_{p % 4:03}_S_{295 + 13 * p:04}_{i}.png" for p in range(20) for i in range(3)]
+    source = source_of(paths, ["ab"[n // 3 % 2] for n in range(60)])
+    assert groups_of(source) == [path[:-6] for path in paths]
+
+
 def test_barcodes_after_a_random_word():
     codes = [f"{a}{b}{c}7" for a in "3A" for b in "0CK" for c in "1B2Z"]
     words = iter(np.random.default_rng(0).choice(list("GHKLMNPQRSTVWY"), (96, 12)))

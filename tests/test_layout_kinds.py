@@ -25,6 +25,9 @@ from tests.test_layouts import column, in_test, left_out, read, refusal, write_i
         ("{town}/{c}/{p}-{i}.png", ["normal", "fracture"]),
         ("{c}/{town}/{p}-{i}.png", ["normal", "fracture"]),
         ("{c}/{p}/{i}.png", ["cat", "dog"]),
+        ("{c}/{i}/{p}.png", ["cat", "dog"]),
+        ("P{p}/{c}/{i}.png", ["cat", "dog"]),
+        ("Pets-v2/{c}/{p}-{i}.png", ["cat", "dog"]),
         ("{c}/{site}0X/{p}-{i}.png", ["cat", "dog"]),
     ],
 )
@@ -144,6 +147,13 @@ def test_a_row_for_each_study_labels_its_folder(tmp_path):
     write_lines(tmp_path / "reports.csv", "subject_id,study_id,labels", rows)
     table = read(tmp_path).listing
     assert table[["label", "group"]].to_numpy().tolist() == [["ab"[n // 2 % 2], f"{70 + n // 4}"] for n in range(16)]
+
+
+def test_a_number_means_the_folder_where_many_files_have_it(tmp_path):
+    expected = {f"{plane}/{p}/{i}.png": f"{p % 2}" for plane in ("axial", "coronal") for p in range(6) for i in "01"}
+    write_images(tmp_path, expected)
+    write_lines(tmp_path / "tears.csv", "exam,label", [f"{p},{p % 2}" for p in range(6)])
+    assert column(read(tmp_path)) == expected
 
 
 def test_a_row_for_a_patient_labels_both_eyes_or_one(tmp_path):

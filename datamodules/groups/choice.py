@@ -55,7 +55,7 @@ def _weigh(
         by_pictures = pictures.agreement(candidate.codes)
         needed = 0.9 if candidate.is_column and not candidate.may_widen else _PURE
         has_evidence = by_pictures > 0 or (claim > Claim.PICTURES and by_labels >= needed)
-        if claim == Claim.DOUBT and not (has_evidence and candidate.is_number):
+        if claim == Claim.DOUBT and not (has_evidence and candidate.is_number and len(sizes) >= FEW):
             doubts.append(candidate)
         elif claim >= Claim.FORM or has_evidence:
             form = _LEAD * (claim >= Claim.FORM and not earlier) + (claim >= Claim.NAMED) + candidate.is_number / 2

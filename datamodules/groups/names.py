@@ -34,7 +34,7 @@ def exported_from(paths: Sequence[Path]) -> Candidate:
 
 
 def known_id(path: Path, root: Path, known: Collection[str]) -> str | None:
-    """The first of the `known` ids that a path below `root` has. For a few images, which give no evidence themselves."""
+    """The first of the `known` ids in a path below `root`. It serves images that are too few to give evidence."""
     *folders, name = path.parts[len(root.parts) :]
     for part in *folders, _stem(name):
         edges = [match.start() for match in re.finditer(r"\b|(?<=_)|(?=_)|(?<=\d)(?=\D)|(?<=\))", part)]

@@ -21,8 +21,7 @@ from datamodules.remarks import some
 from datamodules.source import TRAIN
 
 _STORAGE_WORDS = {*STORAGE_WORDS, "image", "img"}
-_OUTCOME = re.compile("normal|healthy|benign|malignant|control|positive|negative|tumou?r|cancer|yes|[01]")
-_MANY_FOLDERS = 12
+_OUTCOME = re.compile("normal|healthy|benign|malignant|control|positive|negative|tumou?r|cancer|yes")
 
 Folders = tuple[str, ...]
 
@@ -59,7 +58,7 @@ def _tops(places: Iterable[Folders]) -> list[str]:
     return list(dict.fromkeys(place[0] for place in places if place))
 
 
-def _wrapping(places: Collection[Folders]) -> int:
+def _wrapping(places: Collection[Folders], in_split: bool = False) -> int:
     """How many folders only wrap the rest, as in `training_set/training_set/cats`."""
     tops = _tops(places)
     if len(tops) != 1:
@@ -68,9 +67,9 @@ def _wrapping(places: Collection[Folders]) -> int:
     holds_splits = TRAIN in splits_among(_tops(inner)).values() and any(place[1:] for place in inner)
     below = _tops(inner)
     holds_classes = len(below) > 1 and all(places) and all(inner) and not _OUTCOME.fullmatch(spelling(tops[0]))
-    holds_classes &= not (look_like_storage(below) or _are_ids(below))
+    holds_classes &= not (in_split or look_like_storage(below) or _are_ids(below))
     is_wrapper = holds_splits or holds_classes or is_storage_only(tops) or split_in_name(tops[0]) is not None
-    return 1 + _wrapping(inner) if is_wrapper else 0
+    return 1 + _wrapping(inner, in_split) if is_wrapper else 0
 
 
 def _without_split(name: str) -> str:
@@ -90,7 +89,7 @@ def _meanings(places: Collection[Folders]) -> dict[Folders, tuple[Folders, int]]
         meanings: dict[Folders, tuple[Folders, int]] = {}
         for name, split in splits.items():
             inside = [place for place in places if place[:1] == (name,)]
-            level = 1 + _wrapping([place[1:] for place in inside])
+            level = 1 + _wrapping([place[1:] for place in inside], in_split=True)
             meanings |= {place: (place[level:], split) for place in inside if place[level:]}
         return meanings
     inner = {place: split_in_cell(place[1]) if place[1:] else None for place in places if place}
@@ -128,15 +127,17 @@ def _class_level(places: Collection[Folders]) -> tuple[int, dict[int, Collection
     for level in range(1, max(map(len, places), default=0)):
         levels |= {level: names} if (names := _recurring(places, level)) else {}
     is_storage = len(tops) > 1 and look_like_storage(tops)
+    if not (is_storage or _are_ids(tops)):  # as in `cat/0` and `cat/1`
+        levels = {level: names for level, names in levels.items() if not all(map(str.isdecimal, names))}
     if not levels:
         return 0, {0: tops} if is_storage else {}
-    levels = levels if is_storage else {0: tops} | levels
-    outcomes = [level for level, names in levels.items() if any(map(_OUTCOME.fullmatch, map(spelling, names)))]
-    if _are_ids(tops) or len(tops) >= _MANY_FOLDERS:  # one of many patients may be called 1
-        outcomes = [level for level in outcomes if level]
-    if outcomes:
-        return outcomes[0], {}
-    return min(levels), {} if len(levels) == 1 else {0: tops} | levels
+    is_counted = all(map(str.isdecimal, tops)) and max(map(int, tops)) <= len(tops)  # as classes may be
+    if len(tops) > 1 and not is_storage and (is_counted or not _are_ids(tops)):
+        levels = {0: tops} | levels
+    for level, names in levels.items():
+        if set(names) == {"0", "1"} or any(map(_OUTCOME.fullmatch, map(spelling, names))):
+            return level, {}
+    return min(levels), {} if len(levels) == 1 else levels
 
 
 class FolderLabels(NamedTuple):

@@ -142,6 +142,8 @@ class Locator:
                 found = [position for position in found if len(self._parts[position]) in (depth, depth + above_table)]
             if found:
                 break
+        if len(found) > 1 and name in self._by_folder:  # patient 1, and not the first slice of every patient
+            return []
         return [self.images[position] for position in found or self._moved(folders, name)]
 
     def find_several(self, written: str) -> list[Path]:
