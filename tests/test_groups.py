@@ -6,6 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from datamodules import DataOptions, Source
 from datamodules.groups.finding import describe_groups, with_groups
@@ -256,6 +258,28 @@ def test_an_age_does_not_borrow_the_evidence_for_the_patient():
     columns = {"Alter": 20 + patients % 50, "Nr": 3 * patients}
     source = source_of([f"{n}.png" for n in range(600)], ["a", "b"] * 300, columns, looks=patients)
     assert groups_of(source) == source.columns["Nr"]
+
+
+def test_a_folder_joins_the_studies_that_dicom_keeps_apart():
+    source, patients = study("{c}/{big}/{n}.dcm", patients=8)
+    source.patients = [f"dicom-study-{n // 2}" for n in range(32)]
+    assert groups_of(source) == [str(8812 + 37 * p) for p in patients]
+
+
+@settings(max_examples=150, derandomize=True, database=None, deadline=None)
+@given(
+    st.lists(
+        st.lists(st.sampled_from([*"01Pa_-.(/²", "test", "2021-03-04", "ill"]), max_size=9), min_size=1, max_size=40
+    )
+)
+def test_any_names_give_groups_or_a_refusal(pieces):
+    paths = [f"{''.join(parts).lstrip('/')}.png" for parts in pieces]
+    source = source_of(paths, [["ill", "1"][n % 2] for n in range(len(paths))], {"Nr": [p[:2] for p in paths]})
+    try:
+        outcome = len(groups_of(source))
+    except ValueError as error:
+        outcome = str(error)[:15]
+    assert outcome in (len(paths), "It is not clear")
 
 
 def test_a_lesion_ties_the_images_whose_patient_is_missing():

@@ -23,7 +23,7 @@ def _earlier(candidate: Candidate, ids: Iterable[Candidate]) -> list[Candidate]:
     return [other for other in in_paths if (other.codes[candidate.codes >= 0] >= 0).mean() > 0.5]
 
 
-def _is_attribute_of(candidate: Candidate, other: Candidate) -> bool:
+def is_attribute_of(candidate: Candidate, other: Candidate) -> bool:
     """A patient's images share an age too, and so the age borrows all the evidence for the patient's id."""
     is_far_wider = _MOST_STUDIES * len(candidate.sizes) < len(other.sizes)
     return candidate.claim < Claim.DOUBT and not candidate.may_widen and is_far_wider and candidate.contains(other)
@@ -62,7 +62,7 @@ def _weigh(
             merits[candidate] = False, claim == Claim.PATIENT, by_labels + by_pictures + form
             candidate.may_widen &= candidate.is_number or has_evidence
     ids = sorted(merits, key=merits.__getitem__, reverse=True)
-    return [found for found in ids if not any(_is_attribute_of(found, other) for other in ids)], doubts
+    return [found for found in ids if not any(is_attribute_of(found, other) for other in ids)], doubts
 
 
 def _could_widen(doubt: Candidate, other: Candidate) -> bool:

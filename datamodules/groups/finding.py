@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from datamodules.copies import connect
-from datamodules.groups.candidate import MANY, Candidate, Claim
-from datamodules.groups.choice import choose
+from datamodules.groups.candidate import Candidate, Claim
+from datamodules.groups.choice import choose, is_attribute_of
 from datamodules.groups.columns import column_candidates, keys_in
 from datamodules.groups.given import given_groups, override_for
 from datamodules.groups.names import Names, exported_from
@@ -19,16 +19,12 @@ from datamodules.remarks import some
 from datamodules.source import Source
 
 
-def _ties(source: Source) -> list[Candidate]:
-    """What holds images together whatever else is found."""
-    patients = [key or "" for key in source.patients or ()]
+def _dicom_ids(source: Source) -> list[Candidate]:
+    keys = [key or "" for key in source.patients or ()]
     kinds = {"PatientID": "dicom-patient", "StudyInstanceUID": "dicom-study", "SeriesInstanceUID": "dicom-series"}
-    used = [name for name, start in kinds.items() if any(key.startswith(start) for key in patients)]
-    ties = [
-        Candidate(keys_in(source.columns.get(ROW, ())), "the rows of the table", Claim.NAMED),
-        Candidate(patients, f"DICOM's {' or '.join(used)}", Claim.NAMED),
-    ]
-    return [tie for tie in ties if any(tie.keys)]
+    used = [name for name, start in kinds.items() if any(key.startswith(start) for key in keys)]
+    claim = Claim.PATIENT if used == ["PatientID"] else Claim.NAMED
+    return [Candidate(keys, f"DICOM's {' or '.join(used)}", claim)] if used else []
 
 
 def _one_of_each(source: Source, exported: Candidate) -> np.ndarray:
@@ -40,10 +36,16 @@ def _one_of_each(source: Source, exported: Candidate) -> np.ndarray:
     return np.union1d(rows[codes < 0], rows[np.unique(codes, return_index=True)[1]])
 
 
+def _names_patients(tie: Candidate) -> bool:
+    """An id that no two images share may be an anonymiser's, and says nothing."""
+    return tie.claim == Claim.PATIENT and all(tie.keys) and len(tie.sizes) < len(tie.keys)
+
+
 def _fits(found: Candidate, tie: Candidate) -> bool:
-    is_named = found.claim >= Claim.NAMED
-    is_wider = found.contains(tie) and (is_named or (found.may_widen and len(found.sizes) >= MANY))
-    return (is_named and found.is_column) or tie.contains(found) or is_wider
+    """Whether an id can be joined with what is certain, without chaining all images together."""
+    if found.claim == Claim.PATIENT or (found.claim == Claim.NAMED and found.is_column) or tie.contains(found):
+        return True
+    return found.contains(tie) and not (_names_patients(tie) and is_attribute_of(found, tie))
 
 
 def _unclear(doubt: Candidate, source: Source, root: Path) -> ValueError:
@@ -62,13 +64,13 @@ def _detect(source: Source, root: Path, options: DataOptions) -> list[Candidate]
     columns = {title: cells for title, cells in source.columns.items() if title != ROW}
     classes = len(np.unique(source.labels))
     candidates = [] if options.columns.group == NO_COLUMN else list(column_candidates(columns, classes))
-    ties = [tie for tie in _ties(source) if options.columns.group != NO_COLUMN or "DICOM" in tie.what]
+    rows = keys_in(source.columns.get(ROW, ())) if options.columns.group != NO_COLUMN else []
+    ties = [*([Candidate(rows, "the rows of the table", Claim.PATIENT)] if any(rows) else []), *_dicom_ids(source)]
     uses_paths = bool(source.paths) and options.group_level != 0
     exported = exported_from(source.paths if source.paths and uses_paths else ())
     candidates += Names(source, root).candidates() if uses_paths else ()
-    are_known = any(all(tie.keys) and len(tie.sizes) < len(tie.keys) for tie in ties)
     chosen, doubts = choose(candidates, source, _one_of_each(source, exported))
-    if doubts and not are_known:
+    if doubts and not any(map(_names_patients, ties)):
         raise _unclear(doubts[0], source, root)
     chosen = [found for found in chosen if all(_fits(found, tie) for tie in ties)]
     return [*chosen, *ties, *([exported] if any(exported.keys) else [])]
@@ -113,7 +115,7 @@ def with_groups(source: Source, options: DataOptions, root: Path) -> Source:
     if not len(source.labels):
         return source
     if given := given_groups(source, root, options):
-        ids = [given, *(tie for tie in _ties(source) if "DICOM" in tie.what)]
+        ids = [given, *_dicom_ids(source)]
     else:
         ids = _detect(source, root, options) if options.find_groups else []
     keys, used = _join(ids, len(source.labels))
