@@ -125,7 +125,7 @@ def _class_level(places: Collection[Folders]) -> tuple[int, dict[int, Collection
     tops = _tops(places)
     levels: dict[int, Collection[str]] = {}
     for level in range(1, max(map(len, places), default=0)):
-        levels |= {level: names} if (names := _recurring(places, level)) else {}
+        levels |= {level: found} if (found := _recurring(places, level)) else {}
     is_storage = len(tops) > 1 and look_like_storage(tops)
     if not (is_storage or _are_ids(tops)):  # as in `cat/0` and `cat/1`
         levels = {level: names for level, names in levels.items() if not all(map(str.isdecimal, names))}
