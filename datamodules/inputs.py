@@ -16,6 +16,7 @@ from torch import Tensor, stack
 
 from datamodules.cache import cache_folder
 from datamodules.layouts.arrays import as_picture, is_pair
+from datamodules.layouts.contents import list_samples
 from datamodules.layouts.locator import Locator
 from datamodules.options import DataOptions
 from datamodules.reading.files import find_images
@@ -104,14 +105,16 @@ def _files_in_table(table: Path) -> list[Path]:
     return [files[0] if len(files) == 1 else table.parent / cell for cell, files in cells if cell]
 
 
-def _files(path: Path) -> Iterator[Path]:
-    if path.is_dir() and next(find_images(path), None) is None:
+def _files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return _files_in_table(path) if _is_table(path) else [path]
+    if not (files := list_samples(path)):
         raise ValueError(f"{path} holds no images. Give a folder of PNG, JPEG, TIFF, BMP, WebP or DICOM files.")
-    return find_images(path) if path.is_dir() else iter(_files_in_table(path) if _is_table(path) else [path])
+    return files
 
 
 def list_inputs(data: Any) -> Iterator[InputImage]:
-    """The images of any input, with or without labels. Paths are checked at once, and folders are listed lazily."""
+    """The images of any input, with or without labels. A folder's masks, scout views and the like are left out."""
     if isinstance(data, pd.DataFrame):
         paths = (Path(cell).expanduser() for cell in data[_file_column(data)].fillna("(no path)"))
         return (InputImage(str(path), path) for path in paths)

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from datamodules.batches import Split
+from datamodules.layouts.contents import list_samples
 from datamodules.module import ImageDataModule
-from datamodules.reading.files import find_images
 from datamodules.sets import list_sets
 from datamodules.source import source_from_files
 
@@ -40,7 +40,7 @@ def _load(name: str, data: ImageDataModule, test_images: int) -> tuple[str, Spli
         named = replace(options, name=name, bit_depth=None, guessed_depth=None, near_copies=own.near_copies and None)
         return name, ImageDataModule(named).splits["test"]
     folder = Path(name).expanduser().absolute()
-    if not folder.is_dir() or not (paths := list(find_images(folder))):
+    if not folder.is_dir() or not (paths := list_samples(folder)):
         known = ", ".join(known for known in list_sets() if known != "folder")
         raise ValueError(f"ood names {name!r}, which is not a folder of images, nor one of {known}, noise, excluded.")
     options = replace(options, name="ood", root=folder)

@@ -12,6 +12,7 @@ import experiments
 from capsnets.evaluation import read_predictions
 from capsnets.models import registry
 from datamodules import Augmentation, DataOptions, ImageDataModule
+from datamodules.unfamiliar import load_unfamiliar
 from tests.helpers import capsnets_cli, read_csv, read_json, small_options, write_classes
 from tests.test_study import write_scans
 
@@ -128,6 +129,14 @@ def test_predict_has_the_columns_and_answers_of_the_command_line(predictor, scan
     stored, table = read_predictions(tmp_path / "run/predictions.csv"), predictor.predict(scans)
     assert list(stored) == list(table)
     assert stored["confidence"].tolist() == pytest.approx(table["confidence"].tolist())
+
+
+def test_masks_are_neither_predicted_nor_taken_for_unfamiliar_images(predictor, scans, tmp_path):
+    for name in "0000", "0001":
+        Image.open(scans / f"{name}.png").save(tmp_path / f"{name}.png")
+        Image.new("1", (40, 40)).save(tmp_path / f"{name}_mask.png")
+    assert [path[-8:] for path in predictor.predict(tmp_path)["path"]] == ["0000.png", "0001.png"]
+    assert load_unfamiliar([str(tmp_path)], predictor.training_data, 10, None)[tmp_path.name].size == 2
 
 
 def test_an_explanation_shows_itself_and_points_at_the_square(predictor, scans, tmp_path):

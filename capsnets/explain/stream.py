@@ -18,7 +18,6 @@ from capsnets.explain.pointing import FocusTally
 from capsnets.formats.arrays import ArrayStream
 from datamodules.inputs import InputImage, list_inputs, read_inputs
 from datamodules.progress import progress
-from datamodules.reading.files import mask_of
 
 if TYPE_CHECKING:
     from capsnets.uncertainty.predictor import Predictor
@@ -31,9 +30,7 @@ class InputImages:
 
     def __init__(self, predictor: "Predictor", data: Any) -> None:
         self.predictor = predictor
-        inputs = list(list_inputs(data))
-        masks = {mask_of(image.path) for image in inputs if image.path} - {None}
-        self.inputs = [image for image in inputs if image.path not in masks]
+        self.inputs = list(list_inputs(data))
         self.problems: dict[str, str] = {}
 
     def __iter__(self) -> Iterator[Cases]:
