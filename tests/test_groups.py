@@ -203,13 +203,18 @@ def test_a_letter_that_goes_with_the_class_is_part_of_the_id():
     assert groups_of(source_of(paths, [path[0] for path in paths])) == [path[:3] for path in paths]
 
 
-@pytest.mark.parametrize(("first", "is_shared"), [(0, False), (2, True)])
-def test_ids_that_start_again_in_the_test_folder_are_other_patients(first, is_shared):
-    rows = [(s, p, i + first * (s == "test")) for s in ("train", "test") for p in range(12) for i in range(2)]
-    splits = np.array([TRAIN] * 24 + [TEST] * 24)
-    source = source_of([f"{s}/{p}_{i}.png" for s, p, i in rows], ["ab"[p % 2] for _, p, _ in rows], splits=splits)
-    keys = groups_of(source)
-    assert (len(set(keys)), keys[0] == keys[24]) == (12 if is_shared else 24, is_shared)
+def test_ids_that_start_again_in_the_test_folder_may_be_other_patients():
+    def given_split(first):
+        rows = [(s, p, i + first * (s == "test")) for s in ("train", "test") for p in range(12) for i in range(2)]
+        paths, labels = [f"{s}/{p}_{i}.png" for s, p, i in rows], ["ab"[p % 2] for _, p, _ in rows]
+        return source_of(paths, labels, splits=np.array([TRAIN] * 24 + [TEST] * 24))
+
+    shared = [str(n // 2 % 12) for n in range(48)]
+    assert groups_of(given_split(first=2)) == shared  # the images' numbers go on, so these are the same patients
+    with pytest.raises(ValueError, match=r"data\.same_patients=true"):
+        groups_of(given_split(first=0))
+    assert groups_of(given_split(first=0), same_patients=True) == shared
+    assert len(set(groups_of(given_split(first=0), same_patients=False))) == 24
 
 
 def attributes(count):

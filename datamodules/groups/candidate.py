@@ -29,6 +29,7 @@ class Candidate:
     claim: Claim
     title: str = ""  # of its column, if it is one
     is_number: bool = True  # words may as well be subtypes
+    across_splits: list[str] | None = None  # the keys without their split, where each split numbers from 1
     may_widen: bool = True  # whether it may replace a finer id, as a patient does a study
 
     @property

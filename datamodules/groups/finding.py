@@ -60,6 +60,17 @@ def _unclear(doubt: Candidate, source: Source, root: Path) -> ValueError:
     )
 
 
+def _settled(found: Candidate, options: DataOptions) -> Candidate:
+    if found.across_splits is None or options.same_patients is False:
+        return found
+    if options.same_patients is None:
+        raise ValueError(
+            f"Each split has the same numbers for {found.what}, so it is not clear whether it has the same patients. "
+            "Pass data.same_patients=true if it does, or data.same_patients=false if they are other people."
+        )
+    return replace(found, keys=found.across_splits)
+
+
 def _detect(source: Source, root: Path, options: DataOptions) -> list[Candidate]:
     columns = {title: cells for title, cells in source.columns.items() if title != ROW}
     classes = len(np.unique(source.labels))
@@ -72,7 +83,7 @@ def _detect(source: Source, root: Path, options: DataOptions) -> list[Candidate]
     chosen, doubts = choose(candidates, source, _one_of_each(source, exported))
     if doubts and not any(map(_names_patients, ties)):
         raise _unclear(doubts[0], source, root)
-    chosen = [found for found in chosen if all(_fits(found, tie) for tie in ties)]
+    chosen = [_settled(found, options) for found in chosen if all(_fits(found, tie) for tie in ties)]
     return [*chosen, *ties, *([exported] if any(exported.keys) else [])]
 
 

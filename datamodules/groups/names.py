@@ -137,8 +137,6 @@ class Names:
                 for value, fs in texts.items()
             }
             keys = {row: shared[field.value] for row, field in fields.items()}
-        if self._starts_again(fields, keys):
-            keys |= {r: f"{SPLIT_NAMES[self.splits[r]]}/{keys[r]}" for r in fields if self.splits[r] != TRAIN}
         return keys
 
     def _starts_again(self, fields: dict[int, Field], keys: dict[int, str]) -> bool:
@@ -163,7 +161,9 @@ class Names:
             return
         is_patient = sum(field.word in PATIENT_WORDS for field in fields.values()) >= 0.8 * len(fields)
         is_unit = sum(field.word in _UNIT_WORDS | PATIENT_WORDS for field in fields.values()) >= 0.8 * len(fields)
-        keys = self._keys(place, fields, is_patient)
+        written = self._keys(place, fields, is_patient)
+        held = [row for row in fields if self.splits[row] != TRAIN] if self._starts_again(fields, written) else []
+        keys = written | {row: f"{SPLIT_NAMES[self.splits[row]]}/{written[row]}" for row in held}
         sizes = Counter(keys.values())
         # An id is followed by something that tells its images apart. A running number is not.
         tails: dict[str, set[str]] = defaultdict(set)
@@ -196,7 +196,10 @@ class Names:
             sizes = Counter(key for key, *_ in {(key, self.labels[row], *self.parts[row]) for row, key in keys.items()})
             is_paired = 2 * sum(size for size in sizes.values() if size > 1) > sizes.total()
             claim = Claim.FORM if is_paired and not _is_counter(values) and not position else Claim.EVIDENCE
-        yield self._candidate(keys, place, claim)
+        candidate = self._candidate(keys, place, claim)
+        if held:
+            candidate.across_splits = [key and written[row] for row, key in enumerate(candidate.keys)]
+        yield candidate
 
     def _recurs_in_class(self, fields: dict[int, Field], keys: dict[int, str]) -> bool:
         cells = pd.DataFrame([(keys[row], self.labels[row], self.splits[row]) for row in fields])
