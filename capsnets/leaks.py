@@ -11,6 +11,7 @@ import pandas as pd
 
 from capsnets.provenance import SeenImages, data_origin, find_training_data
 from datamodules.copies import copies_of
+from datamodules.groups.names import known_id
 from datamodules.source import TEST, Source, source_from_files
 
 if TYPE_CHECKING:
@@ -78,11 +79,25 @@ def _labels_disagree(ours: pd.DataFrame, theirs: pd.DataFrame) -> bool:
     return bool(is_comparable and differing >= max(3, by_chance / 2))
 
 
+def _with_known_ids(data: "ImageDataModule", known: set[str]) -> pd.DataFrame:
+    """The listing. One image of each patient shows no ids by itself, but its names may hold those of the training."""
+    listing, root = data.listing, data.options.folder
+    if not (known and data.source.paths and data.options.find_groups):
+        return listing
+    found = [
+        known_id(path, root if path.is_relative_to(root) else path.parent, known) or "" for path in data.source.paths
+    ]
+    return listing.assign(group=listing["group"].where(listing["group"] != "", found))
+
+
 def _are_same_patients(
-    data: "ImageDataModule", seen: pd.DataFrame, pictures: tuple[Source, np.ndarray] | None, is_met: np.ndarray
+    data: "ImageDataModule",
+    ours: pd.DataFrame,
+    seen: pd.DataFrame,
+    pictures: tuple[Source, np.ndarray] | None,
+    is_met: np.ndarray,
 ) -> bool:
     """Whether the ids that `data` shares with the `seen` images name the same people."""
-    ours = data.listing
     is_shared = ours["group"].isin(set(seen["group"]) - {""}).to_numpy()
     if not is_shared.any() or data.options.same_patients is not None:
         return bool(data.options.same_patients)
@@ -144,8 +159,9 @@ def find_leaks(
         has_pictures &= pictures is not None
         if pictures and data.finds_near_copies:
             reasons[(reasons == "") & copies_of(source, *pictures)] = COPY
-        if _are_same_patients(data, seen.table, pictures, reasons != ""):
-            reasons[(reasons == "") & data.listing["group"].isin(set(seen.table["group"]) - {""})] = SAME_PATIENT
+        ours = _with_known_ids(data, known := set(seen.table["group"]) - {""})
+        if _are_same_patients(data, ours, seen.table, pictures, reasons != ""):
+            reasons[(reasons == "") & ours["group"].isin(known)] = SAME_PATIENT
     for ties, reason in (data.copies, COPY), (data.units, SAME_PATIENT):
         reasons[(reasons == "") & np.isin(ties, ties[reasons != ""])] = reason
     if has_pictures:

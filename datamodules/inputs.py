@@ -21,7 +21,7 @@ from datamodules.layouts.locator import Locator
 from datamodules.options import DataOptions
 from datamodules.reading.files import find_images
 from datamodules.reading.image import ImageReader, UnreadableImage
-from datamodules.reading.sheets import TEXT_SUFFIXES, WORKBOOK_SUFFIXES, read_sheets
+from datamodules.reading.sheets import JSON_SUFFIXES, TEXT_SUFFIXES, WORKBOOK_SUFFIXES, format_of, read_sheets
 from datamodules.source import Source
 
 
@@ -40,7 +40,7 @@ def _existing(path: Any) -> Path:
 
 
 def _is_table(path: Path) -> bool:
-    return path.is_file() and path.suffix.casefold() in (*TEXT_SUFFIXES, *WORKBOOK_SUFFIXES)
+    return path.is_file() and format_of(path) in (*TEXT_SUFFIXES, *JSON_SUFFIXES, *WORKBOOK_SUFFIXES)
 
 
 def _file_column(frame: pd.DataFrame) -> Any:

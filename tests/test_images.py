@@ -137,7 +137,7 @@ def test_every_form_reads_alike(tmp_path, pixels, name, write):
     write(tmp_path / name)
     for channels, mode in (1, "L"), (3, "RGB"):
         expected = Image.fromarray(pixels).resize((32, 32), Image.Resampling.BILINEAR).convert(mode)
-        actual = read_image(tmp_path / name, 32, channels).permute(1, 2, 0).numpy().astype(int)
+        actual = read_image(tmp_path / name, 32, channels, resize="stretch").permute(1, 2, 0).numpy().astype(int)
         assert np.abs(actual - np.atleast_3d(expected)).max() <= 1
 
 

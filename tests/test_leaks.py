@@ -107,6 +107,20 @@ def test_ids_that_no_second_numbering_explains_are_the_same_patients(predictor, 
     assert result.metrics["excluded_as_leaks"] > 0
 
 
+def test_one_new_image_of_each_patient_is_known_by_its_name(tmp_path):
+    for folder, ids, views in ("first", range(1, 31), range(3)), ("later", range(20, 50), [5]):
+        table = pd.read_csv(write_patients(tmp_path / folder, ids, views) / "labels.csv")
+        (tmp_path / folder / "labels.csv").unlink()
+        for view, row in zip([*views] * 30, table.itertuples(), strict=True):
+            (tmp_path / folder / row.label).mkdir(exist_ok=True)
+            (tmp_path / folder / row.file).rename(tmp_path / folder / row.label / f"P{row.patient[-3:]}_{view}.png")
+    predictor = capsnets.fit("cnn", tmp_path / "first", max_steps=1, samples=1)
+    met = set(predictor.provenance.seen[0].table["group"])
+    scored = {path[-10:-6] for path in capsnets.evaluate(predictor, tmp_path / "later").predictions["path"]}
+    assert scored == {f"P{number:03}" for number in range(20, 50)} - met
+    assert len(scored) < 30
+
+
 def test_where_the_evidence_is_unclear_the_user_decides(tmp_path):
     first, later = (write_patients(tmp_path / str(view), range(1, 41), [view], likeness=0) for view in (0, 1))
     predictor = capsnets.fit("cnn", first, max_steps=1, samples=1)
@@ -133,7 +147,10 @@ def test_init_keeps_what_it_has_met_out_of_the_scores(run, scans, tmp_path):
     capsnets_cli("task=study", *command, "study.folds=2", f"out={tmp_path}/study")
     assert set(pd.read_csv(tmp_path / "study/predictions.csv")["group"]) == patients(run, "test")
     assert not patients(tmp_path / "study/folds/cnn-fold1", "val", "calibration") & patients(run, "train")
-    assert "96 images were left out of the scores" in (tmp_path / "study/methods.txt").read_text()
+    assert (
+        f"{120 - 3 * len(patients(run, 'test'))} images were left out of the scores"
+        in (tmp_path / "study/methods.txt").read_text()
+    )
     whole = f"init={tmp_path}/study/checkpoints/best.ckpt"
     assert "init was fitted on every" in refusal(*command[:-1], whole, f"out={tmp_path}/no")
 

@@ -118,7 +118,7 @@ def test_the_methods_claim_nothing_that_did_not_happen(tmp_path):
     assert not [claim for claim in ("draws", "weighted", "mirror", "independent", "capsule") if claim in text]
     trained = study.predictor.training_data.splits["train"].size
     said = f"trained anew on {trained} of the 50 images", "rotations of up to 7 degrees", "cross-entropy (weight 1)"
-    said += "32 pixels a side", "No patient identifier was found", "every set holds every class"
+    said += "32 pixels a side", "No patient identifier was found", "In 2 of 2 fits, every set holds every class"
     assert not [fact for fact in said if fact not in text]
 
 
@@ -165,4 +165,4 @@ def test_a_folder_gets_the_recommended_model_unmirrored_and_a_named_set_the_pape
         capsnets_cli(f"data={data}", "--cfg", "job")
         tree = yaml.safe_load(capsys.readouterr().out)
         assert tree["model"]["name"] == model
-        assert not (tree["data"]["augment"]["flip"] or tree["model"].get("mirror"))
+        assert not any([tree["data"]["augment"]["flip"], tree["model"].get("mirror")])

@@ -135,6 +135,10 @@ class Study(ShowsItself):
     def fold_cautions(self) -> list[str]:
         """What qualifies the folds' prediction sets and referrals."""
         found = []
+        if full := sum(bool(own.predictor.thresholds.set_bounds.isinf().all()) for own in self.results.values()):
+            found.append(
+                f"In {full} of {len(self.folds)} fits, every set holds every class, for lack of calibration data."
+            )
         least, target = self.folds["conformal/least_class_coverage"].min(), self.folds["conformal/target"].iloc[0]
         options = self.predictor.calibration.options
         if options.sets != "marginal" and least < target - 0.1:

@@ -78,7 +78,7 @@ class _Traced(nn.Module):
         means = [model.classify(stem) for model, (stem, _) in zip(models, encoded, strict=True)]
         logits = torch.stack([mean.logits for mean in means])
         features = [features_of(mean, statistics) for mean, (_, statistics) in zip(means, encoded, strict=True)]
-        draws = Draws(sampled[0].flatten(0, 1) if sampled else logits, logits.amax(2).mean(0), features)
+        draws = Draws(torch.cat(sampled[0].unbind(1)) if sampled else logits, logits.amax(2).mean(0), features)
         prediction = interpret(draws, self.calibration, self.thresholds)
         outputs = mean_logits(logits), *(output(prediction) for output in OUTPUTS.values())
         if not sampled:

@@ -42,13 +42,10 @@ def _images(study: Study, flow: Flow) -> str:
     found = f"Of {flow.found:,} images found in {data.title}, we excluded {reasons}, which left"
     text = f"{found if reasons else f'{data.title} has'} {flow.included:,} images: {classes}."
     if flow.groups:
-        text += f" The images of each of {flow.groups:,} patients or groups stayed on one side of every split."
-        text += f" {data.anonymous_grouping}"
+        text += f" {data.anonymous_grouping} Each group stayed on one side of every split."
     if flow.ungrouped:
         which = f"{flow.ungrouped:,} images" if flow.groups else "the images"
-        text += (
-            f" No patient identifier was found for {which}, so one patient's images may lie on both sides of a split."
-        )
+        text += f" No patient identifier was found for {which}, so a patient's images may lie on both sides of a split."
     if flow.copies:
         text += f" Copies of one picture ({flow.copies:,} images have one) stayed on one side of every split."
     return text
@@ -118,11 +115,12 @@ def _model(study: Study, name: str) -> str:
             f"In each fold, {listed(list(fits[0].predictor.origin['tuned']))} were tuned on that fold's validation "
             f"images alone, in {span([fit.metrics['search/trials'] for fit in fits])} trials of Optuna's TPE sampler."
         )
+    draws = fits[0].predictor.samples
     kinds = {Matrices: "its weight posterior", Dropout: "its dropout masks"}
     if drawn := [
         text for kind, text in kinds.items() if any(isinstance(m, kind) and m.varies for m in model.modules())
     ]:
-        sentences.append(f"Its probabilities average {fits[0].predictor.samples} draws of {listed(drawn)}.")
+        sentences.append(f"Its probabilities average {draws} draw{'s' * (draws > 1)} of {listed(drawn)}.")
     return " ".join(sentences)
 
 
@@ -155,7 +153,7 @@ def _final(study: Study, flow: Flow) -> str:
             f"The final model is {name}, trained anew on {counts['train']:,} of the {flow.included:,} images, with "
             f"{counts['val'] + counts['calibration']:,} for validation and calibration."
         )
-    text += " Its prediction sets rest on the out-of-fold predictions, for which single networks stand in for it."
+    text += " Its prediction sets were calibrated on the out-of-fold predictions, so their guarantee is approximate."
     if point := predictor.thresholds.operating_point:
         text += f" Its threshold, {point[1]:.3g}, was chosen on all out-of-fold predictions."
     return " ".join([text, *cautions(predictor.calibration, predictor.classes, advice=False)])
