@@ -12,13 +12,14 @@ from capsnets.formats.upgrade import upgrade_config
 from capsnets.models.registry import option_help
 from experiments.config.composing import as_tree, compose_with
 from experiments.config.identity import differences, identity
+from experiments.config.overrides import for_hydra
 from experiments.config.tree import flatten, resolve, to_config, to_tree
 from tests.helpers import CNN, ROOT, capsnets_cli, read_json, refusal, write_classes
 from tests.test_formats import STORED
 
 
 def composed(*overrides):
-    return resolve(as_tree(compose_with(overrides)))
+    return resolve(as_tree(compose_with([for_hydra(text, False) for text in overrides])))
 
 
 def test_help_explains_every_key(capsys):

@@ -7,8 +7,6 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
 FORMAT_VERSION = 3
 _ACQUISITION = "blur", "sharpen", "resolution", "gamma", "contrast", "noise"
 _FORMAT1_DEFAULTS: dict[str, Any] = {
@@ -51,6 +49,8 @@ def upgrade_config(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _calibration(flat: dict[str, Any]) -> dict[str, Any]:
+    import torch  # here, since the command line reads this module before it checks the overrides
+
     own: dict[str, Any] = {name: flat.pop(name) for name in ("temperature", "seed") if name in flat}
     novelty = {name: flat.pop(name) for name in ("density", "ramp", "ood_scores", "signatures") if name in flat}
     conformal = {"scores": flat.pop("conformal_scores"), "labels": flat.pop("conformal_labels")}
