@@ -32,8 +32,8 @@ def _edges(numbers: pd.Series) -> list[float]:
     """Round numbers near the quartiles, or near the median where quarters would be small."""
     parts = int(np.clip(len(numbers) // (2 * LEAST_PATIENTS), 2, 4))
     spread = np.ptp(numbers.quantile([0.25, 0.75])) or numbers.std()
-    power = 10.0 ** math.floor(math.log10(spread / 3))
-    step = max(size * power for size in (1, 2, 5) if size == 1 or size * power <= spread / 3)
+    power = 10.0 ** math.floor(math.log10(spread / 4))
+    step = max(size * power for size in (1, 2, 5) if size * power <= spread / 2)
     edges = {float(f"{step * round(edge / step):.12g}") for edge in numbers.quantile(np.arange(1, parts) / parts)}
     # Where most patients have the least value, such as zero, the first range holds that value alone.
     return sorted(edge for edge in edges if edge > numbers.min()) or [numbers[numbers > numbers.min()].min()]
