@@ -81,7 +81,7 @@ def test_four_views_of_a_patient_count_once():
 
 @pytest.mark.parametrize(("study", "widest"), [("8 of 156, accurate", 0.27), ("30 unequal", 0.42)])
 def test_intervals_cover_the_truth_in_simulation(study, widest):
-    found = score_trials(STUDIES[study], trials=120)
+    found = score_trials(STUDIES[study], trials=120, population=48_000)
     assert found["coverage"].min() >= 0.9  # 120 trials measure it to about 2 points
     assert found["coverage"].mean() >= 0.95
     assert found["width"][["balanced_accuracy", "macro_auroc"]].max() < widest

@@ -17,7 +17,7 @@ _OF_RARE_CLASS = "sensitivity", "specificity", "ppv", "npv"
 _SCORES = "accuracy", "balanced_accuracy", "macro_auroc", *(f"{name}/b" for name in _OF_RARE_CLASS), "macro_f1"
 _SCORES += "nll", "brier", "ece", "quadratic_kappa", "coverage"
 _COMPARED = "accuracy", "balanced_accuracy", "macro_auroc", "sensitivity/b", "macro_f1", "nll", "ece", "quadratic_kappa"
-_POPULATION = 400  # images for each trial, which make the truth as precise as the trials need
+_POPULATION = 600_000  # images, whose scores are the truth
 
 
 class Study(NamedTuple):
@@ -60,8 +60,8 @@ class Study(NamedTuple):
             tables.append(pd.DataFrame(dict(zip("p_" + names, p.T, strict=True)) | columns))
         return tables
 
-    def truths(self, trials: int, skills: tuple[float, ...], own_noise: float = 0) -> list[pd.Series]:
-        population = self._replace(patients=_POPULATION * trials // self.views)
+    def truths(self, images: int, skills: tuple[float, ...], own_noise: float = 0) -> list[pd.Series]:
+        population = self._replace(patients=images // self.views)
         tables = population.tables(np.random.default_rng(1), skills, own_noise)
         return [pd.Series(scorer_of(table, range(len(self.shares))).scores()) for table in tables]
 
@@ -94,12 +94,12 @@ def _summary(ends: np.ndarray, truth: pd.Series) -> pd.DataFrame:
     return pd.DataFrame({"coverage": covered, "width": (high - low).mean()})
 
 
-def score_trials(study: Study, trials: int, seed: int = 0) -> pd.DataFrame:
+def score_trials(study: Study, trials: int, seed: int = 0, population: int = _POPULATION) -> pd.DataFrame:
     """Each score's `coverage` and mean `width`."""
     rng = np.random.default_rng(seed)
     found = (intervals(study.tables(rng, (study.skill,))[0], range(len(study.shares))) for _ in range(trials))
     ends = np.array([[own[name] for name in _SCORES] for own in found])
-    return _summary(ends, study.truths(trials, (study.skill,))[0][list(_SCORES)])
+    return _summary(ends, study.truths(population, (study.skill,))[0][list(_SCORES)])
 
 
 def difference_trials(study: Study, handicap: float, trials: int, seed: int = 0) -> pd.DataFrame:
@@ -110,7 +110,9 @@ def difference_trials(study: Study, handicap: float, trials: int, seed: int = 0)
     for _ in range(trials):
         both = pd.concat([table.assign(model=n) for n, table in enumerate(study.tables(rng, skills, 0.5))])
         found.append(evaluation.compare_models(both, _COMPARED, "abcdefgh"[: len(study.shares)])[["low", "high", "p"]])
-    truth = np.subtract(*study.truths(trials, skills, 0.5))[list(_COMPARED)] if handicap else pd.Series(0.0, _COMPARED)
+    truth = (
+        np.subtract(*study.truths(_POPULATION, skills, 0.5))[list(_COMPARED)] if handicap else pd.Series(0.0, _COMPARED)
+    )
     return _summary(np.array(found), truth).assign(significant=(np.array(found)[..., 2] < ALPHA).mean(0))
 
 
