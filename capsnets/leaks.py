@@ -127,7 +127,8 @@ def _are_same_patients(
     raise ValueError(
         f"{ids.nunique():,} patient ids of {data.title}, such as {ids.iloc[0]}, are also in the model's "
         "training data. Two hospitals may number their patients alike, and the images do not tell. Pass "
-        "data.same_patients=true to leave these patients out, or data.same_patients=false if they are other people."
+        "data.same_patients=true to leave these patients out, or data.same_patients=false if they are other people. "
+        "In Python, that is same_patients=True or False."
     )
 
 

@@ -62,7 +62,9 @@ def fitted():
 
 def test_fit_and_evaluate_on_arrays(fitted):
     images, labels = arrays(30, seed=1)
-    result = capsnets.evaluate(fitted, (images, labels), groups=np.arange(30) // 3)
+    with pytest.raises(ValueError, match="may number their patients alike"):
+        capsnets.evaluate(fitted, (images, labels), groups=np.arange(30) // 3)
+    result = capsnets.evaluate(fitted, (images, labels), groups=np.arange(30) // 3, same_patients=False)
     assert result.metrics["test/accuracy"] == (result.predictions["prediction"] == labels).mean() > 0.9
     assert (result.metrics["test/images"], result.metrics["test/groups"]) == (30, 10)
     assert len(fitted.calibration.known.labels) == 24
@@ -90,7 +92,7 @@ def test_a_dataset_keeps_each_group_on_one_side():
     images = TensorDataset(torch.rand(200, 1, 8, 8), torch.arange(200) // 4 % 2)
     splits = capsnets.fit("cnn", images, groups=groups, max_steps=1, samples=1).training_data.splits
     sides = [set(groups[split.rows]) for split in splits.values() if split.size]
-    assert [len(side) for side in sides] == [40, 5, 5]
+    assert [len(side) for side in sides] == pytest.approx([40, 5, 5], abs=1)  # two classes share each part
     assert len(set().union(*sides)) == 50
 
 

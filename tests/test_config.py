@@ -14,7 +14,7 @@ from experiments.config.composing import as_tree, compose_with
 from experiments.config.identity import differences, identity
 from experiments.config.overrides import for_hydra
 from experiments.config.tree import flatten, resolve, to_config, to_tree
-from tests.helpers import CNN, ROOT, capsnets_cli, read_json, refusal, write_classes
+from tests.helpers import CNN, ROOT, capsnets_cli, read_csv, read_json, refusal, write_classes
 from tests.test_formats import STORED
 
 
@@ -121,7 +121,7 @@ def test_a_presets_settings_reach_eval(tmp_path, pictures):
     options = "task=eval", f"ckpt={tmp_path}/run/checkpoints/best.ckpt", "eval.robustness_images=0", "ood=[]"
     capsnets_cli(*options, "experiment=mine", f"out={tmp_path}/eval", f"--config-dir={presets.parent}")
     metrics = read_json(tmp_path / "eval/metrics.json")
-    assert (metrics["conformal/target"], metrics["test/images"]) == (0.9, 18)
+    assert (metrics["conformal/target"], metrics["test/images"] + metrics["excluded_as_leaks"]) == (0.9, 18)
 
 
 def test_explain_measures_the_methods_that_are_named_for_input(trained, pictures, tmp_path):
@@ -137,7 +137,7 @@ def test_an_uncalibrated_checkpoint_is_calibrated_on_its_training_images_alone(t
     capsnets_cli(*options, "data=folder", f"data.root={other}", f"out={tmp_path}/elsewhere")
     own, elsewhere = (read_json(tmp_path / name / "metrics.json") for name in ("own", "elsewhere"))
     assert own["temperature"] == elsewhere["temperature"] != 1
-    assert own["test/images"] != elsewhere["test/images"]
+    assert all(row["path"].startswith(str(other)) for row in read_csv(tmp_path / "elsewhere/predictions.csv"))
 
     capsnets_cli(*CNN[:2], "trainer.max_steps=1", "data=folder", f"data.root={other}", f"out={tmp_path}/run")
     shutil.rmtree(other)

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 import datamodules
 from capsnets.devices import choose_device
 from capsnets.provenance import find_training_data, stored_options, with_unseen_as_test
@@ -78,7 +80,11 @@ class TrainedModel:
         asked = self._open(stored)
         if asked.options.changed(list(given.keys() & vars(stored).keys()), stored):
             return asked.with_options(keep_leaks=False)
-        return find_training_data(self.predictor, place) or with_unseen_as_test(self.predictor, asked)
+        own = find_training_data(self.predictor, place)
+        # splits.csv leads to the model's own images wherever they are, but the user may have named others.
+        if own and {"root", "csv"} & given.keys() and not np.isin(own.source.digests, asked.source.digests).all():
+            own = None
+        return own or with_unseen_as_test(self.predictor, asked)
 
     def external_data(self) -> "ImageDataModule":
         config = self.config
