@@ -258,9 +258,8 @@ def test_every_preset_composes_into_a_valid_job(preset):
     with initialize_config_dir(str(CONF), version_base="1.3"):
         model = ["model=vmg_plus"] * (preset == "ablation=no_capsules")
         config = OmegaConf.to_container(compose("config", [preset, *model, "out=unused"]), resolve=True)
-    assert (
-        procedure_of(to_config(config)).create_model(1, ["a", "b"], blank=True).spec["name"] == config["model"]["name"]
-    )
+    name = config["model"]["name"] or ("vmg_pretrained" if preset == "data=folder" else "vmg")
+    assert procedure_of(to_config(config)).create_model(1, ["a", "b"], blank=True).spec["name"] == name
     params = (yaml.safe_load((CONF / f"{preset.replace('=', '/')}.yaml").read_text()).get("hydra") or {}).get(
         "sweeper", {}
     )
