@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import wraps
 from typing import Annotated, Any, TypeVar, dataclass_transform
 
@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic.dataclasses import dataclass
 
 T = TypeVar("T")
+_PLAINLY = {"int_type": "a whole number", "float_type": "a number", "bool_type": "true or false"}
 
 
 def as_list(value: Any) -> list[Any]:
@@ -44,7 +45,11 @@ def setting(default: Any, help: str | None, *, facts: Sequence[str] = (), **limi
     return Field(**value, description=help, json_schema_extra={"facts": list(facts)}, **limits)
 
 
-def _explain(error: ValidationError, prefix: str) -> str:
+def _hint(word: object, choices: Iterable[str]) -> str:
+    return "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(str(word), list(choices), n=1))
+
+
+def _explain(error: ValidationError, prefix: str, owner: Any) -> str:
     problems = error.errors()
     first = problems[0]
     if first["type"] == "value_error":  # one of our own messages
@@ -53,13 +58,19 @@ def _explain(error: ValidationError, prefix: str) -> str:
     names = [part for part in first["loc"] if isinstance(part, str) and not re.search(r"\W|^(str|int)$", part)]
     key = prefix + ".".join(names)
     if first["type"] == "unexpected_keyword_argument":
-        return f"There is no option {key}. See the options with --help."
+        for name in names[:-1]:
+            owner = getattr(getattr(owner, "__pydantic_fields__", {}).get(name), "annotation", None)
+        hint = _hint(names[-1], getattr(owner, "__pydantic_fields__", ()))
+        return f"There is no option {key}.{hint or ' See the options with --help.'}"
     if first["type"] == "dataclass_type":
         return f"{key} is a group of options. Set them one by one, as in {key}.NAME=VALUE."
-    wanted = (re.sub(r"^\w+ should (be )?", "", own["msg"]) for own in problems if own["input"] is first["input"])
+    wanted = dict.fromkeys(
+        _PLAINLY.get(own["type"]) or re.sub(r"^\w+ should (be )?", "", own["msg"])
+        for own in problems
+        if own["input"] is first["input"]
+    )
     choices = re.findall(r"'([^']*)'", first.get("ctx", {}).get("expected", ""))
-    hints = [f" Did you mean {close}?" for close in difflib.get_close_matches(str(first["input"]), choices, n=1)]
-    return f"{key} must be {' or '.join(dict.fromkeys(wanted))}, not {first['input']!r}.{''.join(hints)}"
+    return f"{key} must be {' or '.join(wanted)}, not {first['input']!r}.{_hint(first['input'], choices)}"
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True)
@@ -75,7 +86,7 @@ def options(prefix: str = "") -> Callable[[type[T]], type[T]]:
             try:
                 validate(self, **values)
             except ValidationError as error:
-                raise ValueError(_explain(error, prefix)) from None
+                raise ValueError(_explain(error, prefix, checked)) from None
 
         checked.__init__ = initialise
         return checked

@@ -13,7 +13,7 @@ from capsnets.evaluation import read_predictions
 from capsnets.models import registry
 from datamodules import Augmentation, DataOptions, ImageDataModule
 from datamodules.unfamiliar import load_unfamiliar
-from tests.helpers import capsnets_cli, read_csv, read_json, small_options, write_classes
+from tests.helpers import CNN, capsnets_cli, read_csv, read_json, small_options, write_classes
 from tests.test_study import write_scans
 
 QUICK = {"max_steps": 2, "samples": 2}
@@ -197,3 +197,12 @@ def test_a_study_takes_arrays_and_models_with_options(tmp_path):
 def test_the_packages_list_their_names():
     assert {"fit", "evaluate", "cross_validate", "Predictor", "explain"} <= set(dir(capsnets))
     assert "report" in dir(experiments)
+
+
+@pytest.mark.parametrize(("batches", "mode"), [(1, "reduce-overhead"), (2, "default")])
+def test_compiling_uses_no_cuda_graph_while_gradients_accumulate(tmp_path, monkeypatch, batches, mode):
+    modes = []
+    monkeypatch.setattr(torch, "compile", lambda function, mode, **_: modes.append(mode) or function)
+    options = "trainer.compile=true", f"trainer.accumulate_grad_batches={batches}", "trainer.max_steps=1"
+    capsnets_cli(*CNN[:-1], *options, f"out={tmp_path}")
+    assert modes == [mode]

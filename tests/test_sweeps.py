@@ -304,6 +304,12 @@ def test_the_slurm_launcher_without_slurm_names_the_cure(tmp_path, monkeypatch):
     assert "login node" in refusal("-m", *CNN, "seed=0,1", "hydra/launcher=submitit_slurm", f"out={tmp_path}/sweep")
 
 
+def test_ddp_trains_a_model_whose_loss_leaves_a_parameter_idle(tmp_path):
+    command = "trainer=ddp", "trainer.accelerator=cpu", "trainer.threads=1", "ablation=spread_only", *QUICK
+    capsnets_cli(*command, "data.batch_size=8", "trainer.max_steps=3", f"out={tmp_path}")
+    assert last_step(tmp_path) == 3
+
+
 def test_ddp_in_a_sweep_makes_one_run_a_job_resumes_and_tests_like_one_process(tmp_path):
     length = "data.batch_size=8", "trainer.max_epochs=5", "trainer.checkpoint_seconds=0"
     command = "trainer=ddp", "trainer.accelerator=cpu", "trainer.threads=1", *QUICK, *length

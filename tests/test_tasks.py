@@ -79,15 +79,18 @@ def test_a_seed_decides_the_weights_and_max_steps_the_length(tmp_path, capsys):
     [
         (["trainer.max_epoch=3"], "Did you mean trainer.max_epochs"),
         (["model=vgm"], "Choose from cnn"),
-        (["task=evaluate"], "task must be one of"),
+        (["task=evaluate"], "Did you mean eval?"),
         (["+data.batchsize=3"], "Did you mean batch_size"),
-        (["model=cnn", "model.iterations=2"], "has no option model.iterations"),
+        (
+            ["model=cnn", "model.iterations=2"],
+            "the model cnn must be one of widths, stem_kernel, dropout, not 'iterations'",
+        ),
         (["model.iterations=0"], "at least 1"),
         (["trainer.max_epochs=-2"], "trainer.max_epochs must be"),
         (["data.batch_size=1.5"], "data.batch_size must be a whole number"),
         (["data.download=flase"], "true or false"),
-        (["recipe.lr=0"], "recipe.lr must be a number above 0"),
-        (["uncertainty.coverage=90"], "below 1"),
+        (["recipe.lr=0"], "recipe.lr must be greater than 0"),
+        (["uncertainty.coverage=90"], "less than 1"),
         (["seed=1,2"], "Add -m"),
         (["ood=[é]"], "quote a value"),
         (["ood=[mnsit]"], "not a folder of images"),
@@ -207,7 +210,7 @@ def test_export(pictures, tmp_path):
     """With one iteration, since tracing is slow. `test_models.py` exports the others."""
     data = "data=folder", f"data.root={pictures}", "data.batch_size=16"
     length = "trainer.max_epochs=20", "trainer.monitor=last"  # a barely trained network's norms magnify rounding
-    capsnets_cli(*data, *SMALL_VMG, "model.iterations=1", *length, f"out={tmp_path}/run")
+    capsnets_cli(*data, "model=vmg", *SMALL_VMG, "model.iterations=1", *length, f"out={tmp_path}/run")
     ckpt = f"ckpt={tmp_path}/run/checkpoints/best.ckpt"
     tmp_path /= "export"
     capsnets_cli("task=export", ckpt, f"out={tmp_path}")

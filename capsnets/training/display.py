@@ -2,9 +2,11 @@
 
 import logging
 import math
+import time
 from typing import Any
 
 from lightning import Callback, Trainer
+from tqdm import tqdm
 
 from capsnets.training.progress import BestWeights
 from datamodules.progress import progress
@@ -22,6 +24,7 @@ class ProgressDisplay(Callback):
         done, steps = trainer.global_step, int(trainer.estimated_stepping_batches)
         self.epochs = math.ceil(steps / math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches))
         log.info(f"{f'Resuming after step {done:,} of' if done else 'Training for'} {steps:,} steps.")
+        self.start, self.steps = (time.monotonic(), done), steps
         self.bar = progress(None, "Training", steps, initial=done, unit="step")
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
@@ -33,9 +36,11 @@ class ProgressDisplay(Callback):
             scores = f"loss {row['train/loss']:.3f}, train {row['train/accuracy']:.1%}"
             scores += f", validation {row['val/accuracy']:.1%}"
             self.bar.set_postfix_str(scores, refresh=False)
-            log.info(f"Epoch {trainer.current_epoch + 1}/{self.epochs}: {scores}")
+            pace = (time.monotonic() - self.start[0]) / max(1, trainer.global_step - self.start[1])
+            left = tqdm.format_interval(pace * max(0, self.steps - trainer.global_step))
+            log.info(f"Epoch {trainer.current_epoch + 1}/{self.epochs}: {scores}; {left} left")
 
     def on_train_end(self, trainer: Trainer, module: Any) -> None:
         self.bar.close()
         if self.tracked.progress.stopped_early:
-            log.info(f"Stopped early, at step {trainer.global_step:,} of {self.bar.total:,}.")
+            log.info(f"Stopped early, at step {trainer.global_step:,} of {self.steps:,}.")
