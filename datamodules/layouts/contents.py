@@ -83,3 +83,8 @@ def unwrap(folder: Path) -> Path:
             break
         folder = below[0]
     return folder
+
+
+def may_be_needed(path: Path) -> bool:
+    """Whether a file of an archive that is no image may label the images, or mark a folder as a run's."""
+    return _may_be_table(path) or path.name == "config.yaml"

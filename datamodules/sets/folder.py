@@ -4,7 +4,7 @@ from pathlib import Path
 
 from datamodules.groups.finding import with_groups
 from datamodules.layouts import format1, splits_file
-from datamodules.layouts.contents import unwrap
+from datamodules.layouts.contents import may_be_needed, unwrap
 from datamodules.layouts.listing import source_from_samples
 from datamodules.layouts.locator import Locator
 from datamodules.layouts.medmnist import read_medmnist
@@ -43,7 +43,7 @@ def folder(options: DataOptions) -> Source:
     if root.is_file() and root.suffix.casefold() == ".npz":
         return _arrays(root, options)
     if root.is_file() and root.suffix.casefold() == ".zip":
-        root = (format1.unwrap if options.format1_listing else unwrap)(unpacked(root, options))
+        root = (format1.unwrap if options.format1_listing else unwrap)(unpacked(root, options, may_be_needed))
     table = None
     if root.is_file():
         root, table = root.parent, root
