@@ -159,7 +159,7 @@ def find_leaks(
         pictures = _pictures(seen, data)
         has_pictures &= pictures is not None
         if pictures and data.finds_near_copies:
-            reasons[(reasons == "") & copies_of(source, *pictures)] = COPY
+            reasons[(reasons == "") & copies_of(source, *pictures, data.options)] = COPY
         ours = _with_known_ids(data, known := set(seen.table["group"]) - {""})
         if _are_same_patients(data, ours, seen.table, pictures, reasons != ""):
             reasons[(reasons == "") & ours["group"].isin(known)] = SAME_PATIENT

@@ -5,18 +5,21 @@ import json
 import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from datamodules.cache import cache_entry
 from datamodules.options import READING_SETTINGS, DataOptions
 from datamodules.progress import progress
-from datamodules.reading.image import Scan, UnreadableImage, fit_channels, resize
-from datamodules.signatures import LENGTH, signatures_of, thumbnail
+from datamodules.reading.depth import guess_depth
+from datamodules.reading.image import Scan, UnreadableImage, fit_channels, resize, strips
+from datamodules.signatures import SIDE, signatures_of, thumbnail
 
 _COLOUR_NOISE = 6  # lossy formats tint a grey picture by less than this
 _BLOCK = 256
+_IMAGES, _THUMBNAILS = "images.u8", "thumbnails.u8"
 _FACTS = np.dtype(
     [
         ("digest", "<u8"),
@@ -35,6 +38,7 @@ Scans = Callable[[int | None], Iterable[tuple[Scan | UnreadableImage, int]]]
 
 class Decoded(NamedTuple):
     images: np.ndarray
+    thumbnails: np.ndarray
     signatures: np.ndarray
     facts: np.ndarray  # a record of `_FACTS` for each image
     errors: dict[int, str]  # why each picture that is missing from the above could not be read, by its position
@@ -48,57 +52,69 @@ class _Form(NamedTuple):
     depth: int | None
 
 
+def _digest(picture: Image.Image) -> int:
+    digest = hashlib.sha256(f"{picture.size}".encode())
+    for _, strip in strips(picture):
+        digest.update(strip.tobytes())
+    return int.from_bytes(digest.digest()[:8], "little")
+
+
 def _write_as(form: _Form, folder: Path, scans: Scans, count: int | None, options: DataOptions) -> _Form | None:
-    """Fills the folder, or stops at the first picture that needs another form and returns that."""
-    guesses = not (options.format1_pixels or options.guessed_depth)
-    depth = form.depth
-    facts = []
+    """Fills the folder, or stops as soon as the pictures turn out to need another form and returns that."""
+    facts: list[tuple[Any, ...]] = []
     errors = {}
-    thumbnails = []
-    signatures = []
+
+    def guess() -> tuple[int | None, bool]:
+        """The depth of the pictures so far, and whether they were read at it."""
+        if options.format1_pixels or options.guessed_depth:
+            return form.depth, True
+        needed = [fact[-1] for fact in facts if fact[-1]]
+        depth = guess_depth(needed, not options.format2_depth)
+        return depth, all(max(bits, form.depth or 0) == max(bits, depth or 0) for bits in needed)
+
     # Plain writes: on a full disk, a writable memory map would kill the process without a message.
-    with (folder / "images.u8").open("wb") as file:
-        for position, (scan, label) in enumerate(progress(scans(depth), "Reading images", count)):
+    with (folder / _IMAGES).open("wb") as images, (folder / _THUMBNAILS).open("wb") as thumbnails:
+        for position, (scan, label) in enumerate(progress(scans(form.depth), "Reading images", count)):
             if isinstance(scan, UnreadableImage):
                 errors[position] = str(scan)
                 continue
             picture = scan.picture
             pixels = resize(picture, options.side, options.resize)
             if not options.channels and len(pixels) > form.channels and np.ptp(pixels, axis=0).max() > _COLOUR_NOISE:
-                return _Form(3, depth)
-            if guesses and scan.needed_bits:
-                if depth and scan.needed_bits > depth:
-                    return _Form(form.channels, scan.needed_bits)
-                if scan.needed_bits < (depth or 0) and not form.depth:
-                    return _Form(form.channels, depth)
-                depth = depth or scan.needed_bits
-            file.write(fit_channels(pixels, form.channels).tobytes())
-            digest = hashlib.sha256(f"{picture.size}".encode() + picture.tobytes()).digest()[:8]
+                return _Form(3, form.depth)
+            images.write(fit_channels(pixels, form.channels).tobytes())
+            thumbnails.write(thumbnail(picture).tobytes())
             ids = [int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) if text else 0 for text in scan.ids]
-            facts.append((int.from_bytes(digest, "little"), label, ids, *picture.size, scan.bits, scan.needed_bits))
-            thumbnails.append(thumbnail(picture))
-            if len(thumbnails) == _BLOCK:
-                signatures.append(signatures_of(np.array(thumbnails)))
-                thumbnails.clear()
-    signatures.append(signatures_of(np.array(thumbnails)))
+            facts.append((_digest(picture), label, ids, *picture.size, scan.bits, scan.needed_bits))
+            if len(facts) == _BLOCK and not form.depth and not guess()[1]:  # an early guess mostly saves a second pass
+                break
+    depth, is_right = guess()
+    if not is_right:
+        return _Form(form.channels, depth)
     shape = [len(facts), form.channels, options.side, options.side]
-    info = {"shape": shape, "errors": errors, "depth": depth, "checksum": _checksum(folder / "images.u8")}
+    info = {"shape": shape, "errors": errors, "depth": depth, "checksum": _checksum(folder)}
+    blocks = np.split(_mapped(folder / _THUMBNAILS, (len(facts), SIDE, SIDE)), range(_BLOCK, len(facts), _BLOCK))
     # A zip, so that all of it has a checksum.
     np.savez(
         folder / "index.npz",
         facts=np.array(facts, _FACTS),
-        signatures=np.concatenate(signatures).reshape(-1, LENGTH),
+        signatures=np.concatenate([signatures_of(block) for block in blocks]),
         info=np.frombuffer(json.dumps(info).encode(), np.uint8),
     )
     return None
 
 
-def _checksum(path: Path) -> int:
+def _checksum(folder: Path) -> int:
     checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            checksum = zlib.crc32(block, checksum)
+    for name in _IMAGES, _THUMBNAILS:
+        with (folder / name).open("rb") as file:
+            while block := file.read(2**20):
+                checksum = zlib.crc32(block, checksum)
     return checksum
+
+
+def _mapped(path: Path, shape: tuple[int, ...]) -> np.ndarray:
+    return np.memmap(path, np.uint8, "r", shape=shape) if shape[0] else np.empty(shape, np.uint8)
 
 
 def _read(folder: Path, verify: bool = False) -> Decoded:
@@ -106,12 +122,12 @@ def _read(folder: Path, verify: bool = False) -> Decoded:
         info = json.loads(index["info"].tobytes())
         signatures = index["signatures"]
         facts = index["facts"]
-    if verify and _checksum(folder / "images.u8") != info["checksum"]:
+    if verify and _checksum(folder) != info["checksum"]:
         raise ValueError("The cached images are damaged.")
-    shape = tuple(info["shape"])
-    images = np.memmap(folder / "images.u8", np.uint8, "r", shape=shape) if shape[0] else np.empty(shape, np.uint8)
+    images = _mapped(folder / _IMAGES, tuple(info["shape"]))
+    thumbnails = _mapped(folder / _THUMBNAILS, (len(facts), SIDE, SIDE))
     errors = {int(position): reason for position, reason in info["errors"].items()}
-    return Decoded(images, signatures, facts, errors, info["depth"])
+    return Decoded(images, thumbnails, signatures, facts, errors, info["depth"])
 
 
 def decode_once(

@@ -170,7 +170,7 @@ class ImageDataModule(LightningDataModule):
     @cached_property
     def copies(self) -> np.ndarray:
         """An int for each image, equal for copies of one picture."""
-        return find_copies(self.source, self.finds_near_copies)
+        return find_copies(self.source, self.finds_near_copies, self.options)
 
     @cached_property
     def units(self) -> np.ndarray:

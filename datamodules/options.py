@@ -15,7 +15,8 @@ NO_COLUMN = "none"
 DEFAULT_IMAGE_SIZE = 32
 TABLE_SETTINGS = "columns", "finding", "uncertain", "skip_unlabelled"
 FOLDER_SETTINGS = "use_tables", "class_level", "find_groups", "group_level", "group_pattern"
-READING_SETTINGS = "bit_depth", "guessed_depth", "resize", "format1_pixels"  # a model needs new images read alike
+# A model needs new images read alike.
+READING_SETTINGS = "bit_depth", "guessed_depth", "resize", "format1_pixels", "format2_depth"
 _TEXT = ("text",)
 _INCIDENTAL = ("incidental",)
 
@@ -100,6 +101,7 @@ class DataOptions:
     keep_leaks: Flag = setting(False, None)
     format1_listing: Flag = setting(False, None)
     format1_pixels: Flag = setting(False, None)
+    format2_depth: Flag = setting(False, None)
 
     def __post_init__(self) -> None:
         if (self.val_fraction or 0) + self.test_fraction > 0.99:

@@ -11,6 +11,7 @@ from PIL import Image
 from datamodules.cache import state_of
 from datamodules.decoded import Decoded, decode_once
 from datamodules.options import DataOptions
+from datamodules.reading.depth import darkness_fault
 from datamodules.reading.image import ImageReader, Scan, UnreadableImage
 from datamodules.remarks import Remarks
 
@@ -35,7 +36,8 @@ class Source:
     patients: Sequence[str | None] | None = None  # digests of DICOM's ids; they tie images as groups do
     grouped_by: Sequence[str] = ()  # where the groups were found, as in `the column 'patient'`
     columns: Mapping[str, Sequence[str]] = field(default_factory=dict)  # the table's other columns
-    signatures: np.ndarray | None = None  # of the pictures as stored; else they are taken from `images`
+    signatures: np.ndarray | None = None  # int8 [count, length], of the pictures as stored; compared by their cosine
+    thumbnails: np.ndarray | None = None  # of the pictures as stored; else copies are looked for in `images`
     stored_as: np.ndarray | None = None  # a record for each image: `width`, `height` and `bits`
     guessed_depth: int | None = None  # of the files that state none
     remarks: Remarks = field(default_factory=Remarks)
@@ -58,6 +60,7 @@ def source_of(decoded: Decoded, labels: np.ndarray, classes: Sequence[str]) -> S
         labels=labels,
         classes=list(classes),
         signatures=decoded.signatures,
+        thumbnails=decoded.thumbnails,
         stored_as=decoded.facts[["width", "height", "bits"]],
     )
 
@@ -83,16 +86,15 @@ def _patient_keys(ids: np.ndarray) -> list[str | None] | None:
     return keys if any(keys) else None
 
 
-def _remark_on_depth(decoded: Decoded, remarks: Remarks) -> None:
-    needed = decoded.facts["needed_bits"][decoded.facts["needed_bits"] > 0]
-    if not (decoded.guessed_depth and len(needed)):
+def check_depth(needed: Sequence[int], guessed: int | None, options: DataOptions, remarks: Remarks) -> None:
+    """Refuses a set that the `guessed` depth would leave nearly black. `needed` is zero for a file that states one."""
+    if not (guessed and any(needed)):
         return
-    remarks.note(f"{len(needed):,} files state no depth, and are read as {decoded.guessed_depth}-bit images.")
-    if (usual := int(np.sort(needed)[len(needed) // 2])) <= decoded.guessed_depth - 4:
-        remarks.warn(
-            f"Most files that state no depth fit in {usual} bits, so at {decoded.guessed_depth} bits they are nearly "
-            f"black. If the set mixes depths, pass data.guessed_depth={usual}."
-        )
+    remarks.note(f"{np.count_nonzero(needed):,} images state no depth, and are read as {guessed}-bit images.")
+    if fault := darkness_fault(needed, guessed):
+        if not options.format2_depth:
+            raise ValueError(fault)
+        remarks.warn(fault)  # a stored run must still open
 
 
 def source_from_files(
@@ -129,7 +131,7 @@ def source_from_files(
         remarks.warn(f"{found}, and are skipped.", reasons, most=len(reasons))
         for position, reason in decoded.errors.items():
             remarks.leave_out([paths[position]], "unreadable", reason)
-    _remark_on_depth(decoded, remarks)
+    check_depth(decoded.facts["needed_bits"].tolist(), decoded.guessed_depth, options, remarks)
     kept = [position for position in range(len(paths)) if position not in decoded.errors]
     number = {name: index for index, name in enumerate(classes)}
     return replace(

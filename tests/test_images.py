@@ -3,6 +3,8 @@
 import contextlib
 import io
 import struct
+import tracemalloc
+import zipfile
 import zlib
 
 import imagecodecs
@@ -10,11 +12,15 @@ import numpy as np
 import pydicom
 import pytest
 import tifffile
-from PIL import Image
+from PIL import Image, ImageDraw
 from pydicom import uid
 from pydicom.encaps import encapsulate
 
-from datamodules import UnreadableImage, read_image
+from capsnets.formats.upgrade import upgrade_config
+from datamodules import DataOptions, ImageDataModule, UnreadableImage, read_image
+from datamodules.layouts.contents import may_be_needed
+from datamodules.reading.archives import unpacked
+from datamodules.reading.image import ImageReader, decode
 
 _ROWS, _COLUMNS = np.mgrid[:60, :84]
 GREY = np.rint(255 * (0.5 + 0.5 * np.sin(_ROWS / 9) * np.cos(_COLUMNS / 17)) * (_COLUMNS + 40) / 124).astype(np.uint8)
@@ -203,3 +209,124 @@ def test_damaged_files_are_read_or_refused_and_leak_nothing(tmp_path, name, capl
                 noise.write(str(error))
         assert "Zebulon" not in noise.getvalue() + caplog.text
     assert refused >= 15
+
+
+def write_deep_set(root, depths, change=lambda index, pixels: None):
+    """What the set should look like."""
+    expected = [np.roll(GREY, 3 * index, 1)[:, :60] for index in range(len(depths))]
+    for index, bits in enumerate(depths):
+        pixels = deep(bits, expected[index])
+        pixels[-1, -1] = 2**bits - 1
+        change(index, pixels)
+        (root / "ab"[2 * index // len(depths)]).mkdir(exist_ok=True)
+        png(pixels)(root / "ab"[2 * index // len(depths)] / f"{index}.png")
+    return np.array(expected)
+
+
+def read_set(root, **options):
+    return ImageDataModule(DataOptions(name="folder", root=root, image_size=60, near_copies=False, **options))
+
+
+def hot_pixel(index, pixels):
+    pixels[3, 3] = 65535 if index == 2 else pixels[3, 3]
+
+
+def marker(index, pixels):
+    pixels[:8, :12] = 65535
+
+
+def smooth_text(index, pixels):
+    ink = Image.new("L", (60, 60))
+    ImageDraw.Draw(ink).text((2, -2), "R 12", 255)
+    np.maximum(pixels, deep(16, np.asarray(ink)), out=pixels)
+
+
+@pytest.mark.parametrize("change", [hot_pixel, marker, smooth_text])
+@pytest.mark.parametrize("bits", [10, 12])
+def test_stray_pixels_are_clipped_and_leave_the_depth_alone(tmp_path, change, bits):
+    expected = write_deep_set(tmp_path, [bits] * 6, change)
+    source = read_set(tmp_path).source
+    assert source.guessed_depth == bits
+    assert np.array_equal(source.images[:, 0, 12:-1], expected[:, 12:-1])
+    assert source.images[2, 0, :10].max() == 255
+    assert np.array_equal(read_image(source.paths[2], 60, guessed_depth=bits), source.images[2])
+
+
+@pytest.mark.parametrize("black_and_white", [(0, 1), (-1000, 1000)])
+def test_a_hot_pixel_darkens_no_float_image(tmp_path, black_and_white):
+    pixels = np.interp(GREY, (0, GREY.max()), black_and_white).astype(np.float32)
+    tiff(pixels)(tmp_path / "clean.tif")
+    pixels[5, 5] = 65535
+    tiff(pixels)(tmp_path / "hot.tif")
+    assert np.argwhere(np.not_equal(decode(tmp_path / "hot.tif"), decode(tmp_path / "clean.tif"))).tolist() == [[5, 5]]
+
+
+def test_a_small_bright_lesion_is_not_clipped(tmp_path):
+    lesion = 4000 * np.exp(-((_ROWS - 30) ** 2 + (_COLUMNS - 40) ** 2) / 18)
+    png((deep(8) // 3 + lesion).astype(np.uint16))(tmp_path / "lesion.png")
+    assert ImageReader().scan(tmp_path / "lesion.png").bits == 12
+
+
+def test_a_stored_model_still_counts_stray_pixels(tmp_path):
+    write_deep_set(tmp_path, [10] * 6, hot_pixel)
+    stored = upgrade_config({"data": {"near_copies": None, "layout_version": 2, "reader_version": 2}})["data"]
+    assert read_set(tmp_path, format2_depth=stored["format2_depth"]).source.guessed_depth == 16
+    assert np.sort(ImageReader.of(stored | {"guessed_depth": 10}).decode(tmp_path / "a/2.png"), None)[-2] == 4
+
+
+def test_a_few_deeper_files_are_read_at_their_own_depth(tmp_path):
+    expected = write_deep_set(tmp_path, [16] + [10] * 23)
+    source = read_set(tmp_path).source
+    assert source.guessed_depth == 10
+    assert np.array_equal(source.images[:, 0, :-1], expected[:, :-1])
+
+
+@pytest.mark.parametrize("depths", [[12] * 8 + [16] * 2, [12] * 2 + [16] * 8])
+def test_mixed_depths_are_refused_with_cures_that_work(tmp_path, depths):
+    expected = write_deep_set(tmp_path, depths)
+    with pytest.raises(ValueError, match=r"nearly black.*data.guessed_depth=12.*data.bit_depth=16"):
+        assert read_set(tmp_path).source
+    assert np.array_equal(read_set(tmp_path, guessed_depth=12).source.images[:, 0, :-1], expected[:, :-1])
+    assert read_set(tmp_path, bit_depth=16).source.images[0].max() == 16
+
+
+def test_slices_that_fade_share_the_depth_of_the_brightest(tmp_path, monkeypatch):
+    monkeypatch.setattr("datamodules.decoded._BLOCK", 10)  # the early guess is wrong
+    write_deep_set(tmp_path, [8] * 8 + [10] * 18 + [12] * 4)
+    source = read_set(tmp_path).source
+    assert source.images[[0, 10, -1], 0, -1, -1].tolist() == [16, 64, 255]
+
+
+@pytest.mark.parametrize("name", ["palette.png", "alpha.png", "12 alpha.png", "window.dcm", "late colour"])
+def test_strips_give_the_same_pixels_as_the_whole(tmp_path, name, monkeypatch):
+    late_colour = np.dstack([np.where(_ROWS[..., None] < 40, GREY[..., None], COLOUR), GREY * (_ROWS > 20)])
+    GREY_FORMS.get(name, pillow(late_colour, "PNG"))(tmp_path / "image")
+    whole = decode(tmp_path / "image")
+    for module in "image", "depth":
+        monkeypatch.setattr(f"datamodules.reading.{module}.STRIP_PIXELS", 7 * 84)
+    assert np.array_equal(decode(tmp_path / "image"), whole)
+
+
+def test_a_deep_image_needs_little_more_memory_than_its_values(tmp_path, monkeypatch):
+    monkeypatch.setattr("datamodules.reading.depth.STRIP_PIXELS", 10_000)
+    pixels = np.tile(deep(12), (16, 12))
+    png(pixels)(tmp_path / "deep.png")
+    tracemalloc.start()
+    try:
+        decode(tmp_path / "deep.png")
+        assert tracemalloc.get_traced_memory()[1] < 2.5 * pixels.nbytes
+    finally:
+        tracemalloc.stop()
+
+
+def test_only_a_zips_images_and_tables_are_unpacked(tmp_path):
+    dicom(GREY)(tmp_path / "scan")
+    with zipfile.ZipFile(tmp_path / "set.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.write(tmp_path / "scan", "IM0001")
+        for name in "a.png", "labels.csv", "labels.dat", "README.txt", "model.pt":
+            archive.writestr(name, "some words")
+        for name in "filler", "filler.txt":
+            archive.writestr(name, bytes(10**6))
+    for csv, extra in (None, []), ("labels.dat", ["labels.dat"]):
+        folder = unpacked(tmp_path / "set.zip", DataOptions(csv=csv), may_be_needed)
+        assert sorted(file.name for file in folder.glob("[!.]*")) == ["IM0001", "a.png", "labels.csv", *extra]

@@ -23,7 +23,12 @@ def earlier_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
     started_in = config.get("started_in") or FORMAT_VERSION
     values = dict(_FORMAT1_DEFAULTS) if started_in == 1 else {}
     if started_in <= 2:
-        values |= {"data.resize": "stretch", "data.keep_leaks": True, "study.final": "refit"}
+        values |= {
+            "data.resize": "stretch",
+            "data.format2_depth": True,
+            "data.keep_leaks": True,
+            "study.final": "refit",
+        }
     if started_in <= 2 and "backbone" in config.get("model", {}):
         values |= {"data.augment.flip": True, "model.mirror": True}
     return values
@@ -71,7 +76,7 @@ def upgrade_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
         checkpoint["data"] = upgrade_config({"data": checkpoint["data"]})["data"]
         checkpoint["data"].pop("augment", None)
     else:
-        checkpoint["data"] = {"resize": "stretch"}
+        checkpoint["data"] = {"resize": "stretch", "format2_depth": True}
     if "calibration" in checkpoint:
         checkpoint["calibration"] = _calibration(checkpoint["calibration"])
         if "scores" in checkpoint and not checkpoint["calibration"]["options"].get("positive"):

@@ -23,7 +23,7 @@ _FORMS = "a folder, a table, a DataFrame, a pair (images, labels), a Dataset of 
 def as_picture(image: Any) -> Image.Image:
     """From a Pillow image, or from uint8 or floats in [0, 1] with the channels first, last or absent."""
     if isinstance(image, Image.Image) and image.mode[0] not in "IF":
-        return flatten(image)
+        return flatten(image.copy())
     pixels = np.asarray(image.detach().cpu() if isinstance(image, torch.Tensor) else image)
     if pixels.ndim == 3 and len(pixels) in (1, 3):
         pixels = pixels.transpose(1, 2, 0)

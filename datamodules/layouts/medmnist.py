@@ -12,8 +12,8 @@ from numpy.lib import format as npy
 
 from datamodules.options import DataOptions
 from datamodules.reading.archives import open_zip
-from datamodules.reading.depth import MOST_PIXELS, Scaler
-from datamodules.source import TEST, TRAIN, VAL, Part, Source, source_from_arrays
+from datamodules.reading.depth import MOST_PIXELS, Scaler, guess_depth
+from datamodules.source import TEST, TRAIN, VAL, Part, Source, check_depth, source_from_arrays
 
 _SPLITS = {"train": TRAIN, "val": VAL, "test": TEST}
 
@@ -61,15 +61,13 @@ def _images(archive: zipfile.ZipFile, name: str) -> Iterator[np.ndarray]:
             yield image[..., 0] if shape[3:] == (1,) else image
 
 
-def _guess_depth(archive: zipfile.ZipFile, names: Sequence[str]) -> int | None:
-    scale = Scaler()
-    depth = 0
+def _needed_depths(archive: zipfile.ZipFile, names: Sequence[str], options: DataOptions) -> Iterator[int]:
     for name in names:
-        if _header(archive, name)[2] != np.uint8:
+        if not options.bit_depth and _header(archive, name)[2] != np.uint8:
             for image in _images(archive, name):
+                scale = Scaler(clips_strays=not options.format2_depth)
                 scale(image)
-                depth = max(depth, scale.needed)
-    return depth or None
+                yield scale.needed
 
 
 def read_medmnist(path: Path, options: DataOptions) -> Source:
@@ -81,10 +79,11 @@ def read_medmnist(path: Path, options: DataOptions) -> Source:
             raise ValueError(f"{path} is not a MedMNIST set of one label an image: {error}. Use another.") from None
         values = np.unique(np.concatenate(list(labels.values())))
 
+        needed = list(_needed_depths(archive, [f"{split}_images" for split in present], options))
         guess = options.guessed_depth
-        if not (guess or options.bit_depth or options.format1_pixels):
-            guess = _guess_depth(archive, [f"{split}_images" for split in present])
-        scale = Scaler(options.bit_depth, guess)
+        if not (guess or options.format1_pixels):
+            guess = guess_depth(needed, not options.format2_depth)
+        scale = Scaler(options.bit_depth, guess, not options.format2_depth)
 
         def parts() -> Iterator[Part]:
             for split in present:
@@ -93,4 +92,5 @@ def read_medmnist(path: Path, options: DataOptions) -> Source:
                 yield _SPLITS[split], images, np.searchsorted(values, labels[split])
 
         source = source_from_arrays(options, [path], parts, [str(value) for value in values], trust_files=True)
+        check_depth(needed, guess, options, source.remarks)
         return replace(source, guessed_depth=guess)

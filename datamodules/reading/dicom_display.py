@@ -1,10 +1,12 @@
 """From a grey DICOM image's stored values to what a viewer shows (PS3.3 C.11)."""
 
+from collections.abc import Callable
+
 import numpy as np
 from pydicom import Dataset, pixels, uid
 from pydicom.multival import MultiValue
 
-from datamodules.reading.depth import Scaler, least_depth, to_bytes
+from datamodules.reading.depth import Scaler, in_strips, least_depth, to_bytes
 
 _HOUNSFIELD = -1024, 3071  # what 12 bits hold on every scanner
 _CT = uid.CTImageStorage, uid.EnhancedCTImageStorage, uid.LegacyConvertedEnhancedCTImageStorage
@@ -21,16 +23,15 @@ def _rescale(data: Dataset) -> tuple[float, float]:
     return _first(data, "RescaleSlope") or 1.0, _first(data, "RescaleIntercept") or 0.0
 
 
-def _through_window(values: np.ndarray, data: Dataset) -> np.ndarray | None:
+def _window(data: Dataset) -> Callable[[np.ndarray], np.ndarray] | None:
     centre, width = _first(data, "WindowCenter"), _first(data, "WindowWidth")
     if centre is None or width is None or not width > 0:
         return None
     function = data.get("VOILUTFunction", "LINEAR")
     if function == "SIGMOID":
-        return to_bytes(np.tanh(2 * (values - centre) / width), -1, 1)
-    if function == "LINEAR_EXACT" or width <= 1:
-        return to_bytes(values, centre - width / 2, centre + width / 2)
-    return to_bytes(values, centre - width / 2, centre + width / 2 - 1)
+        return lambda values: to_bytes(np.tanh(2 * (values - centre) / width), -1, 1)
+    is_exact = function == "LINEAR_EXACT" or width <= 1
+    return lambda values: to_bytes(values, centre - width / 2, centre + width / 2 - (0 if is_exact else 1))
 
 
 def _entries(table: Dataset) -> np.ndarray:
@@ -43,10 +44,10 @@ def _entries(table: Dataset) -> np.ndarray:
     return np.frombuffer(content, ">u2" if table.original_encoding[1] is False else "<u2")[:count]
 
 
-def _through_table(values: np.ndarray, table: Dataset) -> np.ndarray:
+def _through_table(values: np.ndarray, table: Dataset, greatest: float) -> np.ndarray:
     entries = _entries(table)
     _, start, bits = table.LUTDescriptor
-    if start >= 2**15 and values.max() < start:  # a negative start, written as unsigned
+    if start >= 2**15 and greatest < start:  # a negative start, written as unsigned
         start -= 2**16
     shown = entries[np.rint(values - start).astype(np.int64).clip(0, len(entries) - 1)]
     return to_bytes(shown, 0, 2 ** (bits if entries.max() < 2**bits else least_depth(entries.max())) - 1)
@@ -77,17 +78,23 @@ def _brightness(data: Dataset, stored: np.ndarray, stated: int | None, scale: Sc
     slope, intercept = _rescale(modality)
     is_angiogram = data.get("SOPClassUID") in _ANGIOGRAPHY or data.get("Modality") == "XA"
     table = None if is_angiogram else modality.get("ModalityLUTSequence")  # an angiogram's is for measuring
-    values = pixels.apply_modality_lut(stored, modality) if table else stored * slope + intercept
-    if (shown := _through_window(values, view)) is not None:
-        return shown
+
+    def values(rows: np.ndarray) -> np.ndarray:
+        return pixels.apply_modality_lut(rows, modality) if table else rows * slope + intercept
+
+    if window := _window(view):
+        return in_strips(lambda rows: window(values(rows)), stored)
     if view.get("VOILUTSequence"):
-        return _through_table(values.astype(np.float64), view.VOILUTSequence[0])
+        greatest = max(values(row).max() for row in stored)
+        voi = view.VOILUTSequence[0]
+        return in_strips(lambda rows: _through_table(values(rows).astype(np.float64), voi, greatest), stored)
     if table:
-        return to_bytes(values, 0, 2 ** least_depth(_entries(table[0]).max()) - 1)
+        white = 2 ** least_depth(_entries(table[0]).max()) - 1
+        return in_strips(lambda rows: to_bytes(values(rows), 0, white), stored)
     if not scale.override and stored.itemsize > 1:
         is_ct = data.get("SOPClassUID") in _CT or data.get("Modality") == "CT"
         if is_ct and "RescaleIntercept" in modality and modality.get("RescaleType") in (None, "", "HU"):
-            return to_bytes(values, *_HOUNSFIELD)
+            return in_strips(lambda rows: to_bytes(values(rows), *_HOUNSFIELD), stored)
         if data.get("Modality") in ("NM", "PT"):  # counts have no full scale
             return to_bytes(stored, 0, float(stored.max()))
     # With no window the whole stored range is shown, and a rescale can only reverse it.
@@ -111,8 +118,8 @@ def display_as_format1(data: Dataset, stored: np.ndarray, stated: int | None, sc
     slope, intercept = _rescale(data)
     has_table = bool(data.get("ModalityLUTSequence"))
     values = pixels.apply_modality_lut(stored, data) if has_table else stored * slope + intercept
-    if (windowed := _through_window(values, data)) is not None:
-        grey = windowed
+    if window := _window(data):
+        grey = window(values)
     elif data.get("VOILUTSequence"):
         bits = data.VOILUTSequence[0].LUTDescriptor[2]
         grey = Scaler()(pixels.apply_voi(np.rint(values).astype(np.int32), data), bits if bits < 16 else None)

@@ -14,7 +14,7 @@ from PIL import ExifTags, Image, ImageOps
 
 from datamodules.options import READING_SETTINGS
 from datamodules.reading.deep import read_deep_png, read_deep_tiff
-from datamodules.reading.depth import MOST_PIXELS, Scaler, UnreadableImage, check_size
+from datamodules.reading.depth import MOST_PIXELS, STRIP_PIXELS, Scaler, UnreadableImage, check_size
 
 # A fixed list: for some other formats, such as EPS, Pillow runs an interpreter on the file.
 _FORMATS = ["PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF", "PPM", "JPEG2000"]
@@ -57,7 +57,8 @@ def quiet_decoders() -> Iterator[None]:
 def _from_samples(samples: np.ndarray, orientation: int = 1) -> Image.Image:
     picture = Image.fromarray(samples[..., 0] if samples.shape[-1] == 1 else samples)
     picture.getexif()[ExifTags.Base.Orientation] = orientation
-    return ImageOps.exif_transpose(picture)
+    ImageOps.exif_transpose(picture, in_place=True)
+    return picture
 
 
 def _open(path: Path, kind: str | None, scale: Scaler, format1: bool) -> Image.Image:
@@ -69,25 +70,49 @@ def _open(path: Path, kind: str | None, scale: Scaler, format1: bool) -> Image.I
         check_size(*picture.size, 1 if picture.format in ("MPO", "TIFF") else getattr(picture, "n_frames", 1))
         if kind == "png" and _header(path)[_PNG_DEPTH_OFFSET] == 16:
             return _from_samples(read_deep_png(path, scale), picture.getexif().get(ExifTags.Base.Orientation, 1))
-        upright = ImageOps.exif_transpose(picture)
-    if upright.mode[0] in "IF":
-        return Image.fromarray(scale(np.asarray(upright)))
-    return upright
+        if picture.format == "WEBP":  # Pillow would hold four copies of it
+            import imagecodecs
+
+            samples = imagecodecs.webp_decode(path.read_bytes(), 0, hasalpha=picture.has_transparency_data)
+            return _from_samples(samples, picture.getexif().get(ExifTags.Base.Orientation, 1))
+        picture.load()
+        ImageOps.exif_transpose(picture, in_place=True)
+    return Image.fromarray(scale(np.asarray(picture))) if picture.mode[0] in "IF" else picture
+
+
+def strips(picture: Image.Image) -> Iterator[tuple[int, Image.Image]]:
+    """The picture a few rows at a time, each strip with the number of its top row."""
+    rows = max(1, STRIP_PIXELS // picture.width)
+    for top in range(0, picture.height, rows):
+        yield top, picture.crop((0, top, picture.width, min(top + rows, picture.height)))
 
 
 def flatten(picture: Image.Image) -> Image.Image:
-    if picture.has_transparency_data:
-        picture = picture.convert("RGBA")
-        for background in "black", "white":  # a black drawing on transparency would vanish on black
-            flat = Image.alpha_composite(Image.new("RGBA", picture.size, background), picture).convert("RGB")
-            if flat.getbbox():
-                break
-        picture = flat
-    if picture.mode in ("1", "L"):
-        return picture.convert("L")
-    picture = picture.convert("RGB")
-    red, green, blue = picture.split()
-    return red if red.tobytes() == green.tobytes() == blue.tobytes() else picture
+    """In mode L if the picture has no colour, and RGB otherwise. It may be the picture itself."""
+    is_opaque = not picture.has_transparency_data
+    if is_opaque and picture.mode in ("1", "L"):
+        return picture if picture.mode == "L" else picture.convert("L")
+
+    def laid_over(background: str) -> Iterator[tuple[int, Image.Image]]:
+        for top, strip in strips(picture):
+            if not is_opaque:
+                strip = Image.alpha_composite(Image.new("RGBA", strip.size, background), strip.convert("RGBA"))
+            yield top, strip.convert("RGB")
+
+    # A black drawing on transparency would vanish on black.
+    background = "black" if is_opaque or any(strip.getbbox() for _, strip in laid_over("black")) else "white"
+    flat = Image.new("L", picture.size, None)
+    for top, strip in laid_over(background):
+        if flat.mode == "L":
+            red, green, blue = strip.split()
+            if red.tobytes() == green.tobytes() == blue.tobytes():
+                strip = red
+            elif is_opaque and picture.mode == "RGB":
+                return picture
+            else:
+                flat = flat.convert("RGB")
+        flat.paste(strip, (0, top))
+    return flat
 
 
 @contextmanager
@@ -153,6 +178,7 @@ class ImageReader:
     guessed_depth: int | None = None
     resize: str = "pad"
     format1_pixels: bool = False
+    format2_depth: bool = False
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "ImageReader":
@@ -160,7 +186,7 @@ class ImageReader:
         return cls(**{name: options[name] for name in READING_SETTINGS if name in options})
 
     def scan(self, path: Path) -> Scan:
-        scale = Scaler(self.bit_depth, self.guessed_depth)
+        scale = Scaler(self.bit_depth, self.guessed_depth, clips_strays=not self.format2_depth)
         ids: tuple[str, ...] = ("", "", "")
         with _reasons(path), quiet_decoders():
             if (kind := sniff(path)) == "dicom":
