@@ -115,6 +115,7 @@ class Training:
         if initial is not None:
             start_from(self.model, read_checkpoint(str(procedure.init)))
             self.data = data = _without_leaks(data, initial)
+        self.finetunes = procedure.recipe.finetuned_share(self.model, data.splits["train"].size) > 0
         self.origin = data_origin(data)
         self.provenance = Provenance.of(data)
         if initial is not None:
@@ -133,6 +134,8 @@ class Training:
 
     def has_idle_parameters(self) -> bool:
         """Whether the loss leaves some without a gradient, which DDP must be told."""
+        if self.finetunes:
+            return True
         with seeded(0):
             module = ClassifierModule(copy.deepcopy(self.model), self.procedure.recipe, train_size=1).train()
             module.loss(*self.data.splits["train"].take(slice(2)), 0.5)[0].backward()

@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from contextlib import nullcontext
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,10 +13,11 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import Tensor
 
 from capsnets.evaluation.metrics import prefixed
+from capsnets.features import FeatureCache, frozen_backbone
 from capsnets.formats.checkpoint import describe, read_checkpoint, restore_model
+from capsnets.layers.backbone import Backbone
 from capsnets.models import Classifier, Output
 from capsnets.recipe import Recipe, total_kl
-from capsnets.training.frozen import FeatureCache, cache_features
 from capsnets.training.meters import TrainingMeter, ValidationMeter
 from capsnets.training.seeding import seeded
 from capsnets.training.statistics import StatisticsRefresher
@@ -23,6 +25,7 @@ from capsnets.uncertainty.calibration import Calibration
 from capsnets.uncertainty.predictor import Predictor
 from datamodules.batches import Batch, TrainingBatches
 from datamodules.module import ImageDataModule
+from datamodules.options import Augmentation
 
 log = logging.getLogger(__name__)
 
@@ -73,6 +76,7 @@ class ClassifierModule(LightningModule):
         self._counts_images = train_size is None
         self._recipes_optimizer: torch.optim.Optimizer | None = None
         self._cache: FeatureCache | None = None
+        self._finetuned_share = 0.0
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -96,6 +100,19 @@ class ClassifierModule(LightningModule):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.model(images)
+
+    def setup(self, stage: str) -> None:
+        """Comes before DDP looks for the parameters that learn."""
+        if stage == "fit":
+            data = getattr(self.trainer, "datamodule", None)
+            images = data.splits["train"].size if isinstance(data, ImageDataModule) else self.train_size or 0
+            self._finetuned_share = self.recipe.finetuned_share(self.model, images)
+            self._hold_backbone(not self._finetuned_share)
+
+    def _hold_backbone(self, held: bool) -> None:
+        stem = self.model.stem
+        if isinstance(stem, Backbone) and stem.can_be_held and stem.is_frozen != held:
+            stem.hold(held)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         """The recipe schedules this optimiser alone, and only if no scheduler is set on it."""
@@ -127,27 +144,49 @@ class ClassifierModule(LightningModule):
         if self._counts_images or self.train_size is None:
             self.train_size = _count_images(self.trainer.train_dataloader)
         self._statistics = StatisticsRefresher(self.trainer.train_dataloader, self.train_size)
-        self._cache = cache_features(self.model, getattr(self.trainer, "datamodule", None))
         self.calibration = None  # it was fitted to other weights
-        self._set_rates()
+        self._follow_schedule()
+        self._cache = self._cache_features()
+
+    def _cache_features(self) -> FeatureCache | None:
+        """If the backbone is frozen, and the datamodule's images come again in each epoch."""
+        data = getattr(self.trainer, "datamodule", None)
+        if (backbone := frozen_backbone(self.model)) is None or not isinstance(data, ImageDataModule):
+            return None
+        if replace(data.options.augment or Augmentation(), flip=False) != Augmentation():
+            log.warning("Augmented images need new features at each step. Without data.augment they are computed once.")
+            return None
+        cache = FeatureCache(backbone, data.options)
+        cache.fill(self.model, data.splits["train"])
+        return cache
 
     @property
     def progress(self) -> float:
         """The fraction of the run that is done, at the middle of this step."""
         return (self.global_step + 0.5) / self.steps
 
-    def _set_rates(self) -> None:
+    def _follow_schedule(self) -> None:
+        """Fine-tuning is a second phase, with its own rise and fall of the rates."""
+        start = 1 - self._finetuned_share
+        finetunes = self._finetuned_share > 0 and self.progress >= start
+        self._hold_backbone(not finetunes)
+        if finetunes:
+            self._cache = None
+        self._set_rates((self.progress - start) / self._finetuned_share if finetunes else self.progress / start)
+
+    def _set_rates(self, progress: float) -> None:
         """Each group follows the recipe's schedule up to a peak of its own."""
         optimizer = self.trainer.optimizers[0]
         if optimizer is not self._recipes_optimizer or self.trainer.lr_scheduler_configs:
             return
-        rate = self.recipe.learning_rate(self.progress)
+        rate = self.recipe.learning_rate(progress)
         for group in optimizer.param_groups:
             group["lr"] = rate * (group.setdefault("peak_lr", group["lr"]) / self.recipe.lr)
 
     def loss(self, images: Tensor, labels: Tensor, progress: float) -> tuple[Tensor, Tensor]:
         """The training objective, and the logits."""
-        output = self._cache.run(images) if self._cache else self.run_network(images)
+        with self._cache or nullcontext():
+            output = self.model.run(images) if self._cache else self.run_network(images)
         losses = self.recipe.data_loss(self.model, output, images, labels, progress)
         loss = (losses if self.class_weights is None else losses * self.class_weights[labels]).mean()
         kl = total_kl(self.model)
@@ -159,7 +198,7 @@ class ClassifierModule(LightningModule):
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         images, labels = batch
-        self._set_rates()
+        self._follow_schedule()
         # A step is seeded by its number, so that no generator's state needs saving.
         part = batch_idx % self.trainer.accumulate_grad_batches
         key = self.seed, self.global_step, self.global_rank, *([part] if part else [])
@@ -170,7 +209,8 @@ class ClassifierModule(LightningModule):
         return loss
 
     def _logits(self, images: Tensor) -> Tensor:
-        return self._cache.run(images).logits if self._cache else self.model(images)
+        with self._cache or nullcontext():
+            return self.model(images)
 
     def _log_training(self) -> None:
         if metrics := self.training_meter.pop():

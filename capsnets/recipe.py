@@ -2,7 +2,9 @@
 
 import math
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+
+from pydantic import Field
 
 from datamodules.options import DEFAULT_IMAGE_SIZE, Augmentation, DataOptions
 from datamodules.settings import Count, Flag, Number, options, setting
@@ -17,6 +19,8 @@ if TYPE_CHECKING:  # PyTorch is imported late, since the command line reads this
 Monitor = Literal["accuracy", "balanced_accuracy", "auroc", "nll", "last"]
 Epochs = Count | Literal["auto"]
 _AUTO_EPOCHS_ON_ONE_IMAGE = 500
+_AUTO_FINETUNE = 1 / 3
+_FEWEST_TO_FINETUNE = 5000  # training images
 
 
 def total_kl(model: "nn.Module") -> "Tensor | None":
@@ -49,6 +53,9 @@ class Recipe:
     weight_decay: Number = setting(0.0, "AdamW's decay of filters and matrices")
     muon: Number = setting(0.0, "Above 0, hidden convolutions learn by Muon at this multiple of lr")
     stem_rate: Number = setting(1.0, "The stem or backbone learns at this multiple of lr", gt=0)
+    finetune: Annotated[Number, Field(lt=1)] | Literal["auto"] = setting(
+        "auto", "The last fraction of the run, in which a frozen backbone learns too; auto is a third from 5,000 images"
+    )
     schedule: Literal["cosine", "linear", "constant"] = setting("cosine", "The rate's fall: cosine, linear or constant")
     warmup: Number = setting(0.1, "The fraction of the run over which the rate rises", lt=1)
     nll: Number = setting(1.0, "The weight of the cross-entropy")
@@ -107,6 +114,15 @@ class Recipe:
     def epochs_for(self, images: int) -> int:
         """Under `auto`, a data set four times the size gets twice the steps."""
         return self.epochs if isinstance(self.epochs, int) else max(2, round(_AUTO_EPOCHS_ON_ONE_IMAGE / images**0.5))
+
+    def finetuned_share(self, model: "Classifier", images: int) -> float:
+        """The fraction of the run, at its end, in which a backbone that was frozen until then learns."""
+        can_be_held = getattr(model.stem, "can_be_held", False)
+        if self.finetune == "auto":
+            return _AUTO_FINETUNE if can_be_held and images >= _FEWEST_TO_FINETUNE else 0.0
+        if self.finetune and not can_be_held:
+            raise ValueError("recipe.finetune is for a pretrained backbone with model.frozen=auto. Leave it out.")
+        return self.finetune
 
     def optimizer(self, model: "nn.Module", fused: bool = True) -> "Optimizer":
         """AdamW, with Muon for hidden convolutions if `muon` is set."""

@@ -1,8 +1,10 @@
 """Any timm network, convolutional or transformer, cut at a stage: images in [0, 1] to a grid of features."""
 
+import copy
 import difflib
 import math
-from functools import partial
+from collections.abc import Callable
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor, nn
 from capsnets.checks import require_count
 from capsnets.layers.backbone_weights import PUBLISHED, RANDOM, read_weights
 
+AUTO = "auto"
 _COARSEST_STRIDE = 16  # of the default cut: later stages know ImageNet's objects, and leave few positions to route
 _FINEST_LEARNING_STRIDE = 8  # earlier stages find edges in any image, and cost the most to train
 _RATE_WITHOUT_BATCH_NORM = 0.03  # a transformer forgets what it knew at the rates that suit a ResNet
@@ -30,18 +33,31 @@ def _require_known(backbone: str) -> None:
         raise ValueError(f"timm has no weights named {backbone}. Choose from {', '.join(tags)}.") from None
 
 
-def _create(backbone: str, **options: Any) -> Any:
+def _create(backbone: str, stages: tuple[int, ...], side: int, **loading: Any) -> Any:
     import timm
 
-    return timm.create_model(backbone, features_only=True, **options)
+    published = timm.get_pretrained_cfg(backbone)
+    size = {"img_size": side} if published and published.fixed_input_size else {}
+    return timm.create_model(backbone, features_only=True, out_indices=stages, **size, **loading)
 
 
+@cache
 def _stage_strides(backbone: str) -> list[int]:
+    import timm
+
     try:
         with torch.random.fork_rng(devices=[]):
-            return [stage["reduction"] for stage in _create(backbone).feature_info.info]
+            network: Any = timm.create_model(backbone, features_only=True)
+        return [stage["reduction"] for stage in network.feature_info.info]
     except (RuntimeError, AttributeError, AssertionError):
         raise ValueError(f"timm cannot cut {backbone} into stages. Choose another model.backbone.") from None
+
+
+def _stages_to_read(strides: list[int], depths: int) -> list[int]:
+    """The last stages, or blocks that are evenly spaced over the second half of a transformer."""
+    count = len(strides)
+    step = max(1, count // 2 // max(1, depths - 1)) if len(set(strides)) == 1 else 1
+    return sorted(range(count - 1, -1, -step)[:depths])
 
 
 def _default_frozen(strides: list[int]) -> int:
@@ -63,6 +79,32 @@ def _parameters_behind(output: Tensor) -> set[Tensor]:
     return {node.variable for node in seen if hasattr(node, "variable")}
 
 
+def _partly_frozen(backbone: str, stages: tuple[int, ...], side: int, frozen: int) -> Any:
+    """Also frozen is what lies beyond the cut, which some of timm's networks keep."""
+    with torch.inference_mode(False), torch.enable_grad():
+        network = _create(backbone, stages, side)
+        try:
+            outputs = network.eval()(torch.zeros(1, 3, side, side))
+        except (RuntimeError, AssertionError):
+            raise ValueError(
+                f"{backbone} cannot take images of {side} pixels. "
+                f"Set data.image_size={network.pretrained_cfg['input_size'][-1]}, for which it was made."
+            ) from None
+    learning = _parameters_behind(outputs[-1])
+    if frozen:
+        learning -= _parameters_behind(outputs[stages.index(frozen - 1)])
+    for parameter in network.parameters():
+        parameter.requires_grad_(parameter in learning)
+    return network
+
+
+@lru_cache(maxsize=1)
+def _template(backbone: str, stages: tuple[int, ...], side: int, frozen: int) -> Any:
+    """For a network whose weights will be replaced. Copying it is far quicker than drawing random weights."""
+    with torch.random.fork_rng(devices=[]):
+        return _partly_frozen(backbone, stages, side, frozen)
+
+
 def has_fast_bfloat16(device: torch.device) -> bool:
     """Elsewhere it is emulated, and many times slower than float32."""
     if device.type == "cuda":
@@ -71,9 +113,11 @@ def has_fast_bfloat16(device: torch.device) -> bool:
 
 
 class Backbone(nn.Module):
-    """Maps images [batch, 1 or 3, size, size] to the features [batch, channels, grid, grid] of stage `stage`.
+    """Maps images [batch, 1 or 3, size, size] to features [batch, channels, cells, cells].
 
-    Stages count from 0, as timm's `out_indices` do. The first `frozen` of them do not learn, and with "all" none does.
+    Stages count from 0, as timm's `out_indices` do, and the network is cut after `stage`. With a `grid`, the features
+    of `depths` stages are normalised, pooled to about that many cells a side, and joined. Nothing in that is fitted.
+    The first `frozen` stages do not learn, and with "all" none does. With "auto", none does until `hold(False)`.
     With `mirror`, a prediction uses the mean of the features of an image and of its mirror image.
     It is built with random weights, so that a checkpoint loads offline; `load_pretrained` brings in `weights`.
     """
@@ -86,8 +130,9 @@ class Backbone(nn.Module):
         name: str,
         in_channels: int,
         size: int,
-        *,
         stage: int | None = None,
+        depths: int = 1,
+        grid: int | None = None,
         frozen: int | str | None = None,
         weights: str = PUBLISHED,
         mirror: bool = False,
@@ -99,23 +144,39 @@ class Backbone(nn.Module):
             raise ValueError(f"A pretrained backbone takes grey or RGB images, not {in_channels} channels.")
         if not isinstance(weights, str):
             raise ValueError(f"model.weights must be {PUBLISHED}, {RANDOM} or a file, not {weights!r}.")
+        require_count("model.depths", depths)
+        if grid is not None:
+            require_count("model.grid", grid, least=2)
+        elif depths > 1:
+            raise ValueError("Several depths are joined on one grid. Set model.grid, or model.depths=1.")
         self.name = name
         self.weights = weights
         self.mirror = mirror
         self.learns_in_bfloat16 = bfloat16
         self.size = size
+        self.lookup: Callable[[Tensor], Tensor] | None = None  # stands in for `compute` while the weights are frozen
 
         strides = _stage_strides(name)
         self.stage = self._choose_stage(stage, strides)
-        self.frozen = self._choose_frozen(frozen, strides[: self.stage + 1])
-        self.stride = strides[self.stage]
+        strides = strides[: self.stage + 1]
+        self.frozen = self._choose_frozen(frozen, strides)
+        self.read = _stages_to_read(strides, depths)
+        self.is_pooled = grid is not None
+        self.pooling = max(1, round(size / strides[-1] / grid)) if grid else 1
+        self.stride = strides[-1] * self.pooling
         self.side = self.stride * max(2, math.ceil(size / self.stride))  # padded, or the last pixels would be lost
-        self.network = self._build()
-        self.channels = self.network.feature_info.channels()[-1]
+
+        self._stages = tuple(sorted({*self.read, *[self.frozen - 1] * bool(self.frozen)}))
+        layout = name, self._stages, self.side, self.frozen
+        self.network = _partly_frozen(*layout) if weights == RANDOM else copy.deepcopy(_template(*layout))
+        self.channels = sum(self._of_read_stages(self.network.feature_info.channels()))
         for statistic in "mean", "std":
             self.register_buffer(statistic, torch.tensor(self.network.pretrained_cfg[statistic]).view(1, -1, 1, 1))
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self._freeze()
+
+        self._learning = {key for key, parameter in self.named_parameters() if parameter.requires_grad}
+        self.can_be_held = frozen == AUTO and weights != RANDOM and self.is_pooled
+        self.hold(self.can_be_held)
 
     def _choose_stage(self, stage: int | None, strides: list[int]) -> int:
         if stage is None:
@@ -126,40 +187,34 @@ class Backbone(nn.Module):
         return stage
 
     def _choose_frozen(self, frozen: int | str | None, strides: list[int]) -> int:
-        if frozen is None:
+        if frozen in (None, AUTO):
             return _default_frozen(strides) if self.weights != RANDOM else 0
         if frozen == "all":
             return len(strides)
         if isinstance(frozen, bool) or not isinstance(frozen, int) or not 0 <= frozen <= len(strides):
-            raise ValueError(f"model.frozen must be all, or a number of stages up to {len(strides)}, not {frozen!r}.")
+            raise ValueError(
+                f"model.frozen must be auto, all, or a number of stages up to {len(strides)}, not {frozen!r}."
+            )
         return frozen
 
-    def _build(self, **loading: Any) -> Any:
-        import timm
+    def _of_read_stages(self, of_stages: list[Any]) -> list[Any]:
+        return [of_stages[self._stages.index(stage)] for stage in self.read]
 
-        last_frozen = [self.frozen - 1] if 0 < self.frozen <= self.stage else []
-        create = partial(_create, self.name, out_indices=(*last_frozen, self.stage), **loading)
-        published = timm.get_pretrained_cfg(self.name)
-        return create(img_size=self.side) if published and published.fixed_input_size else create()
-
-    def _freeze(self) -> None:
-        """Also what lies beyond the cut, which some of timm's networks keep."""
-        try:
-            with torch.enable_grad():
-                outputs = self.network.eval()(torch.zeros(1, 3, self.side, self.side))
-        except (RuntimeError, AssertionError):
-            raise ValueError(
-                f"{self.name} cannot take images of {self.size} pixels. "
-                f"Set data.image_size={self.network.pretrained_cfg['input_size'][-1]}, for which it was made."
-            ) from None
-        learning = _parameters_behind(outputs[-1]) - (_parameters_behind(outputs[0]) if self.frozen else set())
-        for parameter in self.parameters():
-            parameter.requires_grad_(parameter in learning)
-        self.train()
+    def hold(self, held: bool) -> None:
+        """Freeze all stages, or let the later ones learn again."""
+        self._held = held
+        for key, parameter in self.named_parameters():
+            parameter.requires_grad_(not held and key in self._learning)
+        self.train(self.training)
 
     @property
     def is_frozen(self) -> bool:
-        return self.frozen > self.stage
+        return self._held or self.frozen > self.stage
+
+    @property
+    def layout(self) -> tuple[object, ...]:
+        """All that decides the features, other than the weights and the image."""
+        return self.name, self.read, self.is_pooled, self.pooling, self.size, self.side, self.mirror
 
     @property
     def rate(self) -> float:
@@ -169,8 +224,9 @@ class Backbone(nn.Module):
 
     def load_pretrained(self) -> None:
         if self.weights != RANDOM:
+            build = partial(_create, self.name, self._stages, self.side)
             with torch.random.fork_rng(devices=[]):
-                self.network.load_state_dict(read_weights(self._build, self.name, self.weights))
+                self.network.load_state_dict(read_weights(build, self.name, self.weights))
 
     def train(self, mode: bool = True) -> "Backbone":
         super().train(mode)
@@ -178,6 +234,11 @@ class Backbone(nn.Module):
         return self
 
     def forward(self, images: Tensor) -> Tensor:
+        if self.lookup and self.is_frozen and not images.requires_grad:
+            return self.lookup(images)
+        return self.compute(images)
+
+    def compute(self, images: Tensor) -> Tensor:
         pixels = (images - self.mean) / self.std  # a grey image becomes RGB here
         if margin := self.side - self.size:
             pixels = nn.functional.pad(pixels, (margin // 2, margin - margin // 2) * 2)
@@ -186,13 +247,22 @@ class Backbone(nn.Module):
             return (features + self._features(pixels.flip(-1)).flip(-1)) / 2
         return features
 
-    def _features(self, pixels: Tensor) -> Tensor:
+    def _stage_maps(self, pixels: Tensor) -> list[Tensor]:
         pixels = pixels.contiguous(memory_format=torch.channels_last)
         # Only while it learns: predictions are the same on every machine, and in ONNX.
         may_round = self.learns_in_bfloat16 and self.network.training and pixels.dtype == torch.float32
         if may_round and has_fast_bfloat16(pixels.device):
             with torch.autocast(pixels.device.type, torch.bfloat16):
-                features = self.network(pixels)[-1].float()
+                maps = [own.float() for own in self._of_read_stages(self.network(pixels))]
         else:
-            features = self.network(pixels)[-1]
-        return features.permute(0, 3, 1, 2) if getattr(self.network, "output_fmt", None) == "NHWC" else features
+            maps = self._of_read_stages(self.network(pixels))
+        channels_last = getattr(self.network, "output_fmt", None) == "NHWC"
+        return [own.permute(0, 3, 1, 2) for own in maps] if channels_last else maps
+
+    def _features(self, pixels: Tensor) -> Tensor:
+        maps = self._stage_maps(pixels)
+        if not self.is_pooled:
+            return maps[-1]
+        cells = max(1, maps[-1].shape[-1] // self.pooling)
+        normalised = (nn.functional.layer_norm(own.permute(0, 2, 3, 1), own.shape[1:2]) for own in maps)
+        return torch.cat([nn.functional.adaptive_avg_pool2d(own.permute(0, 3, 1, 2), cells) for own in normalised], 1)

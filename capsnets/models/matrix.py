@@ -28,7 +28,7 @@ class StemCapsNet(Classifier):
         self,
         input: Input,
         stem: nn.Module,
-        primary: PrimaryCapsules,
+        primary: nn.Module,
         hidden: Sequence[ConvCapsules],
         head: ClassCapsules,
         decoder: bool,

@@ -1,4 +1,4 @@
-"""Two heads on a pretrained backbone: VMG capsules, and the linear layer that they are compared with."""
+"""Two heads on a pretrained backbone: VMG capsules, and the attention pooling that they are compared with."""
 
 from typing import Annotated
 
@@ -7,7 +7,8 @@ from torch import Tensor, nn
 import capsnets.models.options as options
 from capsnets.checks import require_count
 from capsnets.layers import PrimaryCapsules
-from capsnets.layers.backbone import Backbone
+from capsnets.layers.attention import AttendingCapsules, Attention
+from capsnets.layers.backbone import AUTO, Backbone
 from capsnets.layers.backbone_weights import PUBLISHED
 from capsnets.layers.readout import PoseReadout
 from capsnets.layers.stochastic import Dropout
@@ -17,12 +18,15 @@ from capsnets.models.registry import register_model
 from capsnets.models.vmg import PRIORS
 from capsnets.models.vmg_plus import class_capsules
 
-BACKBONE = "resnet18.a1_in1k"
+BACKBONE = "vit_small_patch14_dinov2.lvd142m"
+_DEPTHS = 3
+_GRID = 8
+_HIDDEN = 128
+_HEADS = 8
 _RECIPE = {
-    **{"lr": 0.005, "stem_rate": 0.4, "weight_decay": 0.05, "schedule": "linear", "kl": 1.0, "imbalance": 5.0},
-    **{"image_size": 96, "thumbnail_size": 64, "epochs": "auto", "safe_flip": True},
-    "augment": {"shift": 6, "rotate": 12, "scale": 0.18, "blur": 0.7, "sharpen": 0.8, "resolution": 0.25}
-    | {"gamma": 0.25, "contrast": 0.15, "noise": 0.01},
+    **{"lr": 0.002, "weight_decay": 0.05, "schedule": "linear", "kl": 1.0, "imbalance": 5.0},
+    **{"image_size": 224, "thumbnail_size": 126, "epochs": "auto"},
+    "augment": {"flip": False},  # none, so that each image's features are computed once
     # A few dozen validation images cannot tell the best epoch, and by the last one the rate has fallen to nothing.
     "monitor": "last",
 }
@@ -36,24 +40,29 @@ def vmg_pretrained(
     backbone: options.BackboneName = BACKBONE,
     weights: options.Weights = PUBLISHED,
     stage: options.Stage = None,
-    frozen: options.Frozen = None,
+    depths: options.Depths = _DEPTHS,
+    grid: options.Grid = _GRID,
+    frozen: options.Frozen = AUTO,
     mirror: options.Mirror = False,
     bfloat16: options.Bfloat16 = True,
-    types: Annotated[int, "Types of primary capsules"] = 8,
+    hidden: options.Hidden = _HIDDEN,
+    types: Annotated[int, "Types of primary capsules"] = _HEADS,
     readout: Annotated[bool, "A class capsule's pose adds to its logit, beside its votes' agreement"] = True,
     iterations: options.Iterations = 3,
     uniform_coupling: options.UniformCoupling = False,
     priors: options.PriorValues = PRIORS,
-    init_scale: options.InitScale = 0.03,
+    init_scale: options.InitScale = 0.5,
     posterior: options.Posterior = True,
     posterior_scale: options.PosteriorScale = 0.1,
     backend: str = "auto",
 ) -> StemCapsNet:
     require_count("types", types)
-    stem = Backbone(backbone, *input, stage=stage, frozen=frozen, weights=weights, mirror=mirror, bfloat16=bfloat16)
+    require_count("hidden", hidden, least=0)
+    stem = Backbone(backbone, *input, stage, depths, grid, frozen, weights, mirror, bfloat16)
     scale = posterior_scale if posterior else None
     head = class_capsules(types, num_classes, iterations, uniform_coupling, priors, init_scale, scale, backend)
-    model = StemCapsNet(input, stem, PrimaryCapsules(stem.channels, types), [], head, decoder=False)
+    primary = AttendingCapsules(stem.channels, hidden, types) if hidden else PrimaryCapsules(stem.channels, types)
+    model = StemCapsNet(input, stem, primary, [], head, decoder=False)
     if readout:
         model.readout = PoseReadout(num_classes)
         nn.init.constant_(model.log_sharpness, _LOG_SHARPNESS)
@@ -61,7 +70,7 @@ def vmg_pretrained(
 
 
 @register_model("pretrained", _RECIPE)
-class LinearOnBackbone(Classifier):
+class PoolingOnBackbone(Classifier):
     def __init__(
         self,
         input: Input,
@@ -69,16 +78,27 @@ class LinearOnBackbone(Classifier):
         backbone: options.BackboneName = BACKBONE,
         weights: options.Weights = PUBLISHED,
         stage: options.Stage = None,
-        frozen: options.Frozen = None,
+        depths: options.Depths = _DEPTHS,
+        grid: options.Grid = _GRID,
+        frozen: options.Frozen = AUTO,
         mirror: options.Mirror = False,
         bfloat16: options.Bfloat16 = True,
+        hidden: options.Hidden = _HIDDEN,
         dropout: options.DropoutRate = 0.0,
     ) -> None:
         super().__init__(input, num_classes)
-        stem = Backbone(backbone, *input, stage=stage, frozen=frozen, weights=weights, mirror=mirror, bfloat16=bfloat16)
-        self.stem = stem
-        self.head = nn.Sequential(Dropout(dropout), nn.Linear(stem.channels, num_classes))
+        require_count("hidden", hidden, least=0)
+        self.stem = stem = Backbone(backbone, *input, stage, depths, grid, frozen, weights, mirror, bfloat16)
+        self.attention = Attention(stem.channels, hidden, _HEADS) if hidden else None
+        self.head = nn.Sequential(Dropout(dropout), nn.Linear(_HEADS * hidden or stem.channels, num_classes))
 
     def classify(self, features: Tensor) -> Output:
-        logits = self.head(features.mean((2, 3)))
-        return Output(logits, logits.softmax(-1), None, {"stem": (features.permute(0, 2, 3, 1),)})
+        layers: dict[str, tuple[Tensor, ...]] = {"stem": (features.permute(0, 2, 3, 1),)}
+        if self.attention is None:
+            pooled = features.mean((2, 3))
+        else:
+            hidden, log_shares = self.attention(features)
+            pooled = (log_shares.exp().flatten(1, 2).mT @ hidden.flatten(1, 2)).flatten(1)
+            layers["hidden"] = (hidden,)
+        logits = self.head(pooled)
+        return Output(logits, logits.softmax(-1), None, layers)
