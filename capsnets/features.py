@@ -73,10 +73,11 @@ class FeatureCache:
         if missing := {key: place for place, key in enumerate(keys) if key not in found}:
             with torch.autocast(images.device.type, enabled=False):
                 computed = self.backbone.compute(images[list(missing.values())])
-            for key, own in zip(missing, computed.permute(0, 2, 3, 1).contiguous().cpu(), strict=True):
+            stored = computed.permute(0, 2, 3, 1).contiguous().to("cpu", torch.half if self.backbone.has_grid else None)
+            for key, own in zip(missing, stored, strict=True):
                 self._write(key, own)
                 found[key] = self._remember(key, own)
-        return torch.stack([found[key] for key in keys]).to(images.device).permute(0, 3, 1, 2)
+        return torch.stack([found[key] for key in keys]).to(images.device).float().permute(0, 3, 1, 2)
 
     def _path(self, key: str) -> Path:
         return self.folder / key[:2] / f"{key}.npz"
@@ -120,7 +121,9 @@ class FeatureCache:
         """In a random order of batches, so that parallel jobs share the work."""
         starts = range(0, split.size, split.batch_size)
         with self:
-            for start in progress(random.SystemRandom().sample(starts, len(starts)), "Computing features", unit="batch"):
+            for start in progress(
+                random.SystemRandom().sample(starts, len(starts)), "Computing features", unit="batch"
+            ):
                 model.encode(split.take(slice(start, start + split.batch_size))[0].to(self.backbone.mean.device))
 
 
@@ -136,7 +139,7 @@ def cached_features(models: Iterable[Classifier], options: DataOptions) -> Itera
     """
     with ExitStack() as caches:
         for backbone in filter(None, map(frozen_backbone, models)):
-            # Without pooling, the density reads the layers inside the backbone, which a lookup skips.
-            if backbone.is_pooled and (cache := FeatureCache(backbone, options)).folder.is_dir():
+            # Without a grid, the density reads the layers inside the backbone, which a lookup skips.
+            if backbone.has_grid and (cache := FeatureCache(backbone, options)).folder.is_dir():
                 caches.enter_context(cache)
         yield

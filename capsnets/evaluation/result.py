@@ -14,6 +14,7 @@ from capsnets.evaluation.decisions import RULE_FREE, table_of
 from capsnets.evaluation.scores import Metrics, grade_ranks, score
 from capsnets.evaluation.subgroups import score_subgroups, subgroup_column
 from capsnets.evaluation.table import own_column, with_manifest
+from capsnets.features import cached_features
 from capsnets.leaks import find_leaks
 from datamodules.audit import describe_leaks
 from datamodules.batches import Split
@@ -159,7 +160,8 @@ def score_test_set(
     predictor: "Predictor", test: TestSet, by: Sequence[str] = (), order: Sequence[object] | None = None
 ) -> Evaluation:
     require_scorable(predictor.classes, test.manifest, by, order)
-    answers = predictor.answers(test.images).set_axis(test.images.rows).sort_index()
+    with cached_features(predictor.models, test.data.options):
+        answers = predictor.answers(test.images).set_axis(test.images.rows).sort_index()
     predictions = with_manifest(answers, test.manifest.loc[answers.index].drop(columns=REASON, errors="ignore"))
     metrics, subgroups = score_with_subgroups(predictions, by, order)
     if test.is_external:

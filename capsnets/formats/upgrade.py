@@ -16,6 +16,24 @@ _FORMAT1_DEFAULTS: dict[str, Any] = {
     **{"uncertainty.sets": "marginal", "uncertainty.layers": "last", "uncertainty.flatten": False},
     "explain.rule": "contribution",
 }
+_PRETRAINED = "vmg_pretrained", "pretrained"
+_FORMAT2_HEAD = {"depths": 1, "grid": None, "hidden": 0}
+_FORMAT2_AUGMENT = {"shift": 6, "rotate": 12, "scale": 0.18, "flip": True, "blur": 0.7, "sharpen": 0.8}
+_FORMAT2_AUGMENT |= {"resolution": 0.25, "gamma": 0.25, "contrast": 0.15, "noise": 0.01}
+
+
+def _format2_pretrained(model: str, data: str) -> dict[str, Any]:
+    """A ResNet-18 that learned throughout, on augmented images."""
+    from datamodules.sets import set_defaults
+
+    options = _FORMAT2_HEAD | {"backbone": "resnet18.a1_in1k", "frozen": None, "mirror": True}
+    if model == "vmg_pretrained":
+        options |= {"init_scale": 0.03, "priors.psi0": 10.0}
+    return {
+        **{f"model.{name}": value for name, value in options.items()},
+        **{f"data.augment.{kind}": value for kind, value in _FORMAT2_AUGMENT.items()},
+        **{"recipe.lr": 0.005, "recipe.stem_rate": 0.4, "data.image_size": 64 if set_defaults(data).thumbnails else 96},
+    }
 
 
 def earlier_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -29,8 +47,8 @@ def earlier_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
             "data.keep_leaks": True,
             "study.final": "refit",
         }
-    if started_in <= 2 and "backbone" in config.get("model", {}):
-        values |= {"data.augment.flip": True, "model.mirror": True}
+    if started_in <= 2 and (model := config.get("model", {}).get("name")) in _PRETRAINED:
+        values |= _format2_pretrained(model, config["data"]["name"])
     return values
 
 
@@ -72,6 +90,9 @@ def _calibration(flat: dict[str, Any]) -> dict[str, Any]:
 def upgrade_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
     if checkpoint["format_version"] == FORMAT_VERSION:
         return checkpoint
+    for member in checkpoint, *checkpoint.get("other_members", ()):
+        if member["model"].get("name") in _PRETRAINED:
+            member["model"] = _FORMAT2_HEAD | member["model"]
     if checkpoint.get("data"):
         checkpoint["data"] = upgrade_config({"data": checkpoint["data"]})["data"]
         checkpoint["data"].pop("augment", None)

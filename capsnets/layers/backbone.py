@@ -15,6 +15,7 @@ from capsnets.layers.backbone_weights import PUBLISHED, RANDOM, read_weights
 
 AUTO = "auto"
 _COARSEST_STRIDE = 16  # of the default cut: later stages know ImageNet's objects, and leave few positions to route
+_SHARE_OF_BLOCKS = 2 / 3  # of a transformer: its last blocks know the objects in photographs, and do worse on scans
 _FINEST_LEARNING_STRIDE = 8  # earlier stages find edges in any image, and cost the most to train
 _RATE_WITHOUT_BATCH_NORM = 0.03  # a transformer forgets what it knew at the rates that suit a ResNet
 
@@ -54,9 +55,9 @@ def _stage_strides(backbone: str) -> list[int]:
 
 
 def _stages_to_read(strides: list[int], depths: int) -> list[int]:
-    """The last stages, or blocks that are evenly spaced over the second half of a transformer."""
+    """The last stages, or blocks that are evenly spaced in a transformer."""
     count = len(strides)
-    step = max(1, count // 2 // max(1, depths - 1)) if len(set(strides)) == 1 else 1
+    step = max(1, count // depths) if len(set(strides)) == 1 else 1
     return sorted(range(count - 1, -1, -step)[:depths])
 
 
@@ -116,7 +117,7 @@ class Backbone(nn.Module):
     """Maps images [batch, 1 or 3, size, size] to features [batch, channels, cells, cells].
 
     Stages count from 0, as timm's `out_indices` do, and the network is cut after `stage`. With a `grid`, the features
-    of `depths` stages are normalised, pooled to about that many cells a side, and joined. Nothing in that is fitted.
+    of `depths` stages are normalised, pooled to about that many cells a side at most, and joined. Nothing is fitted.
     The first `frozen` stages do not learn, and with "all" none does. With "auto", none does until `hold(False)`.
     With `mirror`, a prediction uses the mean of the features of an image and of its mirror image.
     It is built with random weights, so that a checkpoint loads offline; `load_pretrained` brings in `weights`.
@@ -157,11 +158,11 @@ class Backbone(nn.Module):
         self.lookup: Callable[[Tensor], Tensor] | None = None  # stands in for `compute` while the weights are frozen
 
         strides = _stage_strides(name)
+        self.has_grid = grid is not None
         self.stage = self._choose_stage(stage, strides)
         strides = strides[: self.stage + 1]
         self.frozen = self._choose_frozen(frozen, strides)
         self.read = _stages_to_read(strides, depths)
-        self.is_pooled = grid is not None
         self.pooling = max(1, round(size / strides[-1] / grid)) if grid else 1
         self.stride = strides[-1] * self.pooling
         self.side = self.stride * max(2, math.ceil(size / self.stride))  # padded, or the last pixels would be lost
@@ -175,10 +176,12 @@ class Backbone(nn.Module):
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
         self._learning = {key for key, parameter in self.named_parameters() if parameter.requires_grad}
-        self.can_be_held = frozen == AUTO and weights != RANDOM and self.is_pooled
+        self.can_be_held = frozen == AUTO and weights != RANDOM and self.has_grid
         self.hold(self.can_be_held)
 
     def _choose_stage(self, stage: int | None, strides: list[int]) -> int:
+        if stage is None and self.has_grid and len(set(strides)) == 1:
+            return math.ceil(_SHARE_OF_BLOCKS * len(strides)) - 1
         if stage is None:
             return max(index for index, stride in enumerate(strides) if stride <= max(_COARSEST_STRIDE, strides[0]))
         require_count("model.stage", stage, least=0)
@@ -214,7 +217,7 @@ class Backbone(nn.Module):
     @property
     def layout(self) -> tuple[object, ...]:
         """All that decides the features, other than the weights and the image."""
-        return self.name, self.read, self.is_pooled, self.pooling, self.size, self.side, self.mirror
+        return self.name, self.read, self.has_grid, self.pooling, self.size, self.side, self.mirror
 
     @property
     def rate(self) -> float:
@@ -244,7 +247,10 @@ class Backbone(nn.Module):
             pixels = nn.functional.pad(pixels, (margin // 2, margin - margin // 2) * 2)
         features = self._features(pixels)
         if self.mirror and not self.network.training:
-            return (features + self._features(pixels.flip(-1)).flip(-1)) / 2
+            features = (features + self._features(pixels.flip(-1)).flip(-1)) / 2
+        if self.has_grid and features.dtype == torch.float32:
+            # Rounded as the cache stores them, so that it changes no answer. Gradients pass by unrounded.
+            features = features + (features.half().float() - features).detach()
         return features
 
     def _stage_maps(self, pixels: Tensor) -> list[Tensor]:
@@ -261,7 +267,7 @@ class Backbone(nn.Module):
 
     def _features(self, pixels: Tensor) -> Tensor:
         maps = self._stage_maps(pixels)
-        if not self.is_pooled:
+        if not self.has_grid:
             return maps[-1]
         cells = max(1, maps[-1].shape[-1] // self.pooling)
         normalised = (nn.functional.layer_norm(own.permute(0, 2, 3, 1), own.shape[1:2]) for own in maps)

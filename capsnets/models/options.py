@@ -18,9 +18,13 @@ DropoutRate = Annotated[float, "The share of features that is dropped, in traini
 ClassDim = Annotated[int, "The dimensions of a class capsule"]
 BackboneName = Annotated[str, "Any name in timm.list_models()"]
 Weights = Annotated[str, "published, to download them once; a file of timm's weights; or random"]
-Stage = Annotated[int | None, "Where the backbone is cut; the default is the last stage with a stride of at most 16"]
+Stage = Annotated[
+    int | None, "Where the backbone is cut; by default at a stride of 16, or at two thirds of a transformer"
+]
 Depths = Annotated[int, "How many of the backbone's stages the head reads"]
-Grid = Annotated[int | None, "Their features are pooled to about this many cells a side; null keeps the cut's own"]
+Grid = Annotated[
+    int | None, "Their features are normalised, and pooled if they have far more cells a side; null for neither"
+]
 Frozen = Annotated[int | str | None, "How many stages never learn, or all; auto leaves it to recipe.finetune"]
 Hidden = Annotated[int, "The width of the head's hidden layer; with 0 it has neither that nor attention"]
 Mirror = Annotated[bool, "Predict from an image and its mirror image; the default is data.augment.flip"]

@@ -19,8 +19,8 @@ from capsnets.models.vmg import PRIORS
 from capsnets.models.vmg_plus import class_capsules
 
 BACKBONE = "vit_small_patch14_dinov2.lvd142m"
-_DEPTHS = 3
-_GRID = 8
+_DEPTHS = 2
+_GRID = 16
 _HIDDEN = 128
 _HEADS = 8
 _RECIPE = {
@@ -30,7 +30,9 @@ _RECIPE = {
     # A few dozen validation images cannot tell the best epoch, and by the last one the rate has fallen to nothing.
     "monitor": "last",
 }
-_LOG_SHARPNESS = -1.0  # of the agreement, which is noise at first and would scramble the pretrained features
+# Of the agreement, which is noise at first and would scramble what the poses say.
+_LOG_SHARPNESS = -3.0
+_LOG_SHARPNESS_WITHOUT_ATTENTION = -1.0
 
 
 @register_model("vmg_pretrained", _RECIPE)
@@ -62,10 +64,12 @@ def vmg_pretrained(
     scale = posterior_scale if posterior else None
     head = class_capsules(types, num_classes, iterations, uniform_coupling, priors, init_scale, scale, backend)
     primary = AttendingCapsules(stem.channels, hidden, types) if hidden else PrimaryCapsules(stem.channels, types)
+    head.coordinate_addition = not hidden  # attention trains on cells that are drawn at random
     model = StemCapsNet(input, stem, primary, [], head, decoder=False)
     if readout:
         model.readout = PoseReadout(num_classes)
-        nn.init.constant_(model.log_sharpness, _LOG_SHARPNESS)
+        nn.init.normal_(model.readout.weight, std=1.0 if hidden else 0.0)
+        nn.init.constant_(model.log_sharpness, _LOG_SHARPNESS if hidden else _LOG_SHARPNESS_WITHOUT_ATTENTION)
     return model
 
 
@@ -91,6 +95,8 @@ class PoolingOnBackbone(Classifier):
         self.stem = stem = Backbone(backbone, *input, stage, depths, grid, frozen, weights, mirror, bfloat16)
         self.attention = Attention(stem.channels, hidden, _HEADS) if hidden else None
         self.head = nn.Sequential(Dropout(dropout), nn.Linear(_HEADS * hidden or stem.channels, num_classes))
+        if hidden:
+            nn.init.zeros_(self.head.get_parameter("1.weight"))
 
     def classify(self, features: Tensor) -> Output:
         layers: dict[str, tuple[Tensor, ...]] = {"stem": (features.permute(0, 2, 3, 1),)}

@@ -41,7 +41,8 @@ def encode_with_statistics(model: Classifier, images: Tensor, layers: str) -> tu
                 maps[height] = output
 
     with ExitStack() as hooks:
-        for layer in model.stem.modules():
+        # With a grid, a backbone's output holds its several depths, and may come from the cache.
+        for layer in [model.stem] if getattr(model.stem, "has_grid", False) else model.stem.modules():
             hooks.enter_context(layer.register_forward_hook(keep))
         stem = model.encode(images)
     return stem, [_statistics(own.float(), 2 if side >= _FINE_SIDE else 1) for side, own in maps.items()]
@@ -70,6 +71,15 @@ def features_of(output: Output, statistics: Sequence[Tensor]) -> Tensor:
     return torch.cat([*statistics, embed(output)], dim=1)
 
 
+def _principal_axes(residuals: Tensor) -> tuple[Tensor, Tensor]:
+    """The covariance's eigenvalues, rising, and the last of its eigenvectors. Few images span few, and cost less."""
+    count, dimensions = residuals.shape
+    if count >= dimensions:
+        return tuple(torch.linalg.eigh(residuals.T @ residuals / count))
+    _, spreads, directions = torch.linalg.svd(residuals, full_matrices=False)
+    return nn.functional.pad(spreads.flip(0).square() / count, (dimensions - count, 0)), directions.flip(0).T
+
+
 def fit_gaussian(features: Tensor, labels: Tensor) -> Gaussian:
     """One mean a class and a shared covariance, shrunk by Ledoit and Wolf's rule so that few images suffice."""
     from sklearn.covariance import ledoit_wolf_shrinkage
@@ -80,8 +90,8 @@ def fit_gaussian(features: Tensor, labels: Tensor) -> Gaussian:
     standard = ((features - centre) / scale).double()
     means = torch.stack([standard[classes == index].mean(0) for index in range(len(present))])
     residuals = standard - means[classes]
-    variances, directions = torch.linalg.eigh(residuals.T @ residuals / len(residuals))
-    kept = min(_DIRECTIONS, len(variances) - 1, len(residuals) // 2)  # more would fit the training images' noise
+    kept = min(_DIRECTIONS, residuals.shape[1] - 1, len(residuals) // 2)  # more would fit the training images' noise
+    variances, directions = _principal_axes(residuals)
     shrinkage = max(float(ledoit_wolf_shrinkage(residuals.numpy(), assume_centered=True)), _LEAST_SHRINKAGE)
     variances = (1 - shrinkage) * variances.clamp_min(0) + shrinkage * variances.mean() + 1e-6
     parts = {"centre": centre, "scale": scale, "means": means, "directions": directions[:, -kept:]}

@@ -16,6 +16,7 @@ from capsnets.checks import require_count
 from capsnets.evaluation.decisions import anonymous_answers, decided_at
 from capsnets.evaluation.ood import ood_scores
 from capsnets.evaluation.table import answer_columns, scorable
+from capsnets.features import cached_features
 from capsnets.formats import checkpoint as files
 from capsnets.layers.backbone import Backbone
 from capsnets.layers.stochastic import is_stochastic
@@ -267,7 +268,8 @@ class Predictor:
         """`calibrate` on a datamodule's `train`, `val` and `calibration` splits."""
         splits = data.splits
         count = _DENSITY_IMAGES_OF_BACKBONES if isinstance(self.models[0].stem, Backbone) else _DENSITY_IMAGES
-        return self.calibrate(splits["train"].sample(count), splits["val"], splits["calibration"], **settings)
+        with cached_features(self.models, data.options):
+            return self.calibrate(splits["train"].sample(count), splits["val"], splits["calibration"], **settings)
 
     def calibrate_out_of_fold(self, predictions: pd.DataFrame, **options: Any) -> None:
         """Rest the sets, a risk and an operating point on a cross-validation, which has an answer for every image."""

@@ -8,6 +8,7 @@ import pandas as pd
 
 from capsnets.evaluation.decisions import describe_answer
 from capsnets.explain.cases import explain_inputs
+from capsnets.features import cached_features
 from capsnets.uncertainty.predictor import Predictor
 from datamodules import ImageDataModule
 from datamodules.inputs import InputImage
@@ -26,7 +27,9 @@ def _pictures(
     pictures, method = [], ""
     for row in table.head(_MOST_SHOWN).to_dict("records"):
         if row["path"] in places:  # a name that is not valid Unicode does not come back from a CSV as it was
-            maps = explain_inputs(predictor_for(row), [InputImage.of(data.source, places[row["path"]])], row[target])
+            predictor = predictor_for(row)
+            with cached_features(predictor.models, data.options):
+                maps = explain_inputs(predictor, [InputImage.of(data.source, places[row["path"]])], row[target])
             caption = f"{os.sep.join(row['path'].split(os.sep)[-2:])}\n{say(row)}"
             pictures.append(Picture(target, exhibit(maps.pictures[0], maps.heatmaps[0]), caption, private=True))
             method = maps.method.replace("_", " ")

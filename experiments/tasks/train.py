@@ -8,6 +8,7 @@ from capsnets.evaluation.result import TestSet
 from capsnets.explain.cases import target_index
 from capsnets.formats.atomic import write_atomically
 from capsnets.formats.checkpoint import read_checkpoint
+from capsnets.layers.backbone import Backbone
 from capsnets.uncertainty.predictor import Predictor
 from datamodules import ImageDataModule
 from datamodules.batches import Split
@@ -24,6 +25,7 @@ from experiments.tasks import explain, export
 log = logging.getLogger(__name__)
 
 _TIMED_IMAGES = 1024
+_TIMED_IMAGES_OF_SLOW_MODELS = 2  # a backbone fills a CPU with so few
 
 
 def require_same_data(run: Run) -> None:
@@ -47,7 +49,10 @@ def plan_test(training: RunTraining) -> dict[str, Split]:
 def _test(run: Run, page: Page, predictor: Predictor, test: TestSet, ood: Mapping[str, Split]) -> None:
     commonest = test.data.class_counts("train").argmax()
     run.add_metrics({"test/majority_accuracy": float((test.images.labels == commonest).double().mean())})
-    run.add_metrics({"test/images_per_second": inference_rate(predictor.models[0], test.images.sample(_TIMED_IMAGES))})
+    model = predictor.models[0]
+    is_slow = isinstance(model.stem, Backbone) and model.stem.mean.device.type == "cpu"
+    timed = test.images.sample(_TIMED_IMAGES_OF_SLOW_MODELS if is_slow else _TIMED_IMAGES)
+    run.add_metrics({"test/images_per_second": inference_rate(model, timed)})
     result = evaluation.score(run, page, predictor, test, ood)
     predictor.keep_test(run.metrics, result.predictions)
     predictor.save_in_run(run.folder)
