@@ -69,10 +69,13 @@ class FeatureCache:
         keys = _keys(images) if len(images) and images.dtype == torch.float32 else None
         if keys is None:
             return self.backbone.compute(images)
+        with torch.autocast(images.device.type, enabled=False):
+            return self._find(images, keys)
+
+    def _find(self, images: Tensor, keys: list[str]) -> Tensor:
         found = {key: own for key in keys if (own := self._read(key)) is not None}
         if missing := {key: place for place, key in enumerate(keys) if key not in found}:
-            with torch.autocast(images.device.type, enabled=False):
-                computed = self.backbone.compute(images[list(missing.values())])
+            computed = self.backbone.compute(images[list(missing.values())])
             stored = computed.permute(0, 2, 3, 1).contiguous().to("cpu", torch.half if self.backbone.has_grid else None)
             for key, own in zip(missing, stored, strict=True):
                 self._write(key, own)

@@ -37,7 +37,7 @@ def test_help_explains_every_key(capsys):
 def test_cfg_job_prints_the_models_own_values(capsys):
     capsnets_cli("model=vmg_pretrained", "data=covid", "model.priors.psi0=3", "--cfg", "job")
     tree = yaml.safe_load(capsys.readouterr().out)
-    assert (tree["data"]["image_size"], tree["model"]["mirror"], tree["recipe"]["lr"]) == (96, True, 0.005)
+    assert (tree["data"]["image_size"], tree["model"]["mirror"], tree["recipe"]["lr"]) == (224, False, 0.002)
     assert (tree["model"]["priors"]["psi0"], tree["model"]["priors"]["nu0"]) == (3, 17)
 
 

@@ -7,7 +7,9 @@ from capsnets.evaluation.robustness import measure_robustness, scanner_warnings
 from capsnets.formats.upgrade import upgrade_config
 from capsnets.models import Classifier, Output
 from capsnets.models.base import Input
+from capsnets.recipe import Recipe
 from capsnets.uncertainty import Predictor
+from datamodules import Augmentation, DataOptions
 from experiments.config.composing import as_tree, compose_with, given_keys
 from experiments.config.tree import resolve
 from tests.test_augment import ACQUISITION
@@ -21,7 +23,7 @@ def augmentation(*overrides):
     ("overrides", "is_on"),
     [
         (["data=folder"], True),
-        (["data=breastmnist_128", "model=pretrained"], True),
+        (["data=breastmnist_128", "model=pretrained"], False),
         (["data=covid", "experiment=paper"], False),
         (["data=mnist"], False),
     ],
@@ -45,11 +47,12 @@ def test_a_run_stored_before_is_not_augmented_so():
 
 
 @pytest.mark.parametrize(("data", "flip"), [("covid", True), ("organamnist_64", False), ("digits", False)])
-def test_images_are_mirrored_unless_their_side_is_their_class(data, flip):
-    assert augmentation("model=vmg_pretrained", f"data={data}")["flip"] is flip
+def test_a_recipe_may_mirror_images_unless_their_side_is_their_class(data, flip):
+    assert Recipe(augment=Augmentation(), safe_flip=True).completed(None, DataOptions(name=data)).augment.flip is flip
+    assert not augmentation("model=vmg_pretrained", f"data={data}")["flip"]
 
 
-@pytest.mark.parametrize(("data", "size"), [("breastmnist", 64), ("breastmnist_224", 96), ("folder", 96)])
+@pytest.mark.parametrize(("data", "size"), [("breastmnist", 126), ("breastmnist_224", 224), ("folder", 224)])
 def test_a_backbone_is_given_thumbnails_smaller_than_scans(data, size):
     assert resolve(as_tree(compose_with(["model=pretrained", f"data={data}", "out=x"])))["data"]["image_size"] == size
 

@@ -28,7 +28,7 @@ def _format2_pretrained(model: str, data: str) -> dict[str, Any]:
 
     options = _FORMAT2_HEAD | {"backbone": "resnet18.a1_in1k", "frozen": None, "mirror": True}
     if model == "vmg_pretrained":
-        options |= {"init_scale": 0.03, "priors.psi0": 10.0}
+        options["init_scale"] = 0.03
     return {
         **{f"model.{name}": value for name, value in options.items()},
         **{f"data.augment.{kind}": value for kind, value in _FORMAT2_AUGMENT.items()},
