@@ -95,8 +95,8 @@ def test_a_checkpoint_restores_it_exactly(name, tmp_path):
 @pytest.mark.parametrize("size", [28, 45, 224])
 def test_other_image_sizes_cost_routing_no_more(name, size):
     model = small(name, image_size=size)
-    output = model.run(torch.rand(2, 1, size, size))
     training_loss(model, torch.rand(2, 1, size, size), torch.tensor([0, 1])).backward()
+    output = model.eval().run(torch.rand(2, 1, size, size))
     assert all(parts[0].shape[1] <= 20 for parts in output.layers.values())
 
 
@@ -117,6 +117,7 @@ def test_a_whole_network_on_the_kernel_matches_the_float64_reference(name):
     reference.load_state_dict(copy.deepcopy(model.state_dict()))
     results = []
     for network, inputs in (model, images), (reference, images.double()):
+        torch.manual_seed(0)  # attention trains on random cells
         logits = network(inputs)
         torch.nn.functional.cross_entropy(logits, labels).backward()
         results.append((logits, torch.cat([parameter.grad.flatten() for parameter in network.parameters()])))

@@ -22,7 +22,7 @@ def augmentation(*overrides):
 @pytest.mark.parametrize(
     ("overrides", "is_on"),
     [
-        (["data=folder"], True),
+        (["data=folder", "model=vmg"], True),
         (["data=breastmnist_128", "model=pretrained"], False),
         (["data=covid", "experiment=paper"], False),
         (["data=mnist"], False),

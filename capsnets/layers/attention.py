@@ -15,7 +15,7 @@ def _thinned(cells: Tensor) -> Tensor:
     """From [batch, height, width, channels] to [batch, fewer, 1, channels], with some channels dropped."""
     cells = cells.flatten(1, 2)
     chosen = torch.rand(cells.shape[:2], device=cells.device).argsort(1)[:, :_TRAINING_CELLS]
-    kept = nn.functional.dropout(torch.ones_like(cells[:, :1]), _DROPPED_CHANNELS)
+    kept = (torch.rand(cells[:, :1].shape, device=cells.device) >= _DROPPED_CHANNELS) / (1 - _DROPPED_CHANNELS)
     return (cells[torch.arange(len(cells), device=cells.device)[:, None], chosen] * kept)[:, :, None]
 
 

@@ -248,9 +248,9 @@ class Backbone(nn.Module):
         features = self._features(pixels)
         if self.mirror and not self.network.training:
             features = (features + self._features(pixels.flip(-1)).flip(-1)) / 2
-        if self.has_grid and features.dtype == torch.float32:
+        if self.has_grid:
             # Rounded as the cache stores them, so that it changes no answer. Gradients pass by unrounded.
-            features = features + (features.half().float() - features).detach()
+            features = features + (features.half().to(features.dtype) - features).detach()
         return features
 
     def _stage_maps(self, pixels: Tensor) -> list[Tensor]:

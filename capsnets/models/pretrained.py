@@ -96,7 +96,7 @@ class PoolingOnBackbone(Classifier):
         self.attention = Attention(stem.channels, hidden, _HEADS) if hidden else None
         self.head = nn.Sequential(Dropout(dropout), nn.Linear(_HEADS * hidden or stem.channels, num_classes))
         if hidden:
-            nn.init.zeros_(self.head.get_parameter("1.weight"))
+            nn.init.normal_(self.head.get_parameter("1.weight"), std=1e-3)
 
     def classify(self, features: Tensor) -> Output:
         layers: dict[str, tuple[Tensor, ...]] = {"stem": (features.permute(0, 2, 3, 1),)}
