@@ -7,6 +7,7 @@ import shutil
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -35,13 +36,25 @@ def fingerprint(backbone: Backbone) -> str:
     return digest.hexdigest()[:20]
 
 
+def _levels(images: Tensor) -> Tensor:
+    return (255 * images).add_(0.5).to(torch.uint8)
+
+
+def _digests(levels: Tensor) -> list[str]:
+    """Of the grey levels, since a GPU rounds their division by 255 otherwise than a CPU."""
+    return [hashlib.sha1(image.data, usedforsecurity=False).hexdigest() for image in levels.contiguous().cpu().numpy()]
+
+
 def _keys(images: Tensor) -> list[str] | None:
-    """Of the grey levels, since a GPU rounds their division by 255 otherwise than a CPU. None for altered images."""
-    scaled = 255 * images
-    levels = (scaled + 0.5).to(torch.uint8)
-    if not scaled.sub_(levels).abs_().amax() < 0.01:
-        return None
-    return [hashlib.sha1(image.tobytes(), usedforsecurity=False).hexdigest() for image in levels.cpu().numpy()]
+    """None for images that were altered after they were read."""
+    levels = _levels(images)
+    return _digests(levels) if (255 * images).sub_(levels).abs_().amax() < 0.01 else None
+
+
+@lru_cache(maxsize=1)
+def _memory_of(folder: Path) -> dict[str, Tensor]:
+    """The fits of a study or a search follow each other, and need not read the same files again."""
+    return {}
 
 
 class FeatureCache:
@@ -53,7 +66,8 @@ class FeatureCache:
     def __init__(self, backbone: Backbone, options: DataOptions) -> None:
         self.backbone = backbone
         self.folder = cache_folder(options) / "features" / f"{fingerprint(backbone)}-{backbone.mean.device.type}"
-        self._in_memory: dict[str, Tensor] = {}
+        self._in_memory = _memory_of(self.folder)
+        self._keys_by_position: dict[int, str] = {}
         self._can_write = True
 
     def __enter__(self) -> None:
@@ -69,18 +83,26 @@ class FeatureCache:
         keys = _keys(images) if len(images) and images.dtype == torch.float32 else None
         if keys is None:
             return self.backbone.compute(images)
-        with torch.autocast(images.device.type, enabled=False):
-            return self._find(images, keys)
+        return torch.stack(self._find(images, keys)).to(images.device).float().permute(0, 3, 1, 2)
 
-    def _find(self, images: Tensor, keys: list[str]) -> Tensor:
+    def of_filled(self, images: Tensor, positions: np.ndarray) -> Tensor:
+        """For images at these positions of the split that `fill` was given, in the precision that they are stored in.
+
+        Reading the pixels, or widening all the cells, would take longer than a step of the head.
+        """
+        keys = [self._keys_by_position[position] for position in positions]
+        return torch.stack(self._find(images, keys)).to(images.device).permute(0, 3, 1, 2)
+
+    def _find(self, images: Tensor, keys: list[str]) -> list[Tensor]:
         found = {key: own for key in keys if (own := self._read(key)) is not None}
         if missing := {key: place for place, key in enumerate(keys) if key not in found}:
-            computed = self.backbone.compute(images[list(missing.values())])
+            with torch.autocast(images.device.type, enabled=False):
+                computed = self.backbone.compute(images[list(missing.values())])
             stored = computed.permute(0, 2, 3, 1).contiguous().to("cpu", torch.half if self.backbone.has_grid else None)
             for key, own in zip(missing, stored, strict=True):
                 self._write(key, own)
                 found[key] = self._remember(key, own)
-        return torch.stack([found[key] for key in keys]).to(images.device).float().permute(0, 3, 1, 2)
+        return [found[key] for key in keys]
 
     def _path(self, key: str) -> Path:
         return self.folder / key[:2] / f"{key}.npz"
@@ -123,11 +145,11 @@ class FeatureCache:
     def fill(self, model: Classifier, split: Split) -> None:
         """In a random order of batches, so that parallel jobs share the work."""
         starts = range(0, split.size, split.batch_size)
-        with self:
-            for start in progress(
-                random.SystemRandom().sample(starts, len(starts)), "Computing features", unit="batch"
-            ):
-                model.encode(split.take(slice(start, start + split.batch_size))[0].to(self.backbone.mean.device))
+        for start in progress(random.SystemRandom().sample(starts, len(starts)), "Computing features", unit="batch"):
+            images = model.mask(split.take(slice(start, start + split.batch_size))[0].to(self.backbone.mean.device))
+            keys = _digests(_levels(images))
+            self._keys_by_position.update(enumerate(keys, start))
+            self._find(images, keys)
 
 
 def frozen_backbone(model: Classifier) -> Backbone | None:

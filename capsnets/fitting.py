@@ -115,7 +115,7 @@ class Training:
         if initial is not None:
             start_from(self.model, read_checkpoint(str(procedure.init)))
             self.data = data = _without_leaks(data, initial)
-        self.finetunes = procedure.recipe.finetuned_share(self.model, data.splits["train"].size) > 0
+        self.finetuned_share = procedure.recipe.finetuned_share(self.model, data.splits["train"].size)
         self.origin = data_origin(data)
         self.provenance = Provenance.of(data)
         if initial is not None:
@@ -134,7 +134,7 @@ class Training:
 
     def has_idle_parameters(self) -> bool:
         """Whether the loss leaves some without a gradient, which DDP must be told."""
-        if self.finetunes:
+        if self.finetuned_share:
             return True
         with seeded(0):
             module = ClassifierModule(copy.deepcopy(self.model), self.procedure.recipe, train_size=1).train()
@@ -169,6 +169,8 @@ class Training:
         self.metrics["class_weight_ratio"] = 1.0 if weights is None else float(weights.max() / weights.min())
         self.metrics |= {f"{name}/images": self.data.splits[name].size for name in ("train", "val", "calibration")}
         self.metrics |= {"excluded_as_leaks": self.data.leaks, "batch_size": self.images_per_batch}
+        if self.finetuned_share:
+            self.metrics["finetuned_share"] = self.finetuned_share
         self.metrics["images_seen"] = progress.batches * self.images_per_batch
         self.metrics |= {key: value for row in progress.history[-1:] for key, value in row.items() if key == "train/kl"}
         return predictor

@@ -183,10 +183,18 @@ class ClassifierModule(LightningModule):
         for group in optimizer.param_groups:
             group["lr"] = rate * (group.setdefault("peak_lr", group["lr"]) / self.recipe.lr)
 
+    def _run_on_features(self, images: Tensor, cache: FeatureCache) -> Output:
+        loader = self.trainer.train_dataloader
+        positions = loader.positions_of(images) if isinstance(loader, TrainingBatches) else None
+        if positions is None or images.dtype != torch.float32:
+            with cache:
+                return self.model.run(images)
+        features = cache.of_filled(self.model.mask(images), positions)
+        return self.model.classify(features if self.model.takes_half_precision else features.float())
+
     def loss(self, images: Tensor, labels: Tensor, progress: float) -> tuple[Tensor, Tensor]:
         """The training objective, and the logits."""
-        with self._cache or nullcontext():
-            output = self.model.run(images) if self._cache else self.run_network(images)
+        output = self._run_on_features(images, self._cache) if self._cache else self.run_network(images)
         losses = self.recipe.data_loss(self.model, output, images, labels, progress)
         loss = (losses if self.class_weights is None else losses * self.class_weights[labels]).mean()
         kl = total_kl(self.model)

@@ -1,6 +1,7 @@
 """Batches of floats in [0, 1], cut straight from the uint8 cache: no workers and no collation."""
 
 import math
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -34,7 +35,8 @@ class Split:
         return 64 if self.images.shape[-1] <= 64 else 16
 
     def take(self, positions: np.ndarray | slice) -> Batch:
-        return torch.from_numpy(np.asarray(self.images[self.rows[positions]])) / 255, self.labels[positions]
+        pixels = torch.from_numpy(np.asarray(self.images[self.rows[positions]]))
+        return pixels.to(torch.get_default_dtype(), copy=True).div_(255), self.labels[positions]
 
     def select(self, positions: np.ndarray) -> "Split":
         return replace(self, rows=self.rows[positions], labels=self.labels[positions])
@@ -74,6 +76,7 @@ class TrainingBatches:
         self.rank, self.processes = rank, processes
         self.served, self.resumed = 0, False
         self.resident: Batch | None = None
+        self._latest: deque[tuple[Tensor, int, np.ndarray]] = deque(maxlen=2)  # Lightning may fetch one batch ahead
         needed = split.size * split.images[0].nbytes
         if device.type == "cuda" and needed < _RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]:
             self.resident = torch.from_numpy(np.asarray(split.images[split.rows])).to(device), split.labels.to(device)
@@ -97,8 +100,16 @@ class TrainingBatches:
                 images, labels = (tensor.to(self.device) for tensor in self.split.take(order[steps, self.rank].ravel()))
             generators = [self._generator(epoch, own) for own in range(len(self))[steps]]
             images = augment(images, self.augmentation, generators)
-            batches = zip(images.split(self.batch_size), labels.split(self.batch_size), strict=True)
-            yield from list(batches)[max(0, first - step) :]
+            parts = images.split(self.batch_size), labels.split(self.batch_size), order[steps, self.rank]
+            for own_images, own_labels, positions in list(zip(*parts, strict=True))[max(0, first - step) :]:
+                self._latest.append((own_images, own_images._version, positions))
+                yield own_images, own_labels
+
+    def positions_of(self, images: Tensor) -> np.ndarray | None:
+        """Where a batch that was just served lies in the split. None if it was augmented, or altered since."""
+        if self.augmentation != Augmentation():
+            return None
+        return next((at for own, version, at in self._latest if own is images and own._version == version), None)
 
     def _generator(self, epoch: int, step: int) -> torch.Generator:
         return torch.Generator(self.device).manual_seed(hash((self.seed, epoch, step, self.rank)) % 2**63)

@@ -7,6 +7,8 @@ from functools import partial
 import pytest
 import torch
 
+from capsnets.features import _memory_of
+from capsnets.layers.backbone import _published
 from tests.helpers import SMALL_VMG, capsnets_cli, write_classes
 
 # Long files go first, so that no process is left alone with one. Of the first two, only one compiles the kernel.
@@ -42,6 +44,12 @@ def isolated(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_remembered():
+    _published.cache_clear()
+    _memory_of.cache_clear()
 
 
 @pytest.fixture(autouse=True)

@@ -14,6 +14,7 @@ import experiments
 from capsnets.explain import relevance_path
 from capsnets.explain import stream as explanation_stream
 from capsnets.explain.methods import METHODS
+from capsnets.formats.upgrade import upgrade_config
 from datamodules import DataOptions, ImageDataModule
 from datamodules.reading.image import read_image
 from experiments.config.identity import differences, identity
@@ -154,7 +155,7 @@ def test_a_decoder_adds_the_relevance_papers_figures(tmp_path, model):
 
 
 def test_the_new_default_rule_still_finds_the_first_releases_jobs():
-    stored = yaml.safe_load((STORED / "v1-stopped/config.yaml").read_text())
+    stored = upgrade_config(yaml.safe_load((STORED / "v1-stopped/config.yaml").read_text()))
     now = composed()
     assert "explain.rule" not in differences(stored, now, [])
     assert "explain.rule" in differences(stored, now, ["explain.rule"])

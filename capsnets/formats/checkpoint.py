@@ -18,7 +18,6 @@ from capsnets.models import Classifier
 from capsnets.models.registry import create_blank_model
 
 _WEIGHT_PREFIX = "model."  # as a LightningModule names them
-_STEM = f"{_WEIGHT_PREFIX}stem."
 _ORIGIN = (
     "run_id",
     "data",
@@ -63,13 +62,15 @@ def pack(model: Classifier) -> Checkpoint:
 
 
 def pack_ensemble(first: Classifier, *others: Classifier) -> Checkpoint:
-    """A stem that the members share is stored once."""
-    members = [pack(model) for model in others]
+    """Weights that the members have in common, such as a backbone's frozen stages, are stored once."""
+    packed, members = pack(first), [pack(model) for model in others]
     for model, member in zip(others, members, strict=True):
-        if model.stem is first.stem:
-            own = {key: value for key, value in member["state_dict"].items() if not key.startswith(_STEM)}
-            member.update(state_dict=own, shares_stem=True)
-    return pack(first) | ({"other_members": members} if members else {})
+        weights = member["state_dict"]
+        for key, value in packed["state_dict"].items():
+            if key in weights and weights[key].dtype == value.dtype and torch.equal(weights[key], value):
+                weights[key] = value
+        member["shares_stem"] = model.stem is first.stem
+    return packed | ({"other_members": members} if members else {})
 
 
 def origin_of(checkpoint: Mapping[str, Any]) -> Checkpoint:
@@ -143,14 +144,9 @@ def _restore(checkpoint: Mapping[str, Any], backend: str) -> Classifier:
 def restore_models(checkpoint: Mapping[str, Any], backend: str = "auto") -> list[Classifier]:
     """One model, or each member of an ensemble."""
     models = [_restore(checkpoint, backend)]
-    stem = {key: value for key, value in checkpoint["state_dict"].items() if key.startswith(_STEM)}
     for member in checkpoint.get("other_members", ()):
-        models.append(
-            _restore(
-                {**member, "state_dict": stem | member["state_dict"]} if "shares_stem" in member else member, backend
-            )
-        )
-        if "shares_stem" in member:
+        models.append(_restore(member, backend))
+        if member.get("shares_stem"):
             models[-1].stem = models[0].stem
     return models
 

@@ -3,20 +3,22 @@
 import torch
 from torch import Tensor, nn
 
+from capsnets.layers.backbone import has_fast_bfloat16
 from capsnets.layers.matrix import Capsules
 
-_DROPPED_CHANNELS = 0.2
-_TRAINING_CELLS = 32
+TRAINING_CELLS = 96
 _FIRST_POSES = 0.06  # small, so that the classes start level
 _LOG_LARGEST_SHARE = -1e-3  # a share of one would have no logit
 
 
-def _thinned(cells: Tensor) -> Tensor:
-    """From [batch, height, width, channels] to [batch, fewer, 1, channels], with some channels dropped."""
-    cells = cells.flatten(1, 2)
-    chosen = torch.rand(cells.shape[:2], device=cells.device).argsort(1)[:, :_TRAINING_CELLS]
-    kept = (torch.rand(cells[:, :1].shape, device=cells.device) >= _DROPPED_CHANNELS) / (1 - _DROPPED_CHANNELS)
-    return (cells[torch.arange(len(cells), device=cells.device)[:, None], chosen] * kept)[:, :, None]
+def _thinned(cells: Tensor, dtype: torch.dtype) -> Tensor:
+    """From [batch, height, width, channels] to [batch, fewer, 1, channels], with half of the channels dropped."""
+    batch, height, width, channels = cells.shape
+    chosen = torch.rand(batch, height * width, device=cells.device).argsort(1)[:, :TRAINING_CELLS]
+    rows = chosen + height * width * torch.arange(batch, device=cells.device)[:, None]
+    kept = torch.rand(batch, 1, 1, channels, device=cells.device) < 0.5
+    few = cells.flatten(0, 2).index_select(0, rows.flatten()).view(batch, -1, 1, channels)
+    return few.to(dtype).mul_(2 * kept.to(dtype))
 
 
 class Attention(nn.Module):
@@ -29,14 +31,22 @@ class Attention(nn.Module):
     leaves the features the same in each epoch.
     """
 
-    def __init__(self, channels: int, hidden: int, heads: int) -> None:
+    def __init__(self, channels: int, hidden: int, heads: int, bfloat16: bool) -> None:
         super().__init__()
+        self.learns_in_bfloat16 = bfloat16
         self.hidden = nn.Linear(channels, hidden)
         self.scores = nn.Linear(hidden, heads, bias=False)
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         cells = features.permute(0, 2, 3, 1)
-        hidden = nn.functional.gelu(self.hidden(_thinned(cells) if self.training else cells))
+        weight, bias = self.hidden.weight, self.hidden.bias
+        if self.training:
+            may_round = self.learns_in_bfloat16 and weight.dtype == torch.float32 and has_fast_bfloat16(cells.device)
+            cells = _thinned(cells, torch.bfloat16 if may_round else weight.dtype)
+            hidden = nn.functional.linear(cells, weight.to(cells.dtype), bias.to(cells.dtype)).to(weight.dtype)
+        else:
+            hidden = self.hidden(cells.to(weight.dtype))
+        hidden = nn.functional.gelu(hidden)
         scores = self.scores(hidden)
         dtype = torch.promote_types(scores.dtype, torch.float32)
         return hidden, scores.flatten(1, 2).to(dtype).log_softmax(1).view_as(scores)
@@ -49,9 +59,9 @@ class AttendingCapsules(nn.Module):
     tissue would outvote a lesion.
     """
 
-    def __init__(self, channels: int, hidden: int, types: int) -> None:
+    def __init__(self, channels: int, hidden: int, types: int, bfloat16: bool) -> None:
         super().__init__()
-        self.attention = Attention(channels, hidden, types)
+        self.attention = Attention(channels, hidden, types, bfloat16)
         self.poses = nn.Linear(hidden, 16 * types)
         nn.init.normal_(self.poses.weight, std=_FIRST_POSES * hidden**-0.5)
         nn.init.zeros_(self.poses.bias)

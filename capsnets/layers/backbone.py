@@ -106,6 +106,14 @@ def _template(backbone: str, stages: tuple[int, ...], side: int, frozen: int) ->
         return _partly_frozen(backbone, stages, side, frozen)
 
 
+def _read(backbone: str, stages: tuple[int, ...], side: int, weights: str) -> dict[str, Tensor]:
+    with torch.random.fork_rng(devices=[]):
+        return read_weights(partial(_create, backbone, stages, side), backbone, weights)
+
+
+_published = lru_cache(maxsize=1)(_read)  # for the next fit of a study
+
+
 def has_fast_bfloat16(device: torch.device) -> bool:
     """Elsewhere it is emulated, and many times slower than float32."""
     if device.type == "cuda":
@@ -227,9 +235,8 @@ class Backbone(nn.Module):
 
     def load_pretrained(self) -> None:
         if self.weights != RANDOM:
-            build = partial(_create, self.name, self._stages, self.side)
-            with torch.random.fork_rng(devices=[]):
-                self.network.load_state_dict(read_weights(build, self.name, self.weights))
+            read = _published if self.weights == PUBLISHED else _read  # a file may have changed
+            self.network.load_state_dict(read(self.name, self._stages, self.side, self.weights))
 
     def train(self, mode: bool = True) -> "Backbone":
         super().train(mode)

@@ -36,6 +36,7 @@ class Classifier(nn.Module):
     stem: nn.Module
     decoder: Decoder | None
     visible: Tensor | None
+    takes_half_precision = False  # whether `classify` widens cached features itself
 
     def __init__(self, input: Input, num_classes: int) -> None:
         super().__init__()

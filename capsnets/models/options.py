@@ -28,4 +28,4 @@ Grid = Annotated[
 Frozen = Annotated[int | str | None, "How many stages never learn, or all; auto leaves it to recipe.finetune"]
 Hidden = Annotated[int, "The width of the head's hidden layer; with 0 it has neither that nor attention"]
 Mirror = Annotated[bool, "Predict from an image and its mirror image; the default is data.augment.flip"]
-Bfloat16 = Annotated[bool, "The backbone learns in bfloat16, where the hardware has that"]
+Bfloat16 = Annotated[bool, "The backbone and the hidden layer learn in bfloat16, where the hardware has that"]

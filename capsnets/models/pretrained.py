@@ -19,7 +19,7 @@ from capsnets.models.vmg import PRIORS
 from capsnets.models.vmg_plus import class_capsules
 
 BACKBONE = "vit_small_patch14_dinov2.lvd142m"
-_DEPTHS = 2
+_DEPTHS = 3
 _GRID = 16
 _HIDDEN = 128
 _HEADS = 8
@@ -63,9 +63,11 @@ def vmg_pretrained(
     stem = Backbone(backbone, *input, stage, depths, grid, frozen, weights, mirror, bfloat16)
     scale = posterior_scale if posterior else None
     head = class_capsules(types, num_classes, iterations, uniform_coupling, priors, init_scale, scale, backend)
-    primary = AttendingCapsules(stem.channels, hidden, types) if hidden else PrimaryCapsules(stem.channels, types)
+    channels = stem.channels
+    primary = AttendingCapsules(channels, hidden, types, bfloat16) if hidden else PrimaryCapsules(channels, types)
     head.coordinate_addition = not hidden  # attention trains on cells that are drawn at random
     model = StemCapsNet(input, stem, primary, [], head, decoder=False)
+    model.takes_half_precision = bool(hidden)
     if readout:
         model.readout = PoseReadout(num_classes)
         nn.init.normal_(model.readout.weight, std=1.0 if hidden else 0.0)
@@ -93,7 +95,8 @@ class PoolingOnBackbone(Classifier):
         super().__init__(input, num_classes)
         require_count("hidden", hidden, least=0)
         self.stem = stem = Backbone(backbone, *input, stage, depths, grid, frozen, weights, mirror, bfloat16)
-        self.attention = Attention(stem.channels, hidden, _HEADS) if hidden else None
+        self.attention = Attention(stem.channels, hidden, _HEADS, bfloat16) if hidden else None
+        self.takes_half_precision = bool(hidden)
         self.head = nn.Sequential(Dropout(dropout), nn.Linear(_HEADS * hidden or stem.channels, num_classes))
         if hidden:
             nn.init.normal_(self.head.get_parameter("1.weight"), std=1e-3)

@@ -19,28 +19,34 @@ class ProgressDisplay(Callback):
 
     def __init__(self, tracked: BestWeights) -> None:
         self.tracked = tracked
+        self.bar: Any = None
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         done, steps = trainer.global_step, int(trainer.estimated_stepping_batches)
         self.epochs = math.ceil(steps / math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches))
         log.info(f"{f'Resuming after step {done:,} of' if done else 'Training for'} {steps:,} steps.")
-        self.start, self.steps = (time.monotonic(), done), steps
-        self.bar = progress(None, "Training", steps, initial=done, unit="step")
+        self.done, self.steps = done, steps
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        if self.bar is None:  # only now, since computing features would spoil the estimate
+            self.start = time.monotonic()
+            self.bar = progress(None, "Training", self.steps, initial=self.done, unit="step")
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         self.bar.update(trainer.global_step - self.bar.n)
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
-        if not trainer.sanity_checking:
+        if not trainer.sanity_checking and self.bar is not None:
             row = self.tracked.progress.history[-1]
             scores = f"loss {row['train/loss']:.3f}, train {row['train/accuracy']:.1%}"
             scores += f", validation {row['val/accuracy']:.1%}"
             self.bar.set_postfix_str(scores, refresh=False)
-            pace = (time.monotonic() - self.start[0]) / max(1, trainer.global_step - self.start[1])
+            pace = (time.monotonic() - self.start) / max(1, trainer.global_step - self.done)
             left = tqdm.format_interval(pace * max(0, self.steps - trainer.global_step))
             log.info(f"Epoch {trainer.current_epoch + 1}/{self.epochs}: {scores}; {left} left")
 
     def on_train_end(self, trainer: Trainer, module: Any) -> None:
-        self.bar.close()
+        if self.bar is not None:
+            self.bar.close()
         if self.tracked.progress.stopped_early:
             log.info(f"Stopped early, at step {trainer.global_step:,} of {self.steps:,}.")

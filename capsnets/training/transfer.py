@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from capsnets.formats.checkpoint import restore_model
+from capsnets.formats.checkpoint import restore_models
 from capsnets.models import Classifier
 from capsnets.models.registry import create_blank_model
 
@@ -41,7 +41,7 @@ def network_of(spec: Mapping[str, Any]) -> dict[str, Any]:
 
 def start_from(model: Classifier, checkpoint: Mapping[str, Any]) -> None:
     """Copy a checkpoint's weights into `model`. Those that belong to classes stay new, unless the classes are alike."""
-    source = restore_model(checkpoint)
+    source = restore_models(checkpoint)[0]  # of an ensemble, the first member
     name = source.spec["name"]
     if model.spec.get("name") != name:
         raise ValueError(f"init is a checkpoint of {name}. Train that model, or leave init out.")

@@ -96,8 +96,9 @@ def _model(study: Study, name: str) -> str:
     best = _MONITORS.get(str(recipe.monitor), f"the highest {str(recipe.monitor).replace('_', ' ')}")
     resized = "padded with black to a square and resized" if fits[0].predictor.reader.resize == "pad" else "stretched"
     weighted = [fit.metrics.get("class_weight_ratio", 1) > 1 for fit in fits]
+    network = describe_network(model, max(fit.metrics.get("finetuned_share", 0) for fit in fits))
     sentences = [
-        f"The model {name} ({span([fit.metrics['params'] for fit in fits])} parameters) is {describe_network(model)}.",
+        f"The model {name} ({span([fit.metrics['params'] for fit in fits])} parameters) is {network}.",
         f"Images were {resized} to {span([fit.predictor.input.size for fit in fits])} pixels a side by bilinear "
         f"interpolation, in {'colour' if model.input.channels == 3 else 'grey'}.",
         f"It was trained{' from an earlier checkpoint' * bool(procedure.init)} on "

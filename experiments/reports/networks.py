@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from torch import nn
 
+from capsnets.layers.attention import TRAINING_CELLS, Attention
 from capsnets.layers.backbone import Backbone
 from capsnets.layers.backbone_weights import RANDOM
 from capsnets.layers.matrix import RoutedCapsules
@@ -17,18 +18,25 @@ def listed(items: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
-def _stem(model: Classifier) -> str:
+def _stem(model: Classifier, finetuned: float) -> str:
     stem = model.stem
     if not isinstance(stem, Backbone):
         convolutions = sum(isinstance(layer, nn.Conv2d) for layer in model.modules())
         return f"a network of {convolutions} convolutional layers"
     frozen = "all frozen" if stem.is_frozen else f"the first {stem.frozen} frozen" if stem.frozen else "none frozen"
+    if finetuned:
+        frozen = f"all frozen until the last {finetuned:.0%} of the steps, and then the first {stem.frozen}"
     text = f"the {'untrained' if stem.weights == RANDOM else 'pretrained'} {stem.name}"
     text += f", cut after its first {stem.stage + 1} stages ({frozen})"
+    if stem.has_grid:
+        cells = stem.side // stem.stride
+        text += f", whose stage{'s' * (len(stem.read) > 1)} {listed([str(stage + 1) for stage in stem.read])} gave "
+        text += f"layer-normalised features on a grid of {cells} by {cells} cells"
     return text + ", with features averaged over each image and its mirror image at prediction" * stem.mirror
 
 
-def describe_network(model: Classifier) -> str:
+def describe_network(model: Classifier, finetuned: float) -> str:
+    """`finetuned` is the share of the steps in which a backbone learned after it had been frozen."""
     routed = [layer for layer in model.modules() if isinstance(layer, RoutedCapsules)]
     spec = model.spec
     coupling = (
@@ -42,5 +50,12 @@ def describe_network(model: Classifier) -> str:
         head = f"vector capsules, with {coupling.format('k-means' if spec['name'] == 'multilane' else 'dynamic')}"
     else:
         head = "a linear classifier"
+    for layer in model.modules():
+        if isinstance(layer, Attention):
+            head = (
+                f"a hidden layer of {layer.hidden.out_features} units on each cell (trained on at most "
+                f"{TRAINING_CELLS} random cells of each image, with half of the features dropped), "
+                f"{layer.scores.out_features} heads of attention over the cells, and {head}"
+            )
     shown = "" if model.visible is None else f", and sees only the images' {spec['region']}"
-    return f"{_stem(model)}, followed by {head}{shown}"
+    return f"{_stem(model, finetuned)}, followed by {head}{shown}"
