@@ -47,8 +47,13 @@ def _digests(levels: Tensor) -> list[str]:
 
 def _keys(images: Tensor) -> list[str] | None:
     """None for images that were altered after they were read."""
-    levels = _levels(images)
-    return _digests(levels) if (255 * images).sub_(levels).abs_().amax() < 0.01 else None
+    keys = []
+    for image in images.split(1):  # one at a time stays in the processor's cache
+        levels = _levels(image)
+        if not (255 * image).sub_(levels).abs_().amax() < 0.01:
+            return None
+        keys += _digests(levels)
+    return keys
 
 
 @lru_cache(maxsize=1)

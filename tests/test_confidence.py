@@ -147,7 +147,7 @@ def test_a_thin_class_is_named_and_does_not_join_every_default_set():
     labels = torch.tensor([0] * 300 + [1] * 3)
     scores = torch.where(labels == 1, 0.7, 0.1)
     calibration = Calibration(
-        conformal=ConformalScores(scores, labels), novelty=Novelty(ood_scores={"density": scores})
+        conformal=ConformalScores(scores, labels), novelty=Novelty(ood_scores={"density": scores, "neighbours": scores})
     )
     assert bounds_of_sets(calibration, 2).tolist() == pytest.approx([0.1, 0.7])
     (caution,) = cautions(calibration, ["common", "rare"])
@@ -172,7 +172,7 @@ def test_the_risk_holds_as_often_as_promised_and_is_not_bought_by_referring_all(
 def test_a_risk_decides_the_referral_or_is_refused_with_the_reason(predictor, trained):
     ((images, labels),) = squares(60, 3)
     batches = [(images.lerp(images.roll(1, 0), torch.linspace(0, 0.5, 60).view(-1, 1, 1, 1)), labels)]
-    unflagged = {"ood_scores": predictor.calibration.novelty.ood_scores | {"density": torch.full((180,), 99.0)}}
+    unflagged = {"ood_scores": predictor.calibration.novelty.ood_scores | {"neighbours": torch.full((180,), 99.0)}}
     assert AMBIGUOUS in set(answers(with_settings(predictor, unflagged), batches)["reason"])
     lenient = with_settings(predictor, risk=0.1)
     assert answers(lenient, batches).eval("refer == ood").all()

@@ -5,9 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from lightning import Callback
 
 import capsnets
-from capsnets.features import FeatureCache, cached_features
+from capsnets.features import FeatureCache, _memory_of, cached_features
 from capsnets.layers.backbone import Backbone
 from capsnets.recipe import Recipe
 from datamodules import DataOptions
@@ -19,7 +20,7 @@ from tests.test_pretrained import QUIET, digits, weights_file
 def computed(monkeypatch):
     """The size of each batch that any backbone has run on."""
     sizes, compute = [], Backbone.compute
-    monkeypatch.setattr(Backbone, "compute", lambda own, images: sizes.append(len(images)) or compute(own, images))
+    monkeypatch.setattr(Backbone, "compute", lambda own, x, *more: sizes.append(len(x)) or compute(own, x, *more))
     return sizes
 
 
@@ -56,10 +57,21 @@ def test_a_fit_ends_alike_with_the_cache_and_without_it(tmp_path, monkeypatch, c
     data = digits(cache_dir=tmp_path)
     cached, once = fit(), sum(computed)
     monkeypatch.setattr("capsnets.features._keys", lambda _: None)
+    monkeypatch.setattr("datamodules.batches.TrainingBatches.positions_of", lambda *_: None)
     expected = fit()
     assert sum(computed) >= 2 * once + 2 * 64
     torch.testing.assert_close(cached.probabilities, expected.probabilities, atol=0.01, rtol=0)
     torch.testing.assert_close(cached.ood_scores["density"], expected.ood_scores["density"], atol=0.05, rtol=0)
+
+
+def test_a_batch_that_a_callback_alters_is_trained_on_as_altered(tmp_path, computed):
+    class Darken(Callback):
+        def on_train_batch_start(self, trainer, module, batch, index):
+            batch[0].mul_(0.37)
+
+    data = digits(cache_dir=tmp_path)
+    capsnets.fit(frozen(), data, max_steps=2, callbacks=[Darken()], **QUIET)
+    assert sum(computed) == sum(split.size for split in data.splits.values()) + 2 * 32
 
 
 def test_other_weights_settings_and_pixels_get_their_own_features(options):
@@ -92,6 +104,7 @@ def test_a_damaged_file_is_computed_again_and_memory_is_bounded(options, compute
     with FeatureCache(model.stem, options):
         expected = model.encode(images)
     monkeypatch.setattr("capsnets.features._MOST_BYTES_IN_MEMORY", expected[0].half().nbytes)
+    _memory_of.cache_clear()
     cache = FeatureCache(model.stem, options)
     cut, altered, *_ = cache.folder.rglob("*.npz")
     cut.write_bytes(cut.read_bytes()[:100])

@@ -125,7 +125,7 @@ def test_eval_finds_its_own_data_and_repeats_trainings_scores(trained, ckpt, tmp
     for key in "test/accuracy", "test/nll", "test/ece", "conformal/coverage":
         assert metrics[key] == pytest.approx(before[key], abs=1e-6)
     for name in "noise", "digits", "bottom":
-        assert metrics[f"ood/{name}/default/auroc"] == metrics[f"ood/{name}/density/auroc"] > 0.95
+        assert metrics[f"ood/{name}/default/auroc"] == metrics[f"ood/{name}/neighbours/auroc"] > 0.95
     predictor = capsnets.Predictor.load(ckpt[5:])
     doubt = predictor(torch.stack([read_image(file) for file in strange.iterdir()]) / 255).uncertainty.epistemic
     assert metrics["ood/bottom/epistemic_ratio"] == pytest.approx(

@@ -3,13 +3,16 @@ import math
 import numpy as np
 import pytest
 import torch
+from sklearn.covariance import ledoit_wolf_shrinkage
 
 import capsnets
 from capsnets.uncertainty import Predictor, measure_uncertainty
 from capsnets.uncertainty.calibration import Calibration, ConformalScores, Novelty
 from capsnets.uncertainty.conformal import conformal_quantile
-from capsnets.uncertainty.density import fit_gaussian, log_distance
+from capsnets.uncertainty.density import _principal_axes, _shrinkage, fit_gaussian, log_distance
+from capsnets.uncertainty.neighbours import fit_neighbours, isolation
 from capsnets.uncertainty.temperature import fit_temperature
+from tests.helpers import ROOT
 from tests.test_models import settled, small
 
 
@@ -59,7 +62,7 @@ def test_conformal_bounds_cover_as_promised():
 
 def test_a_class_with_too_few_images_is_always_in_its_set(caplog):
     labels = torch.tensor([0] * 30 + [1] * 30 + [2] * 3)
-    known = {"density": torch.rand(63)}
+    known = dict.fromkeys(["density", "neighbours"], torch.rand(63))
     calibration = Calibration(conformal=ConformalScores(torch.zeros(63), labels), novelty=Novelty(ood_scores=known))
     calibration = calibration.with_options(sets="per_class")
     predictor = Predictor(settled(small("cnn", classes=3)), 2, calibration=calibration)
@@ -75,6 +78,36 @@ def test_the_density_is_a_mahalanobis_distance():
     points = 3 * torch.randn(50, 6)
     expected = torch.stack([((points - shift) @ mixing.inverse()).square().mean(1) for shift in (0, 2)]).amin(0)
     torch.testing.assert_close(log_distance(gaussian, points), expected.log(), atol=0.08, rtol=0)
+
+
+@pytest.mark.parametrize("count", [30, 300])
+def test_the_shrinkage_is_ledoit_and_wolfs(count):
+    residuals = (torch.randn(count, 50) * torch.linspace(0.2, 3, 50)).double()
+    expected = ledoit_wolf_shrinkage(residuals.numpy(), assume_centered=True)
+    assert _shrinkage(residuals, _principal_axes(residuals)[0]) == pytest.approx(expected)
+
+
+def test_neighbours_find_what_lies_between_the_training_images_and_what_lies_far_out():
+    sites = 2 * torch.randn(12, 100)
+
+    def images(centres):
+        return centres.repeat(40, 1) + torch.randn(40 * len(centres), 100)
+
+    train, val, known = (images(sites) for _ in range(3))
+    gaussian = fit_gaussian(train, torch.arange(len(train)) % 2)
+    neighbours = fit_neighbours(gaussian, train, val)
+    between = sites.mean(0) + 0.8 * torch.randn(100, 100)
+    assert log_distance(gaussian, between).median() < log_distance(gaussian, known).median()
+    threshold = isolation([gaussian], [neighbours], [known]).quantile(0.95)
+    for strange in between, 4 * known:
+        assert (isolation([gaussian], [neighbours], [strange]) > threshold).float().mean() > 0.95
+
+
+def test_a_score_that_a_stored_calibration_lacks_is_refused():
+    predictor = Predictor.load(ROOT / "tests/stored/v2/checkpoints/best.ckpt")
+    predictor.calibration = predictor.calibration.with_options(ood_score="neighbours")
+    with pytest.raises(ValueError, match="task=calibrate"):
+        predictor(torch.rand(1, 1, 32, 32))
 
 
 def test_each_part_of_the_data_fits_only_its_own_piece():

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from capsnets.evaluation.table import probabilities_of
+from capsnets.evaluation.table import SCORE_COLUMNS, probabilities_of
 
 
 def ood_scores(table: pd.DataFrame) -> dict[str, np.ndarray]:
@@ -12,7 +12,7 @@ def ood_scores(table: pd.DataFrame) -> dict[str, np.ndarray]:
         "max_probability": 1 - probabilities_of(table).max(1),
         "entropy": table["aleatoric"] + table["epistemic"],
         "mutual_information": table["epistemic"],
-        **{name: table[f"ood_{name}"] for name in ("variance", "evidence", "density")},
+        **{name: table[f"ood_{name}"] for name in SCORE_COLUMNS if f"ood_{name}" in table},
         "default": table["ood_score"],
     }
     if "paper_epistemic" in table:

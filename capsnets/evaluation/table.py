@@ -11,7 +11,8 @@ import pandas as pd
 from capsnets.formats.tables import read_table
 
 _OF_PAPER = "paper_confidence", "paper_aleatoric", "paper_epistemic"
-_OOD_SCORES = "ood_score", "ood_variance", "ood_evidence", "ood_density"
+SCORE_COLUMNS = "variance", "evidence", "density", "neighbours"
+_OOD_SCORES = "ood_score", *(f"ood_{name}" for name in SCORE_COLUMNS)
 _NUMBERS = "confidence", "threshold", "aleatoric", "epistemic", "familiarity", *_OF_PAPER, *_OOD_SCORES
 _FLAGS = "ood", "refer"
 _TEXTS = "prediction", "prediction_set", "marginal_set", "per_class_set", "error", "reason", "model", "fold", "repeat"

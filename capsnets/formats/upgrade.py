@@ -46,6 +46,7 @@ def earlier_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
             "data.format2_depth": True,
             "data.keep_leaks": True,
             "study.final": "refit",
+            "uncertainty.ood_score": "density",
         }
     if started_in <= 2 and (model := config.get("model", {}).get("name")) in _PRETRAINED:
         values |= _format2_pretrained(model, config["data"]["name"])
@@ -83,7 +84,7 @@ def _calibration(flat: dict[str, Any]) -> dict[str, Any]:
     }
     if folds := flat.pop("out_of_fold", None):
         own["out_of_fold"] = folds | {"labels": conformal["labels"]}
-    options = {"flatten": False, "layers": "last", "samples": 100} | flat
+    options = {"flatten": False, "layers": "last", "samples": 100, "ood_score": "density"} | flat
     return own | {"options": options, "novelty": novelty, "conformal": conformal, "known": known, "operating": known}
 
 

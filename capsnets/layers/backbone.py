@@ -246,25 +246,25 @@ class Backbone(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         if self.lookup and self.is_frozen and not images.requires_grad:
             return self.lookup(images)
-        return self.compute(images)
+        # Only in training: predictions are the same on every machine, in the cache and in ONNX.
+        may_round = self.learns_in_bfloat16 and self.training and images.dtype == torch.float32
+        return self.compute(images, may_round and has_fast_bfloat16(images.device))
 
-    def compute(self, images: Tensor) -> Tensor:
+    def compute(self, images: Tensor, in_bfloat16: bool = False) -> Tensor:
         pixels = (images - self.mean) / self.std  # a grey image becomes RGB here
         if margin := self.side - self.size:
             pixels = nn.functional.pad(pixels, (margin // 2, margin - margin // 2) * 2)
-        features = self._features(pixels)
+        features = self._features(pixels, in_bfloat16)
         if self.mirror and not self.network.training:
-            features = (features + self._features(pixels.flip(-1)).flip(-1)) / 2
+            features = (features + self._features(pixels.flip(-1), in_bfloat16).flip(-1)) / 2
         if self.has_grid:
             # Rounded as the cache stores them, so that it changes no answer. Gradients pass by unrounded.
             features = features + (features.half().to(features.dtype) - features).detach()
         return features
 
-    def _stage_maps(self, pixels: Tensor) -> list[Tensor]:
+    def _stage_maps(self, pixels: Tensor, in_bfloat16: bool) -> list[Tensor]:
         pixels = pixels.contiguous(memory_format=torch.channels_last)
-        # Only while it learns: predictions are the same on every machine, and in ONNX.
-        may_round = self.learns_in_bfloat16 and self.network.training and pixels.dtype == torch.float32
-        if may_round and has_fast_bfloat16(pixels.device):
+        if in_bfloat16:
             with torch.autocast(pixels.device.type, torch.bfloat16):
                 maps = [own.float() for own in self._of_read_stages(self.network(pixels))]
         else:
@@ -272,8 +272,8 @@ class Backbone(nn.Module):
         channels_last = getattr(self.network, "output_fmt", None) == "NHWC"
         return [own.permute(0, 3, 1, 2) for own in maps] if channels_last else maps
 
-    def _features(self, pixels: Tensor) -> Tensor:
-        maps = self._stage_maps(pixels)
+    def _features(self, pixels: Tensor, in_bfloat16: bool) -> Tensor:
+        maps = self._stage_maps(pixels, in_bfloat16)
         if not self.has_grid:
             return maps[-1]
         cells = max(1, maps[-1].shape[-1] // self.pooling)

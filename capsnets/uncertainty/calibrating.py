@@ -10,6 +10,7 @@ from torch import Tensor
 from capsnets.uncertainty.calibration import Calibration, ConformalScores, HeldOut, Novelty, require_operating_point
 from capsnets.uncertainty.density import fit_gaussian
 from capsnets.uncertainty.flattening import fit_ramp
+from capsnets.uncertainty.neighbours import fit_neighbours
 from capsnets.uncertainty.options import CalibrationOptions, OodScore
 from capsnets.uncertainty.prediction import Draws, Prediction, interpret
 from capsnets.uncertainty.shift import MOST_IMAGES
@@ -35,17 +36,18 @@ def fit_calibration(
 ) -> tuple[Calibration, Draws, Tensor]:
     """See `Predictor.calibrate`. Also returns the draws and labels of `val`."""
     require_operating_point(options, predictor.classes)
-    density = predictor.calibration.novelty.density
+    density, neighbours = predictor.calibration.novelty.density, predictor.calibration.novelty.neighbours
+    val_draws, val_labels = predictor.draw_all(val, layers=options.layers)
     if train is not None:
         draws, labels = predictor.draw_all(train, sample=False, layers=options.layers)
         density = [fit_gaussian(features, labels) for features in draws.features]
-    val_draws, val_labels = predictor.draw_all(val, layers=options.layers)
+        neighbours = list(map(fit_neighbours, density, draws.features, val_draws.features))
     # An operating point and a risk rest on what is fitted here, so they come last.
     fitted = Calibration(
         options=replace(options, positive=None, sensitivity=None, specificity=None, risk=None),
         seed=predictor.seed,
         temperature=fit_temperature(val_draws.logits, val_labels),
-        novelty=Novelty(density),
+        novelty=Novelty(density, neighbours),
     )
 
     def answer(draws: Draws) -> Prediction:
@@ -54,7 +56,7 @@ def fit_calibration(
     if options.flatten:
         unflattened = answer(val_draws)
         ramp = fit_ramp(unflattened.ood_scores["density"], unflattened.probabilities)
-        fitted = replace(fitted, novelty=Novelty(density, ramp))
+        fitted = replace(fitted, novelty=Novelty(density, neighbours, ramp))
     parts = [(answer(val_draws), val_labels)]
     groups = _groups(val, len(val_labels), 0)
     if batches := held_out if isinstance(held_out, Sized) else list(held_out):
@@ -68,10 +70,11 @@ def fit_calibration(
         torch.cat([own.probabilities for own, _ in parts]), torch.cat([labels for _, labels in parts]), groups
     )
     rows = torch.randperm(len(known.labels), generator=torch.Generator().manual_seed(0))[:MOST_IMAGES]
+    names = [name for name in get_args(OodScore) if name in parts[0][0].ood_scores]
     signatures = torch.cat([own.signature for own, _ in parts])
     novelty = replace(
         fitted.novelty,
-        ood_scores={name: torch.cat([own.ood_scores[name] for own, _ in parts]) for name in get_args(OodScore)},
+        ood_scores={name: torch.cat([own.ood_scores[name] for own, _ in parts]) for name in names},
         signatures={"values": signatures[rows], "classes": known.probabilities.argmax(1)[rows]},
     )
     return replace(fitted, options=options, novelty=novelty, known=known, operating=known), val_draws, val_labels

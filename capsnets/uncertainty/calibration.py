@@ -10,6 +10,7 @@ from torch import Tensor
 from capsnets.checks import require_choice
 from capsnets.uncertainty.density import Gaussian
 from capsnets.uncertainty.flattening import Ramp
+from capsnets.uncertainty.neighbours import Neighbours
 from capsnets.uncertainty.options import CalibrationOptions
 
 
@@ -45,6 +46,7 @@ class Novelty:
     """What tells an unfamiliar image from a familiar one."""
 
     density: list[Gaussian] = field(default_factory=list)  # one for each model
+    neighbours: list[Neighbours] = field(default_factory=list)  # likewise; formats 1 and 2 have none
     ramp: Ramp | None = None  # where probabilities go flat
     ood_scores: dict[str, Tensor] = field(default_factory=dict)  # of the `known` images
     signatures: dict[str, Tensor] = field(default_factory=dict)  # `values` and predicted `classes` of some of those

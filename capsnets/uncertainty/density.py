@@ -21,7 +21,8 @@ def _statistics(maps: Tensor, cells: int) -> Tensor:
 
     The means alone miss images with too little structure, such as blank ones.
     """
-    spread = (maps.var((2, 3), correction=0) + 1e-3).log()
+    variance = (maps - maps.mean((2, 3), keepdim=True)).square().mean((2, 3))  # `var` is slow with channels last
+    spread = (variance + 1e-3).log()
     return torch.cat([nn.functional.adaptive_avg_pool2d(maps, cells).flatten(1), spread], dim=1)
 
 
@@ -76,14 +77,18 @@ def _principal_axes(residuals: Tensor) -> tuple[Tensor, Tensor]:
     count, dimensions = residuals.shape
     if count >= dimensions:
         return tuple(torch.linalg.eigh(residuals.T @ residuals / count))
-    _, spreads, directions = torch.linalg.svd(residuals, full_matrices=False)
-    return nn.functional.pad(spreads.flip(0).square() / count, (dimensions - count, 0)), directions.flip(0).T
+    variances, mixtures = torch.linalg.eigh(residuals @ residuals.T / count)
+    return nn.functional.pad(variances, (dimensions - count, 0)), nn.functional.normalize(residuals.T @ mixtures, dim=0)
+
+
+def _shrinkage(residuals: Tensor, variances: Tensor) -> float:
+    """Ledoit and Wolf's, from the eigenvalues. scikit-learn's forms the whole covariance, which takes a second."""
+    noise = (residuals.square().sum(1).square().mean() - variances.square().sum()) / len(residuals)
+    return float((noise / (variances - variances.mean()).square().sum().clamp_min(1e-30)).clamp(_LEAST_SHRINKAGE, 1))
 
 
 def fit_gaussian(features: Tensor, labels: Tensor) -> Gaussian:
     """One mean a class and a shared covariance, shrunk by Ledoit and Wolf's rule so that few images suffice."""
-    from sklearn.covariance import ledoit_wolf_shrinkage
-
     present, classes = labels.unique(return_inverse=True)
     centre, scale = features.mean(0), features.std(0, correction=0)
     scale = scale + 1e-3 * scale.mean() + 1e-12
@@ -92,7 +97,7 @@ def fit_gaussian(features: Tensor, labels: Tensor) -> Gaussian:
     residuals = standard - means[classes]
     kept = min(_DIRECTIONS, residuals.shape[1] - 1, len(residuals) // 2)  # more would fit the training images' noise
     variances, directions = _principal_axes(residuals)
-    shrinkage = max(float(ledoit_wolf_shrinkage(residuals.numpy(), assume_centered=True)), _LEAST_SHRINKAGE)
+    shrinkage = _shrinkage(residuals, variances)
     variances = (1 - shrinkage) * variances.clamp_min(0) + shrinkage * variances.mean() + 1e-6
     parts = {"centre": centre, "scale": scale, "means": means, "directions": directions[:, -kept:]}
     parts |= {"variances": variances[-kept:], "other_variance": variances[:-kept].mean()}

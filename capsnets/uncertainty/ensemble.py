@@ -26,7 +26,12 @@ def _stand_in(calibrations: Sequence[Calibration]) -> Calibration:
     """
     first, ramps = calibrations[0], [own.novelty.ramp for own in calibrations if own.novelty.ramp]
     ramp = (statistics.mean(start for start, _ in ramps), statistics.mean(end for _, end in ramps)) if ramps else None
-    novelty = replace(first.novelty, density=[part for own in calibrations for part in own.novelty.density], ramp=ramp)
+    novelty = replace(
+        first.novelty,
+        density=[part for own in calibrations for part in own.novelty.density],
+        neighbours=[part for own in calibrations for part in own.novelty.neighbours],
+        ramp=ramp,
+    )
     return replace(
         first, temperature=statistics.geometric_mean(own.temperature for own in calibrations), novelty=novelty
     )
@@ -66,10 +71,8 @@ def combine(members: Sequence[Predictor]) -> Predictor:
     )
     if len({own.origin.get("data", {}).get("fingerprint") for own in members}) > 1:
         predictor.origin["data"].pop("fingerprint", None)  # no split is its own
-        if all(
-            own.is_calibrated and own.calibration.options.layers == members[0].calibration.options.layers
-            for own in members
-        ):
+        kinds = {(own.calibration.options.layers, bool(own.calibration.novelty.neighbours)) for own in members}
+        if len(kinds) == 1 and all(own.is_calibrated for own in members):
             predictor.calibration = _stand_in([own.calibration for own in members])
             predictor.seed = members[0].seed
     return predictor

@@ -41,13 +41,18 @@ def flatten_uncertainty(paper: Uncertainty, familiarity: Tensor) -> Uncertainty:
     return Uncertainty(probabilities, -probabilities.amax(-1).log(), entropy, aleatoric, epistemic, paper.variance)
 
 
+def median_and_deviation(distances: Tensor) -> tuple[float, float]:
+    """From the quartiles, which a few strange images do not move."""
+    lower, median, upper = distances.quantile(torch.tensor([0.25, 0.5, 0.75])).tolist()
+    return median, max((upper - lower) / _QUARTILES_OF_A_NORMAL, 1e-2)
+
+
 def fit_ramp(distances: Tensor, probabilities: Tensor) -> Ramp:
     """The nearest ramp that familiar images can afford. No unfamiliar image has a say.
 
     The cost is the NLL that the model itself expects to lose, which is steadier than a count of a few errors.
     """
-    lower, median, upper = distances.quantile(torch.tensor([0.25, 0.5, 0.75])).tolist()
-    deviation = max((upper - lower) / _QUARTILES_OF_A_NORMAL, 1e-2)
+    median, deviation = median_and_deviation(distances)
     ramps = [(median + start * deviation, median + (start + _WIDTH) * deviation) for start in _STARTS.tolist()]
 
     def cost(ramp: Ramp) -> float:

@@ -6,7 +6,7 @@ from datamodules.settings import Count, Flag, Name, Share, options, setting
 
 DEFAULT_SAMPLES = 20
 FIXED_BY_FITTING = "flatten", "layers"  # the other options can be changed afterwards
-OodScore = Literal["density", "max_probability", "entropy", "mutual_information", "variance", "evidence"]
+OodScore = Literal["neighbours", "density", "max_probability", "entropy", "mutual_information", "variance", "evidence"]
 
 
 @options("uncertainty.")
@@ -17,7 +17,7 @@ class CalibrationOptions:
         "both", "Where that holds: marginal over all images, per_class in each class, or both"
     )
     ood_score: OodScore = setting(
-        "density", "What finds unfamiliar images: density, max_probability, entropy, mutual_information, variance, ..."
+        "neighbours", "What finds unfamiliar images: neighbours, density, max_probability, entropy, variance, ..."
     )
     ood_keep: Share = setting(0.95, "The share of known images that stay under the threshold for unfamiliar ones")
     layers: Literal["all", "last"] = setting("all", "What the density reads: all layers, or the last")

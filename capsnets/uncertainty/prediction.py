@@ -9,6 +9,7 @@ from capsnets.uncertainty.conformal import prediction_sets
 from capsnets.uncertainty.density import locate
 from capsnets.uncertainty.flattening import familiarity_at, flatten, flatten_uncertainty
 from capsnets.uncertainty.measures import Uncertainty, measure_uncertainty
+from capsnets.uncertainty.neighbours import isolation
 from capsnets.uncertainty.thresholds import Thresholds
 
 
@@ -59,6 +60,8 @@ def interpret(draws: Draws, calibration: Calibration, thresholds: Thresholds) ->
     }
     if calibration.novelty.density:
         scores["density"] = distance
+    if calibration.novelty.neighbours:
+        scores["neighbours"] = isolation(calibration.novelty.density, calibration.novelty.neighbours, draws.features)
     scores["default"] = scores.get(calibration.options.ood_score, distance)
     ood = scores["default"] > thresholds.ood
 

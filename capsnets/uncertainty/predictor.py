@@ -256,6 +256,8 @@ class Predictor:
             layers = self.calibration.options.layers
             if not self.calibration.novelty.density:
                 raise ValueError("This model has no calibration yet, so the first one needs its training images.")
+            if not self.calibration.novelty.neighbours:
+                settings.setdefault("ood_score", "density")
             if settings.setdefault("layers", layers) != layers:
                 raise ValueError("A density of other layers needs the training images. Calibrate on those first.")
         self.samples = settings.pop("samples", None) or self.samples

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from capsnets.evaluation.table import format_sets
+from capsnets.evaluation.table import SCORE_COLUMNS, format_sets
 from capsnets.uncertainty.conformal import prediction_sets
 from capsnets.uncertainty.prediction import Draws, Prediction
 from capsnets.uncertainty.thresholds import bounds_of_sets
@@ -59,7 +59,7 @@ def tabulate(predictor: "Predictor", draws: Draws, prediction: Prediction | None
         "paper_confidence": paper.probabilities.gather(1, predicted)[:, 0],
         "paper_aleatoric": paper.aleatoric,
         "paper_epistemic": paper.epistemic,
-        **{f"ood_{name}": prediction.ood_scores.get(name, unknown) for name in ("variance", "evidence", "density")},
+        **{f"ood_{name}": prediction.ood_scores.get(name, unknown) for name in SCORE_COLUMNS},
     }
     if point := predictor.thresholds.operating_point:
         columns["threshold"] = torch.full_like(unknown, point[1])

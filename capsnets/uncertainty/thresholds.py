@@ -100,6 +100,11 @@ def risk_answers(calibration: Calibration, thresholds: Thresholds) -> tuple[risk
 def find_thresholds(calibration: Calibration, classes: Sequence[str]) -> Thresholds:
     options = calibration.options
     known = calibration.novelty.ood_scores.get(options.ood_score)
+    if known is None and calibration.is_fitted:
+        raise ValueError(
+            f"This checkpoint was calibrated without the score {options.ood_score}. Use uncertainty.ood_score=density, "
+            "or run task=calibrate on its training images first."
+        )
     # With too few scores for the share, their largest: an infinite threshold would flag nothing.
     ood = math.inf if known is None else min(conformal_quantile(known, options.ood_keep), float(known.max()))
     chosen = choose_point(options, calibration.operating, classes)

@@ -1,0 +1,52 @@
+"""How far an image is from its nearest training images.
+
+A new disease often lies between the known classes, near the middle of the density, where no training image is.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from capsnets.uncertainty.density import Gaussian, log_distance
+from capsnets.uncertainty.flattening import median_and_deviation
+
+_NEIGHBOUR = 5
+_DIRECTIONS = 64
+_MOST_IMAGES = 2048
+_WHITENING = 0.25  # half way: the main axes would hide the others, and the least ones are noise
+_LOCAL = 0.5  # how far a distance is set against those that are usual there
+_FAR = 3  # deviations of the density's distance. An angle misses images that are only far out, such as photographs
+
+Neighbours = dict[str, Tensor]
+
+
+def _places(gaussian: Gaussian, features: Tensor) -> Tensor:
+    along = (features - gaussian["centre"]) / gaussian["scale"] @ gaussian["directions"][:, -_DIRECTIONS:]
+    return nn.functional.normalize(along / gaussian["variances"][-_DIRECTIONS:] ** _WHITENING)
+
+
+def _nearest(places: Tensor, known: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The log of the cosine distance to the last of the `count` nearest, and which they are."""
+    similarities, nearest = (places @ known.T).topk(min(count, len(known)))
+    return (1 - similarities[:, -1]).clamp_min(1e-3).log(), nearest
+
+
+def fit_neighbours(gaussian: Gaussian, train: Tensor, val: Tensor) -> Neighbours:
+    """From the features of training images, and of validation images, which say what is far."""
+    known = _places(gaussian, train[torch.randperm(len(train), generator=torch.Generator().manual_seed(0))])
+    known = known[:_MOST_IMAGES].clone()
+    usual = _nearest(known, known, _NEIGHBOUR + 1)[0]
+    usual = usual.clamp_min(usual.quantile(0.1))  # a patient's slices and copies lie on each other
+    median, deviation = median_and_deviation(log_distance(gaussian, val))
+    return {"known": known, "usual": usual, "far": torch.tensor([median + _FAR * deviation, deviation])}
+
+
+def isolation(gaussians: Sequence[Gaussian], neighbours: Sequence[Neighbours], features: Sequence[Tensor]) -> Tensor:
+    """The mean over an ensemble's models. Higher is stranger."""
+    scores = []
+    for gaussian, own, points in zip(gaussians, neighbours, features, strict=True):
+        distance, nearest = _nearest(_places(gaussian, points), own["known"], _NEIGHBOUR)
+        beyond = (log_distance(gaussian, points) - own["far"][0]) / own["far"][1]
+        scores.append(distance - _LOCAL * own["usual"][nearest].mean(1) + beyond.relu())
+    return torch.stack(scores).mean(0)
