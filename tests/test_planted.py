@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from capsnets.explain import attribute, relevance_path
-from capsnets.explain.integrated_gradients import blurred_baseline, integrate_effects
+from capsnets.explain.integrated_gradients import _spread, blurred_baseline, integrate_effects
 from capsnets.explain.lesions import KINDS, Lesions
 from capsnets.explain.localisation import measure_localisation
 from capsnets.explain.pointing import pointing, share_inside
@@ -120,6 +120,16 @@ def test_the_path_shows_a_part_that_is_missing():
     area = gaps.float().mean()
     assert share_inside(maps, gaps).mean() > 2 * area
     assert share_inside(attribute(model, images, rule="contribution"), gaps).max() < area / 10
+
+
+@pytest.mark.parametrize("size", [64, 56])
+def test_on_a_backbones_grid_the_map_is_where_the_cell_that_counts_lies(size):
+    model = settled(small("pretrained", image_size=size))
+    cells = torch.zeros(1, 4, 4)
+    cells[0, 1, 2] = 1
+    pixels = _spread(model, cells)[0]
+    centre = [float(pixels.sum(axis) @ (torch.arange(size) + 0.5)) + (64 - size) / 2 for axis in (1, 0)]
+    assert (float(pixels.sum()), *centre) == pytest.approx((1, 24, 40), abs=1e-3)
 
 
 def test_pixels_that_the_model_cannot_see_get_nothing_and_change_nothing():

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from capsnets.explain.faithfulness import area, deletion_curve, insertion_curve, rank_correlation, shuffle_weights
+from capsnets.explain.integrated_gradients import has_grid
 from capsnets.explain.methods import MODEL_FREE, attribute
 from capsnets.explain.pointing import mean_if_any, pointing
 from capsnets.explain.trace import has_capsules
@@ -35,12 +36,14 @@ class Faithfulness(NamedTuple):
 
 
 def main_method(model: Classifier) -> str:
-    return "relevance_path" if has_capsules(model) else "integrated_gradients"
+    if has_capsules(model):
+        return "relevance_path"
+    return "layer_integrated_gradients" if has_grid(model) else "integrated_gradients"
 
 
 def methods_for(model: Classifier, methods: Iterable[str]) -> list[str]:
-    """A model without capsules has no relevance path to measure."""
-    return [method for method in methods if method != "relevance_path" or has_capsules(model)]
+    """A model without capsules has no relevance path, and its own main method is measured in that place."""
+    return list(dict.fromkeys(main_method(model) if method == "relevance_path" else method for method in methods))
 
 
 @torch.no_grad()

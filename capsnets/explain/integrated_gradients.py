@@ -1,6 +1,7 @@
 """Integrated gradients of a class's log-odds, for the capsules and then through the stem for the pixels.
 
 The baseline is a blurred copy of the image. A dark spot or a gap differs from it as much as a bright spot does.
+On a backbone's fine grid they stop at the cells: a transformer's gradients for the pixels are noisy, and slow.
 """
 
 import copy
@@ -8,8 +9,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from capsnets.layers.backbone import Backbone
 from capsnets.models import Classifier
 from datamodules.blur import gaussian_blur
 
@@ -87,7 +89,22 @@ def _through_stem(model: Classifier, start: Tensor, end: Tensor, slopes: Tensor)
     return (total / _STEM_STEPS * (end - start)).sum(1)
 
 
-def integrate_effects(model: Classifier, images: Tensor, features: Tensor, classes: Tensor) -> Effects:
+def has_grid(model: Classifier) -> bool:
+    return isinstance(model.stem, Backbone) and model.stem.has_grid
+
+
+def _spread(model: Classifier, cells: Tensor) -> Tensor:
+    """Each cell's effect over the pixels around it."""
+    size = model.input.size
+    side = model.stem.side if isinstance(model.stem, Backbone) else size
+    pixels = nn.functional.interpolate(cells[:, None], side, mode="bilinear")[:, 0] * cells[0].numel() / side**2
+    inside = slice((side - size) // 2, (side - size) // 2 + size)
+    return model.mask(pixels[:, inside, inside])
+
+
+def integrate_effects(
+    model: Classifier, images: Tensor, features: Tensor, classes: Tensor, by_cells: bool = False
+) -> Effects:
     """`features` are `model.encode(images)`. A layer's effects, or the pixels', sum to about the whole change."""
     with torch.inference_mode(False), torch.enable_grad():  # callers often run without gradients
         images, features, classes = (tensor.detach().clone() for tensor in (images, features, classes))
@@ -97,4 +114,6 @@ def integrate_effects(model: Classifier, images: Tensor, features: Tensor, class
             blurred = blurred_baseline(model, images)
             blurred_features = model.encode(blurred)
         capsules, slopes = _through_routing(model, blurred_features, features, classes)
+        if by_cells:
+            return Effects(capsules, _spread(model, (slopes * (features - blurred_features)).sum(1)))
         return Effects(capsules, _through_stem(model, blurred, images, slopes))

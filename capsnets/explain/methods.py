@@ -6,14 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from capsnets.checks import require_choice
-from capsnets.explain.integrated_gradients import blurred_baseline, smooth_effects
+from capsnets.explain.integrated_gradients import blurred_baseline, integrate_effects, smooth_effects
 from capsnets.explain.relevance import DEFAULT_RULE, relevance_path, target_classes
 from capsnets.explain.trace import device_of
 from capsnets.models import Classifier
 from capsnets.models.cnn import ConvNet
 
 METHODS = ("relevance_path", "random", "edges", "intensity", "integrated_gradients", "grad_cam", "occlusion")
-EVERY_METHOD = (*METHODS, "integrated_gradients_blur")
+EVERY_METHOD = (*METHODS, "integrated_gradients_blur", "layer_integrated_gradients")
 MODEL_FREE = ("random", "edges", "intensity")
 _INTEGRATION_STEPS = 50
 
@@ -43,6 +43,8 @@ def _captum(method: str, model: Classifier, images: Tensor, classes: Tensor) -> 
         return integrate(images)
     if method == "integrated_gradients_blur":  # with the relevance path's own reference and smoothing
         return smooth_effects(model, integrate(images, blurred_baseline(model, images)).sum(1))[:, None]
+    if method == "layer_integrated_gradients":
+        return integrate_effects(model, images, model.encode(images), classes, by_cells=True).pixels[:, None]
     if method == "occlusion":
         patch, stride = size // 8, max(1, size // 16)
         return Occlusion(probabilities).attribute(
@@ -66,8 +68,8 @@ def attribute(
         model: Any model in evaluation mode. Only `relevance_path` needs capsules.
         images: Floats in [0, 1], of shape [batch, channels, size, size], on any device.
         classes: The number of the class to explain, for all images or for each. The default is the predicted class.
-        method: `relevance_path`, `integrated_gradients`, `integrated_gradients_blur`, `grad_cam` or `occlusion`.
-            `random`, `edges` and `intensity` are controls that do not use the model.
+        method: `relevance_path`, `integrated_gradients`, `integrated_gradients_blur`, `layer_integrated_gradients`,
+            `grad_cam` or `occlusion`. `random`, `edges` and `intensity` are controls that do not use the model.
         rule: The rule of `relevance_path`.
 
     Returns:

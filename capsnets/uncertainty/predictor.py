@@ -228,7 +228,7 @@ class Predictor:
             data: Anything that `predict` takes.
             target: The class to explain. The default is each image's predicted class.
             method: One of `capsnets.explain.attribute`. The default is the relevance path for a capsule network, and
-                Integrated Gradients for any other.
+                Integrated Gradients for any other, on the cells of a pretrained backbone or on the pixels.
 
         Returns:
             The `heatmaps`, `pictures` and `predictions`. It shows itself in a notebook, and `save` writes that figure.
