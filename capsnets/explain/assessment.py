@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from capsnets.explain.faithfulness import area, deletion_curve, insertion_curve, rank_correlation, shuffle_weights
-from capsnets.explain.integrated_gradients import has_grid
 from capsnets.explain.methods import MODEL_FREE, attribute
 from capsnets.explain.pointing import mean_if_any, pointing
 from capsnets.explain.trace import has_capsules
@@ -38,7 +37,7 @@ class Faithfulness(NamedTuple):
 def main_method(model: Classifier) -> str:
     if has_capsules(model):
         return "relevance_path"
-    return "layer_integrated_gradients" if has_grid(model) else "integrated_gradients"
+    return "layer_integrated_gradients" if model.has_grid else "integrated_gradients"
 
 
 def methods_for(model: Classifier, methods: Iterable[str]) -> list[str]:

@@ -89,10 +89,6 @@ def _through_stem(model: Classifier, start: Tensor, end: Tensor, slopes: Tensor)
     return (total / _STEM_STEPS * (end - start)).sum(1)
 
 
-def has_grid(model: Classifier) -> bool:
-    return isinstance(model.stem, Backbone) and model.stem.has_grid
-
-
 def _spread(model: Classifier, cells: Tensor) -> Tensor:
     """Each cell's effect over the pixels around it."""
     size = model.input.size

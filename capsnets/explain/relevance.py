@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from capsnets.checks import require_choice
-from capsnets.explain.integrated_gradients import has_grid, integrate_effects, smooth_effects
+from capsnets.explain.integrated_gradients import integrate_effects, smooth_effects
 from capsnets.explain.receptive_field import Field
 from capsnets.explain.trace import Link, device_of, require_explainable, trace
 from capsnets.models import Classifier
@@ -89,7 +89,7 @@ def _to_pixels(relevance: Tensor, field: Field, images: Tensor) -> Tensor:
 
 def _as_heatmap(model: Classifier, effects: Tensor) -> Tensor:
     """What speaks for the class, or an even map if nothing does."""
-    heat = (effects if has_grid(model) else smooth_effects(model, effects)).relu()
+    heat = (effects if model.has_grid else smooth_effects(model, effects)).relu()
     heat = torch.where(heat.amax((1, 2), keepdim=True) > 0, heat, model.mask(torch.ones_like(heat)))
     return heat / heat.sum((1, 2), keepdim=True)
 
@@ -144,7 +144,7 @@ def relevance_path(
         levels = _propagate(links, [RULES[rule](*pair) for pair in zip(links, blanks, strict=True)], unit)
         heatmap = _to_pixels(levels["primary"].relevance, links[0].field, model.mask(images))
     else:
-        effects = integrate_effects(model, images, features, classes, has_grid(model))
+        effects = integrate_effects(model, images, features, classes, model.has_grid)
         levels = _propagate(links, [_by_effect(link, effects.capsules[link.name]) for link in links], unit)
         heatmap = _as_heatmap(model, effects.pixels)
     return RelevancePath(classes.to(device), heatmap.to(device), {name: own.to(device) for name, own in levels.items()})

@@ -46,6 +46,8 @@ def earlier_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
             "data.format2_depth": True,
             "data.keep_leaks": True,
             "study.final": "refit",
+            "eval.robustness_images": 500,
+            "planted.images": 100,
             "uncertainty.ood_score": "density",
         }
     if started_in <= 2 and (model := config.get("model", {}).get("name")) in _PRETRAINED:

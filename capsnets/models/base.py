@@ -46,6 +46,11 @@ class Classifier(nn.Module):
         self.decoder = None
         self.register_buffer("visible", None, persistent=False)
 
+    @property
+    def has_grid(self) -> bool:
+        """Whether the stem is a backbone that gives its depths on one fine grid. Each pass of it is slow."""
+        return bool(getattr(self.stem, "has_grid", False))
+
     def restrict_to(self, region: str) -> None:
         """Show the model only the images' border or centre, as a control for shortcuts."""
         require_choice("region", region, REGIONS)

@@ -43,7 +43,7 @@ def encode_with_statistics(model: Classifier, images: Tensor, layers: str) -> tu
 
     with ExitStack() as hooks:
         # With a grid, a backbone's output holds its several depths, and may come from the cache.
-        for layer in [model.stem] if getattr(model.stem, "has_grid", False) else model.stem.modules():
+        for layer in [model.stem] if model.has_grid else model.stem.modules():
             hooks.enter_context(layer.register_forward_hook(keep))
         stem = model.encode(images)
     return stem, [_statistics(own.float(), 2 if side >= _FINE_SIDE else 1) for side, own in maps.items()]

@@ -102,7 +102,7 @@ class LoggerSettings:
 class EvalSettings:
     images: Count | None = setting(None, "Score at most this many test images")
     ood_images: Count | None = setting(2000, "At most this many of each data set in ood")
-    robustness_images: Whole = setting(500, "Images for the test of robustness; 0 leaves it out")
+    robustness_images: Whole | None = setting(None, "Images for robustness: 500, or 100 on a backbone; 0 leaves it out")
     compare: Name | None = setting(None, "Another checkpoint, to draw beside this one", facts=_TEXT)
     by: Names = setting(list, "Columns that define subgroups, each with scores of its own")
     order: Names | None = setting(None, "The classes from lowest grade to highest, for kappa")
@@ -114,7 +114,7 @@ class EvalSettings:
 @options()
 class ExplainSettings:
     examples: Count | None = setting(None, "Images drawn: 6 test images, or up to 32 of input")
-    images: Whole | None = setting(None, "Images for faithfulness: 500, or 50 for a large model; 0 leaves it out")
+    images: Whole | None = setting(None, "Images for faithfulness: 500, 50 for a large model, 8 on a backbone, or 0")
     target: Name | None = setting(None, "The class to explain; the default is the predicted one")
     rule: Annotated[str, _among("capsnets.explain.relevance:EVERY_RULE", "explain.rule")] = setting(
         "weights", "How relevance is shared: weights, or without the stem's weights contribution, agreement or coupling"
@@ -131,7 +131,7 @@ class ExplainSettings:
 @options()
 class PlantedSettings:
     steps: Count = setting(1000, "Training steps in which the model learns to see the lesions")
-    images: Count = setting(100, "Scans that are scored, each with every kind of lesion")
+    images: Count | None = setting(None, "Scans that get every kind of lesion: 100, or 10 on a backbone")
     methods: Methods = setting(
         ("relevance_path", "integrated_gradients", "grad_cam", "occlusion", "edges"), "The methods that are compared"
     )

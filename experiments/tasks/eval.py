@@ -20,6 +20,9 @@ from experiments.runs.trained import load_trained
 
 log = logging.getLogger(__name__)
 
+_ROBUSTNESS_IMAGES = 500
+_ROBUSTNESS_IMAGES_ON_A_BACKBONE = 100
+
 
 def plan_scoring(config: Config, classes: list[str], test: TestSet, usual_ood: bool) -> dict[str, Split]:
     """Checks the settings before any long work, and loads the unfamiliar images."""
@@ -53,7 +56,10 @@ def score(run: Run, page: Page, predictor: Predictor, test: TestSet, ood: Mappin
 def analyse(run: Run, page: Page, result: Evaluation, ood: Mapping[str, Split]) -> None:
     """What `eval` adds: curves, the mistakes, robustness and single predictions."""
     evaluation.add_mistakes(page, result, run.folder)
-    if count := run.config.eval.robustness_images:
+    count = run.config.eval.robustness_images
+    if count is None:
+        count = _ROBUSTNESS_IMAGES_ON_A_BACKBONE if result.predictor.models[0].has_grid else _ROBUSTNESS_IMAGES
+    if count:
         log.info("Measuring robustness.")
         images = result.test.labelled.sample(count)
         results = measure_robustness(result.predictor, images)

@@ -24,6 +24,7 @@ _TEST_EXAMPLES = 6
 _INPUT_EXAMPLES = 32
 _FAITHFULNESS_IMAGES = 500
 _FAITHFULNESS_IMAGES_IF_LARGE = 50
+_FAITHFULNESS_IMAGES_ON_A_BACKBONE = 8  # each takes a thousand passes
 _LARGE_MODEL = 1_000_000
 _DECODER_IMAGES = 1000
 _OF_FAITHFULNESS = "images", "methods", "baseline", "steps", "patches"
@@ -32,6 +33,8 @@ _OF_FAITHFULNESS = "images", "methods", "baseline", "steps", "patches"
 def _faithfulness_images(run: Run, predictor: Predictor) -> int:
     if run.config.explain.images is not None:
         return run.config.explain.images
+    if predictor.models[0].has_grid:
+        return _FAITHFULNESS_IMAGES_ON_A_BACKBONE
     return _FAITHFULNESS_IMAGES_IF_LARGE if predictor.facts()["params"] > _LARGE_MODEL else _FAITHFULNESS_IMAGES
 
 

@@ -18,6 +18,9 @@ from experiments.runs.training import procedure_of
 
 log = logging.getLogger(__name__)
 
+_SCANS = 100
+_SCANS_ON_A_BACKBONE = 10
+
 
 def _taught_before(config: Config) -> TrainedModel:
     trained = load_trained(config)
@@ -42,7 +45,7 @@ def perform(run: Run) -> None:
     trained = None if config.ckpt is None else _taught_before(config)
     data = _scans_for(trained.predictor.models[0], config) if trained else ImageDataModule(config.data, config.seed)
     model = trained.predictor.models[0] if trained else procedure_of(config).create_model(data.channels, KINDS)
-    scans = data.splits[settings.split].sample(settings.images)
+    scans = data.splits[settings.split].sample(settings.images or (_SCANS_ON_A_BACKBONE if model.has_grid else _SCANS))
     if not scans.size:
         raise ValueError("This set has no test images. Use planted.split=val.")
     lesions = Lesions(settings.radius, settings.contrast)
