@@ -17,7 +17,8 @@ from capsnets.uncertainty.risk import Answers, risk_threshold
 from capsnets.uncertainty.shift import Signatures, known_signatures, measure_shift
 from capsnets.uncertainty.thresholds import risk_answers
 from datamodules.unfamiliar import load_unfamiliar
-from tools.unfamiliar import trained_model
+from experiments.config.tree import defaults, to_config
+from experiments.runs.trained import load_trained
 
 _RISKS = 0.01, 0.02, 0.03, 0.05
 _CALIBRATIONS = 1000
@@ -72,7 +73,7 @@ def main() -> None:
     parser.add_argument("checkpoint")
     parser.add_argument("folders", nargs="*")
     arguments = parser.parse_args()
-    trained = trained_model(arguments.checkpoint)
+    trained = load_trained(to_config(defaults() | {"ckpt": arguments.checkpoint}))
     predictor = trained.predictor
     images = trained.data.splits["test"]
     draws, labels = predictor.draw_all(images)

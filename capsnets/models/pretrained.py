@@ -30,6 +30,7 @@ _RECIPE = {
     # A few dozen validation images cannot tell the best epoch, and by the last one the rate has fallen to nothing.
     "monitor": "last",
 }
+_FIRST_READOUT = 0.25  # a larger one drives the hidden layer to learn a small set by heart
 # Of the agreement, which is noise at first and would scramble what the poses say.
 _LOG_SHARPNESS = -3.0
 _LOG_SHARPNESS_WITHOUT_ATTENTION = -1.0
@@ -70,7 +71,7 @@ def vmg_pretrained(
     model.takes_half_precision = bool(hidden)
     if readout:
         model.readout = PoseReadout(num_classes)
-        nn.init.normal_(model.readout.weight, std=1.0 if hidden else 0.0)
+        nn.init.normal_(model.readout.weight, std=_FIRST_READOUT if hidden else 0.0)
         nn.init.constant_(model.log_sharpness, _LOG_SHARPNESS if hidden else _LOG_SHARPNESS_WITHOUT_ATTENTION)
     return model
 
