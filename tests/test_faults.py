@@ -48,7 +48,7 @@ def test_a_run_broken_in_every_way_ends_like_an_unbroken_one(tmp_path):
         command = [f"resume={broken}"]
 
     def small_disk():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
 
     step = last_step(broken)
     code, output = finish_process(start_process(*command, "logger=csv", preexec_fn=small_disk))

@@ -25,8 +25,8 @@ def scans(count):
     return images.clamp(0, 1)
 
 
-def taught(classes, batch, steps):
-    torch.manual_seed(0)
+def taught(classes, batch, steps, seed=0):
+    torch.manual_seed(seed)
     model = small("vmg_plus", classes=classes, image_size=SIDE)
     optimizer = Recipe(lr=0.01).optimizer(model)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)  # at a constant rate, the last step is luck
@@ -111,15 +111,19 @@ def frames(count):
 
 
 def test_the_path_shows_a_part_that_is_missing():
-    model = taught(2, lambda: frames(16)[:2], 250)
+    """Over three networks, since one alone points at the gap in anything from a fifth to all of the images."""
+    models = [taught(2, lambda: frames(16)[:2], 250, seed) for seed in range(3)]
     images, labels, gaps = (part[1::2] for part in frames(128))
-    assert torch.equal(model(images).argmax(1), labels)
-    maps = attribute(model, images)
+    assert all(torch.equal(model(images).argmax(1), labels) for model in models)
+    maps, by_brightness = (
+        torch.cat([attribute(model, images, rule=rule) for model in models]) for rule in ("weights", "contribution")
+    )
+    gaps = gaps.repeat(3, 1, 1)
     with_rim = torch.nn.functional.max_pool2d(gaps.float(), 3, 1, 1)  # the cut ends show a gap as much as its inside
     assert pointing(maps, with_rim).mean() > 0.5
     area = gaps.float().mean()
     assert share_inside(maps, gaps).mean() > 2 * area
-    assert share_inside(attribute(model, images, rule="contribution"), gaps).max() < area / 10
+    assert share_inside(by_brightness, gaps).max() < area / 10
 
 
 @pytest.mark.parametrize("size", [64, 56])

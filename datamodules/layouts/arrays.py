@@ -42,7 +42,7 @@ def as_picture(image: Any) -> Image.Image:
 def is_pair(data: Any) -> bool:
     """(images, labels), and not a list of two images or of two samples."""
     is_two = isinstance(data, tuple | list) and len(data) == 2 and not isinstance(data[0], tuple)
-    return is_two and np.ndim(data[1]) > 0 and np.size(data[1]) == len(data[1])
+    return is_two and np.ndim(data[1]) > 0 and math.prod(np.shape(data[1])) == len(data[1])
 
 
 def _plain(label: Any) -> Any:
