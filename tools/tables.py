@@ -164,9 +164,6 @@ def smallnorb(runs: Rows) -> Lines:
     yield ["The standard split", "Parameters", "Images seen", "Test accuracy %"]
     short = runs.where(experiment="viewpoints", data="smallnorb")
     networks = [
-        ("`vmg_pretrained` on ConvNeXt, frozen", runs.where(experiment="frozen", data="smallnorb")),
-        ("`vmg_pretrained` on ConvNeXt", runs.where(experiment="backbones", data="smallnorb")),
-        ("`vmg_pretrained` on ResNet-18", short.where(model="vmg_pretrained")),
         ("`vmg_plus`", tuned(runs, "smallnorb")),
         *((f"`{model}`", short.where(model=model, variant="")) for model in MODELS),
         ("`vmg` with uniform coupling", short.where(model="vmg", variant="uniform_coupling=true")),

@@ -26,7 +26,7 @@ def _format2_pretrained(model: str, data: str) -> dict[str, Any]:
     """A ResNet-18 that learned throughout, on augmented images."""
     from datamodules.sets import set_defaults
 
-    options = _FORMAT2_HEAD | {"backbone": "resnet18.a1_in1k", "frozen": None, "mirror": True}
+    options: dict[str, Any] = _FORMAT2_HEAD | {"backbone": "resnet18.a1_in1k", "frozen": None, "mirror": True}
     if model == "vmg_pretrained":
         options["init_scale"] = 0.03
     return {

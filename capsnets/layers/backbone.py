@@ -38,7 +38,7 @@ def _create(backbone: str, stages: tuple[int, ...], side: int, **loading: Any) -
     import timm
 
     published = timm.get_pretrained_cfg(backbone)
-    size = {"img_size": side} if published and published.fixed_input_size else {}
+    size: dict[str, Any] = {"img_size": side} if published and published.fixed_input_size else {}
     return timm.create_model(backbone, features_only=True, out_indices=stages, **size, **loading)
 
 
