@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 from pydantic import Field
 
 from datamodules.options import DEFAULT_IMAGE_SIZE, Augmentation, DataOptions
-from datamodules.settings import Count, Flag, Number, options, setting
+from datamodules.settings import Count, Number, options, setting
 
 if TYPE_CHECKING:  # PyTorch is imported late, since the command line reads this before it checks the overrides
     from torch import Tensor, nn
@@ -44,7 +44,6 @@ class Recipe:
         image_size: The side, in pixels, that images are resized to.
         thumbnail_size: The same, for named data sets of 32 pixels or fewer.
         augment: Random changes to the training images.
-        safe_flip: Also mirror the images of named data sets whose labels are known to allow that.
         epochs: The length. With `auto`, 100 images get 50 epochs and 10,000 get 5.
         monitor: The validation score that picks the best weights; `last` keeps the final ones.
     """
@@ -69,7 +68,6 @@ class Recipe:
     image_size: Count | None = setting(None, None)
     thumbnail_size: Count | None = setting(None, None)
     augment: Augmentation | None = setting(None, None)
-    safe_flip: Flag = setting(False, None)
     epochs: Epochs | None = setting(None, None)
     monitor: Monitor | None = setting(None, None)
 
@@ -85,9 +83,8 @@ class Recipe:
         from capsnets.models.registry import registration
 
         own = dict(registration(name).recipe) if name else {}
-        for changed, dependent in ("image_size", "thumbnail_size"), ("augment", "safe_flip"):
-            if changed in changes:
-                own.pop(dependent, None)
+        if "image_size" in changes:
+            own.pop("thumbnail_size", None)
         return cls(**own | changes)
 
     def completed(self, model: str | None, data: DataOptions) -> Self:
@@ -97,16 +94,11 @@ class Recipe:
         own, usual = self.for_model(model), set_defaults(data.name)
         sized = self if self.image_size else own
         size = (sized.thumbnail_size if usual.thumbnails else None) or sized.image_size or DEFAULT_IMAGE_SIZE
-        augmenting = self if self.augment else own
-        augment = augmenting.augment or usual.augment
-        if augmenting.safe_flip and usual.mirror:
-            augment = replace(augment, flip=True)
         return replace(
             self,
             image_size=data.image_size or size,
             thumbnail_size=None,
-            augment=data.augment or augment,
-            safe_flip=False,
+            augment=data.augment or self.augment or own.augment or usual.augment,
             epochs=self.epochs or own.epochs or usual.epochs,
             monitor=self.monitor or own.monitor or "accuracy",
         )

@@ -3,13 +3,14 @@
 import pytest
 import torch
 
+import capsnets
 from capsnets.evaluation.robustness import measure_robustness, scanner_warnings
 from capsnets.formats.upgrade import upgrade_config
 from capsnets.models import Classifier, Output
 from capsnets.models.base import Input
 from capsnets.recipe import Recipe
 from capsnets.uncertainty import Predictor
-from datamodules import Augmentation, DataOptions
+from datamodules import DataOptions
 from experiments.config.composing import as_tree, compose_with, given_keys
 from experiments.config.tree import resolve
 from tests.test_augment import ACQUISITION
@@ -46,10 +47,10 @@ def test_a_run_stored_before_is_not_augmented_so():
     assert {settings[name] for name in ACQUISITION} == {0}
 
 
-@pytest.mark.parametrize(("data", "flip"), [("covid", True), ("organamnist_64", False), ("digits", False)])
-def test_a_recipe_may_mirror_images_unless_their_side_is_their_class(data, flip):
-    assert Recipe(augment=Augmentation(), safe_flip=True).completed(None, DataOptions(name=data)).augment.flip is flip
-    assert not augmentation("model=vmg_pretrained", f"data={data}")["flip"]
+@pytest.mark.parametrize("model", capsnets.list_models())
+@pytest.mark.parametrize("data", ["folder", "covid", "organamnist", "digits"])
+def test_no_recipe_mirrors_by_default(model, data):
+    assert not Recipe.for_model(model).completed(model, DataOptions(name=data)).augment.flip
 
 
 @pytest.mark.parametrize(("data", "size"), [("breastmnist", 126), ("breastmnist_224", 224), ("folder", 224)])

@@ -70,7 +70,6 @@ def _medical(runs: Rows) -> dict[str, Rows]:
     x_rays = small.where(data="covid").rows
     few = [row for row in x_rays if "data.train_size=500" in row["variant"]]
     return {
-        "Breast ultrasound (BUSI)": small.where(data="busi"),
         "500 of the X-rays": Rows(few),
         "The X-rays": Rows([row for row in x_rays if row not in few] + tuned(runs, "covid").rows),
     }

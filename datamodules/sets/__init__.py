@@ -18,7 +18,6 @@ class SetDefaults(NamedTuple):
 
     epochs: int = 30
     augment: Augmentation = Augmentation()
-    mirror: bool = False
     thumbnails: bool = False
 
 
@@ -31,8 +30,8 @@ def register_set(name: str, **defaults: Any) -> Callable[[Loader], Loader]:
 
     Args:
         name: The data set's name, for `DataOptions(name=...)`.
-        **defaults: `epochs` and `augment` are for models whose recipe has none. `mirror=True` says that mirroring an
-            image never changes its label. `thumbnails=True` says that the images have 32 pixels or fewer.
+        **defaults: `epochs` and `augment` are for models whose recipe has none.
+            `thumbnails=True` says that the images have 32 pixels or fewer.
     """
 
     def register(loader: Loader) -> Loader:

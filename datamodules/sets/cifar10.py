@@ -71,7 +71,7 @@ def _parts(files: list[Path]) -> list[Part]:
     return parts
 
 
-@register_set("cifar10", epochs=10, mirror=True, thumbnails=True)
+@register_set("cifar10", epochs=10, thumbnails=True)
 def cifar10(options: DataOptions) -> Source:
     root = options.folder
 

@@ -54,7 +54,7 @@ def _archive(root: Path) -> Path | None:
     return max((file for file in sizes if sizes[file]), key=sizes.__getitem__, default=None)
 
 
-@register_set("covid", augment=Augmentation(shift=1, blur=0.6, sharpen=0.5, resolution=0.1, gamma=0.1), mirror=True)
+@register_set("covid", augment=Augmentation(shift=1, blur=0.6, sharpen=0.5, resolution=0.1, gamma=0.1))
 def covid(options: DataOptions) -> Source:
     root = options.folder
     download(

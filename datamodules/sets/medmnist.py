@@ -42,5 +42,4 @@ def _load(family: str, size: int, options: DataOptions) -> Source:
 for _family, _facts in PUBLISHED.items():
     for _size in _facts["md5"]:
         _name = _family if _size == _SMALLEST else f"{_family}_{_size}"
-        _has_sides = _family.startswith("organ")  # a mirrored left kidney is a right one
-        register_set(_name, mirror=not _has_sides, thumbnails=_size == _SMALLEST)(partial(_load, _family, _size))
+        register_set(_name, thumbnails=_size == _SMALLEST)(partial(_load, _family, _size))

@@ -63,6 +63,6 @@ def mnist(options: DataOptions) -> Source:
     return _load(options, "MNIST", "0123456789")
 
 
-@register_set("fashion_mnist", epochs=10, mirror=True, thumbnails=True)
+@register_set("fashion_mnist", epochs=10, thumbnails=True)
 def fashion_mnist(options: DataOptions) -> Source:
     return _load(options, "FashionMNIST", _FASHION)

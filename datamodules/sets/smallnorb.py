@@ -104,6 +104,6 @@ def _load(is_familiar: Familiar | None, options: DataOptions) -> Source:
 
 
 _LIGHTING = Augmentation(shift=3, gamma=0.5, contrast=0.4)
-register_set("smallnorb", epochs=10, augment=_LIGHTING, mirror=True)(partial(_load, None))
+register_set("smallnorb", epochs=10, augment=_LIGHTING)(partial(_load, None))
 for _name, _rule in FAMILIAR_VIEWS.items():
-    register_set(_name, augment=_LIGHTING, mirror=True)(partial(_load, _rule))
+    register_set(_name, augment=_LIGHTING)(partial(_load, _rule))
