@@ -88,7 +88,7 @@ class FeatureCache:
         keys = _keys(images) if len(images) and images.dtype == torch.float32 else None
         if keys is None:
             return self.backbone.compute(images)
-        return torch.stack(self._find(images, keys)).to(images.device).float().permute(0, 3, 1, 2)
+        return self._find(images, keys).to(images.device).float().permute(0, 3, 1, 2)
 
     def of_filled(self, images: Tensor, positions: np.ndarray) -> Tensor:
         """For images at these positions of the split that `fill` was given, in the precision that they are stored in.
@@ -96,9 +96,10 @@ class FeatureCache:
         Reading the pixels, or widening all the cells, would take longer than a step of the head.
         """
         keys = [self._keys_by_position[position] for position in positions]
-        return torch.stack(self._find(images, keys)).to(images.device).permute(0, 3, 1, 2)
+        return self._find(images, keys).to(images.device).permute(0, 3, 1, 2)
 
-    def _find(self, images: Tensor, keys: list[str]) -> list[Tensor]:
+    @torch.autocast("cpu", enabled=False)
+    def _find(self, images: Tensor, keys: list[str]) -> Tensor:
         found = {key: own for key in keys if (own := self._read(key)) is not None}
         if missing := {key: place for place, key in enumerate(keys) if key not in found}:
             with torch.autocast(images.device.type, enabled=False):
@@ -107,7 +108,7 @@ class FeatureCache:
             for key, own in zip(missing, stored, strict=True):
                 self._write(key, own)
                 found[key] = self._remember(key, own)
-        return [found[key] for key in keys]
+        return torch.stack([found[key] for key in keys])
 
     def _path(self, key: str) -> Path:
         return self.folder / key[:2] / f"{key}.npz"

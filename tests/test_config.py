@@ -52,8 +52,8 @@ def test_a_typing_mistake_is_reported_without_importing_pytorch():
     [
         ("data.layout_version=1", "There is no option data.layout_version."),
         ("+data.reader_version=1", "There is no option data.reader_version."),
-        ("data.batch_size=true", "data.batch_size must be a valid integer, not True."),
-        ("data.epochs=many", "data.epochs must be a valid integer or 'auto', not 'many'."),
+        ("data.batch_size=true", "data.batch_size must be a whole number, not True."),
+        ("data.epochs=many", "data.epochs must be a whole number or 'auto', not 'many'."),
         ("uncertainty.sets=marginl", "not 'marginl'. Did you mean marginal?"),
         ("then=[evl]", "then must be 'eval', 'explain' or 'export', not 'evl'. Did you mean eval?"),
         ("eval=3", "eval is a group of options"),

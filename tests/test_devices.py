@@ -179,8 +179,8 @@ def check_calibrate_takes_batches_that_are_on_the_device(device):
 
 
 def check_fit_and_evaluate_take_arrays_that_are_on_the_device(device):
-    images, labels = batch(12)
-    there = images.to(device), labels.to(device)
-    predictor = capsnets.fit("cnn", there, max_steps=1, samples=2)
-    scores = [capsnets.evaluate(predictor, data).metrics["test/nll"] for data in (there, (images, labels))]
+    predictor = capsnets.fit("cnn", tuple(part.to(device) for part in batch(12)), max_steps=1, samples=2)
+    here = batch(12)
+    there = tuple(part.to(device) for part in here)
+    scores = [capsnets.evaluate(predictor, data).metrics["test/nll"] for data in (there, here)]
     assert scores[0] == scores[1]

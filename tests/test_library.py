@@ -59,14 +59,14 @@ def test_the_same_seed_gives_the_same_weights_from_python_and_the_command_line(n
     torch.testing.assert_close(weights(by_call), weights(by_command), atol=0, rtol=0)
     assert by_call.models[0].spec == by_command.models[0].spec
     assert by_call.origin["recipe"] == by_command.origin["recipe"]
-    assert by_call.input.size == (96 if "pretrained" in name else 32)
-    assert by_call.origin["recipe"]["augment"]["blur"] > 0
+    assert by_call.input.size == (224 if "pretrained" in name else 32)
+    assert (by_call.origin["recipe"]["augment"]["blur"] > 0) == ("pretrained" not in name)
 
 
 def test_the_data_comes_before_the_recipe_and_that_before_the_models_own():
     own = capsnets.Recipe.for_model("vmg_pretrained")
     thumbnails = DataOptions(name="breastmnist")
-    assert (own.completed("vmg_pretrained", thumbnails).image_size, own.image_size) == (64, 96)
+    assert (own.completed("vmg_pretrained", thumbnails).image_size, own.image_size) == (196, 224)
     larger = capsnets.Recipe.for_model("vmg_pretrained", image_size=128, augment=Augmentation(shift=2))
     completed = larger.completed("vmg_pretrained", thumbnails)
     assert (completed.image_size, completed.augment, completed.monitor) == (128, Augmentation(shift=2), "last")

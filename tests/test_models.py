@@ -2,10 +2,12 @@
 
 import copy
 import json
+from contextlib import suppress
 
 import onnxruntime
 import pytest
 import torch
+import yaml
 from lightning import Trainer
 
 import capsnets
@@ -15,8 +17,7 @@ from capsnets.models.registry import default_options
 from capsnets.module import ClassifierModule
 from capsnets.recipe import Recipe, total_kl
 from datamodules import DataOptions, ImageDataModule
-from experiments.config.composing import as_tree, compose_with
-from tests.helpers import ON_BACKBONES, WITHOUT_CAPSULES, small_options
+from tests.helpers import ON_BACKBONES, WITHOUT_CAPSULES, capsnets_cli, small_options
 
 every_model = pytest.mark.parametrize("name", capsnets.list_models())
 
@@ -112,7 +113,10 @@ def test_uniform_coupling_treats_all_parents_alike_and_routing_does_not(name):
 @pytest.mark.parametrize("name", [name for name in capsnets.list_models() if "backend" in default_options(name)])
 def test_a_whole_network_on_the_kernel_matches_the_float64_reference(name):
     options = {"posterior": False} if "posterior" in default_options(name) else {}
+    options |= {"grid": None, "depths": 1} if "grid" in default_options(name) else {}  # a grid is rounded to 16 bits
     model, images, labels = small(name, backend="numba", **options), torch.rand(33, 1, 32, 32), torch.arange(33) % 10
+    if name == "vmg_pretrained":  # its first poses are so alike that float32 cannot tell their scores apart
+        torch.nn.init.normal_(model.primary.poses.weight, std=0.3)
     reference = small(name, backend="reference", **options).double()
     reference.load_state_dict(copy.deepcopy(model.state_dict()))
     results = []
@@ -235,7 +239,7 @@ def test_the_modules_work_under_a_users_own_trainer(tmp_path):
     assert torch.equal(capsnets.load(trainer.checkpoint_callback.best_model_path)(images), module.eval()(images))
 
 
-def test_many_iterations_collapse_under_the_default_priors_and_the_warnings_cure_holds_them(caplog):
+def test_many_iterations_collapse_under_the_default_priors_and_the_warnings_cure_holds_them(caplog, capsys):
     def largest_share(**options):
         model = small("vmg", iterations=8, **options)
         mass = model.hidden[0].route(model.primary(model.encode(torch.rand(8, 1, 32, 32))))[0].mass
@@ -243,6 +247,8 @@ def test_many_iterations_collapse_under_the_default_priors_and_the_warnings_cure
 
     assert largest_share() > 0.8
     (warning,) = caplog.messages
-    cure = as_tree(compose_with([warning.split("'")[1], "out=unused"]))["model"]["priors"]
+    with suppress(SystemExit):
+        capsnets_cli(warning.split("'")[1], "--cfg", "job")
+    cure = yaml.safe_load(capsys.readouterr().out)["model"]["priors"]
     assert largest_share(priors=cure) < 0.3  # of four parents
     assert len(caplog.messages) == 1

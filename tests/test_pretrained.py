@@ -114,7 +114,7 @@ def test_a_file_that_does_not_fit_the_backbone_is_refused(tmp_path, backbone, st
 
 @pytest.mark.parametrize(
     ("backbone", "grid", "stages", "cells"),
-    [("test_vit", 16, [1, 3], 10), ("test_vit", 5, [1, 3], 5), ("test_resnet", 16, [2, 3], 10)],
+    [("test_vit", 16, [1, 2, 3], 10), ("test_vit", 5, [1, 2, 3], 5), ("test_resnet", 16, [1, 2, 3], 10)],
 )
 def test_the_head_reads_several_depths_normalised_and_on_one_grid(tmp_path, backbone, grid, stages, cells):
     network, file = weights_file(tmp_path, backbone)

@@ -53,7 +53,7 @@ def test_no_recipe_mirrors_by_default(model, data):
     assert not Recipe.for_model(model).completed(model, DataOptions(name=data)).augment.flip
 
 
-@pytest.mark.parametrize(("data", "size"), [("breastmnist", 126), ("breastmnist_224", 224), ("folder", 224)])
+@pytest.mark.parametrize(("data", "size"), [("breastmnist", 196), ("breastmnist_224", 224), ("folder", 224)])
 def test_a_backbone_is_given_thumbnails_smaller_than_scans(data, size):
     assert resolve(as_tree(compose_with(["model=pretrained", f"data={data}", "out=x"])))["data"]["image_size"] == size
 

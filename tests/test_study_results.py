@@ -93,8 +93,9 @@ def test_an_ensemble_stores_and_runs_a_frozen_backbone_once(tmp_path):
     images = torch.rand(2, 1, 32, 32)
     expected = capsnets.Predictor([first, second], samples=2)(images).probabilities
     combine([capsnets.Predictor(model) for model in (first, second)]).save(tmp_path / "both.ckpt")
-    (member,) = torch.load(tmp_path / "both.ckpt")["other_members"]
-    assert not [key for key in member["state_dict"] if ".stem." in key]
+    stored = torch.load(tmp_path / "both.ckpt")
+    ours, theirs = stored["state_dict"], stored["other_members"][0]["state_dict"]
+    assert {ours[key].data_ptr() == theirs[key].data_ptr() for key in ours if ".stem." in key} == {True}
     again = capsnets.Predictor.load(tmp_path / "both.ckpt", samples=2)
     calls = []
     again.models[1].stem.register_forward_hook(lambda *_: calls.append(1))

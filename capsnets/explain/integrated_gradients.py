@@ -11,8 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from capsnets.explain.trace import has_capsules
 from capsnets.layers.backbone import Backbone
-from capsnets.models import Classifier
+from capsnets.models import Classifier, Output
 from datamodules.blur import gaussian_blur
 
 _BLUR = 1 / 8  # of the side: the copy keeps the anatomy's outline, and loses findings
@@ -53,7 +54,8 @@ def _log_odds(logits: Tensor, classes: Tensor) -> Tensor:
     return logits.gather(1, classes[:, None])[:, 0] - others.logsumexp(1)
 
 
-def _capsule_parts(layers: dict[str, tuple[Tensor, ...]]) -> list[tuple[str, Tensor]]:
+def _capsule_parts(model: Classifier, output: Output) -> list[tuple[str, Tensor]]:
+    layers = output.layers if has_capsules(model) else {}
     return [(name, part) for name, parts in layers.items() if name != "stem" for part in parts]
 
 
@@ -64,12 +66,12 @@ def _through_routing(
     by_step = []
     for features in _midpoints(start, end, _ROUTING_STEPS):
         output = model.classify(features)
-        parts = [part for _, part in _capsule_parts(output.layers)]
+        parts = [part for _, part in _capsule_parts(model, output)]
         by_step.append(torch.autograd.grad(_log_odds(output.logits, classes).sum(), [features, *parts]))
     of_features, *of_parts = (torch.stack(slopes).mean(0) for slopes in zip(*by_step, strict=True))
 
     with torch.no_grad():
-        before, after = (_capsule_parts(model.classify(features).layers) for features in (start, end))
+        before, after = (_capsule_parts(model, model.classify(features)) for features in (start, end))
     effects: dict[str, Tensor] = {}
     for (name, old), (_, new), slope in zip(before, after, of_parts, strict=True):
         effect = (slope * (new - old)).reshape(*new.shape[:4], -1).sum(-1)

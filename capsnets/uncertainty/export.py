@@ -98,7 +98,10 @@ def _scan_draws(graph: "GraphProto", noise: dict[str, Tensor]) -> None:
     of_draws = {_ALL_DRAWS}
     for node in graph.node:
         if node.op_type == "Shape" and node.input[0] == _ALL_DRAWS:
-            raise RuntimeError("The graph takes its batch size from the draws.")
+            # The tracer may read the batch size off either input, and the draws do not exist yet.
+            if {own.name: own.i for own in node.attribute} != {"start": 2, "end": 3}:
+                raise RuntimeError("The graph takes more than its batch size from the draws.")
+            node.CopyFrom(helper.make_node("Shape", ["images"], node.output, node.name, start=0, end=1))
         if of_noise.intersection(node.input):
             body.append(node)
             of_noise.update(node.output)
