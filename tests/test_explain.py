@@ -33,7 +33,7 @@ def test_relevance_is_conserved_and_the_forward_rules_take_no_backward_pass(name
             assert relevance.min() >= 0
             torch.testing.assert_close(relevance.flatten(1).sum(1), torch.ones(3))
         assert path.heatmap.shape == (3, size, size)
-        assert not torch.equal(path.heatmap[:2], relevance_path(model, images, 1, rule).heatmap[:2])
+        assert not torch.equal(path.heatmap[0], relevance_path(model, images, 3, rule).heatmap[0])
 
 
 @pytest.mark.parametrize(
