@@ -237,7 +237,7 @@ def test_a_fit_sets_its_length_and_class_weights_by_the_set_and_keeps_the_last_w
     assert watch.weights[1] / watch.weights[0] == pytest.approx(9 / 5)
 
 
-@pytest.mark.parametrize(("images", "learns"), [(4999, False), (5000, True)])
+@pytest.mark.parametrize(("images", "learns"), [(9999, False), (10_000, True)])
 def test_only_a_large_set_is_fine_tuned_by_default(tmp_path, images, learns):
     model = small("pretrained", weights=str(weights_file(tmp_path)[1]))
     assert not learning(model.stem)
