@@ -53,7 +53,7 @@ class Recipe:
     muon: Number = setting(0.0, "Above 0, hidden convolutions learn by Muon at this multiple of lr")
     stem_rate: Number = setting(1.0, "The stem or backbone learns at this multiple of lr", gt=0)
     finetune: Annotated[Number, Field(lt=1)] | Literal["auto"] = setting(
-        "auto", "The last fraction of the run, in which a frozen backbone learns too; auto is a third from 10,000 images"
+        "auto", "The last share of the run, in which a frozen backbone learns too; auto is a third from 10,000 images"
     )
     schedule: Literal["cosine", "linear", "constant"] = setting("cosine", "The rate's fall: cosine, linear or constant")
     warmup: Number = setting(0.1, "The fraction of the run over which the rate rises", lt=1)

@@ -44,7 +44,8 @@ def _captum(method: str, model: Classifier, images: Tensor, classes: Tensor) -> 
     if method == "integrated_gradients_blur":  # with the relevance path's own reference and smoothing
         return smooth_effects(model, integrate(images, blurred_baseline(model, images)).sum(1))[:, None]
     if method == "layer_integrated_gradients":
-        return integrate_effects(model, images, model.encode(images), classes, by_cells=True).pixels[:, None]
+        effects = integrate_effects(model, images, model.encode(images), classes, by_cells=True)
+        return smooth_effects(model, effects.pixels)[:, None]
     if method == "occlusion":
         patch, stride = size // 8, max(1, size // 16)
         return Occlusion(probabilities).attribute(

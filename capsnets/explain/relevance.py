@@ -89,7 +89,7 @@ def _to_pixels(relevance: Tensor, field: Field, images: Tensor) -> Tensor:
 
 def _as_heatmap(model: Classifier, effects: Tensor) -> Tensor:
     """What speaks for the class, or an even map if nothing does."""
-    heat = (effects if model.has_grid else smooth_effects(model, effects)).relu()
+    heat = smooth_effects(model, effects).relu()
     heat = torch.where(heat.amax((1, 2), keepdim=True) > 0, heat, model.mask(torch.ones_like(heat)))
     return heat / heat.sum((1, 2), keepdim=True)
 
