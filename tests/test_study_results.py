@@ -103,6 +103,19 @@ def test_an_ensemble_stores_and_runs_a_frozen_backbone_once(tmp_path):
     assert len(calls) == 1
 
 
+def test_an_ensemble_on_one_backbone_is_exported(tmp_path):
+    models = [capsnets.create_model("pretrained", 1, 2, image_size=32, **TINY_BACKBONE) for _ in range(2)]
+    models[1].stem = models[0].stem
+    predictor = capsnets.Predictor(models, samples=2)
+    predictor.calibrate(*([(torch.rand(24, 1, 32, 32), torch.arange(24) % 2)] for _ in range(3)))
+    predictor.save(tmp_path / "both.ckpt")
+    capsnets_cli("task=export", f"ckpt={tmp_path}/both.ckpt", f"out={tmp_path}/onnx")
+    images = torch.rand(3, 1, 32, 32)
+    session = onnxruntime.InferenceSession(tmp_path / "onnx/predictor.onnx")
+    (probabilities,) = session.run(["probabilities"], {"images": images.numpy()})
+    assert probabilities == pytest.approx(predictor(images).probabilities.numpy(), abs=1e-4)
+
+
 def methods_of(tmp_path, model, counts, **settings):
     rng = np.random.default_rng(0)
     labels = np.repeat([0, 1], counts)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from capsnets.layers.matrix import RoutedCapsules
 from capsnets.models import Classifier
+from capsnets.models.base import stem_owners
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -86,10 +87,15 @@ def mean_logits(logits: Tensor) -> Tensor:
 
 
 class Averaged(nn.ModuleList):
+    def __init__(self, models: Sequence[Classifier]) -> None:
+        super().__init__(models)
+        self.owners = stem_owners(models)
+
     def forward(self, images: Tensor) -> Tensor:
         models: list[Any] = list(self)
-        encoded = {stem: model.encode(images) for stem, model in {model.stem: model for model in models}.items()}
-        return mean_logits(torch.stack([model.classify(encoded[model.stem]).logits for model in models]))
+        encoded = {owner: models[owner].encode(images) for owner in set(self.owners)}
+        logits = [model.classify(encoded[owner]).logits for model, owner in zip(models, self.owners, strict=True)]
+        return mean_logits(torch.stack(logits))
 
 
 def to_onnx(models: Classifier | Sequence[Classifier], temperature: float = 1.0, resize: str = "pad") -> bytes:

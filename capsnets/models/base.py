@@ -1,5 +1,6 @@
 """What every model offers to training, uncertainty and explanation."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -87,3 +88,9 @@ class Classifier(nn.Module):
 
     def count_parameters(self) -> int:
         return sum(parameter.numel() for parameter in self.parameters())
+
+
+def stem_owners(models: Sequence[Classifier]) -> list[int]:
+    """For each member of an ensemble, the first one with its stem. Ask before tracing, which hides what is shared."""
+    stems = [model.stem for model in models]
+    return [stems.index(stem) for stem in stems]

@@ -49,14 +49,15 @@ def encode_with_statistics(model: Classifier, images: Tensor, layers: str) -> tu
     return stem, [_statistics(own.float(), 2 if side >= _FINE_SIDE else 1) for side, own in maps.items()]
 
 
-def encode_for_all(models: Sequence[Classifier], images: Tensor, layers: str) -> list[tuple[Tensor, list[Tensor]]]:
-    """For each model. A stem that several share runs once."""
-    owners = {model.stem: model for model in models}
+def encode_for_all(
+    models: Sequence[Classifier], owners: Sequence[int], images: Tensor, layers: str
+) -> list[tuple[Tensor, list[Tensor]]]:
+    """For each model. A stem that several share, by `stem_owners`, runs once."""
     encoded = {
-        stem: encode_with_statistics(own, images.to(next(own.parameters()).device), layers)
-        for stem, own in owners.items()
+        owner: encode_with_statistics(models[owner], images.to(next(models[owner].parameters()).device), layers)
+        for owner in set(owners)
     }
-    return [encoded[model.stem] for model in models]
+    return [encoded[owner] for owner in owners]
 
 
 def embed(output: Output) -> Tensor:

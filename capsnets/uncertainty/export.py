@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from capsnets.formats.onnx import example_images, exportable, mean_logits, serialise, trace
 from capsnets.layers.stochastic import is_stochastic, sampling
 from capsnets.models import Classifier
+from capsnets.models.base import stem_owners
 from capsnets.uncertainty.density import encode_for_all, features_of
 from capsnets.uncertainty.prediction import Draws, Prediction, interpret
 from capsnets.uncertainty.predictor import Predictor
@@ -68,13 +69,14 @@ class _Traced(nn.Module):
     def __init__(self, predictor: Predictor) -> None:
         super().__init__()
         self.models = exportable(nn.ModuleList(predictor.models))
+        self.owners = stem_owners(predictor.models)
         self.calibration = predictor.calibration
         self.thresholds = predictor.thresholds
 
     def forward(self, images: Tensor, *sampled: Tensor) -> tuple[Tensor, ...]:
         """`sampled` is empty for deterministic models, and else the logits [draws, members, ...] and a draw's noise."""
         models: list[Any] = list(self.models)
-        encoded = encode_for_all(models, images, self.calibration.options.layers)
+        encoded = encode_for_all(models, self.owners, images, self.calibration.options.layers)
         means = [model.classify(stem) for model, (stem, _) in zip(models, encoded, strict=True)]
         logits = torch.stack([mean.logits for mean in means])
         features = [features_of(mean, statistics) for mean, (_, statistics) in zip(means, encoded, strict=True)]

@@ -21,6 +21,7 @@ from capsnets.formats import checkpoint as files
 from capsnets.layers.backbone import Backbone
 from capsnets.layers.stochastic import is_stochastic
 from capsnets.models import Classifier
+from capsnets.models.base import stem_owners
 from capsnets.provenance import Provenance
 from capsnets.uncertainty.calibrating import Batches, fit_calibration
 from capsnets.uncertainty.calibration import Calibration, ConformalScores, HeldOut
@@ -148,7 +149,8 @@ class Predictor:
         features = []
         # Members get equal weight: beside a stochastic one, a deterministic one is repeated.
         repeats = self.samples if sample and any(is_stochastic(model) for model in self.models) else 1
-        encoded = encode_for_all(self.models, images, layers or self.calibration.options.layers)
+        layers = layers or self.calibration.options.layers
+        encoded = encode_for_all(self.models, stem_owners(self.models), images, layers)
         for member, (model, (stem, statistics)) in enumerate(zip(self.models, encoded, strict=True)):
             mean = model.classify(stem)
             evidence.append(mean.logits.amax(1))
