@@ -5,7 +5,7 @@ import logging
 import random
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 from pathlib import Path
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from capsnets.layers.backbone import Backbone
 from capsnets.models import Classifier
+from capsnets.samples import chunks_of
 from datamodules.batches import Split
 from datamodules.cache import cache_folder
 from datamodules.options import DataOptions
@@ -23,6 +24,7 @@ from datamodules.progress import progress
 
 log = logging.getLogger(__name__)
 
+Read = Callable[[list[int]], Tensor]  # the images at these places of a batch
 _FORMAT = 1  # raise it when the same weights and layout give other features
 _MOST_BYTES_IN_MEMORY = 2**30
 _LEAST_FREE_BYTES = 2**31  # of the disk, which the run's own files need more
@@ -88,30 +90,37 @@ class FeatureCache:
         keys = _keys(images) if len(images) and images.dtype == torch.float32 else None
         if keys is None:
             return self.backbone.compute(images)
-        return self._find(images, keys).to(images.device).float().permute(0, 3, 1, 2)
+        return self._stacked(images.__getitem__, keys).to(images.device).float().permute(0, 3, 1, 2)
 
-    def of_filled(self, images: Tensor, positions: np.ndarray) -> Tensor:
-        """For images at these positions of the split that `fill` was given, in the precision that they are stored in.
+    def of_filled(self, read: Read, positions: np.ndarray) -> Tensor:
+        """For these positions, or ids of frames, in the split that `fill` was given. They keep their stored precision.
 
         Reading the pixels, or widening all the cells, would take longer than a step of the head.
         """
         keys = [self._keys_by_position[position] for position in positions]
-        return self._find(images, keys).to(images.device).permute(0, 3, 1, 2)
+        return self._stacked(read, keys).to(self.backbone.mean.device).permute(0, 3, 1, 2)
 
     @torch.autocast("cpu", enabled=False)
-    def _find(self, images: Tensor, keys: list[str]) -> Tensor:
+    def _compute(self, read: Read, places: dict[str, int]) -> dict[str, Tensor]:
+        images = read(list(places.values()))
+        with torch.autocast(images.device.type, enabled=False):
+            computed = self.backbone.compute(images)
+        stored = computed.permute(0, 2, 3, 1).contiguous().to("cpu", torch.half if self.backbone.has_grid else None)
+        for key, own in zip(places, stored, strict=True):
+            self._write(key, self._remember(key, own))
+        return dict(zip(places, stored, strict=True))
+
+    def _stacked(self, read: Read, keys: list[str]) -> Tensor:
         found = {key: own for key in keys if (own := self._read(key)) is not None}
         if missing := {key: place for place, key in enumerate(keys) if key not in found}:
-            with torch.autocast(images.device.type, enabled=False):
-                computed = self.backbone.compute(images[list(missing.values())])
-            stored = computed.permute(0, 2, 3, 1).contiguous().to("cpu", torch.half if self.backbone.has_grid else None)
-            for key, own in zip(missing, stored, strict=True):
-                self._write(key, own)
-                found[key] = self._remember(key, own)
+            found |= self._compute(read, missing)
         return torch.stack([found[key] for key in keys])
 
     def _path(self, key: str) -> Path:
         return self.folder / key[:2] / f"{key}.npz"
+
+    def _has(self, key: str) -> bool:
+        return key in self._in_memory or self._path(key).exists()
 
     def _remember(self, key: str, features: Tensor) -> Tensor:
         if len(self._in_memory) * features.nbytes < _MOST_BYTES_IN_MEMORY:
@@ -152,10 +161,14 @@ class FeatureCache:
         """In a random order of batches, so that parallel jobs share the work."""
         starts = range(0, split.size, split.batch_size)
         for start in progress(random.SystemRandom().sample(starts, len(starts)), "Computing features", unit="batch"):
-            images = model.mask(split.take(slice(start, start + split.batch_size))[0].to(self.backbone.mean.device))
-            keys = _digests(_levels(images))
-            self._keys_by_position.update(enumerate(keys, start))
-            self._find(images, keys)
+            inputs = split.take(slice(start, start + split.batch_size))[0]
+            positions = iter(range(start, split.size) if isinstance(inputs, Tensor) else inputs.ids.tolist())
+            for frames in chunks_of(model, inputs):
+                images = model.mask(frames.to(self.backbone.mean.device))
+                keys = _digests(_levels(images))
+                self._keys_by_position.update({position: key for key, position in zip(keys, positions, strict=False)})
+                if missing := {key: place for place, key in enumerate(keys) if not self._has(key)}:
+                    self._compute(images.__getitem__, missing)
 
 
 def frozen_backbone(model: Classifier) -> Backbone | None:

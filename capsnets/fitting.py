@@ -10,15 +10,18 @@ import numpy as np
 import torch
 from lightning import Callback
 
-from capsnets.evaluation.metrics import basic_scores, prefixed
+from capsnets.evaluation.metrics import prefixed, validation_scores
 from capsnets.formats.checkpoint import Checkpoint, load_weights, origin_of, read_checkpoint
 from capsnets.leaks import find_leaks
+from capsnets.models import covariates
 from capsnets.models.base import Classifier
-from capsnets.models.registry import create_blank_model, create_model, default_options
+from capsnets.models.registry import AUTO, create_blank_model, create_model, default_options
 from capsnets.module import ClassifierModule
 from capsnets.provenance import Provenance, data_origin, merged_digests
 from capsnets.recipe import Recipe
+from capsnets.samples import covariates_of, is_pooled
 from capsnets.search_space import SearchOptions
+from capsnets.targets import target_of, target_of_data
 from capsnets.training.progress import BestWeights
 from capsnets.training.seeding import seeded
 from capsnets.training.trainer import run_trainer
@@ -26,6 +29,7 @@ from capsnets.training.transfer import start_from
 from capsnets.uncertainty.calibration import require_operating_point
 from capsnets.uncertainty.options import DEFAULT_SAMPLES, CalibrationOptions
 from capsnets.uncertainty.predictor import Predictor
+from datamodules.covariates import describe_covariates
 from datamodules.module import ImageDataModule
 from datamodules.options import Augmentation
 
@@ -60,15 +64,32 @@ class Procedure:
         """For a study's fits. The study chooses thresholds itself, from all its folds."""
         return replace(self, calibration=replace(self.calibration, positive=None, sensitivity=None, specificity=None))
 
+    def for_data(self, data: ImageDataModule) -> "Procedure":
+        """With what the data decides: whether frames are pooled, and whether the classes are findings."""
+        model, recipe = dict(self.model), self.recipe
+        if model.get("name") == covariates.NAME and not data.covariates:
+            raise ValueError("The model covariates sees no image. Name its columns with data.covariates.")
+        if (pooling := model.pop("pooling", None)) and not data.has_frames:
+            raise ValueError("model.pooling is for samples of several frames. Join files with data.sample, or leave it out.")
+        if data.options.joins_files and not data.has_frames:
+            raise ValueError(f"data.sample={data.options.sample} finds no files to join. Correct it, or leave it out.")
+        if not data.has_frames and self.init is None:
+            data.options.refuse(["window", "planes"], "the data set has no volumes.")
+        model |= {"pooling": pooling or AUTO} if data.has_frames else {}
+        if data.has_findings:
+            model["findings"] = True
+            recipe = replace(recipe, monitor="auroc") if recipe.monitor == "accuracy" else recipe  # they have none
+        return replace(self, model=model, recipe=recipe)
+
     def prepare(self, data: ImageDataModule) -> ImageDataModule:
         """The same images and split, at the recipe's size and with its augmentation."""
         prepared = data.with_options(image_size=self.recipe.image_size, augment=self.recipe.augment)
         prepared.seed = self.seed
         return prepared
 
-    def create_model(self, channels: int, classes: Sequence[str], blank: bool = False) -> Classifier:
+    def create_model(self, channels: int, classes: Sequence[str], blank: bool = False, **more: Any) -> Classifier:
         """With the weights that `create_model` gives after `torch.manual_seed(seed)`. A `blank` one downloads none."""
-        spec = dict(self.model)
+        spec = {**self.model, **more}
         if clash := {"in_channels", "num_classes", "image_size"} & spec.keys():
             raise ValueError(f"model.{clash.pop()} follows from the data. Set data.channels or data.image_size.")
         if "mirror" in default_options(spec["name"]) and self.recipe.augment:
@@ -78,6 +99,26 @@ class Procedure:
             model = (create_blank_model if blank or self.init else create_model)(**spec)
         model.classes = list(classes)
         return model
+
+
+def _covariates(data: ImageDataModule) -> dict[str, Any]:
+    """As options of the model. The categories are the training samples'."""
+    if not data.covariates:
+        return {}
+    training, whole = (data.samples.cells(data.covariates, rows) for rows in (data.splits["train"].rows, data.samples.leads))
+    return {"covariates": describe_covariates(training, whole)}
+
+
+def _require_fit(model: Classifier, data: ImageDataModule) -> None:
+    """Of a model that the caller created."""
+    needs = {
+        f"num_classes={len(data.classes)}": model.num_classes != len(data.classes),
+        "a pooling, such as pooling='auto'": data.has_frames and not is_pooled(model),
+        f"findings={data.has_findings}": data.has_findings != target_of(model).are_findings,
+        "the covariates of data.covariates": set(data.covariates) != set(covariates_of(model)),
+    }
+    for need in filter(needs.get, needs):
+        raise ValueError(f"The model does not fit the data. Create it with {need}, or give it by its name.")
 
 
 def _without_leaks(data: ImageDataModule, initial: Predictor) -> ImageDataModule:
@@ -104,12 +145,11 @@ class Training:
     def __init__(
         self, procedure: Procedure, data: ImageDataModule, model: Classifier | None = None, resumes: bool = False
     ) -> None:
-        self.procedure = procedure
         self.data = data = procedure.prepare(data)
-        require_operating_point(procedure.calibration, data.classes)
-        self.model = model or procedure.create_model(data.channels, data.classes, resumes)
-        if self.model.num_classes != len(data.classes):
-            raise ValueError(f"The data has {len(data.classes)} classes. Create the model with that num_classes.")
+        self.procedure = procedure = procedure.for_data(data)
+        require_operating_point(procedure.calibration, target_of_data(data))
+        self.model = model or procedure.create_model(data.channels, data.classes, resumes, **_covariates(data))
+        _require_fit(self.model, data)
         self.model.classes = list(data.classes)
         initial = None if procedure.init is None or resumes else Predictor.load(procedure.init)
         if initial is not None:
@@ -130,7 +170,8 @@ class Training:
         """In all processes together."""
         devices, nodes = (self.procedure.trainer.get(name, 1) for name in ("devices", "num_nodes"))
         processes = nodes * (devices if isinstance(devices, int) and devices > 0 else 1)
-        return max(1, min(self.data.options.batch_size, self.data.splits["train"].size // processes)) * processes
+        train = self.data.splits["train"]
+        return max(1, min(train.samples_in_a_step(self.data.options.batch_size), train.size // processes)) * processes
 
     def has_idle_parameters(self) -> bool:
         """Whether the loss leaves some without a gradient, which DDP must be told."""
@@ -162,7 +203,7 @@ class Training:
         predictor.training_data, predictor.provenance = self.data, self.provenance
         prediction, labels = predictor.calibrate_on(self.data, **vars(replace(options, samples=None)))
         progress = self.tracked.progress
-        scores = basic_scores(prediction.probabilities, labels, self.model.classes)
+        scores = validation_scores(prediction.probabilities, labels, predictor.target)
         self.metrics |= predictor.facts() | prefixed("val", scores)
         self.metrics |= {"best_step": best["global_step"], "train_seconds": progress.seconds}
         weights = self.procedure.recipe.class_weights(self.data)

@@ -146,7 +146,7 @@ def find_leaks(
         origin, history = data_origin(own) | origin, [SeenImages.of(own.manifest, own.source)]
     digests = origin.get("trained_images" if trained_only else "seen_images", origin.get("seen_images"))
     is_met = np.isin(source.digests.view(np.int64), [] if digests is None else digests.numpy())
-    reasons = np.where(is_met, SAME_IMAGE, "").astype(object)
+    reasons = np.where(is_met & data.samples.is_common(is_met), SAME_IMAGE, "").astype(object)
     if source.public and not data.options.near_copies:
         if source.splits is not None:  # a benchmark keeps the copies that cross its published split
             reasons[(source.splits == TEST) & np.isin(source.digests, source.digests[source.splits != TEST])] = ""
@@ -159,7 +159,8 @@ def find_leaks(
         pictures = _pictures(seen, data)
         has_pictures &= pictures is not None
         if pictures and data.finds_near_copies:
-            reasons[(reasons == "") & copies_of(source, *pictures, data.options)] = COPY
+            is_copy = copies_of(source, *pictures, data.options)
+            reasons[(reasons == "") & is_copy & data.samples.is_common(is_copy)] = COPY
         ours = _with_known_ids(data, known := set(seen.table["group"]) - {""})
         if _are_same_patients(data, ours, seen.table, pictures, reasons != ""):
             reasons[(reasons == "") & ours["group"].isin(known)] = SAME_PATIENT

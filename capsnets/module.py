@@ -7,17 +7,20 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 from lightning import LightningModule
 from lightning.pytorch.plugins import MixedPrecision
 from torch import Tensor
 
 from capsnets.evaluation.metrics import prefixed
-from capsnets.features import FeatureCache, frozen_backbone
+from capsnets.features import FeatureCache, Read, frozen_backbone
 from capsnets.formats.checkpoint import describe, read_checkpoint, restore_model
 from capsnets.layers.backbone import Backbone
 from capsnets.models import Classifier, Output
 from capsnets.recipe import Recipe, total_kl
+from capsnets.samples import fit_sample_head, frames_to_learn, pool, sample_logits
+from capsnets.targets import target_of
 from capsnets.training.meters import TrainingMeter, ValidationMeter
 from capsnets.training.seeding import seeded
 from capsnets.training.statistics import StatisticsRefresher
@@ -26,6 +29,7 @@ from capsnets.uncertainty.predictor import Predictor
 from datamodules.batches import Batch, TrainingBatches
 from datamodules.module import ImageDataModule
 from datamodules.options import Augmentation
+from datamodules.sample_batch import Inputs, SampleBatch
 
 log = logging.getLogger(__name__)
 
@@ -98,8 +102,8 @@ class ClassifierModule(LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint.update(describe(self.model), recipe=asdict(self.recipe))
 
-    def forward(self, images: Tensor) -> Tensor:
-        return self.model(images)
+    def forward(self, images: Inputs) -> Tensor:
+        return sample_logits(self.model, images)
 
     def setup(self, stage: str) -> None:
         """Comes before DDP looks for the parameters that learn."""
@@ -108,6 +112,11 @@ class ClassifierModule(LightningModule):
             images = data.splits["train"].size if isinstance(data, ImageDataModule) else self.train_size or 0
             self._finetuned_share = self.recipe.finetuned_share(self.model, images)
             self._hold_backbone(not self._finetuned_share)
+            if isinstance(data, ImageDataModule):
+                if data.has_findings != target_of(self.model).are_findings:
+                    raise ValueError(f"The model does not fit the labels. Create it with findings={data.has_findings}.")
+                weights = self.recipe.class_weights(data) if self.class_weights is None else self.class_weights
+                fit_sample_head(self.model, data.splits["train"], weights)
 
     def _hold_backbone(self, held: bool) -> None:
         stem = self.model.stem
@@ -183,20 +192,40 @@ class ClassifierModule(LightningModule):
         for group in optimizer.param_groups:
             group["lr"] = rate * (group.setdefault("peak_lr", group["lr"]) / self.recipe.lr)
 
-    def _run_on_features(self, images: Tensor, cache: FeatureCache) -> Output:
-        loader = self.trainer.train_dataloader
-        positions = loader.positions_of(images) if isinstance(loader, TrainingBatches) else None
-        if positions is None or images.dtype != torch.float32:
-            with cache:
-                return self.model.run(images)
-        features = cache.of_filled(self.model.mask(images), positions)
+    def _classify_cached(self, cache: FeatureCache, read: Read, positions: np.ndarray) -> Output:
+        features = cache.of_filled(lambda places: self.model.mask(read(places)), positions)
         return self.model.classify(features if self.model.takes_half_precision else features.float())
 
-    def loss(self, images: Tensor, labels: Tensor, progress: float) -> tuple[Tensor, Tensor]:
+    def _run_images(self, images: Tensor) -> Output:
+        if self._cache is None:
+            return self.run_network(images)
+        loader = self.trainer.train_dataloader
+        positions = loader.positions_of(images) if isinstance(loader, TrainingBatches) else None
+        if positions is not None and images.dtype == torch.float32:
+            return self._classify_cached(self._cache, images.__getitem__, positions)
+        with self._cache:
+            return self.model.run(images)
+
+    def _run_frames(self, batch: SampleBatch, ids: np.ndarray) -> Output:
+        """Never the compiled network, which would be compiled again for each number of frames."""
+        if self._cache and not batch.is_altered and torch.get_default_dtype() == torch.float32:
+            return self._classify_cached(self._cache, lambda places: batch.frames(ids[places]), ids)
+        with self._cache or nullcontext():
+            return self.model.run(batch.frames(ids))
+
+    def _run(self, inputs: Inputs) -> tuple[Output, Tensor | None]:
+        """The samples' output and, for a decoder, a picture of each."""
+        if isinstance(inputs, Tensor):
+            output = self._run_images(inputs)
+            return pool(self.model, output, inputs).output if self.model.sample_head else output, inputs
+        batch = frames_to_learn(self.model, inputs, self._run_frames)
+        pooled = pool(self.model, self._run_frames(batch, batch.ids), batch)
+        return pooled.output, self.model.decoder and batch.frames(batch.ids[pooled.heaviest.cpu().numpy()])
+
+    def loss(self, images: Inputs, labels: Tensor, progress: float) -> tuple[Tensor, Tensor]:
         """The training objective, and the logits."""
-        output = self._run_on_features(images, self._cache) if self._cache else self.run_network(images)
-        losses = self.recipe.data_loss(self.model, output, images, labels, progress)
-        loss = (losses if self.class_weights is None else losses * self.class_weights[labels]).mean()
+        output, pictures = self._run(images)
+        loss = self.recipe.data_loss(self.model, output, pictures, labels, progress, self.class_weights).mean()
         kl = total_kl(self.model)
         if kl is None:
             return loss, output.logits
@@ -216,9 +245,9 @@ class ClassifierModule(LightningModule):
         self._statistics.see(images)
         return loss
 
-    def _logits(self, images: Tensor) -> Tensor:
+    def _logits(self, images: Inputs) -> Tensor:
         with self._cache or nullcontext():
-            return self.model(images)
+            return sample_logits(self.model, images)
 
     def _log_training(self) -> None:
         if metrics := self.training_meter.pop():
@@ -248,14 +277,14 @@ class ClassifierModule(LightningModule):
     def on_validation_epoch_end(self) -> None:
         if not self.trainer.sanity_checking:
             self._log_training()  # here, so that both curves share a row of the log
-        self.log_dict(prefixed("val", self._validation_meter.pop(self.model.classes, self.trainer.world_size)))
+        self.log_dict(prefixed("val", self._validation_meter.pop(target_of(self.model), self.trainer.world_size)))
 
     def on_test_epoch_end(self) -> None:
-        self.log_dict(prefixed("test", self._validation_meter.pop(self.model.classes, self.trainer.world_size)))
+        self.log_dict(prefixed("test", self._validation_meter.pop(target_of(self.model), self.trainer.world_size)))
 
-    def predict_step(self, batch: Tensor | Sequence[Tensor], batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
-        """Logits. With a calibration, their softmax is the `Predictor`'s probabilities."""
-        images = batch if isinstance(batch, Tensor) else batch[0]
+    def predict_step(self, batch: Inputs | Batch, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
+        """Logits. With a calibration, their softmax, or for findings their sigmoid, is the `Predictor`'s probabilities."""
+        images = batch if isinstance(batch, Tensor | SampleBatch) else batch[0]
         if self.calibration is None:
             return self(images)
-        return Predictor(self.model, calibration=self.calibration)(images).probabilities.clamp_min(1e-30).log()
+        return target_of(self.model).logits(Predictor(self.model, calibration=self.calibration)(images).probabilities)

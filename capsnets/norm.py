@@ -1,6 +1,7 @@
 """Batch normalisation that suits small sets: short runs, and batches of one."""
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -51,7 +52,7 @@ class ScoreNorm(BatchNorm):
 
 @torch.no_grad()
 def refresh_statistics(
-    model: nn.Module, batches: Iterable[Tensor], run: Callable[[Tensor], object] | None = None
+    model: nn.Module, batches: Iterable[Any], run: Callable[[Any], object] | None = None
 ) -> None:
     """Replace the running statistics of a model in evaluation mode by their average over `batches`.
 

@@ -86,8 +86,9 @@ def digests_of(source: Source, rows: np.ndarray) -> torch.Tensor:
 
 def data_origin(data: "ImageDataModule") -> dict[str, Any]:
     """What a checkpoint keeps of its data: how to read and split it again, and which pictures it used."""
-    seen, trained = (digests_of(data.source, rows) for rows in (data.fitted_rows, data.splits["train"].rows))
-    return {"data": data.origin(), "seen_images": seen, "trained_images": trained}
+    train = data.samples.rows_of(data.splits["train"].rows)
+    seen, trained = (digests_of(data.source, rows) for rows in (data.fitted_rows, train))
+    return {"data": data.origin(), "seen_images": seen, "trained_images": trained, "group_rule": data.rule_of_groups()}
 
 
 def merged_digests(*origins: Mapping[str, Any]) -> dict[str, torch.Tensor]:

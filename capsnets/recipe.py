@@ -43,6 +43,7 @@ class Recipe:
     Args:
         image_size: The side, in pixels, that images are resized to.
         thumbnail_size: The same, for named data sets of 32 pixels or fewer.
+        volume_size: The same, for volumes of 64 voxels a side or fewer, each of which gives many frames.
         augment: Random changes to the training images.
         epochs: The length. With `auto`, 100 images get 50 epochs and 10,000 get 5.
         monitor: The validation score that picks the best weights; `last` keeps the final ones.
@@ -67,6 +68,7 @@ class Recipe:
     # The command line has these under `data` and `trainer`.
     image_size: Count | None = setting(None, None)
     thumbnail_size: Count | None = setting(None, None)
+    volume_size: Count | None = setting(None, None)
     augment: Augmentation | None = setting(None, None)
     epochs: Epochs | None = setting(None, None)
     monitor: Monitor | None = setting(None, None)
@@ -84,20 +86,22 @@ class Recipe:
 
         own = dict(registration(name).recipe) if name else {}
         if "image_size" in changes:
-            own.pop("thumbnail_size", None)
+            own |= {"thumbnail_size": None, "volume_size": None}
         return cls(**own | changes)
 
-    def completed(self, model: str | None, data: DataOptions) -> Self:
+    def completed(self, model: str | None, data: DataOptions, small_volumes: bool = False) -> Self:
         """With nothing left open. What `data` states comes first, then this recipe, the model's and the data set's."""
-        from datamodules.sets import set_defaults
+        from datamodules.sets import defaults_for
 
-        own, usual = self.for_model(model), set_defaults(data.name)
+        own, usual = self.for_model(model), defaults_for(data)
         sized = self if self.image_size else own
-        size = (sized.thumbnail_size if usual.thumbnails else None) or sized.image_size or DEFAULT_IMAGE_SIZE
+        size = sized.thumbnail_size if usual.thumbnails else None
+        size = sized.volume_size if usual.small_volumes or small_volumes else size
         return replace(
             self,
-            image_size=data.image_size or size,
+            image_size=data.image_size or size or sized.image_size or DEFAULT_IMAGE_SIZE,
             thumbnail_size=None,
+            volume_size=None,
             augment=data.augment or self.augment or own.augment or usual.augment,
             epochs=self.epochs or own.epochs or usual.epochs,
             monitor=self.monitor or own.monitor or "accuracy",
@@ -131,32 +135,34 @@ class Recipe:
         return self.lr * (1 - decay if self.schedule == "linear" else (1 + math.cos(math.pi * decay)) / 2)
 
     def class_weights(self, data: "ImageDataModule") -> "Tensor | None":
-        """With a mean of one over the training images. None if neither the data nor `imbalance` asks for any."""
-        counts = data.class_counts("train")
-        if data.options.class_weighting:
-            return counts.sum() / (len(counts) * counts)
-        if not self.imbalance:
+        """None if neither the data nor `imbalance` asks for any."""
+        from capsnets.targets import target_of_data
+
+        if not (data.options.class_weighting or self.imbalance):
             return None
-        weights = (counts.max() / (self.imbalance * counts.clamp_min(1))).clamp_min(1)
-        return weights * counts.sum() / (weights * counts).sum()
+        labels = data.splits["train"].labels
+        return target_of_data(data).class_weights(labels, self.imbalance, data.options.class_weighting)
 
     def kl_weight(self, progress: float) -> float:
         return self.kl * min(1, progress / self.kl_warmup) if self.kl_warmup else self.kl
 
     def data_loss(
-        self, model: "Classifier", output: "Output", images: "Tensor", labels: "Tensor", progress: float
+        self,
+        model: "Classifier",
+        output: "Output",
+        images: "Tensor | None",
+        labels: "Tensor",
+        progress: float,
+        class_weights: "Tensor | None" = None,
     ) -> "Tensor":
-        """Everything but the KL, for each image."""
-        from capsnets.training import losses
+        """Everything but the KL, for each sample. Only a decoder needs the `images`."""
+        from capsnets.targets import target_of
 
-        terms = []
-        if self.nll:
-            terms.append(self.nll * losses.nll_loss(output.logits, labels))
-        if self.spread:
-            terms.append(self.spread * losses.spread_loss(output.activations, labels, 0.2 + 0.7 * progress))
-        if self.margin:
-            terms.append(self.margin * losses.margin_loss(output.activations, labels))
-        if self.reconstruction and model.decoder is not None:
+        target = target_of(model)
+        logits, weights = target.weighted(class_weights, output.logits, labels)
+        terms = {"nll": self.nll, "spread": self.spread, "margin": self.margin}
+        losses = target.losses(terms, logits, output.activations, labels, 0.2 + 0.7 * progress).view(len(labels), -1)
+        if self.reconstruction and model.decoder is not None and images is not None:
             error = model.decoder(output.poses, labels) - model.decoder.target(model.mask(images))
-            terms.append(self.reconstruction * error.square().sum((1, 2, 3)))
-        return sum(terms[1:], terms[0])
+            losses = losses + self.reconstruction / losses.shape[1] * error.square().sum((1, 2, 3))[:, None]
+        return (losses if weights is None else losses * weights.view_as(losses)).sum(1)

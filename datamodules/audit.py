@@ -68,6 +68,15 @@ def audit_classes(source: Source, parts: np.ndarray, labels: Collection[int]) ->
             source.remarks.warn(f"The {SPLIT_NAMES[part]} split has no images of {names}, so {harm}.")
 
 
+def audit_findings(source: Source, parts: np.ndarray) -> None:
+    assert source.marks is not None
+    for used, harm in ([TRAIN], "cannot be learned"), ([VAL, CALIBRATION], "cannot be calibrated"):
+        marks = source.marks[np.isin(parts, used)]
+        if lacking := [name for name, own in zip(source.findings, marks.T, strict=True) if not {0, 1} <= set(own)]:
+            what = f"The {SPLIT_NAMES[used[0]]} split lacks positive or negative images of {some(lacking)}"
+            source.remarks.warn(f"{what}, so these findings {harm}.")
+
+
 def audit_shares(source: Source, options: DataOptions) -> None:
     """Sweeps pass one share to many sets, so this is no refusal."""
     given = set() if source.splits is None else set(np.unique(source.splits).tolist())

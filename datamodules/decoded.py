@@ -1,16 +1,18 @@
 """A set's pictures, decoded once into a memory-mapped uint8 file that is checked whenever it is opened."""
 
 import hashlib
+import itertools
 import json
 import zlib
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
 
 from datamodules.cache import cache_entry
+from datamodules.frames import FRAME_FACTS, FrameStore, facts_of, resized_frames
 from datamodules.options import READING_SETTINGS, DataOptions
 from datamodules.progress import progress
 from datamodules.reading.depth import guess_depth
@@ -19,7 +21,7 @@ from datamodules.signatures import SIDE, signatures_of, thumbnail
 
 _COLOUR_NOISE = 6  # lossy formats tint a grey picture by less than this
 _BLOCK = 256
-_IMAGES, _THUMBNAILS = "images.u8", "thumbnails.u8"
+_FILES = _IMAGES, _THUMBNAILS, _FRAMES = "images.u8", "thumbnails.u8", "frames.u8"
 _FACTS = np.dtype(
     [
         ("digest", "<u8"),
@@ -27,6 +29,7 @@ _FACTS = np.dtype(
         ("ids", "<u8", 3),  # digests of DICOM's patient, study and series, or 0
         ("width", "<i4"),
         ("height", "<i4"),
+        ("frames", "<i4"),  # 0 for a single picture
         ("bits", "u1"),
         ("needed_bits", "u1"),
     ]
@@ -43,6 +46,7 @@ class Decoded(NamedTuple):
     facts: np.ndarray  # a record of `_FACTS` for each image
     errors: dict[int, str]  # why each picture that is missing from the above could not be read, by its position
     guessed_depth: int | None
+    frames: FrameStore | None  # if there is a volume or a clip
 
 
 class _Form(NamedTuple):
@@ -52,16 +56,23 @@ class _Form(NamedTuple):
     depth: int | None
 
 
-def _digest(picture: Image.Image) -> int:
-    digest = hashlib.sha256(f"{picture.size}".encode())
-    for _, strip in strips(picture):
+def _digest(scan: Scan) -> int:
+    digest = hashlib.sha256(f"{scan.picture.size}".encode())
+    for _, strip in strips(scan.picture):
         digest.update(strip.tobytes())
+    for frame in scan.frames:
+        digest.update(frame.pixels.tobytes())
     return int.from_bytes(digest.digest()[:8], "little")
+
+
+def digests_of_ids(ids: Iterable[str]) -> list[int]:
+    return [int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) if text else 0 for text in ids]
 
 
 def _write_as(form: _Form, folder: Path, scans: Scans, count: int | None, options: DataOptions) -> _Form | None:
     """Fills the folder, or stops as soon as the pictures turn out to need another form and returns that."""
     facts: list[tuple[Any, ...]] = []
+    of_frames: list[tuple[int, ...]] = []
     errors = {}
 
     def guess() -> tuple[int | None, bool]:
@@ -73,19 +84,23 @@ def _write_as(form: _Form, folder: Path, scans: Scans, count: int | None, option
         return depth, all(max(bits, form.depth or 0) == max(bits, depth or 0) for bits in needed)
 
     # Plain writes: on a full disk, a writable memory map would kill the process without a message.
-    with (folder / _IMAGES).open("wb") as images, (folder / _THUMBNAILS).open("wb") as thumbnails:
+    with ExitStack() as files:
+        images, thumbnails, frames = (files.enter_context((folder / name).open("wb")) for name in _FILES)
         for position, (scan, label) in enumerate(progress(scans(form.depth), "Reading images", count)):
             if isinstance(scan, UnreadableImage):
                 errors[position] = str(scan)
                 continue
             picture = scan.picture
-            pixels = resize(picture, options.side, options.resize)
-            if not options.channels and len(pixels) > form.channels and np.ptp(pixels, axis=0).max() > _COLOUR_NOISE:
-                return _Form(3, form.depth)
-            images.write(fit_channels(pixels, form.channels).tobytes())
+            of_scan = ((frames, pixels) for pixels in resized_frames(scan, options.side, options.resize))
+            for file, pixels in itertools.chain([(images, resize(picture, options.side, options.resize))], of_scan):
+                may_need_colour = not options.channels and len(pixels) > form.channels
+                if may_need_colour and np.ptp(pixels, axis=0).max() > _COLOUR_NOISE:
+                    return _Form(3, form.depth)
+                file.write(fit_channels(pixels, form.channels).tobytes())
+            of_frames += facts_of(scan)
             thumbnails.write(thumbnail(picture).tobytes())
-            ids = [int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) if text else 0 for text in scan.ids]
-            facts.append((_digest(picture), label, ids, *picture.size, scan.bits, scan.needed_bits))
+            ids = digests_of_ids(scan.ids)
+            facts.append((_digest(scan), label, ids, *picture.size, len(scan.frames), scan.bits, scan.needed_bits))
             if len(facts) == _BLOCK and not form.depth and not guess()[1]:  # an early guess mostly saves a second pass
                 break
     depth, is_right = guess()
@@ -98,6 +113,7 @@ def _write_as(form: _Form, folder: Path, scans: Scans, count: int | None, option
     np.savez(
         folder / "index.npz",
         facts=np.array(facts, _FACTS),
+        frames=np.array(of_frames, FRAME_FACTS),
         signatures=np.concatenate([signatures_of(block) for block in blocks]),
         info=np.frombuffer(json.dumps(info).encode(), np.uint8),
     )
@@ -106,7 +122,7 @@ def _write_as(form: _Form, folder: Path, scans: Scans, count: int | None, option
 
 def _checksum(folder: Path) -> int:
     checksum = 0
-    for name in _IMAGES, _THUMBNAILS:
+    for name in _FILES:
         with (folder / name).open("rb") as file:
             while block := file.read(2**20):
                 checksum = zlib.crc32(block, checksum)
@@ -121,13 +137,15 @@ def _read(folder: Path, verify: bool = False) -> Decoded:
     with (folder / "index.npz").open("rb") as file, np.load(file) as index:
         info = json.loads(index["info"].tobytes())
         signatures = index["signatures"]
-        facts = index["facts"]
+        facts, of_frames = index["facts"], index["frames"]
     if verify and _checksum(folder) != info["checksum"]:
         raise ValueError("The cached images are damaged.")
     images = _mapped(folder / _IMAGES, tuple(info["shape"]))
     thumbnails = _mapped(folder / _THUMBNAILS, (len(facts), SIDE, SIDE))
     errors = {int(position): reason for position, reason in info["errors"].items()}
-    return Decoded(images, thumbnails, signatures, facts, errors, info["depth"])
+    pixels = _mapped(folder / _FRAMES, (len(of_frames), *images.shape[1:]))
+    frames = FrameStore(pixels, of_frames, np.append(0, facts["frames"].cumsum())) if len(pixels) else None
+    return Decoded(images, thumbnails, signatures, facts, errors, info["depth"], frames)
 
 
 def decode_once(

@@ -11,11 +11,12 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from datamodules.manifest import with_splits
 from datamodules.module import ImageDataModule
 from datamodules.options import DataOptions
 from datamodules.reading.files import natural_order
 from datamodules.source import SPLIT_NAMES
-from datamodules.splits import allocate, divide
+from datamodules.splits import allocate, divide, label_keys
 
 
 class Fold(NamedTuple):
@@ -25,10 +26,10 @@ class Fold(NamedTuple):
 
 
 def _included(data: ImageDataModule) -> np.ndarray:
-    """The rows of the classes in use, in an order that does not depend on the files' names."""
-    source = data.source
-    order = np.lexsort([source.labels, source.digests])
-    return order[np.isin(source.labels[order], [source.classes.index(name) for name in data.classes])]
+    """The samples of the classes in use, in an order that does not depend on the files' names."""
+    labels, leads = data.source.labels, data.samples.leads
+    order = leads[np.lexsort([labels[leads], data.samples.digests[leads]])]
+    return order[np.isin(labels[order], data.kept_labels)]
 
 
 def split_around(data: ImageDataModule, test: np.ndarray, what: str) -> np.ndarray:
@@ -48,7 +49,9 @@ def split_around(data: ImageDataModule, test: np.ndarray, what: str) -> np.ndarr
     split[held := held_out(rows, options.val_fraction or source.val_fraction)] = "val"
     split[held_out(held, options.calibration_fraction)] = "calibration"
     split[test] = "test"
-    if lacking := set(data.classes) - {source.classes[label] for label in source.labels[split == "train"]}:
+    split = split[data.samples.lead]
+    lacking = set(data.classes) - {source.classes[label] for label in source.labels[split == "train"]}
+    if lacking and not data.has_findings:
         raise ValueError(
             f"In {what}, no image of the class {min(lacking)!r} is left to train on. Add images of it from other "
             "groups, or leave it out with data.exclude_classes."
@@ -117,7 +120,8 @@ class FoldPlan:
 
     @property
     def fingerprint(self) -> str:
-        keys = self.data.source.digests + self.data.source.labels.astype(np.uint64)
+        source = self.data.source
+        keys = self.data.samples.digests + label_keys(source.labels if source.marks is None else source.marks)
         digest = hashlib.sha256()
         for split in *(fold.split for fold in self.folds), self.final:
             for part in "train", "val", "calibration", "test":
@@ -126,9 +130,11 @@ class FoldPlan:
 
     def table(self, split: np.ndarray) -> pd.DataFrame:
         """A manifest, to be given as `data.csv`."""
-        table = self.data.listing.copy()
-        table.insert(list(table.columns).index("group") + 1, "split", split)
-        return table
+        return self.data.by_file(with_splits(self.data.listing, split))
+
+    def count(self, split: np.ndarray, part: str) -> int:
+        """Of samples."""
+        return int((split[self.data.samples.leads] == part).sum())
 
 
 def plan_folds(data: ImageDataModule, count: int, repeats: int = 1, leave_out: str | None = None) -> FoldPlan:

@@ -5,23 +5,23 @@ import itertools
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from PIL import Image
-from torch import Tensor, stack
 
 from datamodules.cache import cache_folder
-from datamodules.layouts.arrays import as_picture, is_pair
+from datamodules.layouts.arrays import as_scan, is_pair
 from datamodules.layouts.contents import list_samples
 from datamodules.layouts.locator import Locator
 from datamodules.options import DataOptions
+from datamodules.reading.depth import check_size
 from datamodules.reading.files import find_images
-from datamodules.reading.image import ImageReader, UnreadableImage
+from datamodules.reading.image import ImageReader, Scan
 from datamodules.reading.sheets import JSON_SUFFIXES, TEXT_SUFFIXES, WORKBOOK_SUFFIXES, format_of, read_sheets
+from datamodules.reading.frames import Frame
 from datamodules.source import Source
 
 
@@ -39,11 +39,11 @@ def _existing(path: Any) -> Path:
     return path
 
 
-def _is_table(path: Path) -> bool:
+def is_table(path: Path) -> bool:
     return path.is_file() and format_of(path) in (*TEXT_SUFFIXES, *JSON_SUFFIXES, *WORKBOOK_SUFFIXES)
 
 
-def _file_column(frame: pd.DataFrame) -> Any:
+def file_column(frame: pd.DataFrame) -> Any:
     for title, cells in frame.items():
         if any(is_path(cell) and os.path.isfile(os.path.expanduser(cell)) for cell in cells.head(100)):
             return title
@@ -56,7 +56,7 @@ def options_for_files(data: Any, options: DataOptions) -> DataOptions:
         frame = data if data.index.name is None else data.reset_index()
         root = options.root
         if root is None:
-            title = _file_column(frame)
+            title = file_column(frame)
             frame = frame.copy()
             frame[title] = frame[title].map(lambda cell: str(Path(cell).expanduser().absolute()), na_action="ignore")
             root = os.path.commonpath(list(map(os.path.dirname, frame[title].dropna())))
@@ -77,18 +77,32 @@ class InputImage(NamedTuple):
     """An image that needs no label, and has not been read yet."""
 
     name: str
-    content: Any  # a Path, or an image in memory
+    content: Any  # a Path, a Scan, or an image in memory
+    series: Sequence[Path] = ()  # the DICOM files that the path stands for
 
     @classmethod
     def of(cls, source: Source, row: int) -> "InputImage":
-        return cls(source.name_of(row), (source.paths or source.images)[row])
+        if source.paths:
+            return cls(source.name_of(row), source.paths[row], source.series.get(source.paths[row], ()))
+        if (store := source.frames) is None or not (ids := range(store.starts[row], store.starts[row + 1])):
+            return cls(source.name_of(row), source.images[row])
+        pictures = (store.pixels[at].transpose(1, 2, 0).squeeze() for at in ids)
+        frames = [Frame(own, *store.facts[at].tolist()[:3]) for at, own in zip(ids, pictures, strict=True)]
+        return cls(source.name_of(row), Scan.of(frames))
 
     @property
     def path(self) -> Path | None:
         return self.content if isinstance(self.content, Path) else None
 
+    def scan(self, reader: ImageReader) -> Scan:
+        if self.path:
+            return reader.scan(self.path, self.series)
+        return self.content if isinstance(self.content, Scan) else as_scan(self.content, reader.window, reader.planes)
+
     def picture(self, reader: ImageReader) -> Image.Image:
-        return reader.decode(self.path) if self.path else as_picture(self.content)
+        scan = self.scan(reader)
+        check_size(1, 1, len(scan.frames))
+        return scan.picture
 
 
 def _files_in_table(table: Path) -> list[Path]:
@@ -107,19 +121,17 @@ def _files_in_table(table: Path) -> list[Path]:
 
 def _files(path: Path) -> list[Path]:
     if not path.is_dir():
-        return _files_in_table(path) if _is_table(path) else [path]
+        return _files_in_table(path) if is_table(path) else [path]
     if not (files := list_samples(path)):
-        raise ValueError(f"{path} holds no images. Give a folder of PNG, JPEG, TIFF, BMP, WebP or DICOM files.")
+        raise ValueError(f"{path} holds no images. Give a folder of PNG, JPEG, TIFF, BMP, WebP, DICOM or NIfTI files.")
     return files
 
 
 def list_inputs(data: Any) -> Iterator[InputImage]:
     """The images of any input, with or without labels. A folder's masks, scout views and the like are left out."""
     if isinstance(data, pd.DataFrame):
-        paths = (Path(cell).expanduser() for cell in data[_file_column(data)].fillna("(no path)"))
+        paths = (Path(cell).expanduser() for cell in data[file_column(data)].fillna("(no path)"))
         return (InputImage(str(path), path) for path in paths)
-    if hasattr(type(data), "splits"):  # an ImageDataModule, whose import would bring in Lightning
-        return map(partial(InputImage.of, data.source), np.sort(data.splits["test"].rows))
     is_one_image = getattr(data, "ndim", 0) == 2 or (getattr(data, "ndim", 0) == 3 and data.shape[-1] in (1, 3))
     if is_path(data) or isinstance(data, Image.Image) or is_one_image:
         data = [data]
@@ -133,23 +145,3 @@ def list_inputs(data: Any) -> Iterator[InputImage]:
         return (InputImage(str(path), path) for path in files)
     samples = map(items.__getitem__, range(len(items)))
     return (InputImage(f"image {row}", own[0] if isinstance(own, tuple) else own) for row, own in enumerate(samples))
-
-
-def read_inputs(
-    inputs: Sequence[InputImage], reader: ImageReader, channels: int, size: int
-) -> tuple[dict[int, Tensor], dict[int, str]]:
-    """By position: the pixels of the readable images, in [0, 1], and what is wrong with the others."""
-    images, errors = {}, {}
-    for position, image in enumerate(inputs):
-        try:
-            images[position] = reader.fit(image.picture(reader), size, channels) / 255
-        except UnreadableImage as error:
-            errors[position] = str(error)
-    return images, errors
-
-
-def read_all(inputs: Sequence[InputImage], reader: ImageReader, channels: int, size: int) -> Tensor:
-    images, errors = read_inputs(inputs, reader, channels, size)
-    for position, error in errors.items():
-        raise UnreadableImage(f"{inputs[position].name} cannot be read: {error}.")
-    return stack(list(images.values()))

@@ -13,20 +13,22 @@ import pandas as pd
 import torch
 from lightning import LightningDataModule
 
-from datamodules.audit import audit_classes, audit_shares, audit_ties, crossing_rows, describe_leaks
+from datamodules.audit import audit_classes, audit_findings, audit_shares, audit_ties, crossing_rows, describe_leaks
 from datamodules.batches import Split, TrainingBatches
 from datamodules.copies import find_copies
+from datamodules.covariates import Cells, find_covariates
 from datamodules.groups.finding import describe_groups
+from datamodules.groups.given import rule_of_groups
 from datamodules.inputs import is_files, options_for_files
 from datamodules.layouts.arrays import ARRAYS, read_arrays
-from datamodules.manifest import list_images
+from datamodules.manifest import by_file, by_sample, list_images, users_titles, with_splits
 from datamodules.options import FOLDER_SETTINGS, READING_SETTINGS, TABLE_SETTINGS, Augmentation, DataOptions
 from datamodules.remarks import LeftOut
+from datamodules.samples import SampleIndex, with_samples
 from datamodules.sets import load_source
 from datamodules.source import (
     CALIBRATION,
     EXCLUDED,
-    MANIFEST_COLUMNS,
     REASON,
     SPLIT_NAMES,
     TEST,
@@ -35,17 +37,18 @@ from datamodules.source import (
     VAL,
     Source,
 )
-from datamodules.splits import find_units, make_splits, subsample
+from datamodules.splits import find_units, label_keys, make_splits, subsample
 
 # What a checkpoint keeps of the options: enough to read images alike, and to find the same split again.
 STORED_OPTIONS = (
     *("name", "keep_leaks", "skip_unreadable", "exclude_classes", "train_size", "dicom_groups", "near_copies"),
-    *("val_fraction", "test_fraction", "calibration_fraction", "split_seed", "format1_listing"),
+    *("val_fraction", "test_fraction", "calibration_fraction", "split_seed", "format1_listing", "sample", "covariates"),
     *READING_SETTINGS,
     *TABLE_SETTINGS,
     *FOLDER_SETTINGS,
 )
 _NOT_OF_THE_SPLIT = {"same_patients", "augment", "batch_size", "class_weighting"}
+_MOST_PATHS_FOR_A_RULE = 2000
 
 
 def _load_with(load: Callable[[DataOptions], Source], changes: dict[str, Any], options: DataOptions) -> Source:
@@ -114,11 +117,11 @@ class ImageDataModule(LightningDataModule):
 
     def with_split(self, names: Sequence[str] | np.ndarray, reasons: np.ndarray | None = None) -> Self:
         """A copy in which each image is in the split of this name, as if a run's splits.csv were given."""
-        columns = self.listing.drop(columns=list(MANIFEST_COLUMNS), errors="ignore").to_dict("list")
+        columns = self.listing[users_titles(self.listing)].to_dict("list")
         columns |= {} if reasons is None else {REASON: list(reasons)}
         changes: dict[str, Any] = {"splits": pd.Index(SPLIT_NAMES).get_indexer(names), "from_run": True}
         changes["columns"] = columns
-        other = self._without("copies", "units")
+        other = self._without("copies", "units", "samples")
         other.source = replace(self.source, **changes)
         other._load = partial(_load_with, self._load, changes)
         return other
@@ -132,7 +135,31 @@ class ImageDataModule(LightningDataModule):
     def source(self) -> Source:
         source = self._load(self.options)
         source.remarks.note(describe_groups(source, self.options, with_example=True))
-        return source
+        return with_samples(source, self.options) if len(source.labels) else source
+
+    @cached_property
+    def samples(self) -> SampleIndex:
+        return SampleIndex(self.source)
+
+    @property
+    def has_frames(self) -> bool:
+        """Whether a sample may have several."""
+        return self.source.samples is not None
+
+    @property
+    def has_findings(self) -> bool:
+        return self.source.marks is not None
+
+    @property
+    def unit(self) -> str:
+        """What gets an answer, in the plural."""
+        return "samples" if self.has_frames else "images"
+
+    @cached_property
+    def covariates(self) -> Cells:
+        """For each row."""
+        titles = find_covariates(self.options.covariates, self.source.columns)
+        return {name: self.source.columns[title] for name, title in titles.items()}
 
     @property
     def grouping(self) -> str:
@@ -146,7 +173,11 @@ class ImageDataModule(LightningDataModule):
 
     @cached_property
     def classes(self) -> list[str]:
+        """The names of the classes, or of the findings."""
         source = self.source
+        if self.has_findings:
+            self.options.refuse(["exclude_classes"], "the data set has findings. Choose them with data.findings.")
+            return list(source.findings)
         excluded = list(self.options.exclude_classes)
         for name in excluded:
             if name not in source.classes:
@@ -164,13 +195,20 @@ class ImageDataModule(LightningDataModule):
         return classes
 
     @property
+    def kept_labels(self) -> list[int]:
+        """Those of `source.labels` that are in use."""
+        source = self.source
+        names = source.classes if self.has_findings else self.classes
+        return [at for at, name in enumerate(source.classes) if name in names]
+
+    @property
     def finds_near_copies(self) -> bool:
         return not self.source.public if self.options.near_copies is None else self.options.near_copies
 
     @cached_property
     def copies(self) -> np.ndarray:
         """An int for each image, equal for copies of one picture."""
-        return find_copies(self.source, self.finds_near_copies, self.options)
+        return self.samples.tie_copies(find_copies(self.source, self.finds_near_copies, self.options))
 
     @cached_property
     def units(self) -> np.ndarray:
@@ -181,11 +219,15 @@ class ImageDataModule(LightningDataModule):
     def _division(self) -> tuple[np.ndarray, np.ndarray]:
         """For each image, its index in `SPLIT_NAMES`, and why it is excluded as a leak, if it is."""
         source, options = self.source, self.options
-        kept = [source.classes.index(name) for name in self.classes]
+        kept = self.kept_labels
         if not len(source.labels):
             raise ValueError(f"No image under {options.folder} can be read. Check data.root.")
         as_published = source.public and not options.near_copies and options.csv is None
-        parts = make_splits(source, np.arange(len(source.labels)) if as_published else self.units, options, kept)
+        leads, of_leads = self.samples.leads, self.samples.of_leads()
+        parts = np.zeros(len(source.labels), int)
+        needed = [] if self.has_findings else kept  # a rare finding is named, and stops nothing
+        parts[leads] = make_splits(of_leads, leads if as_published else self.units[leads], options, needed)
+        parts = parts[self.samples.lead]
         is_kept = np.isin(source.labels, kept)
         parts[~is_kept] = np.where(np.isin(parts[~is_kept], [TEST, EXCLUDED]), EXCLUDED, UNUSED)
         stored = self.listing.get(REASON, "") if source.from_run else ""
@@ -193,15 +235,15 @@ class ImageDataModule(LightningDataModule):
         parts[is_kept & (parts == EXCLUDED) & (reasons == "")] = UNUSED
         is_complete = source.has_complete_split
         if options.train_size:
-            train = np.flatnonzero(parts == TRAIN)
+            train = np.flatnonzero(parts[leads] == TRAIN)
             # A sample is rounded up for rare classes, and a run's splits.csv has been sampled already.
             is_sampled = source.from_run and 0 <= len(train) - options.train_size < len(kept)
             sample = (
                 train
                 if is_sampled and is_complete
-                else subsample(source, train, options.train_size, options.split_seed)
+                else subsample(of_leads, train, options.train_size, options.split_seed)
             )
-            parts[np.setdiff1d(train, sample)] = UNUSED
+            parts[self.samples.rows_of(leads[np.setdiff1d(train, sample)])] = UNUSED
         if source.splits is not None and not (options.keep_leaks or (source.public and not options.near_copies)):
             crossing = crossing_rows(self.copies, self.units, parts)
             lost = set(parts[crossing != ""]) - set(parts[crossing == ""])
@@ -219,7 +261,7 @@ class ImageDataModule(LightningDataModule):
                 raise ValueError(f"No {name} image is left. Add {name} images, or shorten data.exclude_classes.")
         if not source.public or options.near_copies:
             audit_ties(source, self.copies, self.units, parts)
-        audit_classes(source, parts, kept)
+        audit_findings(source, parts) if self.has_findings else audit_classes(source, parts, kept)
         audit_shares(source, options)
         return parts, reasons
 
@@ -227,19 +269,23 @@ class ImageDataModule(LightningDataModule):
     def splits(self) -> dict[str, Split]:
         """`train`, `val`, `calibration` and `test`, and the test images of any excluded class as `excluded`."""
         source = self.source
-        numbers = np.array([self.classes.index(name) if name in self.classes else -1 for name in source.classes])
-        order = np.arange(len(source.labels))
+        order = self.samples.leads
         is_own = (source.paths and not source.public) or self.options.name == ARRAYS
-        if is_own and not self.options.format1_listing:
-            order = np.lexsort([source.labels, source.digests])  # so that renaming files leaves every batch as it was
+        if is_own and not self.options.format1_listing:  # so that renaming files leaves every batch as it was
+            order = order[np.lexsort([source.labels[order], self.samples.digests[order]])]
+        labels = source.marks
+        if labels is None:
+            labels = pd.Index(self.classes).get_indexer(source.classes)[source.labels]
         splits = {}
         parts, reasons = self._division
         for part in TRAIN, VAL, CALIBRATION, TEST, EXCLUDED:
             rows = order[(parts[order] == part) & (reasons[order] == "")]
-            splits[SPLIT_NAMES[part]] = Split(
-                source.images, rows, torch.from_numpy(numbers[source.labels[rows]]), self.units
-            )
+            splits[SPLIT_NAMES[part]] = self.split_of(rows, labels[rows])
         return splits
+
+    def split_of(self, leads: np.ndarray, labels: np.ndarray) -> Split:
+        samples = self.samples if self.has_frames or self.covariates else None
+        return Split(self.source.images, leads, torch.tensor(labels).long(), self.units, samples, self.covariates)
 
     @property
     def channels(self) -> int:
@@ -250,7 +296,7 @@ class ImageDataModule(LightningDataModule):
         """Changes with any picture, label or split, but not with where the files lie."""
         digest = hashlib.sha256()
         for split in self.splits.values():
-            digest.update(np.sort(self.source.digests[split.rows] + split.labels.numpy().astype(np.uint64)).tobytes())
+            digest.update(np.sort(self.samples.digests[split.rows] + label_keys(split.labels.numpy())).tobytes())
             digest.update(b"|")
         return digest.hexdigest()[:16]
 
@@ -261,10 +307,17 @@ class ImageDataModule(LightningDataModule):
 
     @cached_property
     def manifest(self) -> pd.DataFrame:
-        """A row for each image, indexed by its row in `source.images`: `MANIFEST_COLUMNS`, then the user's."""
-        table = self.listing.copy()
-        table.insert(MANIFEST_COLUMNS.index("split"), "split", np.array(SPLIT_NAMES, object)[self._division[0]])
+        """A row for each file or DICOM series, indexed by its row in `source.images`. The user's columns are last."""
+        table = with_splits(self.listing, np.array(SPLIT_NAMES, object)[self._division[0]])
         return table.assign(**{REASON: self._division[1]}) if any(self._division[1]) else table
+
+    def by_sample(self, table: pd.DataFrame) -> pd.DataFrame:
+        """The listing or a manifest with a row for each sample, indexed by its first row."""
+        return by_sample(table, self.samples, self.units)
+
+    def by_file(self, table: pd.DataFrame) -> pd.DataFrame:
+        """A manifest as splits.csv has it."""
+        return by_file(table, self.source)
 
     @property
     def left_out(self) -> pd.DataFrame:
@@ -286,6 +339,14 @@ class ImageDataModule(LightningDataModule):
         options = asdict(self.options) | {"guessed_depth": self.source.guessed_depth}
         return {name: options[name] for name in STORED_OPTIONS} | {"fingerprint": self.fingerprint}
 
+    def rule_of_groups(self) -> dict[str, Any]:
+        """The option that finds these groups in the paths, if one does."""
+        source, few = self.source, slice(_MOST_PATHS_FOR_A_RULE)
+        if not (source.paths and source.groups and any(source.groups[few])):
+            return {}
+        some = replace(source, paths=source.paths[few], groups=source.groups[few], labels=source.labels[few])
+        return rule_of_groups(some, self.options.folder)
+
     def place(self) -> dict[str, Any]:
         """`root` and `csv`, in a form that holds from any working folder."""
         root, csv = self.options.folder, self.options.csv
@@ -298,23 +359,25 @@ class ImageDataModule(LightningDataModule):
 
     @property
     def leaks(self) -> int:
-        """How many images are excluded as leaks."""
-        return int(np.count_nonzero(self._division[1] != ""))
+        """How many samples are excluded as leaks."""
+        return int(np.count_nonzero(self._division[1][self.samples.leads] != ""))
 
     @property
     def fitted_rows(self) -> np.ndarray:
         """Those that training or calibration use."""
-        return np.concatenate([self.splits[name].rows for name in ("train", "val", "calibration")])
+        return self.samples.rows_of(np.concatenate([self.splits[own].rows for own in ("train", "val", "calibration")]))
 
     def class_counts(self, split: str) -> torch.Tensor:
-        return self.splits[split].labels.bincount(minlength=len(self.classes))
+        """The samples of each class, or with each finding."""
+        labels = self.splits[split].labels
+        return (labels > 0).sum(0) if self.has_findings else labels.bincount(minlength=len(self.classes))
 
     def describe(self) -> str:
         names = "train", "val", "calibration", "test"
         sizes = ", ".join(f"{self.splits[name].size:,} {name}" for name in names)
         totals = torch.stack([self.class_counts(name) for name in names]).sum(0).tolist()
         counts = ", ".join(f"{name} ({count:,})" for name, count in zip(self.classes, totals, strict=True))
-        return f"{self.title}: {sizes} images. Classes: {counts}."
+        return f"{self.title}: {sizes} {self.unit}. {'Findings' if self.has_findings else 'Classes'}: {counts}."
 
     def train_dataloader(self) -> TrainingBatches:
         batches = self.splits["train"], self.options.batch_size, self.options.augment or Augmentation(), self.seed

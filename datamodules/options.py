@@ -7,17 +7,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import StrictInt
+from pydantic import FiniteFloat, StrictInt
 
-from datamodules.settings import Count, Flag, Name, Number, OneOrMore, Whole, options, setting
+from datamodules.settings import Count, Flag, Name, Number, OneOrMore, Whole, as_list, options, setting
 
 NO_COLUMN = "none"
 DEFAULT_IMAGE_SIZE = 32
-TABLE_SETTINGS = "columns", "finding", "uncertain", "skip_unlabelled"
+BY_GROUP, BY_SERIES = "group", "series"  # what `sample` may be, beside a column
+TABLE_SETTINGS = "columns", "finding", "findings", "uncertain", "blank", "skip_unlabelled"
 FOLDER_SETTINGS = "use_tables", "class_level", "find_groups", "group_level", "group_pattern"
 # A model needs new images read alike.
-READING_SETTINGS = "bit_depth", "guessed_depth", "resize", "format1_pixels", "format2_depth"
+READING_SETTINGS = "bit_depth", "guessed_depth", "resize", "window", "planes", "format1_pixels", "format2_depth"
 _TEXT = ("text",)
+_TEXTS = "text", "list"
 _INCIDENTAL = ("incidental",)
 
 
@@ -41,10 +43,16 @@ class Augmentation:
 class Columns:
     """A table's columns, by title or by number from 1. A column that is not given is recognised."""
 
-    path: str | StrictInt | None = setting(None, "The table's column that names the images", facts=_TEXT)
+    path: str | StrictInt | list[str | StrictInt] | None = setting(
+        None, "The table's column that names the images; with several, a row's files are one sample", facts=_TEXTS
+    )
     label: str | StrictInt | None = setting(None, "The column of classes; none takes the folders", facts=_TEXT)
     group: str | StrictInt | None = setting(None, "The column of patients, lesions or cases; or none", facts=_TEXT)
     split: str | StrictInt | None = setting(None, "The column that says train, val or test; or none", facts=_TEXT)
+
+    def choices(self) -> list[tuple[str, str | int]]:
+        """Each column that is named, with its role."""
+        return [(role, own) for role, named in vars(self).items() for own in as_list(named) if own != NO_COLUMN]
 
 
 @options("data.")
@@ -62,9 +70,15 @@ class DataOptions:
     csv: str | Path | None = setting(None, "The table of labels, or a run's splits.csv", facts=_TEXT)
     columns: Columns = setting(Columns, "The table's columns, where they are not recognised")
     finding: str | StrictInt | None = setting(None, "In a table of findings, the one to predict", facts=_TEXT)
+    findings: OneOrMore[Name] = setting(list, "The findings to predict together; by default all", facts=_TEXTS)
     uncertain: Literal["positive", "negative", "skip"] | None = setting(
-        None, "What an uncertain mark of that finding means: positive, negative or skip"
+        None, "What a finding's uncertain mark means: positive, negative, or skip for no label"
     )
+    blank: Literal["absent", "missing"] | None = setting(None, "What a blank cell of findings means: absent or missing")
+    sample: str | StrictInt | None = setting(
+        None, "The files that share this column's value are one sample; or group, series, none", facts=_TEXT
+    )
+    covariates: OneOrMore[Name] = setting(list, "Columns that the model sees beside the images", facts=_TEXTS)
     skip_unlabelled: Flag = setting(False, "Go on without the table's rows that have no label")
     use_tables: Flag = setting(True, "If false, the folders are the classes, whatever tables are beside them")
     class_level: StrictInt | None = setting(
@@ -85,6 +99,8 @@ class DataOptions:
     channels: Literal[1, 3] | None = setting(None, "1 or 3; the default is colour only if the images have it")
     bit_depth: Count | None = setting(None, "The bits that deep images use, whatever their files say", le=32)
     guessed_depth: Count | None = setting(None, "The bits of files that state none; found by default", le=64)
+    window: OneOrMore[FiniteFloat] = setting(list, "The values of a volume that are black and white, as [low,high]")
+    planes: Literal[1, 3] | None = setting(None, "A volume is cut in 1 plane, or in 3; by default 3 for a small cube")
     skip_unreadable: Flag = setting(False, "Go on without the files that cannot be read")
     val_fraction: Number | None = setting(None, "The share of validation images; by default the data set's", ge=0.001)
     test_fraction: Number = setting(0.2, "The share of test images, where the data set has none of its own", le=0.9)
@@ -94,7 +110,7 @@ class DataOptions:
     split_seed: Whole = setting(0, "Decides the split, which seed= does not")
     train_size: Count | None = setting(None, "Train on a stratified sample of this many images", ge=2)
     exclude_classes: OneOrMore[Name] = setting(list, "Classes to leave out, for ood=[excluded]")
-    batch_size: Count = setting(32, "Images in a batch, for each process")
+    batch_size: Count = setting(32, "Samples in a batch, for each process")
     class_weighting: Flag = setting(False, "Weight each class's loss by its inverse frequency")
     augment: Augmentation | None = setting(None, "Random changes to the training images")
     # Only the upgrade of a stored run sets these, since its split and its answers depend on them.
@@ -108,8 +124,12 @@ class DataOptions:
             raise ValueError("data.val_fraction and data.test_fraction leave no training images. Lower one of them.")
         if self.class_level == 0:
             raise ValueError("data.class_level counts from 1 below data.root, or from -1 above the images. Correct it.")
-        if self.uncertain and self.finding is None:
-            raise ValueError("data.uncertain is about the marks of one finding. Choose it with data.finding=.")
+        if self.findings and self.finding is not None:
+            raise ValueError("Give only one of data.finding and data.findings.")
+        if len(self.findings) == 1:
+            raise ValueError(f"data.findings needs two or more. For one, pass data.finding={self.findings[0]}.")
+        if self.window and not (len(self.window) == 2 and self.window[0] < self.window[1]):
+            raise ValueError("data.window is the value for black and then a higher one for white, as in [-160,240].")
         try:
             re.compile(self.group_pattern or "")
         except re.error as error:
@@ -120,6 +140,15 @@ class DataOptions:
     @property
     def side(self) -> int:
         return self.image_size or DEFAULT_IMAGE_SIZE
+
+    @property
+    def names_findings(self) -> bool:
+        return self.finding is not None or bool(self.findings)
+
+    @property
+    def joins_files(self) -> bool:
+        """Whether `sample` asks for samples of several files."""
+        return self.sample not in (None, NO_COLUMN)
 
     @property
     def folder(self) -> Path:

@@ -1,6 +1,7 @@
 """A whole data set before it is split."""
 
 import hashlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,8 +11,10 @@ from PIL import Image
 
 from datamodules.cache import state_of
 from datamodules.decoded import Decoded, decode_once
+from datamodules.frames import FrameStore
 from datamodules.options import DataOptions
 from datamodules.reading.depth import darkness_fault
+from datamodules.reading.frames import frames_of_stack
 from datamodules.reading.image import ImageReader, Scan, UnreadableImage
 from datamodules.remarks import Remarks
 
@@ -19,6 +22,9 @@ TRAIN, VAL, TEST, CALIBRATION, EXCLUDED, UNUSED = range(6)
 SPLIT_NAMES = "train", "val", "test", "calibration", "excluded", "unused"
 REASON = "reason"  # the manifest's column that says why an image is excluded as a leak
 MANIFEST_COLUMNS = "path", "label", "group", "split", "copies"
+SAMPLE = "sample"
+MARK = "label_"  # before a finding's name, the manifest's column of its marks
+NO_FINDING = "none"
 _MOST_STUDIES = 10  # an id with more, and with most of a set's files, stands in for the real ones
 
 
@@ -42,6 +48,11 @@ class Source:
     guessed_depth: int | None = None  # of the files that state none
     remarks: Remarks = field(default_factory=Remarks)
     from_run: bool = False  # `splits` come from a run's splits.csv
+    frames: FrameStore | None = None  # of the rows that are volumes or clips; `images` has the middle one of each
+    series: Mapping[Path, Sequence[Path]] = field(default_factory=dict)  # the files of each path that stands for many
+    samples: Sequence[str | None] | None = None  # the sample of each row, where samples have several frames
+    findings: Sequence[str] = ()  # where the target is findings; `labels` and `classes` are then only strata
+    marks: np.ndarray | None = None  # int8 [count, findings]: 1 for present, 0 for absent, -1 for no label
 
     @property
     def has_complete_split(self) -> bool:
@@ -51,6 +62,17 @@ class Source:
 
     def name_of(self, row: int) -> str:
         return str(self.paths[row]) if self.paths else f"image {row}"
+
+    def label_of(self, row: int) -> str:
+        if self.marks is None:
+            return self.classes[self.labels[row]]
+        return "|".join(name for name, mark in zip(self.findings, self.marks[row], strict=True) if mark > 0) or NO_FINDING
+
+    def with_findings(self, findings: Sequence[str], marks: np.ndarray) -> "Source":
+        """Each row is stratified by its rarest finding, which spreads every finding over the parts of a split."""
+        counts = np.where(marks > 0, (marks > 0).sum(0), len(marks) + 1)
+        strata = np.where((marks > 0).any(1), counts.argmin(1), len(findings))
+        return replace(self, labels=strata, classes=[*findings, NO_FINDING], findings=list(findings), marks=marks)
 
 
 def source_of(decoded: Decoded, labels: np.ndarray, classes: Sequence[str]) -> Source:
@@ -62,10 +84,11 @@ def source_of(decoded: Decoded, labels: np.ndarray, classes: Sequence[str]) -> S
         signatures=decoded.signatures,
         thumbnails=decoded.thumbnails,
         stored_as=decoded.facts[["width", "height", "bits"]],
+        frames=decoded.frames,
     )
 
 
-def _patient_keys(ids: np.ndarray) -> list[str | None] | None:
+def patient_keys(ids: np.ndarray) -> list[str | None] | None:
     """For each DICOM file, the digest of its PatientID, or else of its study's or series' UID.
 
     Anonymisers leave ids blank, or put one value in their place. That shows as a value that most files have.
@@ -106,23 +129,27 @@ def source_from_files(
     groups: Sequence[str | None] | None = None,
     columns: Mapping[str, Sequence[str]] | None = None,
     remarks: Remarks | None = None,
+    series: Mapping[Path, Sequence[Path]] | None = None,
 ) -> Source:
+    series = series or {}
+
     def scan(path: Path, depth: int | None = None) -> Scan | UnreadableImage:
         try:
-            return ImageReader.of(vars(options) | {"guessed_depth": depth}).scan(path)
+            return ImageReader.of(vars(options) | {"guessed_depth": depth}).scan(path, series.get(path, ()))
         except UnreadableImage as error:
             return error
 
     decoded = decode_once(
         options,
-        state_of(paths),
+        state_of([*paths, *itertools.chain(*series.values())]),
         lambda depth: ((scan(path, depth), 0) for path in paths),
         len(paths),
         lambda position: isinstance(scan(paths[position]), Scan),  # the fault may have been the machine's
     )
     remarks = remarks or Remarks()
     if decoded.errors:
-        reasons = [f"{paths[position]}: {reason}" for position, reason in decoded.errors.items()]
+        names = {at: f"the series of {paths[at]}" if paths[at] in series else paths[at] for at in decoded.errors}
+        reasons = [f"{names[position]}: {reason}" for position, reason in decoded.errors.items()]
         found = f"{len(reasons):,} of {len(paths):,} images cannot be read"
         if not options.skip_unreadable:
             raise ValueError(
@@ -130,7 +157,7 @@ def source_from_files(
             )
         remarks.warn(f"{found}, and are skipped.", reasons, most=len(reasons))
         for position, reason in decoded.errors.items():
-            remarks.leave_out([paths[position]], "unreadable", reason)
+            remarks.leave_out(series.get(paths[position], [paths[position]]), "unreadable", reason)
     check_depth(decoded.facts["needed_bits"].tolist(), decoded.guessed_depth, options, remarks)
     kept = [position for position in range(len(paths)) if position not in decoded.errors]
     number = {name: index for index, name in enumerate(classes)}
@@ -139,11 +166,19 @@ def source_from_files(
         splits=None if splits is None else np.array(splits)[kept],
         groups=None if groups is None else [groups[position] for position in kept],
         paths=[paths[position] for position in kept],
-        patients=_patient_keys(decoded.facts["ids"]) if options.dicom_groups and options.find_groups else None,
+        patients=patient_keys(decoded.facts["ids"]) if options.dicom_groups and options.find_groups else None,
         columns={title: [cells[position] for position in kept] for title, cells in (columns or {}).items()},
         guessed_depth=decoded.guessed_depth,
         remarks=remarks,
+        series=series,
     )
+
+
+def scan_of_array(pixels: np.ndarray, options: DataOptions) -> Scan:
+    """uint8 [height, width], [height, width, 3], or a volume [slices, height, width]."""
+    if pixels.ndim == 3 and pixels.shape[-1] > 4:
+        return Scan.of(frames_of_stack(pixels, options.window, options.planes))
+    return Scan(Image.fromarray(pixels))
 
 
 Part = tuple[int, Iterable[np.ndarray], np.ndarray]  # a split, its images and their labels
@@ -161,7 +196,8 @@ def source_from_arrays(
     Args:
         options: As the loader received them.
         files: The files that the images come from. The cache is renewed when one changes.
-        parts: Gives each part: 0, 1 or 2 for train, val or test; uint8 images [height, width(, 3)]; and their labels.
+        parts: Gives each part: 0, 1 or 2 for train, val or test; uint8 images [height, width(, 3)] or volumes
+            [slices, height, width]; and their labels.
         classes: The names that the labels stand for.
         trust_files: Call `parts` only when `files` change. Otherwise it is called each time, to check the cache.
 
@@ -178,7 +214,7 @@ def source_from_arrays(
         given = 0
         for image, label in labelled():
             given += 1
-            yield Scan(Image.fromarray(image)), label
+            yield scan_of_array(image, options), label
         if count not in (None, given):
             raise ValueError(f"The set {options.name} must give the same images each time that `parts` is called.")
 

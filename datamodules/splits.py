@@ -10,13 +10,20 @@ from datamodules.source import CALIBRATION, SPLIT_NAMES, TEST, TRAIN, VAL, Sourc
 
 
 def find_units(source: Source, copies: np.ndarray) -> np.ndarray:
-    """A number for each image, shared by all that a chain of copies, groups and patients connects."""
+    """A number for each image, shared by all that a chain of copies, groups, patients and samples connects."""
     links = []
-    for keys in copies.tolist(), source.groups, source.patients:
+    for keys in copies.tolist(), source.groups, source.patients, source.samples:
         first: dict[object, int] = {}
         known = [(row, key) for row, key in enumerate(() if keys is None else keys) if key not in (None, "")]
         links += [(row, first.setdefault(key, row)) for row, key in known]
     return connect(len(copies), np.array(links, int).reshape(-1, 2))
+
+
+def label_keys(labels: np.ndarray) -> np.ndarray:
+    """uint64, for a fingerprint: a sample's class, or one number for all its marks."""
+    if labels.ndim == 1:
+        return labels.astype(np.uint64)
+    return (labels + 1).astype(np.uint64) @ np.uint64(3) ** np.arange(labels.shape[1], dtype=np.uint64)
 
 
 def shuffled(source: Source, seed: int) -> np.ndarray:

@@ -10,6 +10,7 @@ import torch
 from datamodules.batches import Split
 from datamodules.layouts.contents import list_samples
 from datamodules.module import ImageDataModule
+from datamodules.samples import SampleIndex, with_samples
 from datamodules.sets import list_sets
 from datamodules.source import source_from_files
 
@@ -44,7 +45,8 @@ def _load(name: str, data: ImageDataModule, test_images: int) -> tuple[str, Spli
         known = ", ".join(known for known in list_sets() if known != "folder")
         raise ValueError(f"ood names {name!r}, which is not a folder of images, nor one of {known}, noise, excluded.")
     options = replace(options, name="ood", root=folder)
-    return folder.name, _unlabelled(source_from_files(options, paths, [""] * len(paths), [""]).images)
+    source = with_samples(source_from_files(options, paths, [""] * len(paths), [""]), options)
+    return folder.name, replace(_unlabelled(source.images), samples=SampleIndex(source) if source.frames else None)
 
 
 def load_unfamiliar(

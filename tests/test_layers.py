@@ -10,7 +10,7 @@ from capsnets.layers.stochastic import Matrices, sampling
 from capsnets.layers.texture import GaborConv, LocalBinaryPatterns
 from capsnets.norm import BatchNorm, ScoreNorm
 from capsnets.recipe import Recipe
-from capsnets.training.losses import margin_loss, spread_loss
+from capsnets.losses import margin_loss, spread_loss
 
 
 def lbp_codes(image, *options):

@@ -29,6 +29,7 @@ _ORIGIN = (
     "scores",
     "answers",
     "tuned",
+    "group_rule",
 )
 
 Checkpoint = dict[str, Any]

@@ -1,13 +1,14 @@
 """Checkpoints and configurations of earlier formats, brought to today's as they are opened.
 
 Format 2 added keys to format 1. Format 3 divides the calibration into parts, and keeps paths out of checkpoints.
+Format 4 adds samples of several frames, covariates and findings.
 """
 
 import copy
 from collections.abc import Mapping
 from typing import Any
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _ACQUISITION = "blur", "sharpen", "resolution", "gamma", "contrast", "noise"
 _FORMAT1_DEFAULTS: dict[str, Any] = {
     **{f"data.augment.{kind}": 0.0 for kind in _ACQUISITION},
@@ -40,6 +41,8 @@ def earlier_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
     """What the release that started this run took, wherever today's takes something else."""
     started_in = config.get("started_in") or FORMAT_VERSION
     values = dict(_FORMAT1_DEFAULTS) if started_in == 1 else {}
+    if started_in <= 3:
+        values["data.sample"] = "none"
     if started_in <= 2:
         values |= {
             "data.resize": "stretch",
@@ -65,6 +68,8 @@ def upgrade_config(stored: Mapping[str, Any]) -> dict[str, Any]:
         config["started_in"] = 2
         data["format1_listing"] = data.pop("layout_version") == 1
         data["format1_pixels"] = data.pop("reader_version") == 1
+    elif "sample" not in data:
+        config.setdefault("started_in", 3)
     for key, value in earlier_defaults(config).items():
         *groups, name = key.split(".")
         node = config
@@ -93,6 +98,10 @@ def _calibration(flat: dict[str, Any]) -> dict[str, Any]:
 def upgrade_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
     if checkpoint["format_version"] == FORMAT_VERSION:
         return checkpoint
+    if checkpoint["format_version"] == 3:
+        if "name" in checkpoint.get("data", {}):
+            checkpoint["data"]["sample"] = "none"
+        return checkpoint | {"format_version": FORMAT_VERSION}
     for member in checkpoint, *checkpoint.get("other_members", ()):
         if member["model"].get("name") in _PRETRAINED:
             member["model"] = _FORMAT2_HEAD | member["model"]

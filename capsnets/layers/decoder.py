@@ -20,8 +20,11 @@ class Decoder(nn.Module):
         )
 
     def forward(self, poses: Tensor, classes: Tensor) -> Tensor:
-        """From poses [batch, classes, dimensions], of which all but `classes` [batch] are masked."""
-        chosen = classes[:, None] == torch.arange(poses.shape[1], device=poses.device)
+        """From poses [batch, classes, dimensions], of which all but `classes` [batch] are masked.
+
+        For findings, `classes` are their marks [batch, findings].
+        """
+        chosen = classes > 0 if classes.ndim == 2 else classes[:, None] == torch.arange(poses.shape[1], device=poses.device)
         return self.layers((poses * chosen[..., None]).flatten(1)).view(-1, self.channels, self.size, self.size)
 
     def target(self, images: Tensor) -> Tensor:

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from capsnets.checks import require_choice
 from capsnets.layers.decoder import Decoder
+from capsnets.layers.pooling import Layout
+from capsnets.layers.sample_head import SampleHead
 from capsnets.layers.stochastic import sampling
 
 REGIONS = ("all", "border", "centre")
@@ -36,6 +38,7 @@ class Classifier(nn.Module):
 
     stem: nn.Module
     decoder: Decoder | None
+    sample_head: SampleHead | None  # for samples of several frames, covariates and findings
     visible: Tensor | None
     takes_half_precision = False  # whether `classify` widens cached features itself
 
@@ -45,6 +48,7 @@ class Classifier(nn.Module):
         self.spec: dict[str, Any] = {}  # the arguments of `create_model`, for checkpoints
         self.classes = [str(index) for index in range(num_classes)]
         self.decoder = None
+        self.sample_head = None
         self.register_buffer("visible", None, persistent=False)
 
     @property
@@ -84,7 +88,12 @@ class Classifier(nn.Module):
         return self.classify(self.encode(images))
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.run(images).logits
+        """Each image is a sample of its own, with no covariates."""
+        output = self.run(images)
+        if self.sample_head is None:
+            return output.logits
+        layout = Layout.singles(images)
+        return self.sample_head(output.logits, torch.zeros_like(output.logits)[:, None], layout)
 
     def count_parameters(self) -> int:
         return sum(parameter.numel() for parameter in self.parameters())

@@ -25,7 +25,7 @@ _HIDDEN = 128
 _HEADS = 8
 _RECIPE = {
     **{"lr": 0.002, "weight_decay": 0.05, "schedule": "linear", "kl": 1.0, "imbalance": 5.0},
-    **{"image_size": 224, "thumbnail_size": 196, "epochs": "auto"},
+    **{"image_size": 224, "thumbnail_size": 196, "volume_size": 112, "epochs": "auto"},
     "augment": {"flip": False},  # none, so that each image's features are computed once
     # A few dozen validation images cannot tell the best epoch, and by the last one the rate has fallen to nothing.
     "monitor": "last",

@@ -5,13 +5,21 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import is_dataclass
 from typing import Any, NamedTuple, TypeVar
 
+import torch
+
 from capsnets.checks import require_choice, require_count, require_flag
 from capsnets.kernels import BACKENDS
 from capsnets.layers.backbone import Backbone
 from capsnets.layers.backbone_weights import PUBLISHED, RANDOM
+from capsnets.layers.pooling import Pooling
+from capsnets.layers.sample_head import SampleHead
 from capsnets.models.base import Classifier, Input
 
 Builder = TypeVar("Builder", bound=Callable[..., Classifier])
+
+OF_SAMPLES = "pooling", "covariates", "findings"  # what any model can be given, beside its own options
+AUTO = "auto"
+DEFAULT_POOLING = "attention"
 
 
 class Registration(NamedTuple):
@@ -76,6 +84,26 @@ def option_help(name: str) -> dict[str, str]:
     return {option.name: str(getattr(option.annotation, "__metadata__", [""])[0]) for option in _options(name)}
 
 
+@torch.no_grad()
+def _pose_dimensions(model: Classifier) -> int:
+    """Found by running it, so that a user's own model needs to declare nothing."""
+    poses = model.eval().run(torch.zeros(1, model.input.channels, model.input.size, model.input.size)).poses
+    model.train()
+    return 0 if poses is None else poses.shape[-1]
+
+
+def _add_sample_head(model: Classifier, pooling: str | None = None, covariates: Any = None, findings: bool = False) -> None:
+    require_flag("findings", findings)
+    if not isinstance(covariates, Mapping | None):
+        raise ValueError("covariates is a dict from each name to its categories, or to None for a number.")
+    layer = None
+    if pooling is not None:
+        dimensions = _pose_dimensions(model)
+        layer = Pooling(DEFAULT_POOLING if pooling == AUTO else pooling, model.num_classes, dimensions)
+    model.sample_head = SampleHead(model.num_classes, layer, _plain(covariates or {}), findings)
+    model.spec |= _plain({"pooling": layer and layer.kind, "covariates": covariates or None, "findings": findings})
+
+
 def create_blank_model(
     name: str,
     in_channels: int = 1,
@@ -97,6 +125,7 @@ def create_blank_model(
     if not routed and backend not in ("auto", "reference"):
         raise ValueError(f"backend={backend} cannot run: the model {name} has no fused kernel. Use backend=auto.")
     defaults.pop("backend", None)
+    of_samples = {option: options.pop(option) for option in OF_SAMPLES if option in options and option not in defaults}
     for option in options:
         require_choice(f"An option of the model {name}", option, defaults)
         if isinstance(defaults[option], bool):
@@ -109,6 +138,8 @@ def create_blank_model(
     model.spec = {"name": name, **_plain(shape), **options}
     if model.spec.get("weights", RANDOM) not in (PUBLISHED, RANDOM):
         model.spec["weights"] = "file"  # checkpoints get shared, and need no more than this
+    if any(of_samples.values()):
+        _add_sample_head(model, **of_samples)
     return model
 
 
@@ -119,7 +150,9 @@ def create_model(name: str, in_channels: int = 1, num_classes: int = 10, **optio
         name: One of `list_models()`.
         in_channels: 1 for grey images, or 3 for colour.
         num_classes: The number of classes.
-        **options: `image_size`, `backend`, `region`, and those that `capsnets --help model=NAME` lists.
+        **options: `image_size`, `backend`, `region`, and those that `capsnets --help model=NAME` lists. `pooling`
+            makes it take samples of several frames. With `findings=True`, each class is a finding. `covariates` is a
+            dict from each name to its categories, or to None for a number. `fit` sets these three from the data.
 
     Returns:
         A module that maps floats [batch, in_channels, image_size, image_size] in [0, 1] to logits.

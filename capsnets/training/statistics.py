@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from capsnets.norm import refresh_statistics
 from datamodules.batches import TrainingBatches
+from datamodules.sample_batch import Inputs
 
 _FEWEST, _MOST = 512, 2048
 
@@ -20,17 +21,19 @@ class StatisticsRefresher:
     def __init__(self, loader: Any = None, train_size: int = 0) -> None:
         self.split = loader.split if isinstance(loader, TrainingBatches) else None
         self.count = min(train_size, max(_FEWEST, min(_MOST, train_size // 25)))
-        self.latest: deque[Tensor] = deque()
+        if self.split is not None:
+            self.count = min(self.count, math.ceil(_MOST / self.split.mean_frames))
+        self.latest: deque[Inputs] = deque()
         self.are_stale = False
 
-    def see(self, images: Tensor) -> None:
+    def see(self, images: Inputs) -> None:
         self.are_stale = True
         if self.split is None:
-            self.latest.append(images.detach())
+            self.latest.append(images.detach() if isinstance(images, Tensor) else images)
             while sum(map(len, self.latest)) - len(self.latest[0]) >= self.count:
                 self.latest.popleft()
 
-    def _batches(self) -> Iterator[Tensor]:
+    def _batches(self) -> Iterator[Inputs]:
         if self.split is None:
             yield from self.latest
             return
@@ -38,7 +41,7 @@ class StatisticsRefresher:
         for positions in np.array_split(chosen, math.ceil(len(chosen) / self.split.batch_size)):
             yield self.split.take(positions)[0]
 
-    def refresh(self, model: nn.Module, run: Callable[[Tensor], object]) -> None:
+    def refresh(self, model: nn.Module, run: Callable[[Inputs], object]) -> None:
         if not self.are_stale:
             return
         modes = {layer: layer.training for layer in model.modules()}

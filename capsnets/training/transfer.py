@@ -9,7 +9,7 @@ from torch import Tensor
 
 from capsnets.formats.checkpoint import restore_models
 from capsnets.models import Classifier
-from capsnets.models.registry import create_blank_model
+from capsnets.models.registry import OF_SAMPLES, create_blank_model
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def _for_channels(filters: Tensor, channels: int) -> Tensor:
 
 def network_of(spec: Mapping[str, Any]) -> dict[str, Any]:
     """The options that a model starting from this one should share: not those of its data or of its training."""
-    own = "in_channels", "num_classes", "image_size", "region", "frozen", "mirror", "bfloat16"
+    own = "in_channels", "num_classes", "image_size", "region", "frozen", "mirror", "bfloat16", *OF_SAMPLES
     return {key: value for key, value in spec.items() if key not in own}
 
 
@@ -51,6 +51,8 @@ def start_from(model: Classifier, checkpoint: Mapping[str, Any]) -> None:
     new: set[str] = set()
     if source.classes != model.classes:
         new = _with_their_layers(_weights_that_depend_on(model, num_classes=model.num_classes + 1), weights)
+    if new or any(source.spec.get(option) != model.spec.get(option) for option in OF_SAMPLES):
+        new |= {key for key in weights if key.startswith("sample_head.")}
     if source.input.channels != model.input.channels:
         for key in _weights_that_depend_on(model, in_channels=source.input.channels):
             if key.startswith("decoder."):
@@ -61,7 +63,7 @@ def start_from(model: Classifier, checkpoint: Mapping[str, Any]) -> None:
     kept = {key: stored.get(key) for key in weights if key not in new}
     if any(value is None or value.shape != weights[key].shape for key, value in kept.items()):
         spec = source.spec
-        shaping = [key for key in spec if key not in ("num_classes", "in_channels") and spec[key] != model.spec[key]]
+        shaping = [key for key in spec if key not in ("num_classes", "in_channels") and spec[key] != model.spec.get(key)]
         theirs = ", ".join(f"{key}={spec[key]}" for key in shaping) or f"data.channels={source.input.channels}"
         raise ValueError(f"The weights of init do not fit this model. They were made with {theirs}: keep to that.")
     model.load_state_dict(weights | kept)

@@ -1,9 +1,10 @@
 """The groups that the user names: a column, a level of folders or a pattern."""
 
-import itertools
 import re
 import shlex
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from datamodules.groups.candidate import Candidate, Claim
 from datamodules.groups.columns import keys_in
@@ -34,20 +35,35 @@ def _by_pattern(source: Source, pattern: str) -> list[str]:
     return [("-".join(filter(None, match.groups())) or match[0]) if match else "" for match in matches]
 
 
+def _rules(levels: Iterable[int]) -> Iterator[dict[str, Any]]:
+    yield from ({"group_level": level} for level in levels)
+    yield {"group_pattern": r"^\D+"}
+    for skipped in range(_MOST_PARTS):
+        yield {"group_pattern": "^" + r"\D*\d+\D" * skipped + r"\D*(\d+)"}
+        yield {"group_pattern": "^" + "[^-_ ]*[-_ ]" * skipped + "([^-_. ]+)"}
+
+
+def rule_for(candidate: Candidate, source: Source, root: Path, levels: Iterable[int]) -> dict[str, Any]:
+    """The option, among these levels and some patterns, that groups the images as the candidate does. Or none."""
+    for rule in _rules(levels):
+        level, pattern = rule.get("group_level"), rule.get("group_pattern", "")
+        other = Candidate(_by_level(source, root, level) if level else _by_pattern(source, pattern), "", Claim.FORM)
+        if (other.codes[candidate.codes >= 0] >= 0).all() and other.contains(candidate) and candidate.contains(other):
+            return rule
+    return {}
+
+
+def rule_of_groups(source: Source, root: Path) -> dict[str, Any]:
+    """One that also holds in a folder of new images, which has no level of classes."""
+    return rule_for(Candidate(keys_in(source.groups or ()), "", Claim.PATIENT), source, root, (-1, -2, -3))
+
+
 def override_for(candidate: Candidate, source: Source, root: Path) -> str | None:
     """A setting that groups the images as the candidate does, if there is one."""
     if candidate.is_column:
         return shlex.quote(f"data.columns.group={candidate.title}")
-    patterns = [r"^\D+"]
-    for skipped in range(_MOST_PARTS):
-        patterns += ["^" + r"\D*\d+\D" * skipped + r"\D*(\d+)", "^" + "[^-_ ]*[-_ ]" * skipped + "([^-_. ]+)"]
-    levels = ((f"data.group_level={level}", _by_level(source, root, level)) for level in range(1, _MOST_PARTS))
-    names = ((f"data.group_pattern={pattern}", _by_pattern(source, pattern)) for pattern in patterns)
-    for override, keys in itertools.chain(levels, names):
-        other = Candidate(keys, "", Claim.FORM)
-        if (other.codes[candidate.codes >= 0] >= 0).all() and other.contains(candidate) and candidate.contains(other):
-            return shlex.quote(override)
-    return None
+    rule = rule_for(candidate, source, root, range(1, _MOST_PARTS))
+    return next((shlex.quote(f"data.{name}={value}") for name, value in rule.items()), None)
 
 
 def given_groups(source: Source, root: Path, options: DataOptions) -> Candidate | None:

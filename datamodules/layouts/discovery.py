@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 from datamodules.layouts.contents import BINARY_SUFFIXES, MARKUP_SUFFIXES
@@ -10,15 +10,16 @@ from datamodules.layouts.folders import folders_of
 from datamodules.layouts.label_columns import Certainty, label_candidates
 from datamodules.layouts.listing import ROW, Sample, file_key
 from datamodules.layouts.locator import Locator
-from datamodules.layouts.path_column import columns_of_files, find_path_column, with_row_for_each_side
+from datamodules.layouts.path_column import FILE, columns_of_files, find_path_column, sides_of, with_row_for_each_file
 from datamodules.layouts.roles import Roles, assign_roles
 from datamodules.layouts.table import Table, as_table
 from datamodules.layouts.titles import group_rank, hints_at_label, label_rank, names_path
 from datamodules.layouts.words import spelling
 from datamodules.options import NO_COLUMN, DataOptions
 from datamodules.reading.files import has_image_suffix
-from datamodules.reading.sheets import JSON_SUFFIXES, format_of, read_sheets, read_text
+from datamodules.reading.sheets import JSON_SUFFIXES, Sheet, format_of, read_sheets, read_text
 from datamodules.remarks import Remarks, some
+from datamodules.settings import as_list
 from datamodules.source import TRAIN
 
 
@@ -35,12 +36,12 @@ class Tables:
         self.unread: dict[Path, str] = {}
 
     @property
-    def _has_classes(self) -> bool:
+    def has_classes(self) -> bool:
         return len(set(self.folder_class.values())) > 1
 
     @property
     def _folders_instead(self) -> str:
-        return " If the folders are the classes, pass data.use_tables=false." * self._has_classes
+        return " If the folders are the classes, pass data.use_tables=false." * self.has_classes
 
     def read(self, path: Path, is_named: bool = False) -> None:
         try:
@@ -55,19 +56,24 @@ class Tables:
         if is_named and not sheets:
             raise ValueError(f"{path} is empty. Set data.csv to a table with a row for each image.")
         for sheet in sheets:
-            table = as_table(sheet, self.locator.knows)
-            table = table if self.options.columns.path else with_row_for_each_side(table)
-            title = table.title_for(self.options.columns.path) if table.lines else None
-            title = title or find_path_column(table, self.locator, is_named and len(sheets) == 1)
-            if title and (is_named or not re.search("submission", path.stem, re.IGNORECASE)):
-                self.about_images.append(assign_roles(table, title, self.locator, self.options))
-            elif not title:
-                self.unrelated.append(table)
+            self.add(sheet, is_named, len(sheets) == 1)
+
+    def add(self, sheet: Sheet, is_named: bool, is_alone: bool = True) -> None:
+        table = as_table(sheet, self.locator.knows)
+        chosen = as_list(self.options.columns.path)
+        titles = [title for own in chosen if (title := table.title_for(own))] if chosen else sides_of(table)
+        if len(titles) > 1:
+            table, titles = with_row_for_each_file(table, titles, bool(chosen)), [FILE]
+        title = titles[0] if titles and table.lines else find_path_column(table, self.locator, is_named and is_alone)
+        if title and (is_named or not re.search("submission", sheet.path.stem, re.IGNORECASE)):
+            self.about_images.append(assign_roles(table, title, self.locator, self.options))
+        elif not title:
+            self.unrelated.append(table)
 
     def check_overrides(self) -> None:
         tables = [roles.table for roles in self.about_images] or self.unrelated
-        for role, choice in asdict(self.options.columns).items():
-            if tables and choice not in (None, NO_COLUMN) and not any(table.title_for(choice) for table in tables):
+        for role, choice in self.options.columns.choices():
+            if tables and not any(table.title_for(choice) for table in tables):
                 raise ValueError(
                     f"{tables[0]} has no column {choice!r}. Pass {tables[0].offer(role, tables[0].columns)}."
                 )
@@ -97,7 +103,7 @@ class Tables:
             return
         if not free:
             raise ValueError(f"{table} lists images but no labels. Add a label column, or name another with data.csv.")
-        instead = f" If the folders are the classes, pass data.columns.label={NO_COLUMN}." * self._has_classes
+        instead = f" If the folders are the classes, pass data.columns.label={NO_COLUMN}." * self.has_classes
         offer = table.offer("label", candidates or free)
         raise ValueError(f"It is not clear which column of {table} holds the classes. Pass {offer}.{instead}")
 
@@ -171,7 +177,7 @@ class Tables:
         """The tables that give the labels, and those that only add columns or splits."""
         certainty = max((roles.labels.certainty for roles in self.about_images if roles.labels), default=None)
         labelled = [roles for roles in self.about_images if roles.labels and roles.labels.certainty == certainty]
-        if certainty == Certainty.GUESSED and self.folder_class and self.options.finding is None and not is_named:
+        if certainty == Certainty.GUESSED and self.folder_class and not (self.options.names_findings or is_named):
             labelled = [roles for roles in labelled if self._is_list_of_labels(roles)]
         if not labelled and self.options.columns.label != NO_COLUMN:
             for table in self.unrelated:
@@ -190,13 +196,13 @@ class Tables:
 
     def _remark_on_labels(self, roles: Roles) -> None:
         labels = roles.labels
-        if labels is None or self.options.columns.label is not None or self.options.finding is not None:
+        if labels is None or self.options.columns.label is not None or self.options.names_findings:
             return
         if labels.certainty == Certainty.GUESSED:
             self.remarks.warn(f"The classes seem to be in {labels.titles[0]!r}. If not, pass data.columns.label=.")
             return
         values = [spelling(cell) for cell in roles.table.columns[labels.titles[0]]]
-        if self._has_classes and len(labels.titles) == 1 and not self._agrees_with_folders(roles, values):
+        if self.has_classes and len(labels.titles) == 1 and not self._agrees_with_folders(roles, values):
             self.remarks.note(
                 f"The table's classes are not the folders. For those, pass data.columns.label={NO_COLUMN}."
             )

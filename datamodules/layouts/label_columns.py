@@ -10,6 +10,7 @@ from datamodules.layouts.table import Table
 from datamodules.layouts.titles import group_rank, hints_at_label, label_rank, names_circumstance, names_id
 from datamodules.layouts.words import is_missing, means_unlabelled, spelling, squeezed
 from datamodules.options import NO_COLUMN, DataOptions
+from datamodules.settings import as_list
 
 _MOST_GUESSED_CLASSES = 50
 _ONE_HOT_SHARE = 0.9  # of the rows; the rest may have no mark
@@ -44,6 +45,8 @@ class Labels(NamedTuple):
     rows: list[Marks | None]  # None where the label is missing
     certainty: Certainty
     are_findings: bool = False
+    are_columns: bool = False  # one for each class or finding
+    blank: Mark | None = None  # what their blank cells were taken for, if they have any
 
 
 def _mark(cell: str) -> Mark | None:
@@ -84,24 +87,36 @@ def _from_column(table: Table, title: str, certainty: Certainty, options: DataOp
     for row, cell in enumerate(cells):
         if re.search("[\r\n]", cell):
             raise ValueError(f"{table.where(row)}: its label has a line break or an unclosed quote. Mend the row.")
-    separator = _separator(cells) or (None if options.finding is None else "|")
+    separator = _separator(cells) or ("|" if options.names_findings else None)
     marks = {
         cell: dict.fromkeys(_pieces(cell, separator) if separator else [cell], Mark.PRESENT)
         for cell in dict.fromkeys(cells)
         if not is_missing(cell)
     }
+    marks |= {"": {}} if options.blank == "absent" else {}
     return Labels([title], [marks.get(cell) for cell in cells], certainty, any(len(m) > 1 for m in marks.values()))
 
 
-def _from_marks(table: Table, titles: list[str], certainty: Certainty) -> Labels:
+def _blank(table: Table, titles: list[str], options: DataOptions) -> Mark:
+    """Where most absences are written out, a blank is a gap. Elsewhere it is how an absence is written."""
+    if options.blank or options.finding is not None:
+        return Mark.MISSING if options.blank == "missing" else Mark.ABSENT
+    absences = Counter(bool(cell) for title in titles for cell in table.columns[title] if _mark(cell) == Mark.ABSENT)
+    return Mark.MISSING if absences[True] > absences[False] else Mark.ABSENT
+
+
+def _from_marks(table: Table, titles: list[str], certainty: Certainty, options: DataOptions) -> Labels:
     meanings = {cell: _mark(cell) or Mark.MISSING for title in titles for cell in set(table.columns[title])}
+    if "" in meanings:
+        meanings[""] = _blank(table, titles, options)
     rows: list[Marks] = [
         dict(zip(titles, map(meanings.__getitem__, cells), strict=True))
         for cells in zip(*(table.columns[title] for title in titles), strict=True)
     ]
     counts = Counter(list(marks.values()).count(Mark.PRESENT) for marks in rows)
     is_one_hot = len(titles) > 1 and max(counts) == 1 and counts[1] >= _ONE_HOT_SHARE * len(rows)
-    return Labels(titles, [*rows], certainty, not is_one_hot or Mark.UNCERTAIN in meanings.values())
+    are_findings = not is_one_hot or Mark.UNCERTAIN in meanings.values()
+    return Labels(titles, [*rows], certainty, are_findings, True, meanings.get(""))
 
 
 def label_candidates(table: Table, free: Sequence[str]) -> list[str]:
@@ -124,13 +139,13 @@ def find_labels(table: Table, path: str, free: Sequence[str], options: DataOptio
         if title is None or options.columns.label == NO_COLUMN:
             return None
         if options.finding is not None and spelling(title) == spelling(str(options.finding)):
-            return _from_marks(table, [title], Certainty.TITLED)
+            return _from_marks(table, [title], Certainty.TITLED, options)
         return _from_column(table, title, Certainty.TITLED, options)
     marked = [title for title in free if _holds_marks(table.columns[title]) and title not in table.untitled]
-    if chosen := [
-        title for title in marked if options.finding is not None and spelling(title) == spelling(str(options.finding))
-    ]:
-        return _from_marks(table, chosen[:1], Certainty.TITLED)
+    wanted = {spelling(str(name)) for name in [*options.findings, *as_list(options.finding)]}
+    chosen = {spelling(title): title for title in reversed(marked) if spelling(title) in wanted}
+    if chosen and len(chosen) == len(wanted):
+        return _from_marks(table, list(chosen.values()), Certainty.TITLED, options)
     filled = [title for title in free if _classes(table.columns[title])]
     ranks = {title: rank for title in filled if (rank := label_rank(title)) is not None}
     if ranks:
@@ -140,7 +155,7 @@ def find_labels(table: Table, path: str, free: Sequence[str], options: DataOptio
     ]
     values = {cell for title in marked for cell in table.columns[title]}
     if len(marked) > 1 or "" in values or len(set(map(_mark, values)) - {Mark.MISSING}) > 2:
-        return _from_marks(table, marked, Certainty.MARKED)
+        return _from_marks(table, marked, Certainty.MARKED, options)
     candidates = label_candidates(table, free)
     if len(table.untitled) == len(table.columns):  # lists put the class straight after the file, or before it
         titles = list(table.columns)

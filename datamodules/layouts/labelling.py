@@ -1,11 +1,11 @@
-"""From the rows of tables to one label for each image."""
+"""From the rows of tables to one label for each image, or to its findings."""
 
 import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import PureWindowsPath
 
+from datamodules.layouts.findings import all_findings, mark_findings, mark_of, names_of, offer
 from datamodules.layouts.label_columns import Mark, Marks
 from datamodules.layouts.listing import Sample, file_key
 from datamodules.layouts.roles import Roles
@@ -13,6 +13,8 @@ from datamodules.layouts.words import first_spellings, is_missing, label_key
 from datamodules.options import DataOptions
 from datamodules.remarks import Remarks, some
 from datamodules.source import TRAIN
+
+_LEAST_WITH_SEVERAL = 0.05  # of the images; where fewer have several rows that differ, those may be mistakes
 
 
 @dataclass
@@ -43,49 +45,53 @@ def _entries(tables: Sequence[Roles]) -> list[_Entry]:
                 sample = Sample(path, "", usual_split if split is None else split)
                 entry = entries.setdefault((file_key(path), sample.split), _Entry(sample, table.where(row)))
                 entry.sample.group = entry.sample.group or roles.group_of(row)
+                entry.sample.sample = entry.sample.sample or roles.sample_of(row)
                 entry.sample.add_cells(roles.cells_of(row))
                 entry.rows += [] if marks is None else [marks]
     return list(entries.values())
 
 
-def _present(entry: _Entry, spellings: dict[str, str]) -> list[str]:
-    names = (name for marks in entry.rows for name, mark in marks.items() if mark == Mark.PRESENT)
-    return list(dict.fromkeys(spellings[name] for name in names))
-
-
-def _offer_findings(entries: list[_Entry], spellings: dict[str, str]) -> str:
-    counts = Counter(name for entry in entries for name in _present(entry, spellings))
-    names = sorted(set(spellings.values()), key=lambda name: (-counts[name], name))
-    return f"data.finding= one of: {some((f'{name} ({counts[name]:,})' for name in names), most=40)}"
+def _offer(entries: list[_Entry], spellings: dict[str, str]) -> str:
+    return f"data.finding= {offer([entry.rows for entry in entries], spellings)}"
 
 
 def _classes(tables: Sequence[Roles], entries: list[_Entry], spellings: dict[str, str]) -> list[str | Mark]:
-    found = [_present(entry, spellings) for entry in entries]
+    found = [names_of(entry.rows, spellings) for entry in entries]
+    cures = "To predict several together, pass data.findings=[a,b]. To tell one from the rest, pass"
     for roles in tables:
         if roles.labels and roles.labels.are_findings:
             raise ValueError(
-                f"{roles.table} lists findings, of which an image may have several. To tell one from the rest, pass "
-                f"{_offer_findings(entries, spellings)}. If one column holds the classes, pass data.columns.label=."
+                f"{roles.table} seems to list findings, of which an image may have several. {cures} "
+                f"{_offer(entries, spellings)}. If one column or the folders hold the classes, pass "
+                "data.columns.label= with its title, or none."
             )
     for entry, names in zip(entries, found, strict=True):
         if len(names) > 1:
             raise ValueError(
-                f"{entry.where}: the image has several rows, with the labels {some(names)}. Mend them, or, to tell "
-                f"one finding from the rest, pass {_offer_findings(entries, spellings)}."
+                f"{entry.where}: the image has several rows, with the labels {some(names)}. Mend them, unless they "
+                f"are findings. {cures} {_offer(entries, spellings)}."
             )
     return [names[0] if names else Mark.MISSING for names in found]
+
+
+def _clear_findings(
+    tables: Sequence[Roles], entries: list[_Entry], spellings: dict[str, str], folders_are_classes: bool
+) -> list[str]:
+    """All of them, where the table clearly has findings. Columns of marks beside class folders may be covariates."""
+    labels = [roles.labels for roles in tables if roles.labels]
+    are_columns = any(own.are_columns for own in labels)
+    several = sum(len(names_of(entry.rows, spellings)) > 1 for entry in entries)
+    is_clear = any(own.are_findings for own in labels) or several >= max(3, _LEAST_WITH_SEVERAL * len(entries))
+    names = all_findings(spellings, are_columns)
+    return names if is_clear and len(names) > 1 and not (are_columns and folders_are_classes) else []
 
 
 def _one_finding(entries: list[_Entry], spellings: dict[str, str], options: DataOptions) -> list[str | Mark]:
     names = [name for name in spellings if label_key(name) == label_key(str(options.finding))]
     if not names:
-        raise ValueError(f"There is no finding {options.finding!r}. Pass {_offer_findings(entries, spellings)}.")
+        raise ValueError(f"There is no finding {options.finding!r}. Pass {_offer(entries, spellings)}.")
     finding = spellings[names[0]]
-
-    def mark_of(marks: Marks) -> Mark:
-        return max((marks[name] for name in names if name in marks), default=Mark.ABSENT)
-
-    marks = [max(map(mark_of, entry.rows), default=Mark.MISSING) for entry in entries]
+    marks = [mark_of(entry.rows, names) for entry in entries]
     if Mark.UNCERTAIN in marks and options.uncertain is None:
         raise ValueError(
             f"{finding} is marked as uncertain in {marks.count(Mark.UNCERTAIN):,} images. Say what that means with "
@@ -98,22 +104,34 @@ def _one_finding(entries: list[_Entry], spellings: dict[str, str], options: Data
     return [labels.get(mark, mark) for mark in marks]
 
 
-def label_images(tables: Sequence[Roles], options: DataOptions, remarks: Remarks) -> list[Sample]:
+def label_images(
+    tables: Sequence[Roles], options: DataOptions, remarks: Remarks, folders_are_classes: bool
+) -> list[Sample]:
     entries = _entries(tables)
     spellings = first_spellings(name for entry in entries for marks in entry.rows for name in marks)
     if merged := [f"{name!r} as {first!r}" for name, first in spellings.items() if name != first]:
         remarks.warn(f"Labels are spelled in more than one way; reading {some(merged)}.")
-    if options.finding is None:
-        labels = _classes(tables, entries, spellings)
-    else:
+    labels: list[str | Mark]
+    if options.finding is not None:
         labels = _one_finding(entries, spellings, options)
         remarks.note(f"{options.finding} counts as absent wherever it is not marked.")
+    elif findings := options.findings or _clear_findings(tables, entries, spellings, folders_are_classes):
+        marks = mark_findings([entry.rows for entry in entries], findings, spellings, options, remarks)
+        for entry, own in zip(entries, marks, strict=True):
+            entry.sample.marks = own
+        labels = ["" if entry.rows else Mark.MISSING for entry in entries]
+        for blank in {roles.labels.blank for roles in tables if roles.labels} - {None}:
+            remarks.note(f"A blank mark counts as {'absent' if blank else 'missing'}; data.blank= changes that.")
+    else:
+        options.refuse(["uncertain", "blank"], "the table has classes. For one finding, choose it with data.finding=.")
+        labels = _classes(tables, entries, spellings)
     pairs = list(zip(entries, labels, strict=True))
     if unlabelled := [entry for entry, label in pairs if label == Mark.MISSING]:
         if not options.skip_unlabelled:
             raise ValueError(
                 f"{unlabelled[0].where}: its label is missing, as for {len(unlabelled):,} images in all. "
                 "Mend those rows, or pass data.skip_unlabelled=true."
+                + " If a blank cell means no finding, pass data.blank=absent." * (entries[0].sample.marks is not None)
             )
         remarks.warn(f"{len(unlabelled):,} images have no label, and are skipped.")
         remarks.leave_out((entry.sample.path for entry in unlabelled), "unlabelled", "its label is missing")

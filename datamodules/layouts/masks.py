@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from datamodules.layouts.words import words_of
-from datamodules.reading.image import UnreadableImage, decode
+from datamodules.reading.image import ImageReader, UnreadableImage
 
 _SURE = "mask|masks|segmentation|superpixels"
 _LIKELY = "seg|segm|gt|label|labels|annotation|anno|roi|lesion|truth|groundtruth|segmentations|annotations"
@@ -25,7 +25,7 @@ def _stem(path: Path) -> str:
 def _is_flat(path: Path) -> bool:
     """Whether a few shades cover nearly all of it, even after JPEG."""
     try:
-        counts = np.sort(decode(path).convert("L").histogram())
+        counts = np.sort(ImageReader().scan(path).picture.convert("L").histogram())
     except UnreadableImage:
         return False
     return counts[-8:].sum() >= 0.85 * counts.sum()

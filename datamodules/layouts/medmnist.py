@@ -37,15 +37,27 @@ def _header(archive: zipfile.ZipFile, name: str) -> tuple[tuple[int, ...], bool,
 
 def _labels(archive: zipfile.ZipFile, split: str) -> np.ndarray:
     shape, images = _header(archive, f"{split}_labels")[0], _header(archive, f"{split}_images")[0]
-    if len(images) < 3 or images[3:] not in ((), (1,), (3,)) or not 0 < images[1] * images[2] <= MOST_PIXELS:
-        raise ValueError(f"{split}_images has the shape {images}, and only 2-D grey or RGB images are supported")
-    if shape not in (images[:1], (images[0], 1)):
-        raise ValueError(f"{split}_labels has the shape {shape}, and each image needs exactly one label")
+    is_volume = len(images) == 4 and images[3] > 4
+    if not is_volume and (len(images) < 3 or images[3:] not in ((), (1,), (3,))):
+        raise ValueError(f"{split}_images has the shape {images}, and is neither grey or RGB images nor volumes")
+    if not 0 < math.prod(images[1 : 3 + is_volume]) <= MOST_PIXELS:
+        raise ValueError(f"{split}_images has the shape {images}, which is empty or over the limit")
+    if shape[0] != images[0] or len(shape) > 2:
+        raise ValueError(f"{split}_labels has the shape {shape}, and each image needs one label or one row of marks")
     with archive.open(f"{split}_labels.npy") as stream:
-        labels = npy.read_array(stream).ravel()
+        labels = npy.read_array(stream).reshape(shape[0], math.prod(shape[1:]))
     if not np.array_equal(labels, labels.astype(np.int64)):
         raise ValueError(f"{split}_labels are not whole numbers")
+    if labels.shape[1] != 1 and not np.isin(labels, [-1, 0, 1]).all():
+        raise ValueError(f"{split}_labels has several columns, and those of findings hold only 1, 0 or -1")
     return labels.astype(np.int64)
+
+
+def holds_volumes(path: Path) -> tuple[int, ...]:
+    """Their shape, if it does."""
+    with open_zip(path) as archive:
+        shape = _header(archive, "train_images")[0][1:]
+    return shape if len(shape) == 3 and shape[2] > 4 else ()
 
 
 def _images(archive: zipfile.ZipFile, name: str) -> Iterator[np.ndarray]:
@@ -76,10 +88,12 @@ def read_medmnist(path: Path, options: DataOptions) -> Source:
         try:
             labels = {split: _labels(archive, split) for split in present}
         except ValueError as error:
-            raise ValueError(f"{path} is not a MedMNIST set of one label an image: {error}. Use another.") from None
-        values = np.unique(np.concatenate(list(labels.values())))
+            raise ValueError(f"{path} is not a MedMNIST set: {error}. Use another.") from None
+        marks = np.concatenate(list(labels.values()))
+        values = np.unique(marks[:, 0])
 
-        needed = list(_needed_depths(archive, [f"{split}_images" for split in present], options))
+        pictures = [] if (are_volumes := holds_volumes(path)) else [f"{split}_images" for split in present]
+        needed = list(_needed_depths(archive, pictures, options))
         guess = options.guessed_depth
         if not (guess or options.format1_pixels):
             guess = guess_depth(needed, not options.format2_depth)
@@ -88,9 +102,11 @@ def read_medmnist(path: Path, options: DataOptions) -> Source:
         def parts() -> Iterator[Part]:
             for split in present:
                 stored = _images(archive, f"{split}_images")
-                images = (image if image.dtype == np.uint8 else scale(image) for image in stored)
-                yield _SPLITS[split], images, np.searchsorted(values, labels[split])
+                images = (image if image.dtype == np.uint8 or are_volumes else scale(image) for image in stored)
+                yield _SPLITS[split], images, np.searchsorted(values, labels[split][:, 0])
 
         source = source_from_arrays(options, [path], parts, [str(value) for value in values], trust_files=True)
         check_depth(needed, guess, options, source.remarks)
+        if marks.shape[1] > 1:
+            source = source.with_findings([str(place) for place in range(marks.shape[1])], marks.astype(np.int8))
         return replace(source, guessed_depth=guess)

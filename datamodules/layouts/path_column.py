@@ -2,6 +2,7 @@
 
 import filecmp
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from datamodules.layouts.words import is_missing, side_in, split_in_name
 from datamodules.reading.files import has_image_suffix
 from datamodules.reading.headers import read_header
 
+FILE = "each file of a row"
 _MOST_COLUMNS = 500  # more are pixels or features
 _FEWEST_FOLDERS = 4
 
@@ -58,7 +60,10 @@ def _column_of_files(table: Table, locator: Locator) -> str | None:
     best = max(likely, key=lambda title: (merit(title), counts[title], max(map(len, table.columns[title]))))
     rivals = [title for title in likely if merit(title) == merit(best) and counts[title] >= 0.9 * counts[best]]
     if any(_names(table.columns[title]) != _names(table.columns[best]) for title in rivals if title != best):
-        raise ValueError(f"Several columns of {table} name images. Pass {table.offer('path', rivals)}.")
+        raise ValueError(
+            f"Several columns of {table} name images. Pass {table.offer('path', rivals)}. If a row's files are one "
+            "sample, list the columns, as in data.columns.path=[a,b]."
+        )
     return best
 
 
@@ -76,16 +81,21 @@ def _column_of_folders(table: Table, locator: Locator) -> str | None:
     return max(counts, key=counts.__getitem__, default=None)
 
 
-def with_row_for_each_side(table: Table) -> Table:
-    """Where a row names a left and a right file, each file gets a copy of the row."""
-    files = {title: cells for title, cells in table.columns.items() if _has_extensions(cells) and not names_mask(title)}
-    if len(files) != 2 or set(map(side_in, files)) != {"L", "R"}:
-        return table
-    rows = [(row, cell) for row, cells in enumerate(zip(*files.values(), strict=True)) for cell in cells if cell]
-    firsts = [left or right for left, right in zip(*files.values(), strict=True)]
-    columns = {"file": [cell for _, cell in rows], ROW: [firsts[row] for row, _ in rows]}
-    columns |= {title: [cells[row] for row, _ in rows] for title, cells in table.columns.items() if title not in files}
-    return replace(table, columns=columns, lines=[table.lines[row] for row, _ in rows])
+def sides_of(table: Table) -> list[str]:
+    """The two columns that name a left and a right file, if it has just those."""
+    titles = [title for title, cells in table.columns.items() if _has_extensions(cells) and not names_mask(title)]
+    return titles if len(titles) == 2 and set(map(side_in, titles)) == {"L", "R"} else []
+
+
+def with_row_for_each_file(table: Table, titles: Sequence[str], keeps_titles: bool) -> Table:
+    """Each file that these columns name gets a copy of its row, with the columns `FILE` and `ROW` added."""
+    written = zip(*(table.columns[title] for title in titles), strict=True)
+    named = [[cell for cell in cells if not is_missing(cell)] for cells in written]
+    rows = [row for row, cells in enumerate(named) for _ in cells]
+    kept = {title: cells for title, cells in table.columns.items() if keeps_titles or title not in titles}
+    columns = {title: [cells[row] for row in rows] for title, cells in kept.items()}
+    columns |= {FILE: [cell for cells in named for cell in cells], ROW: [named[row][0] for row in rows]}
+    return replace(table, columns=columns, lines=[table.lines[row] for row in rows])
 
 
 def columns_of_files(table: Table, locator: Locator) -> list[str]:

@@ -11,8 +11,8 @@ from datamodules.layouts.locator import Locator
 from datamodules.layouts.path_column import columns_of_files, files_of_row, side_column
 from datamodules.layouts.table import Table
 from datamodules.layouts.titles import group_rank, label_rank, names_split
-from datamodules.layouts.words import split_in_cell, split_in_name, squeezed
-from datamodules.options import NO_COLUMN, DataOptions
+from datamodules.layouts.words import is_missing, spelling, split_in_cell, split_in_name, words_of, squeezed
+from datamodules.options import BY_GROUP, BY_SERIES, NO_COLUMN, DataOptions
 from datamodules.remarks import Remarks, some
 from datamodules.source import TRAIN
 
@@ -25,6 +25,7 @@ class Roles:
     split: str | None
     group: str | None  # only where the user names it; otherwise it is sought among all that is known of the images
     labels: Labels | None
+    sample: str | None = None
 
     @cached_property
     def files(self) -> list[list[Path]]:
@@ -80,6 +81,10 @@ class Roles:
     def group_of(self, row: int) -> str | None:
         return self.table.columns[self.group][row] if self.group else None
 
+    def sample_of(self, row: int) -> str | None:
+        cell = self.table.columns[self.sample][row] if self.sample else ""
+        return None if is_missing(cell) else cell.strip()
+
     def cells_of(self, row: int) -> dict[str, str]:
         cells = {title: self.table.columns[title][row] for title in self.others}
         if self.has_rows_of_patients:
@@ -112,8 +117,12 @@ def assign_roles(table: Table, path: str, locator: Locator, options: DataOptions
     group = None if options.columns.group == NO_COLUMN else table.title_for(options.columns.group)
     free = [title for title in table.columns if title not in (path, label, group, ROW)]
     split = _split_column(table, free, options)
-    free = [title for title in free if title != split]
-    return Roles(table, locator, path, split, group, find_labels(table, path, free, options))
+    sample = ROW if ROW in table.columns and options.sample in (None, BY_SERIES) else None
+    if options.joins_files and options.sample not in (BY_GROUP, BY_SERIES):
+        sample = table.title_for(options.sample)
+    covariates = set(map(spelling, options.covariates))
+    free = [own for own in free if own not in (split, sample) and not covariates & {spelling(own), *words_of(own)}]
+    return Roles(table, locator, path, split, group, find_labels(table, path, free, options), sample)
 
 
 def _likely_role(roles: Roles, title: str, options: DataOptions) -> str | None:

@@ -36,7 +36,7 @@ def _lists_to_follow(tables: Sequence[Roles]) -> list[Roles]:
     return lists
 
 
-def _join(samples: Sequence[Sample], tables: Sequence[Roles], options: DataOptions, remarks: Remarks) -> None:
+def join_tables(samples: Sequence[Sample], tables: Sequence[Roles], options: DataOptions, remarks: Remarks) -> None:
     """Adds what tables without labels say: groups, splits and other columns."""
     by_file = {file_key(sample.path): sample for sample in samples}
     may_split = options.columns.split is None and all(sample.split == TRAIN for sample in samples)
@@ -57,6 +57,7 @@ def _join(samples: Sequence[Sample], tables: Sequence[Roles], options: DataOptio
             remarks.note(f"The images in {roles.table} are the split that its name says.")
         for row, sample in rows:
             sample.group = sample.group or roles.group_of(row)
+            sample.sample = sample.sample or roles.sample_of(row)
             sample.add_cells(roles.cells_of(row))
             split = roles.split_by_name if is_list else roles.split_of(row)
             sample.split = sample.split if split is None else split
@@ -122,7 +123,7 @@ def find_samples(root: Path, table: Path | None, options: DataOptions, remarks: 
     classes = {sample.label for sample in in_folders}
     could_be_classes = options.class_level is not None or (bool(classes) and not look_like_storage(classes))
     if options.class_level is not None:  # the folders are the classes, whatever a table says
-        options.refuse(["finding"], "data.class_level takes the classes from the folders.")
+        options.refuse(["finding", "findings"], "data.class_level takes the classes from the folders.")
         if options.columns.label not in (None, NO_COLUMN):
             raise ValueError("Give only one of data.class_level and data.columns.label.")
     reading = replace(options, columns=replace(options.columns, label=NO_COLUMN)) if options.class_level else options
@@ -137,18 +138,18 @@ def find_samples(root: Path, table: Path | None, options: DataOptions, remarks: 
     if labelled:
         for roles in labelled:
             explain_roles(roles, options, remarks)
-        samples = label_images(labelled, options, remarks)
+        samples = label_images(labelled, options, remarks, tables.has_classes)
         for roles in labelled:
             roles.require_files()
     else:
-        unused = ["finding", "uncertain", "skip_unlabelled"] if others else TABLE_SETTINGS
+        unused = [name for name in TABLE_SETTINGS if name != "columns"] if others else TABLE_SETTINGS
         options.refuse(unused, f"no table in {root} gives labels. Name one with data.csv.")
         samples = in_folders
         _accept_folders(root, by_folders, remarks)
     samples = _without_non_samples(contents, samples)
     if not samples:
         raise ValueError(f"The {len(contents.images):,} images in {root} have no labels. {_LAYOUTS}")
-    _join(samples, others, options, remarks)
+    join_tables(samples, others, options, remarks)
     if options.columns.split is None and not any(roles.split for roles in [*labelled, *others]):
         _follow_split_folders(root, samples, remarks)
     _account_for_the_rest(

@@ -8,11 +8,14 @@ import numpy as np
 
 from datamodules.layouts.listing import Sample, source_from_samples
 from datamodules.layouts.locator import Locator, parts_of
+from datamodules.layouts.series import join_series
 from datamodules.layouts.words import split_in_cell
 from datamodules.options import FOLDER_SETTINGS, TABLE_SETTINGS, DataOptions
 from datamodules.reading.sheets import Sheet, read_sheets
 from datamodules.remarks import Remarks
-from datamodules.source import MANIFEST_COLUMNS, UNUSED, Source
+from datamodules.source import MANIFEST_COLUMNS, MARK, SAMPLE, UNUSED, Source
+
+_MARKS = {"1": 1, "1.0": 1, "0": 0, "0.0": 0, "": -1}
 
 
 def read_splits_file(path: Path) -> Sheet | None:
@@ -21,11 +24,18 @@ def read_splits_file(path: Path) -> Sheet | None:
     return next((sheet for sheet in sheets if set(MANIFEST_COLUMNS) <= set(sheet.records[0].cells)), None)
 
 
+def _mark(cell: str, where: str) -> int:
+    if cell not in _MARKS:
+        raise ValueError(f"{where}: a finding is marked {cell!r}. Write 1, 0 or nothing.")
+    return _MARKS[cell]
+
+
 def _rows(sheet: Sheet) -> Iterator[tuple[str, str, Sample]]:
     """Each row's place, for messages; its path as written; and the rest of it."""
     header, *records = sheet.records
     if not records:
         raise ValueError(f"{sheet} has a header but no rows. Set data.csv to a run's splits.csv.")
+    ours = header.cells[: header.cells.index("copies")]  # the user's columns come after it, whatever their titles
     for line, cells in records:
         where = f"{sheet}, line {line}"
         row = dict.fromkeys(header.cells, "") | dict(zip(header.cells, cells, strict=False))
@@ -35,7 +45,9 @@ def _rows(sheet: Sheet) -> Iterator[tuple[str, str, Sample]]:
             raise ValueError(f"{where}: the split is {split!r}. Write train, val, calibration, test or unused.")
         if not (path and label):
             raise ValueError(f"{where}: its {'label' if path else 'path'} is missing. Mend or delete the row.")
-        yield where, path, Sample(Path(path), label, part, group or None, row)
+        name = row.pop(SAMPLE) if SAMPLE in ours else None
+        marks = {own.removeprefix(MARK): _mark(row.pop(own), where) for own in ours if own.startswith(MARK)}
+        yield where, path, Sample(Path(path), label, part, group or None, row, name, marks or None)
 
 
 def source_of(sheet: Sheet, locator: Locator, options: DataOptions) -> Source:
@@ -47,7 +59,7 @@ def source_of(sheet: Sheet, locator: Locator, options: DataOptions) -> Source:
     for _, written, sample in _rows(sheet):
         found = locator.find(written, sheet.path.parent)
         samples.append(replace(sample, path=found[0] if len(found) == 1 else locator.root / written))
-    return replace(source_from_samples(options, samples, remarks), patients=None, from_run=True)
+    return replace(source_from_samples(options, join_series(samples, options), remarks), patients=None, from_run=True)
 
 
 def _name_in_set(written: str, names: dict[str, int]) -> int | None:
@@ -71,7 +83,7 @@ def with_given_split(source: Source, options: DataOptions) -> Source:
     given: dict[int, Sample] = {}
     for where, written, sample in _rows(sheet):
         row = _name_in_set(written, names)
-        if row is None or source.classes[source.labels[row]].strip() != sample.label:
+        if row is None or source.label_of(row).strip() != sample.label:
             raise ValueError(
                 f"{where}: the set {options.name} has no {written!r} of the class {sample.label!r}. "
                 "Set data.csv to the splits.csv of a run on this set."

@@ -17,11 +17,15 @@ class UnreadableImage(ValueError):
     """The message says why, and never quotes the file's content."""
 
 
+class SeveralFrames(UnreadableImage):
+    """The file is a stack or a clip, where one picture was expected."""
+
+
 def check_size(width: int, height: int, frames: int = 1) -> None:
     if width * height > MOST_PIXELS:
         raise UnreadableImage(f"{width}x{height} is over the limit of {MOST_PIXELS:,} pixels; scale it down")
     if frames > 1:
-        raise UnreadableImage(f"it holds {frames} frames; save the one to classify as a file of its own")
+        raise SeveralFrames(f"it holds {frames} frames, where one picture is needed; save that as a file of its own")
 
 
 def in_strips(convert: Callable[[np.ndarray], np.ndarray], values: np.ndarray) -> np.ndarray:

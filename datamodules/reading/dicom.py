@@ -13,7 +13,11 @@ from datamodules.reading.dicom_display import display, display_as_format1
 _IDS = "PatientID", "StudyInstanceUID", "SeriesInstanceUID"
 
 
-def _stored_values(data: pydicom.Dataset, format1: bool) -> np.ndarray:
+def ids_of(data: pydicom.Dataset) -> tuple[str, ...]:
+    return tuple(str(data.get(tag) or "").strip() for tag in _IDS)
+
+
+def stored_values(data: pydicom.Dataset, format1: bool = False) -> np.ndarray:
     if "TransferSyntaxUID" not in data.file_meta:  # old files have no header
         data.file_meta.TransferSyntaxUID = (
             uid.ImplicitVRLittleEndian if data.original_encoding[0] else uid.ExplicitVRLittleEndian
@@ -51,5 +55,5 @@ def read_dicom(path: Path, scale: Scaler, format1: bool) -> tuple[np.ndarray, tu
     if not any(keyword in data for keyword in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
         raise UnreadableImage("the DICOM file holds no image, or is cut short; remove it or export it again")
     check_size(data.Columns, data.Rows, int(data.get("NumberOfFrames") or 1))
-    samples = _samples(data, _stored_values(data, format1), scale, format1)
-    return samples, tuple(str(data.get(tag) or "").strip() for tag in _IDS)
+    samples = _samples(data, stored_values(data, format1), scale, format1)
+    return samples, ids_of(data)

@@ -7,16 +7,17 @@ from functools import cache
 from pathlib import Path
 
 from datamodules.reading.image import sniff
+from datamodules.reading.volumes import VOLUME_SUFFIXES
 
 _READABLE = ".png .jpg .jpeg .jpe .jfif .tif .tiff .bmp .webp .gif .pgm .ppm .jp2 .dcm .dicom .ima"
-_UNREADABLE = ".heic .heif .avif .nii .svs .eps"  # listed so that they are reported, not passed over
+_UNREADABLE = ".heic .heif .avif .svs .eps"  # listed so that they are reported, not passed over
 _SUFFIXES = {*_READABLE.split(), *_UNREADABLE.split()}
 _OTHER_SCANS = (  # as above
-    *(".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd", ".mgz", ".mgh", ".mnc", ".img", ".img.gz", ".dcm.gz", ".vtk"),
+    *(".mgz", ".mgh", ".mnc", ".img", ".img.gz", ".dcm.gz", ".vtk"),
     *(".ndpi", ".mrxs", ".scn", ".vsi", ".bif", ".czi", ".nd2", ".lif", ".oib", ".ims", ".e2e", ".fda"),
     *(".jxl", ".j2k", ".exr", ".psd", ".dng", ".cr2", ".nef", ".avi", ".mp4", ".mov"),
 )
-_ALL_SUFFIXES = (*_SUFFIXES, *_OTHER_SCANS)
+_ALL_SUFFIXES = (*_SUFFIXES, *VOLUME_SUFFIXES, *_OTHER_SCANS)
 _CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "dicomdir", "@eadir", "$recycle.bin", "__pycache__"}
 
 

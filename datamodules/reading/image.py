@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +14,9 @@ from PIL import ExifTags, Image, ImageOps
 
 from datamodules.options import READING_SETTINGS
 from datamodules.reading.deep import read_deep_png, read_deep_tiff
-from datamodules.reading.depth import MOST_PIXELS, STRIP_PIXELS, Scaler, UnreadableImage, check_size
+from datamodules.reading.depth import MOST_PIXELS, STRIP_PIXELS, Scaler, SeveralFrames, UnreadableImage, check_size
+from datamodules.reading.frames import Frame, frames_of_clip, frames_of_stack, frames_of_volume
+from datamodules.reading.volumes import is_volume_file, read_animation, read_tiff_stack, read_volume
 
 # A fixed list: for some other formats, such as EPS, Pillow runs an interpreter on the file.
 _FORMATS = ["PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF", "PPM", "JPEG2000"]
@@ -131,7 +133,7 @@ def _reasons(path: Path) -> Iterator[None]:
     except Image.DecompressionBombError:
         raise UnreadableImage(f"it is over the limit of {MOST_PIXELS:,} pixels; scale it down") from None
     except Image.UnidentifiedImageError:
-        raise UnreadableImage("it is not a PNG, JPEG, TIFF, BMP, WebP or DICOM image; convert it") from None
+        raise UnreadableImage("it is not a PNG, JPEG, TIFF, BMP, WebP, DICOM or NIfTI image; convert it") from None
     except Exception as error:  # decoders raise all kinds on damaged files, and their text may quote the header
         reason = f"it is damaged, cut short or in an unusual encoding ({type(error).__name__}); export it again"
         raise UnreadableImage(reason) from None
@@ -163,11 +165,25 @@ def fit_channels(pixels: np.ndarray, channels: int) -> np.ndarray:
     return ((luma + 500) // 1000).astype(np.uint8)
 
 
+def picture_of(frame: Frame) -> Image.Image:
+    """With square pixels."""
+    picture = flatten(Image.fromarray(np.ascontiguousarray(frame.pixels)))
+    width, height = picture.size
+    size = round(width * max(1, 1 / frame.aspect)), round(height * max(1, frame.aspect))
+    check_size(*size)
+    return picture.resize(size, Image.Resampling.BILINEAR)
+
+
 class Scan(NamedTuple):
     picture: Image.Image  # upright and at full size, in mode L if it has no colour and RGB otherwise
     bits: int = 8
     needed_bits: int = 0  # the least depth that holds its values, if it states none
     ids: tuple[str, ...] = ("", "", "")  # of DICOM's patient, study and series; they must reach no output
+    frames: Sequence[Frame] = ()  # of a volume or a clip, whose `picture` is the middle one
+
+    @classmethod
+    def of(cls, frames: Sequence[Frame], ids: tuple[str, ...] = ("", "", "")) -> "Scan":
+        return cls(picture_of(frames[len(frames) // 2]), ids=ids, frames=frames if len(frames) > 1 else ())
 
 
 @dataclass(frozen=True)
@@ -179,27 +195,55 @@ class ImageReader:
     resize: str = "pad"
     format1_pixels: bool = False
     format2_depth: bool = False
+    window: Sequence[float] = ()
+    planes: int | None = None
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "ImageReader":
         """From data options, such as those that a checkpoint stores."""
         return cls(**{name: options[name] for name in READING_SETTINGS if name in options})
 
-    def scan(self, path: Path) -> Scan:
+    def _picture(self, path: Path) -> Scan:
         scale = Scaler(self.bit_depth, self.guessed_depth, clips_strays=not self.format2_depth)
         ids: tuple[str, ...] = ("", "", "")
-        with _reasons(path), quiet_decoders():
-            if (kind := sniff(path)) == "dicom":
-                from datamodules.reading.dicom import read_dicom
+        if (kind := sniff(path)) == "dicom":
+            from datamodules.reading.dicom import read_dicom
 
-                samples, ids = read_dicom(path, scale, self.format1_pixels)
-                picture = _from_samples(samples)
-            else:
-                picture = _open(path, kind, scale, self.format1_pixels)
-            return Scan(flatten(picture), scale.bits, scale.needed, ids)
+            samples, ids = read_dicom(path, scale, self.format1_pixels)
+            picture = _from_samples(samples)
+        else:
+            picture = _open(path, kind, scale, self.format1_pixels)
+        return Scan(flatten(picture), scale.bits, scale.needed, ids)
+
+    def _stack(self, path: Path) -> Scan:
+        if (kind := sniff(path)) == "dicom":
+            from datamodules.reading.series import read_multiframe
+
+            return Scan.of(*read_multiframe(path, self.window, self.planes))
+        if kind == "tiff":
+            return Scan.of(frames_of_stack(read_tiff_stack(path), self.window, self.planes))
+        return Scan.of(frames_of_clip(read_animation(path)))
+
+    def scan(self, path: Path, series: Sequence[Path] = ()) -> Scan:
+        """A file, or the DICOM `series` that it stands for."""
+        with _reasons(path), quiet_decoders():
+            if series:
+                from datamodules.reading.series import read_series
+
+                return Scan.of(*read_series(series, self.window, self.planes))
+            if is_volume_file(path):
+                return Scan.of(frames_of_volume(read_volume(path), self.window, self.planes))
+            try:
+                return self._picture(path)
+            except SeveralFrames:
+                if self.format1_pixels:  # a file that an older run skipped stays out of it
+                    raise
+                return self._stack(path)
 
     def decode(self, path: Path) -> Image.Image:
-        return self.scan(path).picture
+        scan = self.scan(path)
+        check_size(*scan.picture.size, len(scan.frames))
+        return scan.picture
 
     def read(self, path: str | Path, size: int, channels: int) -> torch.Tensor:
         return self.fit(self.decode(Path(path)), size, channels)

@@ -1,16 +1,26 @@
 """Data sets by name. Each module in this folder is imported, so a new set needs only its own file."""
 
 import importlib
+import itertools
 import pkgutil
 from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from datamodules.layouts.arrays import ARRAYS
+from datamodules.layouts.medmnist import holds_volumes
 from datamodules.layouts.splits_file import read_splits_file, with_given_split
 from datamodules.options import FOLDER_SETTINGS, TABLE_SETTINGS, Augmentation, DataOptions
+from datamodules.reading.files import find_images
+from datamodules.reading.frames import is_small_cube
+from datamodules.reading.image import quiet_decoders
+from datamodules.reading.volumes import is_volume_file, volume_shape
 from datamodules.source import Source
 
 Loader = Callable[[DataOptions], Source]
+_HEADERS_READ = 5
 
 
 class SetDefaults(NamedTuple):
@@ -19,6 +29,7 @@ class SetDefaults(NamedTuple):
     epochs: int = 30
     augment: Augmentation = Augmentation()
     thumbnails: bool = False
+    small_volumes: bool = False
 
 
 _LOADERS: dict[str, Loader] = {}
@@ -31,7 +42,8 @@ def register_set(name: str, **defaults: Any) -> Callable[[Loader], Loader]:
     Args:
         name: The data set's name, for `DataOptions(name=...)`.
         **defaults: `epochs` and `augment` are for models whose recipe has none.
-            `thumbnails=True` says that the images have 32 pixels or fewer.
+            `thumbnails=True` says that the images have 32 pixels or fewer, and `small_volumes=True` that they are
+            cubes of 64 voxels or fewer.
     """
 
     def register(loader: Loader) -> Loader:
@@ -44,6 +56,24 @@ def register_set(name: str, **defaults: Any) -> Callable[[Loader], Loader]:
 
 def set_defaults(name: str) -> SetDefaults:
     return _DEFAULTS.get("folder" if name == ARRAYS else name, SetDefaults())
+
+
+@lru_cache(maxsize=8)
+def _starts_with_small_cubes(root: Path) -> bool:
+    """By a few headers, since the size that images are read at depends on it. Reading will report what is wrong."""
+    with suppress(Exception), quiet_decoders():
+        folder = root.parent if root.is_file() else root
+        if root.suffix != ".npz" and (files := list(itertools.islice(find_images(folder), _HEADERS_READ))):
+            return all(is_volume_file(file) and is_small_cube(volume_shape(file)[:3]) for file in files)
+        (arrays,) = [root] if root.is_file() else folder.glob("*.npz")
+        return is_small_cube(holds_volumes(arrays))
+    return False
+
+
+def defaults_for(options: DataOptions) -> SetDefaults:
+    defaults = set_defaults(options.name)
+    is_small = options.name == "folder" and _starts_with_small_cubes(options.folder)
+    return defaults._replace(small_volumes=True) if is_small else defaults
 
 
 def list_sets() -> list[str]:

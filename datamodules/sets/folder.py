@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from datamodules.covariates import find_covariates
 from datamodules.groups.finding import with_groups
 from datamodules.layouts import format1, splits_file
 from datamodules.layouts.contents import may_be_needed, unwrap
@@ -9,6 +10,7 @@ from datamodules.layouts.listing import source_from_samples
 from datamodules.layouts.locator import Locator
 from datamodules.layouts.medmnist import read_medmnist
 from datamodules.layouts.samples import find_samples
+from datamodules.layouts.series import join_series
 from datamodules.options import FOLDER_SETTINGS, TABLE_SETTINGS, Augmentation, DataOptions
 from datamodules.reading.archives import unpacked
 from datamodules.reading.files import entries, find_images
@@ -25,10 +27,11 @@ def _arrays(path: Path, options: DataOptions) -> Source:
 
 def _files(root: Path, table: Path | None, options: DataOptions) -> Source:
     remarks = Remarks()
-    samples = find_samples(root, table, options, remarks)
+    samples = join_series(find_samples(root, table, options, remarks), options)
     source = with_groups(source_from_samples(options, samples, remarks), options, root)
-    if source.columns:
-        remarks.note(f"Columns not used for training: {some(source.columns, most=40)}.")
+    covariates = find_covariates(options.covariates, source.columns).values()
+    if unused := [title for title in source.columns if title not in covariates]:
+        remarks.note(f"Columns not used for training: {some(unused, most=40)}.")
     return source
 
 

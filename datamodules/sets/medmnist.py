@@ -1,4 +1,4 @@
-"""MedMNIST's 2-D sets of one label an image (Yang et al., 2023), at `<root>/<name>.npz`.
+"""MedMNIST's sets of images and of volumes (Yang et al., 2023), at `<root>/<name>.npz`.
 
 As in the publishers' file names, `breastmnist` has 28 pixels, and `breastmnist_64`, `_128` and `_224` are larger.
 """
@@ -31,15 +31,17 @@ def _load(family: str, size: int, options: DataOptions) -> Source:
         raise ValueError(f"data.root must be the folder that holds {path.name}, not a file: {options.folder.parent}.")
     download(options, options.folder, fetch, path.is_file, f"{path.name} (from {MIRRORS[0]}{path.name})")
     source = read_medmnist(path, options)
-    if source.classes != [str(label) for label in range(len(classes))]:
+    if (source.findings or source.classes) != [str(label) for label in range(len(classes))]:
         raise ValueError(
             f"{path} does not have the {len(classes)} classes of {family}. "
             "Delete it, and it is downloaded again, or read it with data=folder."
         )
-    return replace(source, classes=list(classes), public=True)
+    source = replace(source, classes=list(classes), public=True)
+    return source if source.marks is None else source.with_findings(classes, source.marks)
 
 
 for _family, _facts in PUBLISHED.items():
     for _size in _facts["md5"]:
         _name = _family if _size == _SMALLEST else f"{_family}_{_size}"
-        register_set(_name, thumbnails=_size == _SMALLEST)(partial(_load, _family, _size))
+        _defaults = {"small_volumes": True} if _family.endswith("3d") else {"thumbnails": _size == _SMALLEST}
+        register_set(_name, **_defaults)(partial(_load, _family, _size))

@@ -154,3 +154,76 @@ tissuemnist:
     64: 123ece2eba09d0aa5d698fda57103344
     128: 61b955355d7425a89687b06cca3ce0c2
     224: b077128c4a949f0a4eb01517f9037b9c
+adrenalmnist3d:
+  classes:
+  - normal
+  - hyperplasia
+  md5:
+    28: bbd3c5a5576322bc4cdfea780653b1ce
+    64: 17721accfe9fb005146a47d33bc54b2f
+chestmnist:
+  classes:
+  - atelectasis
+  - cardiomegaly
+  - effusion
+  - infiltration
+  - mass
+  - nodule
+  - pneumonia
+  - pneumothorax
+  - consolidation
+  - edema
+  - emphysema
+  - fibrosis
+  - pleural
+  - hernia
+  md5:
+    28: 02c8a6516a18b556561a56cbdd36c4a8
+    64: 9de6cd0b934ebb5b7426cfba5efbae16
+    128: db107e5590b27930b62dbaf558aebee3
+    224: 45bd33e6f06c3e8cdb481c74a89152aa
+fracturemnist3d:
+  classes:
+  - buckle rib fracture
+  - nondisplaced rib fracture
+  - displaced rib fracture
+  md5:
+    28: 6aa7b0143a6b42da40027a9dda61302f
+    64: f01d7e6316aedf4210da0da5b7437b42
+nodulemnist3d:
+  classes:
+  - benign
+  - malignant
+  md5:
+    28: 8755a7e9e05a4d9ce80a24c3e7a256f3
+    64: c47c5b7d457bf6332200d2ea6d64ecd8
+organmnist3d:
+  classes:
+  - liver
+  - kidney-right
+  - kidney-left
+  - femur-right
+  - femur-left
+  - bladder
+  - heart
+  - lung-right
+  - lung-left
+  - spleen
+  - pancreas
+  md5:
+    28: a0c5a1ff56af4f155c46d46fbb45a2fe
+    64: 58a2205adf14a9d0a189cb06dc78bf10
+synapsemnist3d:
+  classes:
+  - inhibitory synapse
+  - excitatory synapse
+  md5:
+    28: 1235b78a3cd6280881dd7850a78eadb6
+    64: 43bd14ebf3af9d3dd072446fedc14d5e
+vesselmnist3d:
+  classes:
+  - vessel
+  - aneurysm
+  md5:
+    28: b41fd4f7e7e2feedddb201585ecafa1b
+    64: 6bb274a8846e1097066dcd64e2c4520f

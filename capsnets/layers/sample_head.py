@@ -1,0 +1,93 @@
+"""From the logits of frames to those of samples: pooling, covariates, and the findings' base rates."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from capsnets.layers.pooling import Layout, Pooling
+
+_MOST_DEVIATIONS = 5.0  # a mistyped age must not decide the answer
+
+
+class CovariateTerms(nn.Module):
+    """A linear term for each class, from covariates [samples, count] that are numbers or places of categories.
+
+    Each covariate also has an indicator for a missing value, which is NaN.
+    """
+
+    centre: Tensor
+    scale: Tensor
+
+    def __init__(self, schema: Mapping[str, Sequence[str] | None], classes: int) -> None:
+        super().__init__()
+        self.schema = schema
+        self.linear = nn.Linear(sum(1 + (1 if own is None else len(own)) for own in schema.values()), classes)
+        nn.init.zeros_(self.linear.weight)
+        nn.init.zeros_(self.linear.bias)
+        self.register_buffer("centre", torch.zeros(len(schema)))
+        self.register_buffer("scale", torch.ones(len(schema)))
+
+    def standardise_as(self, values: Tensor) -> None:
+        self.centre.copy_(values.nanmean(0).nan_to_num())
+        deviation = (values - self.centre).square().nanmean(0).sqrt().nan_to_num()
+        self.scale.copy_(torch.where(deviation > 0, deviation, 1))
+
+    def forward(self, values: Tensor) -> Tensor:
+        is_missing = values.isnan()
+        standard = torch.where(is_missing, 0, (values - self.centre) / self.scale)
+        standard = standard.clamp(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+        columns = [is_missing]
+        for at, categories in enumerate(self.schema.values()):
+            if categories is None:
+                columns.append(standard[:, at : at + 1])
+            elif categories:
+                columns.append(values[:, at : at + 1] == torch.arange(len(categories), device=values.device))
+        return self.linear(torch.cat([column.to(values.dtype) for column in columns], 1))
+
+
+class SampleHead(nn.Module):
+    """A sample's logit is a weighted mean of its frames' logits, plus its covariates' term.
+
+    The weights come from the network's mean weights, and serve every draw of them.
+    """
+
+    base_rates: Tensor | None  # the log-odds of each finding among the training samples
+    is_fitted: Tensor
+
+    def __init__(
+        self, classes: int, pooling: Pooling | None, covariates: Mapping[str, Sequence[str] | None], findings: bool
+    ) -> None:
+        super().__init__()
+        self.pooling = pooling
+        self.covariates = CovariateTerms(covariates, classes) if covariates else None
+        self.bias = nn.Parameter(torch.zeros(classes)) if findings else None
+        self.register_buffer("base_rates", torch.zeros(classes) if findings else None)
+        self.register_buffer("is_fitted", torch.tensor(False))
+
+    @property
+    def has_findings(self) -> bool:
+        return self.base_rates is not None
+
+    def log_weights(self, logits: Tensor, poses: Tensor | None, layout: Layout) -> Tensor:
+        """[samples, frames, classes], from the frames' logits and class poses."""
+        dtype = torch.promote_types(logits.dtype, torch.float32)
+        arranged = logits.to(dtype)[layout.index]
+        if self.pooling is None:
+            return torch.zeros_like(arranged)
+        return self.pooling(arranged, None if poses is None else poses.to(dtype)[layout.index], layout.mask)
+
+    def offsets(self, like: Tensor, covariates: Tensor | None) -> Tensor:
+        """What does not come from the frames. Without `covariates`, they count as missing."""
+        offsets = torch.zeros_like(like)
+        if self.base_rates is not None and self.bias is not None:
+            offsets = offsets + self.base_rates + self.bias
+        if self.covariates is not None:
+            missing = torch.full_like(like[:, :1], torch.nan).expand(-1, len(self.covariates.schema))
+            offsets = offsets + self.covariates(missing if covariates is None else covariates.to(like))
+        return offsets
+
+    def forward(self, logits: Tensor, log_weights: Tensor, layout: Layout, covariates: Tensor | None = None) -> Tensor:
+        """From logits [..., frames, classes] to [..., samples, classes]."""
+        pooled = (log_weights.exp() * logits[..., layout.index, :]).sum(-2)
+        return pooled + self.offsets(log_weights[:, 0], covariates)
