@@ -16,10 +16,11 @@ from capsnets.evaluation.result import Evaluation, TestSet, require_scorable, sc
 from capsnets.evaluation.study import FoldResult, Study, first_models_folds
 from capsnets.fitting import Procedure, Training
 from capsnets.formats.checkpoint import read_checkpoint
-from capsnets.models import Classifier
+from capsnets.models import Classifier, covariates
 from capsnets.provenance import find_training_data
 from capsnets.recipe import Recipe
 from capsnets.search_space import SearchOptions, SearchSpace
+from capsnets.targets import target_of_data
 from capsnets.training.display import ProgressDisplay
 from capsnets.training.transfer import network_of
 from capsnets.uncertainty.calibration import require_operating_point
@@ -57,20 +58,24 @@ def _procedure(
     samples: int | None = None,
     calibration: Mapping[str, Any] | None = None,
     search: Mapping[str, Any] | None = None,
+    pooling: str | None = None,
     **trainer: Any,
 ) -> Procedure:
     spec: dict[str, Any] = {"name": model} if isinstance(model, str) else dict(model.spec)
     recipe = recipe or Recipe.for_model(spec.get("name"))
+    recipe = replace(recipe, monitor=monitor or recipe.monitor)
     if not isinstance(model, str):
+        if pooling:
+            raise ValueError("A model that is created already has its pooling. Give pooling to create_model.")
         if {data.options.image_size, model.input.size} - {None} != {model.input.size}:
             raise ValueError(f"The model takes {model.input.size} pixels. Leave the data's image_size out.")
-        recipe = replace(recipe, image_size=model.input.size, thumbnail_size=None)
+        recipe = replace(recipe, image_size=model.input.size, thumbnail_size=None, volume_size=None)
     elif init is not None and (initial := read_checkpoint(init)["model"]).get("name") == model:
         spec = network_of(initial)
-        recipe = replace(recipe, image_size=initial["image_size"], thumbnail_size=None)
+        recipe = replace(recipe, image_size=initial["image_size"], thumbnail_size=None, volume_size=None)
     return Procedure(
-        model=spec,
-        recipe=replace(recipe, monitor=monitor or recipe.monitor).completed(spec.get("name"), data.options),
+        model=spec | ({"pooling": pooling} if pooling else {}),
+        recipe=recipe.completed(spec.get("name"), data.options, data.holds_small_volumes),
         seed=data.seed if seed is None else seed,
         init=init,
         calibration=CalibrationOptions(**{"samples": samples, **(calibration or {})}),
@@ -137,6 +142,7 @@ def fit(
             score that picks the best weights. `init` is a checkpoint to start from. `samples` is the number of weight
             draws in a prediction. `calibration` is a dict of the options that `--help` lists under `uncertainty`.
             `search` is a dict of those under `search`, such as `{"trials": 10}`, to tune on validation images.
+            `pooling` says how a sample's frames are combined.
             The rest, such as `max_epochs`, `max_steps` and `accelerator`, goes to Lightning's Trainer.
 
     Returns:
@@ -145,7 +151,7 @@ def fit(
     data = _open(data, batch_size, val=val, groups=groups, classes=() if isinstance(model, str) else model.classes)
     procedure = _procedure(model, data, **settings)
     log.info((data := procedure.prepare(data)).describe())
-    training = _train(model, procedure, data, callbacks)
+    training = _train(model, procedure.for_data(data), data, callbacks)
     predictor = training.finish()
     if training.data.splits["test"].size:
         result = score_test_set(predictor, TestSet.of(training.data))
@@ -179,7 +185,8 @@ def evaluate(
         same_patients: Whether ids shared with the training data name the same people. By default, the evidence says.
 
     Returns:
-        `metrics`, with the keys of metrics.json, and the tables `predictions` and `subgroups`.
+        `metrics`, with the keys of metrics.json, and the tables `predictions`, `subgroups`, `group_predictions` and
+        `frames`.
     """
     if is_path(data) and not external and groups is None:
         root = predictor.provenance.place.get("root")
@@ -242,11 +249,16 @@ def cross_validate(
             raise ValueError("Name at least one model, and each once. To compare variants, give a dict of titles.")
     data = _open(data, batch_size, groups=groups)
     procedures = {name: _procedure(model, data, **settings) for name, model in models.items()}
+    if data.options.covariates and covariates.NAME not in models:
+        models = {**models, covariates.NAME: covariates.NAME}
+        shared = {name: settings[name] for name in ("seed", "calibration", "accelerator") if name in settings}
+        procedures[covariates.NAME] = _procedure(covariates.NAME, data, **shared)
     prepared = {name: procedure.prepare(data) for name, procedure in procedures.items()}
     first = next(iter(models))
     plan = plan_folds(prepared[first], folds, repeats, leave_out)
-    require_scorable(plan.data.classes, plan.data.listing, as_list(by), order)
-    require_operating_point(procedures[first].calibration, plan.data.classes)
+    procedures = {name: procedure.for_data(prepared[name]) for name, procedure in procedures.items()}
+    require_scorable(target_of_data(plan.data), plan.data.listing, as_list(by), order)
+    require_operating_point(procedures[first].calibration, target_of_data(plan.data))
 
     def train(name: str, split: Any) -> FoldResult:
         model, own_callbacks = copy.deepcopy((models[name], callbacks))
@@ -256,7 +268,7 @@ def cross_validate(
         if not training.data.splits["test"].size:
             return FoldResult(predictor, pd.DataFrame(), training.metrics)
         tested = score_test_set(predictor, TestSet.of(training.data))
-        return FoldResult(predictor, tested.predictions, training.metrics | tested.metrics)
+        return FoldResult(predictor, tested.predictions, training.metrics | tested.metrics, tested.frames)
 
     results = {}
     for place, fold in enumerate(plan.folds):

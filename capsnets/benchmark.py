@@ -17,7 +17,10 @@ from typing import Any
 
 import torch
 
+from capsnets.formats.onnx import example_images
+from capsnets.models import Classifier
 from capsnets.models.registry import create_blank_model, default_options
+from capsnets.samples import sample_logits
 from capsnets.uncertainty import Predictor
 
 SAMPLES = 100  # draws of the weights, as in the paper
@@ -37,12 +40,13 @@ def seconds_per_call(call: Callable[[], object], seconds: float, device: torch.d
 
 
 @torch.no_grad()
-def inference_rate(model: torch.nn.Module, batches: Any) -> float:
-    """Images a second for one forward pass, at the posterior mean."""
+def inference_rate(model: Classifier, batches: Any) -> float:
+    """Samples a second for one forward pass, at the posterior mean."""
     device = next(model.parameters()).device
-    model(next(iter(batches))[0].to(device)).cpu()
+    model(example_images(model).to(device)).cpu()
     start = time.perf_counter()
-    return sum(len(model(images.to(device)).cpu()) for images, _ in batches) / (time.perf_counter() - start)
+    count = sum(len(sample_logits(model, inputs.to(device)).cpu()) for inputs, _ in batches)
+    return count / (time.perf_counter() - start)
 
 
 def _resident(field: str) -> int:

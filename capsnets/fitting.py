@@ -62,7 +62,7 @@ class Procedure:
 
     def without_operating_point(self) -> "Procedure":
         """For a study's fits. The study chooses thresholds itself, from all its folds."""
-        return replace(self, calibration=replace(self.calibration, positive=None, sensitivity=None, specificity=None))
+        return replace(self, calibration=self.calibration.without_point())
 
     def for_data(self, data: ImageDataModule) -> "Procedure":
         """With what the data decides: whether frames are pooled, and whether the classes are findings."""
@@ -70,7 +70,9 @@ class Procedure:
         if model.get("name") == covariates.NAME and not data.covariates:
             raise ValueError("The model covariates sees no image. Name its columns with data.covariates.")
         if (pooling := model.pop("pooling", None)) and not data.has_frames:
-            raise ValueError("model.pooling is for samples of several frames. Join files with data.sample, or leave it out.")
+            raise ValueError(
+                "model.pooling is for samples of several frames. Join files with data.sample, or leave it out."
+            )
         if data.options.joins_files and not data.has_frames:
             raise ValueError(f"data.sample={data.options.sample} finds no files to join. Correct it, or leave it out.")
         if not data.has_frames and self.init is None:
@@ -79,7 +81,11 @@ class Procedure:
         if data.has_findings:
             model["findings"] = True
             recipe = replace(recipe, monitor="auroc") if recipe.monitor == "accuracy" else recipe  # they have none
-        return replace(self, model=model, recipe=recipe)
+        # A rare category is no unfamiliar image.
+        calibration = (
+            replace(self.calibration, flatten=False) if model.get("name") == covariates.NAME else self.calibration
+        )
+        return replace(self, model=model, recipe=recipe, calibration=calibration)
 
     def prepare(self, data: ImageDataModule) -> ImageDataModule:
         """The same images and split, at the recipe's size and with its augmentation."""
@@ -105,7 +111,9 @@ def _covariates(data: ImageDataModule) -> dict[str, Any]:
     """As options of the model. The categories are the training samples'."""
     if not data.covariates:
         return {}
-    training, whole = (data.samples.cells(data.covariates, rows) for rows in (data.splits["train"].rows, data.samples.leads))
+    training, whole = (
+        data.samples.cells(data.covariates, rows) for rows in (data.splits["train"].rows, data.samples.leads)
+    )
     return {"covariates": describe_covariates(training, whole)}
 
 

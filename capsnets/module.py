@@ -220,7 +220,9 @@ class ClassifierModule(LightningModule):
             return pool(self.model, output, inputs).output if self.model.sample_head else output, inputs
         batch = frames_to_learn(self.model, inputs, self._run_frames)
         pooled = pool(self.model, self._run_frames(batch, batch.ids), batch)
-        return pooled.output, self.model.decoder and batch.frames(batch.ids[pooled.heaviest.cpu().numpy()])
+        if self.model.decoder is None:
+            return pooled.output, None
+        return pooled.output, batch.frames(batch.ids[pooled.heaviest.cpu().numpy()])
 
     def loss(self, images: Inputs, labels: Tensor, progress: float) -> tuple[Tensor, Tensor]:
         """The training objective, and the logits."""
@@ -283,7 +285,7 @@ class ClassifierModule(LightningModule):
         self.log_dict(prefixed("test", self._validation_meter.pop(target_of(self.model), self.trainer.world_size)))
 
     def predict_step(self, batch: Inputs | Batch, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
-        """Logits. With a calibration, their softmax, or for findings their sigmoid, is the `Predictor`'s probabilities."""
+        """Logits. With a calibration, their softmax (for findings, sigmoid) is the `Predictor`'s probabilities."""
         images = batch if isinstance(batch, Tensor | SampleBatch) else batch[0]
         if self.calibration is None:
             return self(images)

@@ -51,9 +51,7 @@ class ScoreNorm(BatchNorm):
 
 
 @torch.no_grad()
-def refresh_statistics(
-    model: nn.Module, batches: Iterable[Any], run: Callable[[Any], object] | None = None
-) -> None:
+def refresh_statistics(model: nn.Module, batches: Iterable[Any], run: Callable[[Any], object] | None = None) -> None:
     """Replace the running statistics of a model in evaluation mode by their average over `batches`.
 
     A class's score varies far less between images than between steps, so statistics that trail the weights by a few

@@ -44,14 +44,14 @@ class _PlantedBatches:
             # They start stronger, or the model would take long to notice something so small.
             boost = max(1, 2 - step / (_BOOSTED_SHARE * self.steps))
             lesions = replace(self.lesions, contrast=boost * self.lesions.contrast)
-            yield lesions.plant(train.take(positions.numpy())[0], kinds, generator).images, kinds
+            yield lesions.plant(train.pictures(positions.numpy()), kinds, generator).images, kinds
 
 
 class _PlantedData(LightningDataModule):
     def __init__(self, data: ImageDataModule, lesions: Lesions, steps: int) -> None:
         super().__init__()
         self.batches = _PlantedBatches(data, lesions, steps)
-        self.val = lesions.plant_each_kind(data.splits["val"].sample(_VALIDATION_SCANS).take(slice(None))[0])
+        self.val = lesions.plant_each_kind(data.splits["val"].sample(_VALIDATION_SCANS).pictures(slice(None)))
 
     def train_dataloader(self) -> _PlantedBatches:
         return self.batches

@@ -1,6 +1,6 @@
 """A model on samples: its network on each frame, and then its sample head."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -45,25 +45,32 @@ def layout_and_covariates(model: Classifier, inputs: Inputs, device: torch.devic
     if isinstance(inputs, Tensor):
         return Layout.of([1] * len(inputs), device), None
     if max(inputs.counts) > 1 and not is_pooled(model):
-        raise ValueError("These samples have several frames, and the model takes one. Create it with a pooling.")
+        raise ValueError(
+            "These samples have several frames, and the model takes single images. Train a model on such samples, or "
+            "pass data.sample=none."
+        )
     terms = model.sample_head and model.sample_head.covariates
     covariates = encode_covariates(terms.schema, inputs.cells).to(device) if terms and inputs.cells else None
     return Layout.of(inputs.counts, device), covariates
 
 
+def pool_frames(model: Classifier, frames: Output, layout: Layout, covariates: Tensor | None) -> Pooled:
+    if (head := model.sample_head) is None:
+        return Pooled(frames, torch.zeros_like(frames.logits)[:, None], layout.places[:, 0])
+    log_weights = head.log_weights(frames.logits, frames.poses, layout)
+    heaviest = layout.places.gather(1, log_weights.amax(2).argmax(1, keepdim=True))[:, 0]
+    logits = head(frames.logits, log_weights, layout, covariates)
+    activations = (log_weights.exp() * frames.activations[layout.places]).sum(1)
+    poses = None if frames.poses is None else frames.poses[heaviest]
+    return Pooled(Output(logits, activations, poses, {}), log_weights, heaviest)
+
+
 def pool(model: Classifier, frames: Output, inputs: Inputs) -> Pooled:
     """From the network's output on all the frames of `inputs`."""
-    layout, covariates = layout_and_covariates(model, inputs, frames.logits.device)
-    if (head := model.sample_head) is None:
-        return Pooled(frames, torch.zeros_like(frames.logits)[:, None], layout.index[:, 0])
-    log_weights = head.log_weights(frames.logits, frames.poses, layout)
-    heaviest = layout.index.gather(1, log_weights.amax(2).argmax(1, keepdim=True))[:, 0]
-    logits = head(frames.logits, log_weights, layout, covariates)
-    activations = (log_weights.exp() * frames.activations[layout.index]).sum(1)
-    return Pooled(Output(logits, activations, None if frames.poses is None else frames.poses[heaviest], {}), log_weights, heaviest)
+    return pool_frames(model, frames, *layout_and_covariates(model, inputs, frames.logits.device))
 
 
-def joined(outputs: Iterator[Output]) -> Output:
+def joined(outputs: Iterable[Output]) -> Output:
     """Without the hidden layers, which are let go chunk by chunk."""
     logits, activations, poses = zip(*(output[:3] for output in outputs), strict=True)
     return Output(torch.cat(logits), torch.cat(activations), None if poses[0] is None else torch.cat(poses), {})
@@ -94,7 +101,7 @@ def frames_to_learn(model: Classifier, batch: SampleBatch, run: RunFrames) -> Sa
 
 
 def fit_sample_head(model: Classifier, train: Split, class_weights: Tensor | None) -> None:
-    """Before the first step. A network soon fits its few training images, and would leave the covariates no gradient."""
+    """Before the first step: a network soon fits its few images, and would leave the covariates no gradient."""
     head, target = model.sample_head, target_of(model)
     if head is None or head.is_fitted:
         return
@@ -111,7 +118,9 @@ def fit_sample_head(model: Classifier, train: Split, class_weights: Tensor | Non
         def objective() -> Tensor:
             head.zero_grad()
             logits = head.offsets(values.new_zeros(len(values), model.num_classes), values)
-            logits, weights = target.weighted(None if class_weights is None else class_weights.to(values), logits, labels)
+            logits, weights = target.weighted(
+                None if class_weights is None else class_weights.to(values), logits, labels
+            )
             losses = target.losses({"nll": 1}, logits, logits, labels, 0)
             penalty = terms.linear.weight.square().sum() / 2 + terms.linear.bias.square().sum() / 200
             loss = ((losses if weights is None else losses * weights).sum() + penalty) / len(values)

@@ -59,7 +59,9 @@ class Target:
         is_own = torch.eye(len(self.names), dtype=torch.bool, device=logits.device)
         return logits - logits[..., None, :].masked_fill(is_own, -torch.inf).logsumexp(-1)
 
-    def losses(self, weights: Mapping[str, float], logits: Tensor, activations: Tensor, labels: Tensor, margin: float) -> Tensor:
+    def losses(
+        self, weights: Mapping[str, float], logits: Tensor, activations: Tensor, labels: Tensor, margin: float
+    ) -> Tensor:
         """For each sample. `weights` are those of `nll`, `spread` and `margin`."""
         terms = {
             "nll": lambda: losses.nll_loss(logits, labels),
@@ -126,7 +128,9 @@ class Findings(Target):
     def log_odds(self, logits: Tensor) -> Tensor:
         return logits
 
-    def losses(self, weights: Mapping[str, float], logits: Tensor, activations: Tensor, labels: Tensor, margin: float) -> Tensor:
+    def losses(
+        self, weights: Mapping[str, float], logits: Tensor, activations: Tensor, labels: Tensor, margin: float
+    ) -> Tensor:
         """[samples, findings], and zero where there is no label."""
         pairs = nn.functional.pad(logits.reshape(-1, 1), (1, 0))
         each = super().losses(weights, pairs, pairs.softmax(-1), labels.flatten().clamp_min(0), margin)
@@ -153,13 +157,18 @@ class Findings(Target):
         is_called = _numbers(table[f"prediction_{name}"]) > 0 if f"prediction_{name}" in table else p >= 0.5
         columns: dict[str, Any] = {f"p_{ABSENT}": 1 - p, f"p_{PRESENT}": p, "confidence": p.where(is_called, 1 - p)}
         columns["prediction"] = is_called.map(dict(zip((False, True), ANSWERS, strict=True)))
-        if MARK + name in table:
-            columns["label"] = _numbers(table[MARK + name]).map(dict(enumerate(ANSWERS))).fillna("")
-        for column, prefix in ("threshold", "threshold_"), ("prediction_set", "set_"), ("refer", "refer_"), ("epistemic", "epistemic_"):
+        marks = _numbers(table[MARK + name]) if MARK + name in table else p * np.nan
+        columns["label"] = marks.map(dict(enumerate(ANSWERS))).fillna("")
+        for column, prefix in (
+            ("threshold", "threshold_"),
+            ("prediction_set", "set_"),
+            ("refer", "refer_"),
+            ("epistemic", "epistemic_"),
+        ):
             columns |= {column: table[prefix + name]} if prefix + name in table else {}
         if "reason" in table and "refer" in columns:
             columns["reason"] = table["reason"].astype(object).where(columns["refer"], None)
-        return table.drop(columns=[*self.columns, "prediction_set"], errors="ignore").assign(**columns)
+        return table.drop(columns=[*self.columns, "prediction_set", "refer"], errors="ignore").assign(**columns)
 
     def split_table(self, table: pd.DataFrame) -> dict[str, pd.DataFrame]:
         return {name: self._question(table, name) for name in self.names}

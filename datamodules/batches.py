@@ -105,7 +105,11 @@ class TrainingBatches:
         self.resident: tuple[Tensor, Tensor] | None = None
         self._latest: deque[tuple[Tensor, int, np.ndarray]] = deque(maxlen=2)  # Lightning may fetch one batch ahead
         needed = split.size * split.images[0].nbytes
-        if device.type == "cuda" and not split.samples and needed < _RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]:
+        if (
+            device.type == "cuda"
+            and not split.samples
+            and needed < _RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]
+        ):
             self.resident = torch.from_numpy(np.asarray(split.images[split.rows])).to(device), split.labels.to(device)
 
     def __len__(self) -> int:

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -148,9 +148,9 @@ def _groups(samples: Sequence[Sample], root: Path, listing: Listing) -> list[str
     attempts = [(options, root)]
     if listing.usual_rule and options.find_groups and not is_named:
         attempts.append((replace(options, **listing.usual_rule), root.parent))
-    for own, below in attempts:
+    for rule, below in attempts:
         try:
-            if any(groups := with_groups(source, own, below).groups or ()):
+            if any(groups := with_groups(source, rule, below).groups or ()):
                 return [group or "" for group in groups]
         except ValueError as error:
             if is_named:
@@ -169,7 +169,7 @@ def _keys(samples: Sequence[Sample], groups: Sequence[str], listing: Listing) ->
     if len(samples) > 1:
         what = "no patients were found" if options.sample == BY_GROUP else f"it has no column {options.sample!r}"
         raise ValueError(
-            f"The model answers for samples of several files, and it is not clear which of the input's belong together: "
+            "The model answers for samples of several files, and it is not clear which ones belong together: "
             f"{what}. Give a table that says so, name another column with data.sample=, or pass data.sample=none."
         )
     return keys
@@ -181,9 +181,9 @@ def _of_files(data: Any, inputs: Sequence[InputImage], listing: Listing, is_pool
         samples = join_series(list({sample.path: sample for sample in samples}.values()), listing.options)
     is_alone = len(samples) == 1 and not samples[0].cells
     groups = [""] if is_alone else _groups(samples, root, listing)
-    members = defaultdict(list)
-    for place, key in enumerate(_keys(samples, groups, listing) if is_pooled else [None] * len(samples)):
-        members[key or place].append(place)
+    members: dict[str | int, list[int]] = defaultdict(list)
+    for place, named in enumerate(_keys(samples, groups, listing) if is_pooled else [None] * len(samples)):
+        members[named or place].append(place)
     titles = dict.fromkeys(title for sample in samples for title in sample.cells if title != ROW)
     found = []
     for key, places in members.items():
@@ -197,17 +197,17 @@ def _of_files(data: Any, inputs: Sequence[InputImage], listing: Listing, is_pool
     return found
 
 
-def list_input_samples(data: Any, listing: Listing, is_pooled: bool) -> Iterator[InputSample]:
+def list_input_samples(data: Any, listing: Listing, is_pooled: bool) -> Iterable[InputSample]:
     """For anything that `list_inputs` takes. Files are joined only for a model that `is_pooled`."""
     if hasattr(type(data), "splits"):  # an ImageDataModule, whose import would bring in Lightning
         groups = data.listing["group"]
         samples = [InputSample.of(data.samples, lead, groups[lead]) for lead in np.sort(data.splits["test"].rows)]
     else:
+        data = data[0] if isinstance(data, list | tuple) and len(data) == 1 and is_path(data[0]) else data
         inputs = list_inputs(data)
         if (first := next(inputs)).path is None:
             find_covariates(listing.options.covariates, [])
             return (InputSample(image.name, [image]) for part in ([first], inputs) for image in part)
-        data = data[0] if isinstance(data, list | tuple) and len(data) == 1 else data
         samples = _of_files(data, [first, *inputs], listing, is_pooled)
     find_covariates(listing.options.covariates, samples[0].cells if samples else ())
-    return iter(samples)
+    return samples

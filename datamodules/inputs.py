@@ -19,9 +19,9 @@ from datamodules.layouts.locator import Locator
 from datamodules.options import DataOptions
 from datamodules.reading.depth import check_size
 from datamodules.reading.files import find_images
+from datamodules.reading.frames import Frame
 from datamodules.reading.image import ImageReader, Scan
 from datamodules.reading.sheets import JSON_SUFFIXES, TEXT_SUFFIXES, WORKBOOK_SUFFIXES, format_of, read_sheets
-from datamodules.reading.frames import Frame
 from datamodules.source import Source
 
 

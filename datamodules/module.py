@@ -20,9 +20,10 @@ from datamodules.covariates import Cells, find_covariates
 from datamodules.groups.finding import describe_groups
 from datamodules.groups.given import rule_of_groups
 from datamodules.inputs import is_files, options_for_files
-from datamodules.layouts.arrays import ARRAYS, read_arrays
+from datamodules.layouts.arrays import ARRAYS, is_pair, read_arrays
 from datamodules.manifest import by_file, by_sample, list_images, users_titles, with_splits
 from datamodules.options import FOLDER_SETTINGS, READING_SETTINGS, TABLE_SETTINGS, Augmentation, DataOptions
+from datamodules.reading.frames import is_small_cube
 from datamodules.remarks import LeftOut
 from datamodules.samples import SampleIndex, with_samples
 from datamodules.sets import load_source
@@ -84,6 +85,7 @@ class ImageDataModule(LightningDataModule):
         self.options = options or DataOptions()
         self.seed = seed
         self._load: Callable[[DataOptions], Source] = load_source
+        self.holds_small_volumes = is_pair(data) and is_small_cube(np.shape(data[0][0]))  # files say so themselves
         if is_files(data):
             if val is not None or not isinstance(groups, str | None):
                 raise ValueError("For files, groups is the title of a column, and a column `split` replaces val.")

@@ -66,7 +66,9 @@ class Source:
     def label_of(self, row: int) -> str:
         if self.marks is None:
             return self.classes[self.labels[row]]
-        return "|".join(name for name, mark in zip(self.findings, self.marks[row], strict=True) if mark > 0) or NO_FINDING
+        return (
+            "|".join(name for name, mark in zip(self.findings, self.marks[row], strict=True) if mark > 0) or NO_FINDING
+        )
 
     def with_findings(self, findings: Sequence[str], marks: np.ndarray) -> "Source":
         """Each row is stratified by its rarest finding, which spreads every finding over the parts of a split."""

@@ -8,9 +8,9 @@ from torch.distributions import Normal, kl_divergence
 
 from capsnets.layers.stochastic import Matrices, sampling
 from capsnets.layers.texture import GaborConv, LocalBinaryPatterns
+from capsnets.losses import margin_loss, spread_loss
 from capsnets.norm import BatchNorm, ScoreNorm
 from capsnets.recipe import Recipe
-from capsnets.losses import margin_loss, spread_loss
 
 
 def lbp_codes(image, *options):

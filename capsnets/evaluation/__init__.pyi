@@ -1,4 +1,5 @@
 from .comparison import compare_models as compare_models
+from .curves import decision_curve as decision_curve
 from .curves import precision_recall_curve as precision_recall_curve
 from .curves import roc_curve as roc_curve
 from .methods import describe_statistics as describe_statistics

@@ -16,14 +16,20 @@ from capsnets.checks import require_choice
 from capsnets.evaluation.bootstrap import RESAMPLES, reweighted, scorer_of
 from capsnets.evaluation.intervals import ALPHA, effective_patients, patients_behind, percentiles
 from capsnets.evaluation.metrics import Replicates, Scorer
-from capsnets.evaluation.scores import grade_ranks
-from capsnets.evaluation.table import classes_of, independent_units, labels_of, probabilities_of, scorable
+from capsnets.evaluation.scores import ranks_for
+from capsnets.evaluation.table import decisions_of, independent_units, probabilities_of, scorable
+from capsnets.targets import Target, target_of_table
 
-COMPARED = "accuracy", "balanced_accuracy", "macro_auroc", "nll"
 # For speed, the patients of a large table are dealt into blocks, which are swapped whole. That costs almost no power.
 _LEAST_BLOCKS = 100
 _BLOCKS_TIMES_ROWS = 1_000_000
 _STEPS = 840  # of the largest part. All numbers up to 8 divide it, so equal sums of small counts stay equal
+
+
+def compared_scores(target: Target) -> list[str]:
+    if target.are_findings:
+        return ["macro_auroc", "macro_aupr", "nll"]
+    return ["accuracy", "balanced_accuracy", "macro_auroc", "nll"]
 
 
 def holm(p_values: np.ndarray) -> np.ndarray:
@@ -63,11 +69,15 @@ def _ranked(table: pd.DataFrame) -> np.ndarray:
     return stats.rankdata(probabilities_of(table), axis=0) / len(table)
 
 
+def _differ(first: pd.DataFrame, second: pd.DataFrame) -> np.ndarray:
+    return np.asarray((decisions_of(first) != decisions_of(second)).any(1))
+
+
 def _parts(first: pd.DataFrame, second: pd.DataFrame, units: np.ndarray, ranks: Sequence[int] | None) -> Replicates:
     """What each block adds to the difference: the score of both models' rows, with its first against its second."""
     # Ranks, since an AUROC does not depend on the scale of a model's probabilities.
     pooled = scorer_of(pd.concat([first, second]), ranks, np.concatenate([_ranked(first), _ranked(second)]))
-    agrees = np.bincount(units, labels_of(first, "prediction") != labels_of(second, "prediction")) == 0
+    agrees = np.bincount(units, _differ(first, second)) == 0
     blocks = np.tile(_blocks(units, agrees), 2)  # the few who disagree have a block each
     kept, swapped = (_effects(pooled, blocks, np.repeat([sign, -sign], len(units))) for sign in (1.0, -1.0))
     return {name: np.nan_to_num(kept[name] - swapped[name]) for name in kept}
@@ -95,12 +105,12 @@ def _disagreements(first: pd.DataFrame, second: pd.DataFrame, units: np.ndarray)
         return float(np.sqrt(np.square(gaps).max(1).mean()))
 
     p, q = probabilities_of(first), probabilities_of(second)
-    differing = np.bincount(units, labels_of(first, "prediction") != labels_of(second, "prediction")).max()
+    differing = np.bincount(units, _differ(first, second)).max()
     return {
         "accuracy": min(1.0, differing * effective_patients(units) / len(units)) or 1.0,
         "nll": typical(np.log(p.clip(1e-30)) - np.log(q.clip(1e-30))),
         **dict.fromkeys(["brier", "ece"], typical(p - q)),
-        **dict.fromkeys(["auroc", "macro_auroc"], typical(_ranked(first) - _ranked(second))),
+        **dict.fromkeys(["auroc", "macro_auroc", "aupr", "macro_aupr"], typical(_ranked(first) - _ranked(second))),
     }
 
 
@@ -116,7 +126,7 @@ def _interval(difference: float, influences: np.ndarray, gap: float, behind: flo
 
 
 def compare_models(
-    predictions: pd.DataFrame, scores: Sequence[str] = COMPARED, order: Sequence[object] | None = None
+    predictions: pd.DataFrame, scores: Sequence[str] | None = None, order: Sequence[object] | None = None
 ) -> pd.DataFrame:
     """Compare each pair of models by a permutation test of patients.
 
@@ -124,7 +134,8 @@ def compare_models(
 
     Args:
         predictions: The rows of two or more models on the same images, with the columns `model` and `path`.
-        scores: The names of the scores to compare, such as `accuracy` or `sensitivity/<class>`.
+        scores: The names of the scores to compare, such as `accuracy` or `sensitivity/<class>`. The default is
+            accuracy, balanced accuracy, macro AUROC and NLL; for findings, macro AUROC, average precision and NLL.
         order: The classes from the lowest grade to the highest, for the quadratic kappa.
 
     Returns:
@@ -133,7 +144,8 @@ def compare_models(
     """
     tables = _aligned(predictions)
     units = independent_units(next(iter(tables.values())))
-    ranks = grade_ranks(classes_of(predictions), order)
+    target = target_of_table(predictions.columns)
+    ranks, scores = ranks_for(target, order), compared_scores(target) if scores is None else scores
     scorers = {name: scorer_of(table, ranks) for name, table in tables.items()}
     values = {name: scorer.scores() for name, scorer in scorers.items()}
     for score in scores:

@@ -5,16 +5,40 @@ import pandas as pd
 
 from capsnets.checks import require_choice
 from capsnets.evaluation.metrics import CALIBRATION_BINS
-from capsnets.evaluation.table import classes_of, labels_of, probabilities_of, scorable
+from capsnets.evaluation.table import against_rest, classes_of, labels_of, probabilities_of, scorable
 
 
-def _against_rest(predictions: pd.DataFrame, positive: str) -> tuple[np.ndarray, np.ndarray]:
-    table = scorable(predictions)
-    require_choice("The positive class", positive, classes_of(table))
-    is_positive = labels_of(table) == classes_of(table).index(positive)
-    if is_positive.all() or not is_positive.any():
+def _against_rest(predictions: pd.DataFrame, positive: str) -> pd.DataFrame:
+    require_choice("The positive class", positive, classes_of(predictions))
+    rows = against_rest(scorable(predictions))[positive]
+    if rows["is_true"].nunique() < 2:
         raise ValueError(f"A curve needs images of {positive} and of other classes.")
-    return is_positive, table[f"p_{positive}"].to_numpy()
+    return rows
+
+
+def roc_of(contrast: pd.DataFrame) -> pd.DataFrame:
+    from sklearn import metrics
+
+    false_alarms, sensitivity, thresholds = metrics.roc_curve(contrast["is_true"], contrast["p"])
+    return pd.DataFrame({"threshold": thresholds, "sensitivity": sensitivity, "specificity": 1 - false_alarms})
+
+
+def precision_recall_of(contrast: pd.DataFrame) -> pd.DataFrame:
+    from sklearn import metrics
+
+    precision, recall, thresholds = metrics.precision_recall_curve(
+        contrast["is_true"], contrast["p"], drop_intermediate=True
+    )
+    return pd.DataFrame({"threshold": [*thresholds, np.inf], "precision": precision, "recall": recall})
+
+
+def net_benefit_of(contrast: pd.DataFrame) -> pd.DataFrame:
+    is_true, p = contrast["is_true"].to_numpy(), contrast["p"].to_numpy()
+    thresholds = np.arange(1, 100) / 100
+    hits, alarms = (len(own) - np.searchsorted(np.sort(own), thresholds) for own in (p[is_true], p[~is_true]))
+    cost, prevalence = thresholds / (1 - thresholds), is_true.mean()
+    benefits = {"net_benefit": (hits - cost * alarms) / len(p), "treat_all": prevalence - cost * (1 - prevalence)}
+    return pd.DataFrame({"threshold": thresholds} | benefits)
 
 
 def roc_curve(predictions: pd.DataFrame, positive: str) -> pd.DataFrame:
@@ -22,15 +46,12 @@ def roc_curve(predictions: pd.DataFrame, positive: str) -> pd.DataFrame:
 
     Args:
         predictions: A table with `label` and a `p_<class>` for each class.
-        positive: The name of the class.
+        positive: The name of the class or finding.
 
     Returns:
         The columns `threshold`, `sensitivity` and `specificity`.
     """
-    from sklearn import metrics
-
-    false_alarms, sensitivity, thresholds = metrics.roc_curve(*_against_rest(predictions, positive))
-    return pd.DataFrame({"threshold": thresholds, "sensitivity": sensitivity, "specificity": 1 - false_alarms})
+    return roc_of(_against_rest(predictions, positive))
 
 
 def precision_recall_curve(predictions: pd.DataFrame, positive: str) -> pd.DataFrame:
@@ -38,16 +59,31 @@ def precision_recall_curve(predictions: pd.DataFrame, positive: str) -> pd.DataF
 
     Args:
         predictions: A table with `label` and a `p_<class>` for each class.
-        positive: The name of the class.
+        positive: The name of the class or finding.
 
     Returns:
         The columns `threshold`, `precision` and `recall`.
     """
-    from sklearn import metrics
+    return precision_recall_of(_against_rest(predictions, positive))
 
-    pair = _against_rest(predictions, positive)
-    precision, recall, thresholds = metrics.precision_recall_curve(*pair, drop_intermediate=True)
-    return pd.DataFrame({"threshold": [*thresholds, np.inf], "precision": precision, "recall": recall})
+
+def decision_curve(predictions: pd.DataFrame, positive: str) -> pd.DataFrame:
+    """The net benefit of acting on one class from each threshold of its probability (Vickers and Elkin, 2006).
+
+    Args:
+        predictions: A table with `label` and a `p_<class>` for each class.
+        positive: The name of the class or finding.
+
+    Returns:
+        The columns `threshold`, `net_benefit`, and `treat_all` for acting on everyone. Acting on no one has 0.
+    """
+    return net_benefit_of(_against_rest(predictions, positive))
+
+
+def calibration_curve(contrast: pd.DataFrame) -> pd.DataFrame:
+    """The mean `p` and the share `is_true` in up to ten bins of equal size, from a table of `against_rest`."""
+    bins = np.ceil(np.clip(len(contrast) // 20, 2, 10) * contrast["p"].rank(pct=True))
+    return contrast[["p", "is_true"]].groupby(bins).mean()
 
 
 def confusion(table: pd.DataFrame) -> np.ndarray:

@@ -11,9 +11,17 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from capsnets.evaluation.bootstrap import resample, scorer_of
+from capsnets.evaluation.bootstrap import resample, scored_findings, scorer_of
 from capsnets.evaluation.metrics import ECE_NOISE
-from capsnets.evaluation.table import classes_of, independent_units, labels_of, probabilities_of
+from capsnets.evaluation.table import (
+    classes_of,
+    has_findings,
+    independent_units,
+    labels_of,
+    probabilities_of,
+    question_tables,
+)
+from capsnets.targets import PRESENT
 
 ALPHA = 0.05
 _OUTWARD = 0.75  # of the resamples. At 1/2 (mid-p) a binomial rate's coverage dips to 91.8%, and at 3/4 to 93.7%
@@ -24,8 +32,20 @@ def effective_patients(units: np.ndarray) -> float:
     return len(units) ** 2 / max(1.0, float(np.square(np.bincount(units)).sum()))
 
 
+def _behind_findings(table: pd.DataFrame, units: np.ndarray) -> dict[str, float]:
+    behind, rarest = {"accuracy": effective_patients(units)}, []
+    for name, own in scored_findings(table).items():
+        counts = patients_behind(own, units[own.index], None)
+        behind |= {key.replace(PRESENT, name): count for key, count in counts.items() if key.endswith(f"/{PRESENT}")}
+        rarest.append(behind[f"auroc/{name}"])
+    means = "macro_auroc", "macro_aupr", "macro_f1", "balanced_accuracy"
+    return behind | dict.fromkeys(means, len(rarest) * min(rarest, default=1))
+
+
 def patients_behind(table: pd.DataFrame, units: np.ndarray, ranks: Sequence[int] | None) -> dict[str, float]:
     """For each score, the n such that one more patient can move it by about 1/n. `accuracy` stands for plain means."""
+    if has_findings(table):
+        return _behind_findings(table, units)
     true, predicted = labels_of(table), labels_of(table, "prediction")
     behind = {"accuracy": effective_patients(units)}
     present = []
@@ -33,11 +53,12 @@ def patients_behind(table: pd.DataFrame, units: np.ndarray, ranks: Sequence[int]
         rows = {"sensitivity": true == k, "specificity": true != k, "ppv": predicted == k, "npv": predicted != k}
         own = {score: effective_patients(units[chosen]) for score, chosen in rows.items()}
         own["auroc"] = min(own["sensitivity"], own["specificity"])
+        own["aupr"] = own["sensitivity"]
         behind |= {f"{score}/{name}": count for score, count in own.items()}
         if own["sensitivity"]:
             present.append((own["sensitivity"], own["specificity"], own["ppv"]))
     (rarest, _, _), *others = sorted(present)
-    behind["balanced_accuracy"] = len(present) * rarest
+    behind["balanced_accuracy"] = behind["macro_aupr"] = len(present) * rarest
     behind["macro_f1"] = len(present) * min(ill + called for ill, _, called in present) / 2
     behind["macro_auroc"] = len(present) / (1 / rarest + sum(1 / rest for _, rest, _ in others))
     if ranks is not None:
@@ -66,7 +87,7 @@ def percentiles(replicates: np.ndarray, ends: tuple[float, float], behind: float
 
 def _corrected(name: str, value: float, replicates: np.ndarray, class_sizes: np.ndarray) -> np.ndarray:
     """The replicates, without the errors that many small classes add up to in a mean over classes."""
-    if name not in ("balanced_accuracy", "macro_f1", "macro_auroc"):
+    if name not in ("balanced_accuracy", "macro_f1", "macro_auroc", "macro_aupr"):
         return replicates
     # The variance of a class of n is too small by (n - 1) / (n + 1). The imagined patient makes up for two classes.
     typical = max(2, len(class_sizes) / (1 / class_sizes).sum())
@@ -85,7 +106,10 @@ def intervals(table: pd.DataFrame, ranks: Sequence[int] | None = None, seed: int
         return found
     replicates = resample(scorer, units, seed)
     behind = patients_behind(table, units, ranks)
-    ends = {"nll": (0.0, _largest_loss(table)), "brier": (0.0, 2.0)}
+    ends = {
+        "nll": (0.0, max(_largest_loss(own) for own in question_tables(table).values() if len(own))),
+        "brier": (0.0, 2.0),
+    }
     ends["quadratic_kappa"] = (max(-1, values.get("quadratic_kappa", 0) - 1), 1.0)
     class_sizes = np.array([count for name, count in behind.items() if name.startswith("sensitivity/") and count])
     for name, value in values.items():

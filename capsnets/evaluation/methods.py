@@ -5,7 +5,9 @@ from capsnets.evaluation.metrics import CALIBRATION_BINS
 from capsnets.evaluation.subgroups import LEAST_OF_CLASS, LEAST_PATIENTS
 
 
-def describe_statistics(count: int, units: str = "patients", compared: bool = False, subgroups: bool = False) -> str:
+def describe_statistics(
+    count: int, units: str = "patients", compared: bool = False, subgroups: bool = False, findings: bool = False
+) -> str:
     """Describe how the scores, their intervals and the tests were computed.
 
     Args:
@@ -13,17 +15,20 @@ def describe_statistics(count: int, units: str = "patients", compared: bool = Fa
         units: What they are, in the plural, such as `patients` or `images`.
         compared: Whether `compare_models` was used.
         subgroups: Whether `score_subgroups` was used.
+        findings: Whether the predictions are of findings.
 
     Returns:
         A few sentences.
     """
+    each = "finding from the cases that had its label, and then averaged" if findings else "class against the rest"
     text = (
-        f"AUROC was computed for each class against the rest, and the expected calibration error (ECE) with "
+        f"AUROC and average precision were computed for each {each}, and the expected calibration error (ECE) with "
         f"{CALIBRATION_BINS} bins of equal width. The 95% intervals come from {RESAMPLES:,} Bayesian bootstrap "
         f"resamples of the {count:,} {units}. Each resample included one pseudo-observation with an extreme score, as "
         "the Clopper-Pearson interval does, so that the intervals hold where errors are few. The intervals of F1 and "
         f"ECE were corrected for bias. The intervals reflect the sampling of the test {units}, and not the variation "
-        "between training runs."
+        "between training runs. The calibration slope and intercept come from logistic regressions on the predicted "
+        f"log-odds, with jackknife intervals over {units}. Decision curves show the net benefit."
     )
     if compared:
         text += (

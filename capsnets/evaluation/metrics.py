@@ -12,8 +12,13 @@ from scipy.sparse import csr_array
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from capsnets.targets import Target
+
 CALIBRATION_BINS = 15
 ECE_NOISE = "ece_noise"  # how far a weighting's bins lie from those of the rows as they are
+_OF_A_FINDING = "sensitivity", "specificity", "ppv", "npv", "auroc", "aupr"
+_MEANS_OF_FINDINGS = {f"macro_{kind}": kind for kind in ("auroc", "aupr", "f1")}
+_MEANS_OF_FINDINGS |= {kind: kind for kind in ("balanced_accuracy", "nll", "brier", "ece", ECE_NOISE, "coverage")}
 
 Replicates = dict[str, np.ndarray]  # each score under each weighting; NaN where a weighting cannot give it
 
@@ -28,18 +33,24 @@ class _Ranking:
     """One class against the rest, sorted once for all weightings."""
 
     def __init__(self, scores: np.ndarray, is_positive: np.ndarray) -> None:
-        self.positives = np.flatnonzero(is_positive)
-        negatives = np.flatnonzero(~is_positive)
+        positives, negatives = np.flatnonzero(is_positive), np.flatnonzero(~is_positive)
+        self.positives = positives[np.argsort(scores[positives])]
         self.negatives = negatives[np.argsort(scores[negatives])]
-        self.below = np.searchsorted(scores[self.negatives], scores[self.positives], "left")
-        self.not_above = np.searchsorted(scores[self.negatives], scores[self.positives], "right")
+        own = scores[self.positives]
+        self.below = np.searchsorted(scores[self.negatives], own, "left")
+        self.not_above = np.searchsorted(scores[self.negatives], own, "right")
+        self.first_equal = np.searchsorted(own, own, "left")
 
-    def auroc(self, weights: np.ndarray) -> np.ndarray:
+    def areas(self, weights: np.ndarray) -> np.ndarray:
+        """[2, b]: the AUROC and the average precision."""
         passed = np.zeros((len(self.negatives) + 1, weights.shape[1]), np.float32)
         np.cumsum(weights[self.negatives], axis=0, out=passed[1:])
         own = weights[self.positives].astype(np.float64)
-        beaten = (own * (passed[self.below] + passed[self.not_above])).sum(0) / 2
-        return beaten / (own.sum(0) * passed[-1])
+        below = passed[self.below]
+        auroc = (own * (below + passed[self.not_above])).sum(0) / 2 / (own.sum(0) * passed[-1])
+        hits = own[::-1].cumsum(0)[::-1][self.first_equal]
+        precision = (own * hits / (hits + (passed[-1] - below)).clip(min=1e-30)).sum(0) / own.sum(0)
+        return np.stack([auroc, np.where(np.isnan(auroc), np.nan, precision)])
 
 
 def _macro(values: np.ndarray) -> np.ndarray:
@@ -64,7 +75,7 @@ class Scorer:
         means: Mapping[str, np.ndarray] | None = None,
         ranked: np.ndarray | None = None,
     ) -> None:
-        self.classes = classes
+        self.classes, self.rows = classes, len(true)
         self.ranks = None if ranks is None else np.array(ranks)
         predicted = p.argmax(1) if predicted is None else predicted
         count = len(classes)
@@ -87,16 +98,18 @@ class Scorer:
         true, predicted, hits = ((part @ weights).astype(float) for part in (self.true, self.predicted, self.hits))
         total = true.sum(0)
         rejections = total - true - predicted + hits
+        auroc, aupr = np.stack([ranking.areas(weights) for ranking in self.rankings], 1)
         by_class = {
             "sensitivity": hits / true,
             "specificity": rejections / (total - true),
             "ppv": hits / predicted,
             "npv": rejections / (total - predicted),
-            "auroc": np.stack([ranking.auroc(weights) for ranking in self.rankings]),
+            "auroc": auroc,
+            "aupr": aupr,
         }
         scores = {"accuracy": hits.sum(0) / total, "balanced_accuracy": _macro(by_class["sensitivity"])}
         scores["macro_f1"] = _macro(np.where(true > 0, 2 * hits / (true + predicted), np.nan))
-        scores["macro_auroc"] = _macro(by_class["auroc"])
+        scores["macro_auroc"], scores["macro_aupr"] = _macro(auroc), _macro(aupr)
         scores |= {name: values @ weights / total for name, values in self.means.items()}
         gaps = self.overconfidence @ weights / total
         scores["ece"] = np.abs(gaps).sum(0)
@@ -110,8 +123,40 @@ class Scorer:
 
     def scores(self) -> dict[str, float]:
         """The scores of the rows as they are."""
-        scores = self(np.ones((self.true.shape[1], 1)))
+        scores = self(np.ones((self.rows, 1)))
         return {name: float(value[0]) for name, value in scores.items() if name != ECE_NOISE}
+
+
+class FindingsScorer(Scorer):
+    """From a scorer of absent against present for each finding, with the rows that have its label.
+
+    Only scores of findings are averaged. Over all answers at once, the prevalences alone would score well.
+    """
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        parts: Mapping[str, tuple[np.ndarray, Scorer]],
+        rows: int,
+        means: Mapping[str, np.ndarray],
+    ) -> None:
+        self.classes, self.parts, self.rows, self.means = names, parts, rows, dict(means)
+
+    @np.errstate(divide="ignore", invalid="ignore")
+    def __call__(self, weights: np.ndarray) -> Replicates:
+        unknown = np.full(weights.shape[1], np.nan)
+        each: dict[str, Replicates] = {name: {} for name in self.classes}
+        for name, (rows, scorer) in self.parts.items():
+            own = scorer(weights[rows])
+            each[name] = own | {kind: own[f"{kind}/{scorer.classes[1]}"] for kind in _OF_A_FINDING}
+            hits, precision = each[name]["sensitivity"], np.nan_to_num(each[name]["ppv"])
+            each[name] |= {"f1": np.nan_to_num(2 * hits * precision / (hits + precision)), "brier": own["brier"] / 2}
+        scores = {name: values @ weights / weights.sum(0) for name, values in self.means.items()}
+        for name, kind in _MEANS_OF_FINDINGS.items():
+            scores[name] = _macro(np.stack([own.get(kind, unknown) for own in each.values()]))
+        return scores | {
+            f"{kind}/{name}": own.get(kind, unknown) for kind in _OF_A_FINDING for name, own in each.items()
+        }
 
 
 def basic_scores(probabilities: "Tensor", labels: "Tensor", classes: Sequence[str]) -> dict[str, float]:
@@ -130,6 +175,20 @@ def basic_scores(probabilities: "Tensor", labels: "Tensor", classes: Sequence[st
     optional = {"auroc": scores["macro_auroc"]} | {f"sensitivity/{c}": scores[f"sensitivity/{c}"] for c in classes}
     always = {name: scores[name] for name in ("accuracy", "balanced_accuracy", "nll", "ece")}
     return always | {name: value for name, value in optional.items() if not np.isnan(value)}
+
+
+def validation_scores(probabilities: "Tensor", labels: "Tensor", target: "Target") -> dict[str, float]:
+    """For findings, the means of theirs. They have no accuracy, which the commonest answer would win."""
+    if not target.are_findings:
+        return basic_scores(probabilities, labels, target.names)
+    p, each = probabilities.detach().cpu().float().numpy(), []
+    for own, true, answers in zip(p.T, labels.cpu().numpy().T, target.questions.values(), strict=True):
+        if (true >= 0).any():
+            each.append(Scorer(np.stack([1 - own, own], 1)[true >= 0], true[true >= 0], answers).scores())
+    both = [own for own in each if not np.isnan(own["macro_auroc"])]
+    scores = {name: float(np.mean([own[name] for own in each])) for name in ("nll", "ece")}
+    ranked = {"auroc": "macro_auroc", "balanced_accuracy": "balanced_accuracy"} if both else {}
+    return scores | {name: float(np.mean([own[key] for own in both])) for name, key in ranked.items()}
 
 
 def prefixed(prefix: str, metrics: dict[str, float]) -> dict[str, float]:

@@ -1,9 +1,16 @@
 """The images to look at: where the model erred most boldly, and where the label may be what is wrong."""
 
+from collections.abc import Callable
+
 import numpy as np
 import pandas as pd
 
-from capsnets.evaluation.table import classes_of, labels_of, probabilities_of, scorable
+from capsnets.evaluation.table import classes_of, has_findings, labels_of, probabilities_of, question_tables, scorable
+
+
+def _for_each_finding(find: Callable[[pd.DataFrame], pd.DataFrame], predictions: pd.DataFrame) -> pd.DataFrame:
+    found = [find(own).assign(finding=name) for name, own in question_tables(predictions).items() if len(own)]
+    return pd.concat(found, ignore_index=True)
 
 
 def confident_mistakes(predictions: pd.DataFrame) -> pd.DataFrame:
@@ -14,7 +21,12 @@ def confident_mistakes(predictions: pd.DataFrame) -> pd.DataFrame:
 
     Returns:
         The wrong rows, the most confident first, and each image once.
+        Findings have a row for each wrong answer, with its `finding`.
     """
+    if has_findings(predictions):
+        return _for_each_finding(confident_mistakes, predictions).sort_values(
+            "confidence", ascending=False, kind="stable"
+        )
     table = scorable(predictions)
     predicted = labels_of(table, "prediction")
     table = table.assign(confidence=probabilities_of(table)[np.arange(len(table)), predicted])
@@ -33,7 +45,11 @@ def likely_wrong_labels(predictions: pd.DataFrame) -> pd.DataFrame:
 
     Returns:
         `path`, `label`, `suggested` and the probability of each, the least probable label first.
+        Findings add `finding`.
     """
+    if has_findings(predictions):
+        found = _for_each_finding(likely_wrong_labels, predictions)
+        return found.sort_values("label_probability", kind="stable", ignore_index=True)
     table = scorable(predictions)
     classes = np.array(classes_of(table), dtype=object)
     images = table.groupby(["path", "label"], as_index=False, sort=False)[[f"p_{name}" for name in classes]].mean()

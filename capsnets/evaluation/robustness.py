@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from datamodules.batches import Split
 from datamodules.blur import gaussian_blur
+from datamodules.sample_batch import altered
 
 if TYPE_CHECKING:
     from capsnets.uncertainty.predictor import Predictor
@@ -77,10 +78,18 @@ def measure_robustness(predictor: "Predictor", test: Split) -> Robustness:
 
     def measure(distortion: Distortion | None = None, level: float = 0) -> dict[str, float]:
         generator = torch.Generator().manual_seed(0)
-        batches = ((distortion.apply(x, level, generator) if distortion else x, y) for x, y in test)
+        batches = (
+            (altered(x, lambda own: distortion.apply(own, level, generator)) if distortion else x, y) for x, y in test
+        )
         draws, labels = predictor.draw_all(batches)
         prediction = predictor.interpret(draws)
-        values = {"accuracy": prediction.classes == labels, "flagged": prediction.ood}
+        is_right = prediction.classes == labels
+        if predictor.target.are_findings:
+            rates = torch.stack([(is_right & (labels == mark)).sum(0) / (labels == mark).sum(0) for mark in (0, 1)])
+            values = {"balanced_accuracy": rates.mean(0).nanmean()}
+        else:
+            values = {"accuracy": is_right}
+        values |= {"flagged": prediction.ood}
         values |= {"aleatoric": prediction.uncertainty.aleatoric, "epistemic": prediction.uncertainty.epistemic}
         return {name: float(value.double().mean()) for name, value in values.items()}
 
@@ -95,12 +104,13 @@ def scanner_warnings(results: Robustness, images: int) -> list[str]:
     """Where accuracy hangs on the mildest resampling or change of gamma. `images` is how many were scored."""
     warnings = []
     for kind, cures in _OF_SCANNERS.items():
-        clean = results[kind][0.0]["accuracy"]
-        changed = results[kind][DISTORTIONS[kind].levels[0]]["accuracy"]
+        score, clean = next(iter(results[kind][0.0].items()))
+        changed = results[kind][DISTORTIONS[kind].levels[0]][score]
         if clean - changed > _TOLERATED_FALL and round((clean - changed) * images) >= _FEWEST_LOST_IMAGES:
             settings = ", ".join(f"data.augment.{cure}" for cure in cures)
             warnings.append(
-                f"Accuracy falls from {clean:.1%} to {changed:.1%} under a slight change of {kind}, so it may not "
-                f"hold on another scanner's images. Train with more of {settings}."
+                f"{score.replace('_', ' ').capitalize()} falls from {clean:.1%} to {changed:.1%} under a slight "
+                f"change of {kind}, so it may not hold on another scanner's images. "
+                f"Train with more of {settings}."
             )
     return warnings

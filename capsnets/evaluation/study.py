@@ -7,21 +7,45 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pandas as pd
 
-from capsnets.evaluation.comparison import COMPARED, compare_models
-from capsnets.evaluation.result import ShowsItself, score_with_subgroups, summary
-from capsnets.evaluation.scores import Metrics, score
+from capsnets.evaluation.comparison import compare_models, compared_scores
+from capsnets.evaluation.decisions import anonymous_answers, decided_at
+from capsnets.evaluation.result import ShowsItself, rare_findings_note, score_with_subgroups, summary
+from capsnets.evaluation.scores import Metrics, score, score_groups
+from capsnets.evaluation.table import question_tables
 from capsnets.provenance import FITTED
+from capsnets.targets import target_of_table
+from capsnets.uncertainty.calibration import HeldOut
+from capsnets.uncertainty.cautions import one, wanted
+from capsnets.uncertainty.groups import answer_groups, has_group_answers
+from capsnets.uncertainty.options import CalibrationOptions
+from capsnets.uncertainty.questions import options_of_finding
+from capsnets.uncertainty.thresholds import choose_point
 
 if TYPE_CHECKING:
     from capsnets.fitting import Procedure
     from capsnets.uncertainty.predictor import Predictor
     from datamodules.folds import FoldPlan
 
+Tables = Mapping[tuple[str, int], pd.DataFrame]  # by model, and by place among the folds
+_WHERE = ["model", "repeat", "fold"]
+
 
 class FoldResult(NamedTuple):
     predictor: "Predictor"
     predictions: pd.DataFrame = pd.DataFrame()
     metrics: Mapping[str, Any] = MappingProxyType({})
+    frames: pd.DataFrame | None = None
+
+
+def _decided_by_others(table: pd.DataFrame, others: pd.DataFrame, options: CalibrationOptions) -> pd.DataFrame:
+    """One fold's predictions, at the operating point that the other folds' give."""
+    target, decided = target_of_table(table.columns), []
+    for (name, own), theirs in zip(target.split_table(table).items(), question_tables(others).values(), strict=True):
+        answers = HeldOut(**anonymous_answers(theirs)) if len(theirs) else HeldOut()
+        asked, classes = options_of_finding(options, name, answers) if name else options, list(target.questions[name])
+        point = choose_point(asked, answers, classes)
+        decided.append(decided_at(own, (classes.index(str(asked.positive)), point.threshold)) if point else own)
+    return target.join_tables(decided)
 
 
 def first_models_folds(results: Mapping[tuple[str, int], FoldResult], plan: "FoldPlan") -> list["Predictor"]:
@@ -36,6 +60,7 @@ class Pooled(NamedTuple):
     predictions: pd.DataFrame
     metrics: Metrics
     subgroups: pd.DataFrame | None
+    groups: pd.DataFrame | None
 
 
 class Study(ShowsItself):
@@ -43,8 +68,11 @@ class Study(ShowsItself):
 
     Attributes:
         metrics: `test/...` for the first model, `models/<model>/...` for each, and `difference/<a>/<b>/<score>`.
-        predictions: A row for each model, repeat and image, with `model`, `repeat` and `fold`.
-        comparisons: The paired differences between the models; None if there is one model.
+        predictions: A row for each model, repeat and sample, with `model`, `repeat` and `fold`.
+        group_predictions: The same for each patient, where patients have several samples and one label.
+        frames: The same for each frame, where samples have several.
+        comparisons: The paired differences between the models; None if there is one model. A score that starts with
+            `group/` is of the patients' answers.
         subgroups: Each model's scores in each subgroup; None without `by`.
         folds: A row of scores for each model and fold.
         predictor: The final model, for new images. It is calibrated on the out-of-fold predictions.
@@ -61,50 +89,82 @@ class Study(ShowsItself):
     ) -> None:
         self.plan, self.procedures, self.results = plan, procedures, results
         self.predictor = predictor = final.predictor
-        self.final_counts = {
-            part: final.metrics.get(f"{part}/images", int((plan.final == part).sum())) for part in FITTED
-        }
+        self.final_counts = {part: final.metrics.get(f"{part}/images", plan.count(plan.final, part)) for part in FITTED}
         first, options = next(iter(procedures)), next(iter(procedures.values())).calibration
         point = {name: getattr(options, name) for name in ("positive", "sensitivity", "specificity")}
-        predictor.calibrate_out_of_fold(
-            pd.concat([own.predictions for key, own in results.items() if key[0] == first]), **point
-        )
-        tables, rows = [], []
-        for model, (place, fold) in itertools.product(procedures, enumerate(plan.folds)):
-            where = {"model": model, "repeat": fold.repeat, "fold": fold.name}
-            table, metrics = results[model, place][1:]
-            if options.positive is not None:
-                others = [at for at, own in enumerate(plan.folds) if own.repeat == fold.repeat and at != place]
-                table = predictor.decided_out_of_fold(
-                    table, pd.concat([results[model, at].predictions for at in others])
-                )
-                metrics = {
-                    **metrics,
-                    **score(table, order=order),
-                    "operating_point/threshold": table["threshold"].iloc[0],
-                }
-            tables.append(table.assign(**where))
-            rows.append({**where, **metrics})
-        self.predictions, self.folds = pd.concat(tables, ignore_index=True), pd.DataFrame(rows)
-        self.pooled = {
-            str(model): Pooled(rows, *score_with_subgroups(rows, by, order))
-            for model, rows in self.predictions.groupby("model", sort=False)
-        }
-        self.main = next(iter(self.pooled.values()))
-        self.subgroups = self.comparisons = None
+        tested = pd.concat([own.predictions for key, own in results.items() if key[0] == first])
+        predictor.calibrate_out_of_fold(tested, **point)
+
+        tables = self._decided({key: own.predictions for key, own in results.items()})
+        self.predictions = self._joined(tables)
+        self.folds = self._joined({key: self._fold_scores(results[key], own, order) for key, own in tables.items()})
+        self.folds = self.folds[[*_WHERE, *self.folds.columns.drop(_WHERE)]]
+        frames = {key: own.frames for key, own in results.items() if own.frames is not None}
+        self.frames = self._joined(frames) if frames else None
+        self.group_predictions = None
+        if has_group_answers(predictor, tested.drop_duplicates("path")):
+            groups = {key: answer_groups(own.predictor, own.predictions) for key, own in results.items()}
+            self.group_predictions = self._joined(self._decided(groups))
+        self.pooled = {model: self._pooled(model, by, order) for model in procedures}
+        self.main = self.pooled[first]
+        self.subgroups = None
         if by:
             each = {model: own.subgroups for model, own in self.pooled.items()}
             self.subgroups = pd.concat(each, names=["model"]).reset_index(0).reset_index(drop=True)
-        if len(self.pooled) > 1:
-            scores = [*COMPARED, *["quadratic_kappa"] * ("test/quadratic_kappa" in self.main.metrics)]
-            self.comparisons = compare_models(self.predictions, scores, order)
+        self.comparisons = self._compared(order) if len(self.pooled) > 1 else None
         self.metrics = self._metrics()
         predictor.keep_test(self.metrics, self.main.predictions)
 
+    def _decided(self, tables: Tables) -> Tables:
+        options, folds = self.predictor.calibration.options, self.plan.folds
+        if not options.has_point:
+            return tables
+
+        def others(model: str, place: int) -> pd.DataFrame:
+            places = [at for at, fold in enumerate(folds) if fold.repeat == folds[place].repeat and at != place]
+            return pd.concat([tables[model, at] for at in places])
+
+        return {key: _decided_by_others(table, others(*key), options) for key, table in tables.items()}
+
+    def _joined(self, tables: Tables) -> pd.DataFrame:
+        parts = [
+            tables[model, place].copy().assign(model=model, repeat=fold.repeat, fold=fold.name)
+            for model, (place, fold) in itertools.product(self.procedures, enumerate(self.plan.folds))
+            if (model, place) in tables
+        ]
+        return pd.concat(parts, ignore_index=True)
+
+    def _fold_scores(self, result: FoldResult, table: pd.DataFrame, order: Sequence[object] | None) -> pd.DataFrame:
+        metrics = dict(result.metrics)
+        if self.predictor.calibration.options.has_point:
+            metrics = {key: value for key, value in metrics.items() if not key.startswith("group/")} | score(
+                table, order=order
+            )
+            for name, own in self.predictor.target.split_table(table).items():
+                metrics[f"operating_point/threshold/{name}".removesuffix("/")] = own["threshold"].iloc[0]
+        return pd.DataFrame([metrics])
+
+    def _pooled(self, model: str, by: Sequence[str], order: Sequence[object] | None) -> Pooled:
+        rows = self.predictions[self.predictions["model"] == model]
+        metrics, subgroups = score_with_subgroups(rows, by, order)
+        if self.group_predictions is None:
+            return Pooled(rows, metrics, subgroups, None)
+        groups = self.group_predictions[self.group_predictions["model"] == model]
+        return Pooled(rows, metrics | score_groups(groups, order), subgroups, groups)
+
+    def _compared(self, order: Sequence[object] | None) -> pd.DataFrame:
+        scores = compared_scores(self.predictor.target) + ["quadratic_kappa"] * (
+            "test/quadratic_kappa" in self.main.metrics
+        )
+        parts = [compare_models(self.predictions, scores, order)]
+        if self.group_predictions is not None:
+            parts.append(compare_models(self.group_predictions, scores, order))
+            parts[1]["score"] = "group/" + parts[1]["score"]
+        return pd.concat(parts, ignore_index=True)
+
     def _metrics(self) -> Metrics:
         metrics = self.main.metrics | {"excluded_as_leaks": self.leaks}
-        if point := self.predictor.thresholds.operating_point:
-            metrics["operating_point/threshold"] = point[1]
+        metrics |= {key: value for key, value in self.predictor.facts().items() if key.startswith("operating_point/")}
         for model, own in self.pooled.items():
             metrics |= {f"models/{model}/{key}": value for key, value in own.metrics.items()}
         for row in [] if self.comparisons is None else self.comparisons.to_dict("records"):
@@ -116,20 +176,28 @@ class Study(ShowsItself):
     @property
     def leaks(self) -> int:
         """The images that no fold scored, since the initial checkpoint had met them or their patients."""
-        tested = sum(int((fold.split == "test").sum()) for fold in self.plan.folds if fold.repeat == 1)
+        tested = sum(self.plan.count(fold.split, "test") for fold in self.plan.folds if fold.repeat == 1)
         return tested - int((self.main.predictions["repeat"] == 1).sum())
+
+    def _rule(self, table: pd.DataFrame, unit: str) -> str:
+        options = self.predictor.calibration.options
+        how = f"chosen for {wanted(options)} on the out-of-fold predictions of the other folds."
+        if self.predictor.target.are_findings:
+            rest = " The others are called from their prevalence." if options.positive else ""
+            return f"{options.positive or 'Each finding'} is called from a threshold of its fold, {how}{rest}"
+        low, high = table["threshold"].agg(["min", "max"])
+        return f"{one(unit)} is called {options.positive} from a threshold of its fold ({low:.3g} to {high:.3g}), {how}"
 
     @property
     def decision_rule(self) -> str:
-        options = self.predictor.calibration.options
-        if options.positive is None:
-            return self.predictor.decision_rule
-        kind = "sensitivity" if options.sensitivity else "specificity"
-        low, high = self.folds["operating_point/threshold"].agg(["min", "max"])
-        return (
-            f"An image is called {options.positive} from a threshold of its fold ({low:.3g} to {high:.3g}), chosen for "
-            f"a {kind} of {getattr(options, kind):.1%} on the out-of-fold predictions of the other folds."
-        )
+        has_point = self.predictor.calibration.options.has_point
+        return self._rule(self.predictions, self.predictor.unit) if has_point else self.predictor.decision_rule
+
+    @property
+    def group_decision_rule(self) -> str:
+        if self.group_predictions is None or not self.predictor.calibration.options.has_point:
+            return self.predictor.group_decision_rule
+        return self._rule(self.group_predictions, "patient")
 
     @property
     def fold_cautions(self) -> list[str]:
@@ -160,9 +228,10 @@ class Study(ShowsItself):
         return self.results[row["model"], places[row["repeat"], row["fold"]]].predictor
 
     def summary(self) -> tuple[pd.DataFrame, list[str]]:
-        note = f"Out-of-fold scores of {self.metrics['test/images']:,} images, with 95% intervals."
+        note = f"Out-of-fold scores of {self.metrics['test/images']:,} {self.plan.data.unit}, with 95% intervals."
         return summary({model: own.metrics for model, own in self.pooled.items()}), [
             note,
             self.decision_rule,
+            *rare_findings_note(self.metrics),
             *self.plan.data.warnings,
         ]

@@ -2,19 +2,20 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import pandas as pd
 
+from capsnets.evaluation.bootstrap import scored_findings
 from capsnets.evaluation.scores import score
-from capsnets.evaluation.table import classes_of, independent_units, labels_of, own_column, scorable
+from capsnets.evaluation.table import against_rest, has_findings, independent_units, own_column, scorable
 
 MISSING = "(missing)"
 LEAST_PATIENTS = 10  # for a subgroup to have any score
 LEAST_OF_CLASS = 5  # for a score that rests on the patients of one class
 _MOST_VALUES = 10  # a column with more numbers is cut into ranges
-_OF_ALL_CLASSES = "balanced_accuracy", "macro_f1", "macro_auroc", "quadratic_kappa"
+_OF_ALL_CLASSES = "balanced_accuracy", "macro_f1", "macro_auroc", "macro_aupr", "quadratic_kappa"
 _WORST_CLASS = [f"conformal/{kind}worst_class_coverage" for kind in ("", "marginal/", "per_class/")]
 
 
@@ -54,16 +55,16 @@ def _subgroups(column: pd.Series, units: np.ndarray) -> pd.Categorical:
     )
 
 
-def _unsupported(members: pd.DataFrame, labelled: np.ndarray) -> set[str]:
-    """The scores that rest on too few of a subgroup's patients. `labelled` are the classes of the whole table."""
-    units, true, predicted = independent_units(members), labels_of(members), labels_of(members, "prediction")
+def _unsupported(members: pd.DataFrame, labelled: Collection[str]) -> set[str]:
+    """The scores that rest on too few of a subgroup's patients. `labelled` are the classes that means are over."""
     found: set[str] = set()
-    for k, name in enumerate(classes_of(members)):
-        sides = {"sensitivity": true == k, "specificity": true != k, "ppv": predicted == k, "npv": predicted != k}
-        rare = {key for key, rows in sides.items() if len(np.unique(units[rows])) < LEAST_OF_CLASS}
+    for name, rows in against_rest(members).items():
+        true, called = rows["is_true"], rows["is_called"]
+        sides = {"sensitivity": true, "specificity": ~true, "ppv": called, "npv": ~called}
+        rare = {key for key, side in sides.items() if rows["unit"][side].nunique() < LEAST_OF_CLASS}
         if rare & {"sensitivity", "specificity"}:
             rare |= {"auroc", "aupr"}
-            found |= {*_OF_ALL_CLASSES, *_WORST_CLASS} if k in labelled else set()
+            found |= {*_OF_ALL_CLASSES, *_WORST_CLASS} if name in labelled else set()
         found |= {f"{key}/{name}" for key in rare}
     return {key + end for key in found for end in ("", "_low", "_high")}
 
@@ -83,7 +84,8 @@ def score_subgroups(
         intervals. All scores are NaN for fewer than 10 patients, and so is a score that needs a class of fewer than 5.
     """
     table = scorable(predictions)
-    units, labelled = independent_units(table), np.unique(labels_of(table))
+    units = independent_units(table)
+    labelled = set(scored_findings(table)) if has_findings(table) else set(table["label"].astype(str))
     rows = []
     for name in [by] if isinstance(by, str) else by:
         values = _subgroups(table[subgroup_column(list(table.columns), name)], units)

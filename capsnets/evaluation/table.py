@@ -1,4 +1,4 @@
-"""The predictions table: a row for each image, with the model's answers and the manifest's columns."""
+"""The predictions table: a row for each sample, with the model's answers and the manifest's columns."""
 
 import json
 import re
@@ -9,6 +9,8 @@ import numpy as np
 import pandas as pd
 
 from capsnets.formats.tables import read_table
+from capsnets.targets import PRESENT, Target, target_of_table
+from datamodules.source import MARK
 
 _OF_PAPER = "paper_confidence", "paper_aleatoric", "paper_epistemic"
 SCORE_COLUMNS = "variance", "evidence", "density", "neighbours"
@@ -20,11 +22,11 @@ _PER_CLASS = "p_", "paper_p_", "uncalibrated_"
 _SET_MEMBER = re.compile(r'"(?:[^"\\]|\\.)*"|[^|]+')
 
 
-def answer_columns(classes: Sequence[str]) -> list[str]:
+def answer_columns(target: Target) -> list[str]:
     """What `task=predict` writes."""
     measures = ["aleatoric", "epistemic", "ood_score", "ood", "prediction_set", "refer", "error"]
     measures += ["reason", "familiarity", *_OF_PAPER]
-    return ["path", "prediction", "confidence", *(f"p_{name}" for name in classes), *measures]
+    return ["path", "prediction", "confidence", *target.columns, *measures]
 
 
 def own_column(name: str) -> str:
@@ -32,12 +34,16 @@ def own_column(name: str) -> str:
     return f"table_{name}" if name in (*_NUMBERS, *_FLAGS, *_TEXTS) or name.startswith(_PER_CLASS) else name
 
 
-def with_manifest(answers: pd.DataFrame, manifest: pd.DataFrame) -> pd.DataFrame:
+def is_users_column(name: str, target: Target) -> bool:
+    """Or one of the manifest's."""
+    return own_column(name) == name and name not in target.columns
+
+
+def with_manifest(answers: pd.DataFrame, manifest: pd.DataFrame, target: Target) -> pd.DataFrame:
     """The rows side by side: `path`, the answers, the manifest's other columns, and the details last."""
-    known = manifest.rename(columns=own_column).reset_index(drop=True)
-    answers = answers.drop(columns=known.columns, errors="ignore").reset_index(drop=True)
-    table = pd.concat([known, answers], axis=1)
-    first = [name for name in answer_columns(classes_of(answers)) if name in table]
+    known = manifest.rename(columns=lambda name: name if is_users_column(name, target) else f"table_{name}")
+    table = pd.concat([known.reset_index(drop=True), answers.reset_index(drop=True)], axis=1)
+    first = [name for name in answer_columns(target) if name in table]
     return table[[*first, *(name for name in table if name not in first)]]
 
 
@@ -59,10 +65,12 @@ def set_members(table: pd.DataFrame, column: str) -> np.ndarray:
 
 
 def classes_of(table: pd.DataFrame) -> list[str]:
-    classes = [name[2:] for name in table.columns if isinstance(name, str) and name.startswith("p_")]
-    if len(classes) < 2:
-        raise ValueError("A predictions table needs a column p_NAME with the probability of each class.")
-    return classes
+    """Or its findings."""
+    return list(target_of_table(table.columns).names)
+
+
+def has_findings(table: pd.DataFrame) -> bool:
+    return target_of_table(table.columns).are_findings
 
 
 def probabilities_of(table: pd.DataFrame, prefix: str = "p_") -> np.ndarray:
@@ -78,12 +86,43 @@ def labels_of(table: pd.DataFrame, column: str = "label") -> np.ndarray:
     return pd.Index(classes_of(table)).get_indexer(table[column].astype(str)).astype(np.int64)
 
 
+def _is_scorable(table: pd.DataFrame) -> np.ndarray:
+    return (labels_of(table) >= 0) & np.isfinite(probabilities_of(table)).all(1)
+
+
+def question_tables(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    """For each question, the rows that can be scored, as a table of classes. The index is their place in `table`."""
+    target = target_of_table(table.columns)
+    if target.are_findings and not any(MARK + name in table for name in target.names):
+        raise ValueError(f"Scores need the true findings. Add a column {MARK}NAME for each to the predictions.")
+    tables = target.split_table(table.reset_index(drop=True))
+    return {name: own[_is_scorable(own)] for name, own in tables.items()}
+
+
 def scorable(table: pd.DataFrame) -> pd.DataFrame:
     """The rows that have an answer, and a label that the model knows."""
-    rows = table[(labels_of(table) >= 0) & np.isfinite(probabilities_of(table)).all(1)]
+    rows = table.iloc[np.unique(np.concatenate([own.index for own in question_tables(table).values()]))]
     if rows.empty:
         raise ValueError(f"No image has one of the model's classes as its label: {', '.join(classes_of(table))}.")
     return rows
+
+
+def against_rest(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    """For each class or finding, the rows that can be scored: `p`, `is_true`, `is_called` and `unit`."""
+    units, contrasts = independent_units(table), {}
+    for finding, own in question_tables(table).items():
+        true, predicted = labels_of(own), labels_of(own, "prediction")
+        for k, name in enumerate(classes_of(own)):
+            if not finding or name == PRESENT:
+                columns = {"p": own[f"p_{name}"].astype(float), "is_true": true == k, "is_called": predicted == k}
+                contrasts[finding or name] = pd.DataFrame(columns | {"unit": units[own.index]})
+    return contrasts
+
+
+def decisions_of(table: pd.DataFrame) -> np.ndarray:
+    """[rows, questions]."""
+    tables = target_of_table(table.columns).split_table(table).values()
+    return np.stack([labels_of(own, "prediction") for own in tables], 1)
 
 
 def independent_units(table: pd.DataFrame) -> np.ndarray:
@@ -112,9 +151,13 @@ def read_predictions(path: str | Path) -> pd.DataFrame:
         The table. Labels, groups and the user's columns are text.
     """
     table = read_table(Path(path).expanduser())
+    of_findings = target_of_table(table.columns).columns
     for name in table.columns:
-        if name in _NUMBERS or name.startswith(_PER_CLASS):
+        kind = name.partition("_")[0] if name in of_findings else name
+        if kind in _NUMBERS or name.startswith(_PER_CLASS):
             table[name] = table[name].replace("", "nan").astype(np.float32)
-        elif name in _FLAGS:
+        elif kind == "prediction" != name:
+            table[name] = pd.to_numeric(table[name]).astype("Int8")
+        elif kind in _FLAGS:
             table[name] = table[name].str.lower() == "true"
     return table

@@ -1,11 +1,12 @@
 """Single decisions explained: the raw arrays, and a record of each image that a report draws."""
 
 import io
+import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,8 @@ import torch
 from torch import Tensor
 
 from capsnets.checks import require_choice
+from capsnets.evaluation.decisions import describe_answer, describe_frame
+from capsnets.evaluation.table import probabilities_of
 from capsnets.explain.assessment import BATCH, main_method
 from capsnets.explain.diagnosis import diagnose
 from capsnets.explain.explanation import Explanation
@@ -21,12 +24,16 @@ from capsnets.explain.relevance import DEFAULT_RULE, Level, relevance_path
 from capsnets.explain.trace import has_capsules
 from capsnets.formats.atomic import write_atomically
 from capsnets.models import Classifier
+from capsnets.uncertainty.predicting import answer_batch, prediction_columns
+from capsnets.uncertainty.tabulate import tabulate
 from datamodules.batches import Split
-from datamodules.inputs import InputImage, read_all
+from datamodules.input_frames import ReadSample, as_inputs, read_batches
+from datamodules.input_samples import InputSample
+from datamodules.inputs import InputImage
 from datamodules.progress import progress
 from datamodules.reading.files import mask_of
 from datamodules.reading.image import ImageReader, UnreadableImage, content_box
-from datamodules.source import Source
+from datamodules.source import SAMPLE, Source
 
 if TYPE_CHECKING:
     from capsnets.uncertainty.predictor import Predictor
@@ -44,11 +51,53 @@ class Cases:
     reader: ImageReader
     labels: Tensor | None = None
     private: bool = True
+    answers: pd.DataFrame | None = None  # where an image alone does not give its sample's answer
 
     @classmethod
-    def of(cls, source: Source, split: Split, reader: ImageReader) -> "Cases":
-        images, labels = split.take(slice(None))
-        return cls(images, [InputImage.of(source, row) for row in split.rows], reader, labels, not source.public)
+    def read(cls, predictor: "Predictor", samples: Sequence[ReadSample], target: int | None) -> "Cases":
+        """Each sample is shown by its frame with the largest share in the class that is explained."""
+        form, reader = predictor.form, predictor.reader
+        if not (form.is_pooled or form.covariates):
+            return cls(cast(Tensor, as_inputs(samples, form)), [own.sample.scans[0] for own in samples], reader)
+        answers, frames = answer_batch(predictor, samples)
+        places = [0] * len(samples)
+        if frames is not None:
+            shares = frames["share" if target is None else f"share_{predictor.classes[target]}"].to_numpy()
+            starts = np.cumsum([0, *(len(own.pixels) for own in samples)])
+            places = [int(shares[start:stop].argmax()) for start, stop in itertools.pairwise(starts)]
+            rows = starts[:-1] + places
+            chosen = frames.loc[rows, [SAMPLE, "frame", "plane"]].assign(share=shares[rows], frames=np.diff(starts))
+            answers = pd.concat(
+                [answers.assign(path=frames["path"][rows].to_numpy()), chosen.set_axis(answers.index)], axis=1
+            )
+        images = torch.from_numpy(np.stack([own.pixels[at] for own, at in zip(samples, places, strict=True)])) / 255
+        inputs = [own.frame(at, reader) for own, at in zip(samples, places, strict=True)]
+        return cls(images, inputs, reader, answers=answers)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Cases"]) -> "Cases":
+        answers = None if parts[0].answers is None else pd.concat([own.answers for own in parts], ignore_index=True)
+        inputs = [image for own in parts for image in own.inputs]
+        return cls(torch.cat([own.images for own in parts]), inputs, parts[0].reader, answers=answers)
+
+    @classmethod
+    def of(cls, predictor: "Predictor", source: Source, split: Split, target: int | None) -> "Cases":
+        if split.samples is None:
+            cases = cls(
+                split.pictures(slice(None)), [InputImage.of(source, row) for row in split.rows], predictor.reader
+            )
+        else:
+            batches = read_batches((InputSample.of(split.samples, row) for row in split.rows.tolist()), predictor.form)
+            cases = cls.joined([cls.read(predictor, batch, target) for batch in batches])
+        return replace(cases, labels=split.labels, private=not source.public)
+
+    def answered_by(self, predictor: "Predictor") -> pd.DataFrame:
+        if self.answers is not None:
+            return self.answers
+        table = tabulate(predictor, predictor.draw(self.images))
+        return table.assign(path=pd.Series([own.name for own in self.inputs], dtype=object))[
+            prediction_columns(predictor)
+        ]
 
     def original(self, index: int) -> tuple[Tensor, tuple[slice, slice]]:
         """The picture as stored, at a size fit for a report, and the part of the model's square that it fills."""
@@ -59,7 +108,10 @@ class Cases:
 
     def part(self, start: int, stop: int) -> "Cases":
         labels = None if self.labels is None else self.labels[start:stop]
-        return replace(self, images=self.images[start:stop], inputs=self.inputs[start:stop], labels=labels)
+        answers = None if self.answers is None else self.answers[start:stop]
+        return replace(
+            self, images=self.images[start:stop], inputs=self.inputs[start:stop], labels=labels, answers=answers
+        )
 
     def batches(self) -> Iterator["Cases"]:
         return (self.part(start, start + BATCH) for start in range(0, len(self.images), BATCH))
@@ -92,8 +144,9 @@ class Case:
     image: Tensor
     original: Tensor
     mask: Tensor | None
-    label: int | None
-    predicted: int
+    label: str | None
+    answer: str  # in words
+    frame: str  # which one is shown, where the sample has several
     target: int
     is_ood: bool
     probabilities: dict[int, float]  # of the leading classes and the target
@@ -120,35 +173,39 @@ def heatmaps_of(
 
 
 def explain_inputs(
-    predictor: "Predictor", inputs: Sequence[InputImage], target: str | None, method: str | None = None
+    predictor: "Predictor", samples: Iterable[InputSample], target: str | None, method: str | None = None
 ) -> Explanation:
     """See `Predictor.explain`."""
-    classes = predictor.classes
-    index = target_index(classes, target)
+    index = target_index(predictor.classes, target)
     pictures: list[Tensor] = []
     heatmaps: list[Tensor] = []
     targets, tables = [], []
-    for start in progress(range(0, len(inputs), BATCH), "Explaining", unit="batch"):
-        batch = inputs[start : start + BATCH]
-        cases = Cases(read_all(batch, predictor.reader, *predictor.input), batch, predictor.reader)
-        tables.append(predictor.predict_images(cases.images, [image.name for image in batch]))
-        chosen = [classes.index(name) if index is None else index for name in tables[-1]["prediction"]]
+    for batch in read_batches(progress(samples, "Explaining", unit=predictor.unit), predictor.form, BATCH):
+        cases = Cases.read(predictor, batch, index)
+        tables.append(cases.answered_by(predictor))
+        chosen = predictor.target.leading(tables[-1]).tolist() if index is None else [index] * len(batch)
         for place, heatmap in enumerate(heatmaps_of(predictor.models, cases.images, torch.tensor(chosen), method)):
             picture, box = cases.original(place)
             pictures.append(picture)
             heatmaps.append(heatmap[box])
-        targets += [classes[number] for number in chosen]
+        targets += [predictor.classes[number] for number in chosen]
     return Explanation(
         pictures, heatmaps, targets, pd.concat(tables, ignore_index=True), method or main_method(predictor.models[0])
     )
 
 
-def explain_batch(predictor: "Predictor", images: Tensor, target: int | None, rule: str) -> dict[str, Tensor]:
+def explain_batch(
+    predictor: "Predictor", images: Tensor, answers: pd.DataFrame, target: int | None, rule: str
+) -> dict[str, Tensor]:
     model = predictor.models[0]
-    prediction = predictor(images)
-    classes = prediction.classes if target is None else torch.full_like(prediction.classes, target)
-    arrays = {"probabilities": prediction.probabilities, "ood": prediction.ood}
-    arrays |= {"predictions": prediction.classes, "targets": classes}
+    leading = torch.tensor(predictor.target.leading(answers)).long()
+    classes = leading if target is None else torch.full_like(leading, target)
+    arrays = {
+        "probabilities": torch.from_numpy(probabilities_of(answers)),
+        "ood": torch.tensor(answers["ood"].tolist()),
+    }
+    arrays |= {"predictions": leading, "targets": classes}
+    arrays |= {"frames": torch.tensor(answers["frame"].tolist())} if predictor.form.is_pooled else {}
     classes = classes.to(images.device)
     if not has_capsules(model):
         return arrays | {"heatmaps": heatmaps_of(predictor.models, images, classes)}
@@ -199,9 +256,11 @@ def _capsules(model: Classifier, image: Tensor, shown: Sequence[int], target: in
     return Capsules(measures, {name: level._replace(relevance=level.relevance.cpu()) for name, level in levels.items()})
 
 
-def study_case(models: Sequence[Classifier], cases: Cases, index: int, arrays: dict[str, Tensor], rule: str) -> Case:
+def study_case(
+    predictor: "Predictor", cases: Cases, index: int, answers: pd.DataFrame, arrays: dict[str, Tensor], rule: str
+) -> Case:
     """Of an ensemble, the capsules and the feature maps are the first member's."""
-    model = models[0]
+    models, model, row = predictor.models, predictor.models[0], answers.iloc[index].to_dict()
     image = cases.images[index : index + 1]
     probabilities = arrays["probabilities"][index]
     target = int(arrays["targets"][index])
@@ -214,8 +273,9 @@ def study_case(models: Sequence[Classifier], cases: Cases, index: int, arrays: d
         image=image[0].cpu(),
         original=original,
         mask=mask[0][0][box] if (mask := cases.part(index, index + 1).masks()) else None,
-        label=None if cases.labels is None else int(cases.labels[index]),
-        predicted=int(arrays["predictions"][index]),
+        label=None if cases.labels is None else predictor.target.describe(cases.labels[index]),
+        answer=describe_answer(row) if predictor.target.are_findings else row["prediction"],
+        frame=describe_frame(row),
         target=target,
         is_ood=bool(arrays["ood"][index]),
         probabilities={k: float(probabilities[k]) for k in shown},

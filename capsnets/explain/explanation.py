@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 from torch import Tensor
 
-from capsnets.evaluation.decisions import describe_answer
+from capsnets.evaluation.decisions import describe_answer, describe_frame
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -57,7 +57,8 @@ class Explanation:
             plain, marked = (figure.add_subplot(rows, 2 * columns, 2 * index + place) for place in (1, 2))
             plain.imshow(self.pictures[index].expand(3, -1, -1).permute(1, 2, 0).numpy())
             overlay(marked, self.pictures[index], self.heatmaps[index])
-            said = "\n".join([Path(answer["path"]).name, *textwrap.wrap(describe_answer(answer), 32)])
+            lines = (line for say in (describe_answer, describe_frame) for line in textwrap.wrap(say(answer), 32))
+            said = "\n".join([Path(answer["path"]).name, *lines])
             for axes, title in (plain, said), (marked, f"What speaks for\n{self.targets[index]}"):
                 axes.set_title(title, fontsize=10, parse_math=False)
                 axes.axis("off")

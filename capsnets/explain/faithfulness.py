@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from capsnets.checks import require_choice, require_count
 from capsnets.explain.trace import device_of
 from capsnets.models import Classifier
+from capsnets.targets import Target, target_of
 from datamodules.blur import gaussian_blur
 
 
@@ -32,11 +33,15 @@ def _curve(
 ) -> Tensor:
     require_count("steps", steps)
     device = start.device
+    target = Target([])
     if isinstance(model, Classifier):  # the curves also take any function from images to logits
+        target = target_of(model)
         start, end, heatmaps, classes = (part.to(device_of(model)) for part in (start, end, heatmaps, classes))
     ranks, count = _removal_ranks(heatmaps, patches)
     stages = (torch.where(ranks < round(count * step / steps), end, start) for step in range(steps + 1))
-    return torch.cat([model(stage).softmax(1).gather(1, classes[:, None]) for stage in stages], dim=1).to(device)
+    return torch.cat([target.probabilities(model(stage)).gather(1, classes[:, None]) for stage in stages], dim=1).to(
+        device
+    )
 
 
 def _baseline(images: Tensor, baseline: str) -> Tensor:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from capsnets.explain.trace import has_capsules
 from capsnets.layers.backbone import Backbone
 from capsnets.models import Classifier, Output
+from capsnets.targets import target_of
 from datamodules.blur import gaussian_blur
 
 _BLUR = 1 / 8  # of the side: the copy keeps the anatomy's outline, and loses findings
@@ -49,11 +50,6 @@ def _midpoints(start: Tensor, end: Tensor, steps: int) -> Iterator[Tensor]:
     return (start.lerp(end, (step + 0.5) / steps).requires_grad_() for step in range(steps))
 
 
-def _log_odds(logits: Tensor, classes: Tensor) -> Tensor:
-    others = logits.scatter(1, classes[:, None], -torch.inf)
-    return logits.gather(1, classes[:, None])[:, 0] - others.logsumexp(1)
-
-
 def _capsule_parts(model: Classifier, output: Output) -> list[tuple[str, Tensor]]:
     layers = output.layers if has_capsules(model) else {}
     return [(name, part) for name, parts in layers.items() if name != "stem" for part in parts]
@@ -67,7 +63,8 @@ def _through_routing(
     for features in _midpoints(start, end, _ROUTING_STEPS):
         output = model.classify(features)
         parts = [part for _, part in _capsule_parts(model, output)]
-        by_step.append(torch.autograd.grad(_log_odds(output.logits, classes).sum(), [features, *parts]))
+        log_odds = target_of(model).log_odds(output.logits).gather(1, classes[:, None])
+        by_step.append(torch.autograd.grad(log_odds.sum(), [features, *parts]))
     of_features, *of_parts = (torch.stack(slopes).mean(0) for slopes in zip(*by_step, strict=True))
 
     with torch.no_grad():

@@ -11,6 +11,7 @@ from capsnets.explain.relevance import DEFAULT_RULE, relevance_path, target_clas
 from capsnets.explain.trace import device_of
 from capsnets.models import Classifier
 from capsnets.models.cnn import ConvNet
+from capsnets.targets import target_of
 
 METHODS = ("relevance_path", "random", "edges", "intensity", "integrated_gradients", "grad_cam", "occlusion")
 EVERY_METHOD = (*METHODS, "integrated_gradients_blur", "layer_integrated_gradients")
@@ -29,7 +30,7 @@ def _captum(method: str, model: Classifier, images: Tensor, classes: Tensor) -> 
     from captum.attr import IntegratedGradients, LayerGradCam, Occlusion
 
     def probabilities(inputs: Tensor) -> Tensor:
-        return model(inputs).softmax(1)
+        return target_of(model).probabilities(model(inputs))
 
     channels, size = model.input
     batch = max(64 if size <= 64 else 16, len(images))

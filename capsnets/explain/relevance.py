@@ -137,7 +137,9 @@ def relevance_path(
     images = images.to(device_of(model))
     features = model.encode(images)
     links = trace(model, images, features)
-    classes = model.classify(features).logits.argmax(1) if classes is None else target_classes(model, images, classes)
+    if classes is None and model.sample_head is None:  # spares a second pass of the stem
+        classes = model.classify(features).logits.argmax(1)
+    classes = target_classes(model, images, classes)
     unit = nn.functional.one_hot(classes, model.num_classes).to(images.dtype)
     if rule in RULES:
         blanks = trace(model, torch.zeros_like(images[:1]))

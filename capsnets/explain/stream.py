@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from capsnets.explain.assessment import BATCH
 from capsnets.explain.cases import Case, Cases, explain_batch, study_case, target_index
 from capsnets.explain.pointing import FocusTally
 from capsnets.formats.arrays import ArrayStream
-from datamodules.inputs import InputImage, list_inputs, read_inputs
+from capsnets.uncertainty.predicting import list_samples
+from datamodules.input_frames import read_batches
 from datamodules.progress import progress
 
 if TYPE_CHECKING:
@@ -28,32 +27,28 @@ log = logging.getLogger(__name__)
 class InputImages:
     """Images read a batch at a time. `problems` says what was wrong with those that were skipped so far."""
 
-    def __init__(self, predictor: "Predictor", data: Any) -> None:
-        self.predictor = predictor
-        self.inputs = list(list_inputs(data))
+    def __init__(self, predictor: "Predictor", data: Any, target: int | None) -> None:
+        self.predictor, self.target = predictor, target
+        self.inputs = list(list_samples(predictor, data))
         self.problems: dict[str, str] = {}
 
     def __iter__(self) -> Iterator[Cases]:
-        reader = self.predictor.reader
-        for start in range(0, len(self.inputs), BATCH):
-            batch = self.inputs[start : start + BATCH]
-            images, errors = read_inputs(batch, reader, *self.predictor.input)
-            self.problems |= {batch[at].name: f"{batch[at].name} cannot be read: {why}." for at, why in errors.items()}
-            if images:
-                yield Cases(torch.stack(list(images.values())), [batch[at] for at in images], reader)
+        for batch in read_batches(self.inputs, self.predictor.form, BATCH):
+            errors = {own.sample.name: own.error for own in batch if own.error}
+            self.problems |= {name: f"{name} cannot be read: {why}." for name, why in errors.items()}
+            if readable := [own for own in batch if not own.error]:
+                yield Cases.read(self.predictor, readable, self.target)
 
     def first(self, count: int) -> Cases:
         """That many readable images, or all if there are fewer."""
-        images: list[Tensor] = []
-        inputs: list[InputImage] = []
+        parts = []
         for batch in self:
-            images += batch.images
-            inputs += batch.inputs
-            if len(images) >= count:
+            parts.append(batch)
+            if sum(len(own.images) for own in parts) >= count:
                 break
-        if not images:
+        if not parts:
             raise ValueError("\n".join(self.problems.values()))
-        return Cases(torch.stack(images[:count]), inputs[:count], self.predictor.reader)
+        return Cases.joined(parts).part(0, count)
 
 
 @dataclass
@@ -89,12 +84,13 @@ def explain_to_disk(
         try:
             for cases in progress(batches, "Explaining", math.ceil(total / BATCH), unit="batch"):
                 cases.images = cases.images.to(device)
-                arrays = explain_batch(predictor, cases.images, index, rule)
+                answers = cases.answered_by(predictor)
+                arrays = explain_batch(predictor, cases.images, answers, index, rule)
                 result.names += [image.name for image in cases.inputs]
                 stream.append({name: value.cpu().numpy() for name, value in arrays.items()})
                 result.focus.add(arrays["heatmaps"], cases.masks())
                 for place in range(min(drawn - len(result.drawn), len(cases.images))):
-                    result.drawn.append(study_case(predictor.models, cases, place, arrays, rule))
+                    result.drawn.append(study_case(predictor, cases, place, answers, arrays, rule))
         except (KeyboardInterrupt, SystemExit):
             if stream.rows:
                 with suppress(OSError):

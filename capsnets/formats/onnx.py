@@ -11,8 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from capsnets.layers.matrix import RoutedCapsules
+from capsnets.layers.pooling import Layout
 from capsnets.models import Classifier
 from capsnets.models.base import stem_owners
+from capsnets.samples import is_pooled, pool_frames
+from capsnets.targets import Target, target_of
+from datamodules.covariates import Schema
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -62,15 +66,18 @@ def trace(module: nn.Module, inputs: Mapping[str, tuple[Tensor, int | None]], ou
     return proto
 
 
-def serialise(proto: "ModelProto", model: Classifier, temperature: float, resize: str) -> bytes:
+def serialise(proto: "ModelProto", models: Sequence[Classifier], temperature: float, resize: str) -> bytes:
+    model = models[0]
     channels, size = model.input
-    facts = {"classes": model.classes, "temperature": temperature, "model": model.spec}
+    facts: dict[str, Any] = {"classes": model.classes, "temperature": temperature, "model": model.spec}
     facts["input"] = {
         "channels": channels,
         "size": size,
         "resize": resize,
         "normalisation": "pixel / 255; the rest is in the graph",
     }
+    if model.sample_head:
+        facts["input"] |= {"frames_of_one_sample": is_pooled(model), "covariates": shared_schema(models)}
     for key, value in facts.items():
         proto.metadata_props.add(key=key, value=json.dumps(value))
     return bytes(proto.SerializeToString())
@@ -81,25 +88,60 @@ def example_images(model: Classifier) -> Tensor:
     return torch.rand(2, channels, size, size, generator=torch.Generator().manual_seed(0))
 
 
-def mean_logits(logits: Tensor) -> Tensor:
-    """Of [members, batch, classes]. Their softmax is the mean of the members' probabilities."""
-    return logits[0] if logits.shape[0] == 1 else logits.softmax(-1).mean(0).clamp_min(1e-30).log()
+def shared_schema(models: Sequence[Classifier]) -> dict[str, list[str] | None]:
+    """The covariates of the graph. An ensemble's members may each have met other categories."""
+    schemas = [own.sample_head.covariates.schema for own in models if own.sample_head and own.sample_head.covariates]
+    return {
+        name: None if categories is None else sorted({value for own in schemas for value in own[name] or ()})
+        for name, categories in (schemas[0] if schemas else {}).items()
+    }
+
+
+def example_inputs(models: Sequence[Classifier]) -> dict[str, tuple[Tensor, int | None]]:
+    inputs: dict[str, tuple[Tensor, int | None]] = {"images": (example_images(models[0]), 0)}
+    if count := len(shared_schema(models)):
+        inputs["covariates"] = (torch.zeros(1, count), None) if is_pooled(models[0]) else (torch.zeros(2, count), 0)
+    return inputs
+
+
+def samples_in_graph(
+    model: Classifier, schema: Schema, images: Tensor, covariates: Tensor | None
+) -> tuple[Layout, Tensor | None]:
+    """A model that pools frames gets one sample in a call. `covariates` are numbered as in the graph's `schema`."""
+    layout = Layout.one_sample(images) if is_pooled(model) else Layout.singles(images)
+    if covariates is None:
+        return layout, None
+    columns = list(covariates.unbind(1))
+    for at, (name, own) in enumerate(model.spec["covariates"].items()):
+        if own is not None and own != (every := list(schema[name] or ())):
+            given, columns[at] = columns[at], torch.full_like(columns[at], torch.nan)
+            for place, value in enumerate(own):
+                columns[at] = torch.where(given == every.index(value), place, columns[at])
+    return layout, torch.stack(columns, 1)
+
+
+def mean_logits(target: Target, logits: Tensor) -> Tensor:
+    """Of [members, batch, classes]. Their probabilities are the mean of the members'."""
+    return logits[0] if logits.shape[0] == 1 else target.logits(target.probabilities(logits).mean(0))
 
 
 class Averaged(nn.ModuleList):
     def __init__(self, models: Sequence[Classifier]) -> None:
         super().__init__(models)
-        self.owners = stem_owners(models)
+        self.owners, self.schema = stem_owners(models), shared_schema(models)
 
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(self, images: Tensor, covariates: Tensor | None = None) -> Tensor:
         models: list[Any] = list(self)
         encoded = {owner: models[owner].encode(images) for owner in set(self.owners)}
-        logits = [model.classify(encoded[owner]).logits for model, owner in zip(models, self.owners, strict=True)]
-        return mean_logits(torch.stack(logits))
+        logits = []
+        for model, owner in zip(models, self.owners, strict=True):
+            samples = samples_in_graph(model, self.schema, images, covariates)
+            logits.append(pool_frames(model, model.classify(encoded[owner]), *samples).output.logits)
+        return mean_logits(target_of(models[0]), torch.stack(logits))
 
 
 def to_onnx(models: Classifier | Sequence[Classifier], temperature: float = 1.0, resize: str = "pad") -> bytes:
     """A graph from `images` in [0, 1] to `logits` at the posterior mean, for any batch size."""
-    first, *others = [models] if isinstance(models, Classifier) else models
-    proto = trace(exportable(Averaged([first, *others])), {"images": (example_images(first), 0)}, ["logits"])
-    return serialise(proto, first, temperature, resize)
+    models = [models] if isinstance(models, Classifier) else models
+    proto = trace(exportable(Averaged(models)), example_inputs(models), ["logits"])
+    return serialise(proto, models, temperature, resize)

@@ -24,7 +24,9 @@ class Decoder(nn.Module):
 
         For findings, `classes` are their marks [batch, findings].
         """
-        chosen = classes > 0 if classes.ndim == 2 else classes[:, None] == torch.arange(poses.shape[1], device=poses.device)
+        chosen = (
+            classes > 0 if classes.ndim == 2 else classes[:, None] == torch.arange(poses.shape[1], device=poses.device)
+        )
         return self.layers((poses * chosen[..., None]).flatten(1)).view(-1, self.channels, self.size, self.size)
 
     def target(self, images: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ _COUPLING_POWER = 0.25  # routing's log-densities span many nats, and would leav
 class Layout(NamedTuple):
     """Which of a batch's frames belong to each sample. Padding repeats a real frame, and never counts."""
 
-    index: Tensor  # [b, f]
+    places: Tensor  # [b, f]
     mask: Tensor  # [b, f]
 
     @classmethod
@@ -44,8 +44,9 @@ class Layout(NamedTuple):
 
     def mean(self, values: Tensor) -> Tensor:
         """From [frames, features] to [b, features]."""
-        weights = self.mask.to(values.dtype)[:, None]
-        return (weights @ values[self.index])[:, 0] / weights.sum(-1)
+        weights = self.mask.to(values.dtype)
+        weights = values.new_zeros(self.places.shape[0], values.shape[0]).scatter_add(1, self.places, weights)
+        return weights @ values / weights.sum(1, keepdim=True)
 
 
 class Pooling(nn.Module):
@@ -65,7 +66,9 @@ class Pooling(nn.Module):
         if kind in ("attention", "routing"):
             self.log_sharpness = nn.Parameter(torch.zeros(classes))
         if kind == "attention":
-            self.scores = nn.Sequential(nn.Linear(1 + dimensions, _HIDDEN), nn.Tanh(), nn.Linear(_HIDDEN, 1, bias=False))
+            self.scores = nn.Sequential(
+                nn.Linear(1 + dimensions, _HIDDEN), nn.Tanh(), nn.Linear(_HIDDEN, 1, bias=False)
+            )
         if kind == "routing":
             self.matrices = nn.Parameter(torch.eye(dimensions).repeat(classes, 1, 1))
 

@@ -72,10 +72,10 @@ class SampleHead(nn.Module):
     def log_weights(self, logits: Tensor, poses: Tensor | None, layout: Layout) -> Tensor:
         """[samples, frames, classes], from the frames' logits and class poses."""
         dtype = torch.promote_types(logits.dtype, torch.float32)
-        arranged = logits.to(dtype)[layout.index]
+        arranged = logits.to(dtype)[layout.places]
         if self.pooling is None:
             return torch.zeros_like(arranged)
-        return self.pooling(arranged, None if poses is None else poses.to(dtype)[layout.index], layout.mask)
+        return self.pooling(arranged, None if poses is None else poses.to(dtype)[layout.places], layout.mask)
 
     def offsets(self, like: Tensor, covariates: Tensor | None) -> Tensor:
         """What does not come from the frames. Without `covariates`, they count as missing."""
@@ -89,5 +89,5 @@ class SampleHead(nn.Module):
 
     def forward(self, logits: Tensor, log_weights: Tensor, layout: Layout, covariates: Tensor | None = None) -> Tensor:
         """From logits [..., frames, classes] to [..., samples, classes]."""
-        pooled = (log_weights.exp() * logits[..., layout.index, :]).sum(-2)
+        pooled = (log_weights.exp() * logits[..., layout.places, :]).sum(-2)
         return pooled + self.offsets(log_weights[:, 0], covariates)

@@ -92,7 +92,9 @@ def _pose_dimensions(model: Classifier) -> int:
     return 0 if poses is None else poses.shape[-1]
 
 
-def _add_sample_head(model: Classifier, pooling: str | None = None, covariates: Any = None, findings: bool = False) -> None:
+def _add_sample_head(
+    model: Classifier, pooling: str | None = None, covariates: Any = None, findings: bool = False
+) -> None:
     require_flag("findings", findings)
     if not isinstance(covariates, Mapping | None):
         raise ValueError("covariates is a dict from each name to its categories, or to None for a number.")

@@ -38,8 +38,11 @@ class ProgressDisplay(Callback):
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
         if not trainer.sanity_checking and self.bar is not None:
             row = self.tracked.progress.history[-1]
-            scores = f"loss {row['train/loss']:.3f}, train {row['train/accuracy']:.1%}"
-            scores += f", validation {row['val/accuracy']:.1%}"
+            scores = f"loss {row['train/loss']:.3f}"
+            if "val/accuracy" in row:
+                scores += f", train {row['train/accuracy']:.1%}, validation {row['val/accuracy']:.1%}"
+            elif "val/auroc" in row:
+                scores += f", validation AUROC {row['val/auroc']:.3f}"
             self.bar.set_postfix_str(scores, refresh=False)
             pace = (time.monotonic() - self.start) / max(1, trainer.global_step - self.done)
             left = tqdm.format_interval(pace * max(0, self.steps - trainer.global_step))

@@ -63,7 +63,9 @@ def start_from(model: Classifier, checkpoint: Mapping[str, Any]) -> None:
     kept = {key: stored.get(key) for key in weights if key not in new}
     if any(value is None or value.shape != weights[key].shape for key, value in kept.items()):
         spec = source.spec
-        shaping = [key for key in spec if key not in ("num_classes", "in_channels") and spec[key] != model.spec.get(key)]
+        shaping = [
+            key for key in spec if key not in ("num_classes", "in_channels") and spec[key] != model.spec.get(key)
+        ]
         theirs = ", ".join(f"{key}={spec[key]}" for key in shaping) or f"data.channels={source.input.channels}"
         raise ValueError(f"The weights of init do not fit this model. They were made with {theirs}: keep to that.")
     model.load_state_dict(weights | kept)

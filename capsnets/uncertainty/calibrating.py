@@ -1,27 +1,35 @@
 """Fitting a calibration, part by part."""
 
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, Sequence, Sized
 from dataclasses import replace
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 import torch
 from torch import Tensor
 
-from capsnets.uncertainty.calibration import Calibration, ConformalScores, HeldOut, Novelty, require_operating_point
+from capsnets.uncertainty.calibration import (
+    Calibration,
+    ConformalScores,
+    FindingScales,
+    HeldOut,
+    Novelty,
+    require_operating_point,
+)
 from capsnets.uncertainty.density import fit_gaussian
+from capsnets.uncertainty.drawing import Draws
 from capsnets.uncertainty.flattening import fit_ramp
 from capsnets.uncertainty.neighbours import fit_neighbours
 from capsnets.uncertainty.options import CalibrationOptions, OodScore
-from capsnets.uncertainty.prediction import Draws, Prediction, interpret
+from capsnets.uncertainty.prediction import Prediction, interpret
+from capsnets.uncertainty.questions import questions_of
 from capsnets.uncertainty.shift import MOST_IMAGES
-from capsnets.uncertainty.temperature import fit_temperature
-from capsnets.uncertainty.thresholds import find_thresholds
-from datamodules.batches import Split
+from capsnets.uncertainty.temperature import fit_finding_scales, fit_temperature
+from datamodules.batches import Batch, Split
 
 if TYPE_CHECKING:
     from capsnets.uncertainty.predictor import Predictor
 
-Batches = Iterable[tuple[Tensor, Tensor]]
+Batches = Iterable[Batch]
 
 
 def _groups(batches: Batches, count: int, first: int) -> Tensor:
@@ -31,31 +39,45 @@ def _groups(batches: Batches, count: int, first: int) -> Tensor:
     return first + torch.from_numpy(batches.units[batches.rows]).unique(return_inverse=True)[1]
 
 
+def _finding_scales(logits: Tensor, labels: Tensor, train_labels: Sequence[Tensor]) -> dict[str, Any]:
+    temperatures, offsets = fit_finding_scales(logits, labels)
+    every = torch.cat([labels, *train_labels])
+    prevalences = ((every > 0).sum(0) + 0.5) / ((every >= 0).sum(0) + 1)
+    scales = FindingScales(temperatures, offsets, prevalences)
+    return {"scales": scales, "temperature": float(temperatures.log().mean().exp())}
+
+
 def fit_calibration(
     predictor: "Predictor", train: Batches | None, val: Batches, held_out: Batches, options: CalibrationOptions
 ) -> tuple[Calibration, Draws, Tensor]:
     """See `Predictor.calibrate`. Also returns the draws and labels of `val`."""
-    require_operating_point(options, predictor.classes)
+    target = predictor.target
+    require_operating_point(options, target)
     density, neighbours = predictor.calibration.novelty.density, predictor.calibration.novelty.neighbours
     val_draws, val_labels = predictor.draw_all(val, layers=options.layers)
+    train_labels = []
     if train is not None:
         draws, labels = predictor.draw_all(train, sample=False, layers=options.layers)
-        density = [fit_gaussian(features, labels) for features in draws.features]
+        train_labels.append(labels)
+        classes = labels.new_zeros(len(labels)) if target.are_findings else labels
+        density = [fit_gaussian(features, classes) for features in draws.features]
         neighbours = list(map(fit_neighbours, density, draws.features, val_draws.features))
+    if target.are_findings:
+        scales = _finding_scales(val_draws.logits, val_labels, train_labels)
+    else:
+        scales = {"temperature": fit_temperature(val_draws.logits, val_labels)}
     # An operating point and a risk rest on what is fitted here, so they come last.
-    fitted = Calibration(
-        options=replace(options, positive=None, sensitivity=None, specificity=None, risk=None),
-        seed=predictor.seed,
-        temperature=fit_temperature(val_draws.logits, val_labels),
-        novelty=Novelty(density, neighbours),
-    )
+    plain = replace(options.without_point(), risk=None)
+    fitted = Calibration(options=plain, seed=predictor.seed, novelty=Novelty(density, neighbours), **scales)
 
     def answer(draws: Draws) -> Prediction:
-        return interpret(draws, fitted, find_thresholds(fitted, predictor.classes))
+        return interpret(draws, target, questions_of(fitted, target))
 
     if options.flatten:
         unflattened = answer(val_draws)
-        ramp = fit_ramp(unflattened.ood_scores["density"], unflattened.probabilities)
+        pairs = zip(unflattened.of_questions, questions_of(fitted, target), strict=True)
+        probabilities = [(own.probabilities, question.calibration.prevalence) for own, question in pairs]
+        ramp = fit_ramp(unflattened.ood_scores["density"], probabilities)
         fitted = replace(fitted, novelty=Novelty(density, neighbours, ramp))
     parts = [(answer(val_draws), val_labels)]
     groups = _groups(val, len(val_labels), 0)

@@ -1,6 +1,6 @@
 """What is fitted after training, in parts. The held-out scores are kept, so that any level can be asked for later."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from capsnets.checks import require_choice
+from capsnets.targets import Target
 from capsnets.uncertainty.density import Gaussian
 from capsnets.uncertainty.flattening import Ramp
 from capsnets.uncertainty.neighbours import Neighbours
@@ -20,7 +21,7 @@ def _no_labels() -> Tensor:
 
 @dataclass(frozen=True)
 class HeldOut:
-    """The answers for labelled images that the model did not train on."""
+    """The answers for labelled images that the model did not train on. Findings have a column of labels each."""
 
     probabilities: Tensor = field(default_factory=lambda: torch.zeros(0, 0))
     labels: Tensor = field(default_factory=_no_labels)
@@ -37,8 +38,13 @@ class ConformalScores:
 
     @classmethod
     def of(cls, answers: HeldOut) -> Self:
-        scores = 1 - answers.probabilities.gather(1, answers.labels[:, None])[:, 0]
-        return cls(scores, answers.labels, answers.groups, answers.probabilities)
+        p, labels = answers.probabilities, answers.labels
+        scores = torch.where(labels > 0, 1 - p, p) if labels.ndim > 1 else 1 - p.gather(1, labels[:, None])[:, 0]
+        return cls(scores, labels, answers.groups, p)
+
+    @property
+    def answers(self) -> HeldOut:
+        return HeldOut() if self.probabilities is None else HeldOut(self.probabilities, self.labels, self.groups)
 
 
 @dataclass(frozen=True)
@@ -52,11 +58,23 @@ class Novelty:
     signatures: dict[str, Tensor] = field(default_factory=dict)  # `values` and predicted `classes` of some of those
 
 
+@dataclass(frozen=True)
+class FindingScales:
+    """For each finding. Its logit is divided by its temperature, and then gains its offset."""
+
+    temperatures: Tensor
+    offsets: Tensor
+    prevalences: Tensor
+
+
 @dataclass(frozen=True, kw_only=True)
 class Calibration:
     options: CalibrationOptions = field(default_factory=CalibrationOptions)
     seed: int = 0  # of the weight draws that all this was fitted with
     temperature: float = 1.0
+    scales: FindingScales | None = None  # for findings, `temperature` is only the geometric mean of theirs
+    prevalence: float | None = None  # in the calibration of one finding, which has its offset too
+    offset: float = 0.0
     novelty: Novelty = Novelty()
     conformal: ConformalScores = ConformalScores()
     known: HeldOut = HeldOut()  # the validation images, and then the calibration images
@@ -66,6 +84,7 @@ class Calibration:
     @classmethod
     def stored_in(cls, checkpoint: Mapping[str, Any]) -> Self:
         parts = {"options": CalibrationOptions, "novelty": Novelty, "conformal": ConformalScores}
+        parts["scales"] = FindingScales
         stored = checkpoint.get("calibration", {}).items()
         return cls(**{name: parts.get(name, HeldOut)(**own) if isinstance(own, dict) else own for name, own in stored})
 
@@ -77,12 +96,13 @@ class Calibration:
         return replace(self, options=replace(self.options, **changes))
 
 
-def require_operating_point(options: CalibrationOptions, classes: Sequence[str]) -> None:
-    """A whole one, or none."""
-    if (options.sensitivity is not None) + (options.specificity is not None) != (options.positive is not None):
+def require_operating_point(options: CalibrationOptions, target: Target) -> None:
+    """A whole one, or none. With findings, it is for each of them unless one is named."""
+    wanted = (options.sensitivity is not None) + (options.specificity is not None)
+    if wanted != (options.positive is not None) and not (target.are_findings and wanted == 1):
         raise ValueError(
             "An operating point needs the positive class and either a sensitivity or a specificity, as in "
             "uncertainty.positive=malignant uncertainty.sensitivity=0.95."
         )
     if options.positive is not None:
-        require_choice("The positive class", options.positive, classes)
+        require_choice("The positive class", options.positive, target.names)

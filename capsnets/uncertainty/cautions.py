@@ -7,6 +7,8 @@ from torch import Tensor
 
 from capsnets.uncertainty.calibration import Calibration
 from capsnets.uncertainty.conformal import images_needed
+from capsnets.uncertainty.options import CalibrationOptions
+from capsnets.uncertainty.questions import Question
 from capsnets.uncertainty.risk import error_free_images_needed, risk_threshold
 from capsnets.uncertainty.thresholds import bounds_of_sets, choose_point, find_thresholds, least_coverages, risk_answers
 
@@ -46,12 +48,12 @@ def _of_sets(calibration: Calibration, classes: Sequence[str]) -> Iterator[str]:
 
 def _of_operating_point(calibration: Calibration, classes: Sequence[str]) -> Iterator[str]:
     options, groups = calibration.options, calibration.operating.groups
-    point, wanted = choose_point(options, calibration.operating, classes), options.sensitivity or options.specificity
-    if point and wanted and point.level < wanted:
+    point, level = choose_point(options, calibration.operating, classes), options.sensitivity or options.specificity
+    if point and level and point.level < level:
         moved = "" if groups is None else " The threshold was therefore moved further, at a cost to the other class."
         yield (
             f"The operating point rests on {point.patients} {_units(groups)}, which alone can promise "
-            f"{point.level:.0%} and not {wanted:.0%}; that needs {images_needed(wanted)}.{moved}"
+            f"{point.level:.0%} and not {level:.0%}; that needs {images_needed(level)}.{moved}"
         )
 
 
@@ -73,46 +75,101 @@ def unsupported_risk(calibration: Calibration, classes: Sequence[str], advice: b
     )
 
 
-def cautions(calibration: Calibration, classes: Sequence[str], advice: bool = True) -> list[str]:
+def _of_question(question: Question) -> Iterator[str]:
+    yield from _of_sets(question.calibration, question.answers)
+    yield from _of_operating_point(question.calibration, question.answers)
+
+
+def _of_findings(questions: Sequence[Question], options: CalibrationOptions) -> Iterator[str]:
+    """One sentence for each kind, since each finding would have several."""
+    needed = images_needed(options.coverage)
+    if thin := [own.name for own in questions if own.calibration.conformal.labels.bincount(minlength=2).min() < needed]:
+        yield (
+            f"These findings have fewer than {needed} calibration cases, so their prediction sets and referrals are "
+            f"rough: {', '.join(thin)}."
+        )
+    asked = [own for own in questions if options.has_point and options.positive in (None, own.name)]
+    if lacking := [own.name for own in asked if not own.calibration.options.has_point]:
+        yield f"No held-out case gives an operating point to {', '.join(lacking)}. The prevalence is the threshold."
+    if moved := [own.name for own in asked if any(_of_operating_point(own.calibration, own.answers))]:
+        yield f"Few cases lie behind the operating points of {', '.join(moved)}, so their thresholds were widened."
+
+
+def unsupported_risks(questions: Sequence[Question], advice: bool = True) -> str | None:
+    """Of the first question that has one."""
+    for question in questions:
+        if reason := unsupported_risk(question.calibration, question.answers, advice):
+            return f"For {question.name}: {reason}" if question.name else reason
+    return None
+
+
+def cautions(questions: Sequence[Question], options: CalibrationOptions, advice: bool = True) -> list[str]:
     """Without `advice`, they suit a paper's methods."""
-    if not calibration.is_fitted:
+    first = questions[0]
+    if not first.calibration.is_fitted:
         return []
-    found = [*_of_sets(calibration, classes), *_of_operating_point(calibration, classes)]
-    if (known := len(calibration.novelty.ood_scores["density"])) < images_needed(calibration.options.ood_keep):
+    found = list(_of_findings(questions, options) if first.name else _of_question(first))
+    if (known := len(first.calibration.novelty.ood_scores["density"])) < images_needed(options.ood_keep):
         found.append(f"The threshold for unfamiliar images rests on only {known}, so it flags more than was asked.")
-    if found and advice and not calibration.out_of_fold:
+    if found and advice and not first.calibration.out_of_fold:
         found[-1] += f" {_MORE_IMAGES}"
-    if reason := unsupported_risk(calibration, classes, advice):
-        found.append(f"Every image is referred. {reason}")
+    if reason := unsupported_risks(questions, advice):
+        found.append(f"Every {first.unit} is referred. {reason}")
     return found
 
 
-def decision_rule(calibration: Calibration, classes: Sequence[str]) -> str:
+def one(unit: str) -> str:
+    return f"{'An' if unit[0] in 'aeiou' else 'A'} {unit}"
+
+
+def decision_rule(questions: Sequence[Question]) -> str:
+    if questions[0].name:
+        return _rule_of_findings(questions)
+    _, classes, calibration, _, unit = questions[0]
     options = calibration.options
     if (point := choose_point(options, calibration.operating, classes)) is None:
-        return f"Each image is given its most probable class{' (a threshold of 0.5)' * (len(classes) == 2)}."
-    kind = "sensitivity" if options.sensitivity else "specificity"
+        return f"Each {unit} is given its most probable class{' (a threshold of 0.5)' * (len(classes) == 2)}."
+    behind = _units(calibration.operating.groups) if unit == "image" else "patients or groups"
     return (
-        f"An image is called {options.positive} from a probability of {point.threshold:.3g}. That threshold was chosen "
-        f"for a {kind} of {getattr(options, kind):.1%}, on {point.patients:,} {_units(calibration.operating.groups)}."
+        f"{one(unit)} is called {options.positive} from a probability of {point.threshold:.3g}. That threshold was "
+        f"chosen for {wanted(options)}, on {point.patients:,} {behind}."
     )
 
 
-def referral_rule(calibration: Calibration, classes: Sequence[str]) -> str:
-    options = calibration.options
+def wanted(options: CalibrationOptions) -> str:
+    kind = "sensitivity" if options.sensitivity else "specificity"
+    return f"a {kind} of {getattr(options, kind):.1%}"
+
+
+def _rule_of_findings(questions: Sequence[Question]) -> str:
+    chosen = [own for own in questions if own.calibration.options.has_point]
+    usual = "is called when its probability reaches its prevalence, which balances sensitivity and specificity."
+    if not chosen:
+        return f"Each finding {usual}"
+    level = wanted(chosen[0].calibration.options)
+    if len(chosen) == len(questions):
+        return f"Each finding is called from a threshold of its own, chosen for {level} on held-out patients."
+    names = ", ".join(own.name for own in chosen)
+    return f"The threshold of {names} was chosen for {level} on held-out patients. Each other finding {usual}"
+
+
+def referral_rule(questions: Sequence[Question]) -> str:
+    name, _, calibration, thresholds, unit = questions[0]
+    options, least = calibration.options, thresholds.least_confidence
     if not calibration.is_fitted:
-        return "The model has no calibration, so every image is referred."
-    least = find_thresholds(calibration, classes).least_confidence
+        return f"The model has no calibration, so every {unit} is referred."
+    start = f"{one(unit)} is referred{' for a finding' * bool(name)} if it is unfamiliar, or if"
     if least is None or options.risk is None:
+        doubt = "holds both absent and present" if name else "is not a single class"
         return (
-            f"An image is referred if it is unfamiliar, or if its {options.coverage:.0%} prediction set is not a "
-            "single class. To bound the error rate among the others, set uncertainty.risk."
+            f"{start} its {options.coverage:.0%} prediction set {doubt}. To bound the error rate among the others, set "
+            "uncertainty.risk."
         )
-    if least == math.inf:
-        return f"Every image is referred, since an error rate of {100 * options.risk:g}% cannot be promised."
+    if any(own.thresholds.least_confidence == math.inf for own in questions):
+        return f"Every {unit} is referred, since an error rate of {100 * options.risk:g}% cannot be promised."
     basis = " That rests on a study's folds, whose models stand in for this one." if calibration.out_of_fold else ""
+    bound = "that finding's own bound" if name else f"{least:.2%}"
     return (
-        f"An image is referred if it is unfamiliar, or if its confidence is below {least:.2%}. With "
-        f"{100 * options.risk_confidence:g}% confidence, at most {100 * options.risk:g}% of the others are "
-        f"misclassified, among patients like those of the calibration.{basis}"
+        f"{start} its confidence is below {bound}. With {100 * options.risk_confidence:g}% confidence, at most "
+        f"{100 * options.risk:g}% of the others are misclassified, among patients like those of the calibration.{basis}"
     )

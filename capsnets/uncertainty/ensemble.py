@@ -9,7 +9,7 @@ import torch
 
 from capsnets.models import Classifier
 from capsnets.provenance import Provenance, SeenImages, merged_digests
-from capsnets.uncertainty.calibration import Calibration
+from capsnets.uncertainty.calibration import Calibration, FindingScales
 from capsnets.uncertainty.options import DEFAULT_SAMPLES
 from capsnets.uncertainty.predictor import Predictor
 
@@ -32,9 +32,10 @@ def _stand_in(calibrations: Sequence[Calibration]) -> Calibration:
         neighbours=[part for own in calibrations for part in own.novelty.neighbours],
         ramp=ramp,
     )
-    return replace(
-        first, temperature=statistics.geometric_mean(own.temperature for own in calibrations), novelty=novelty
-    )
+    temperature = statistics.geometric_mean(own.temperature for own in calibrations)
+    each = zip(*(vars(own.scales).values() for own in calibrations if own.scales), strict=True)
+    scales = first.scales and FindingScales(*(torch.stack(part).mean(0) for part in each))
+    return replace(first, temperature=temperature, scales=scales, novelty=novelty)
 
 
 def _provenance(members: Sequence[Predictor]) -> Provenance:
@@ -69,6 +70,7 @@ def combine(members: Sequence[Predictor]) -> Predictor:
     predictor.origin = {"data": dict(members[0].origin.get("data", {}))} | merged_digests(
         *(own.origin for own in members)
     )
+    predictor.origin["group_rule"] = members[0].origin.get("group_rule", {})
     if len({own.origin.get("data", {}).get("fingerprint") for own in members}) > 1:
         predictor.origin["data"].pop("fingerprint", None)  # no split is its own
         kinds = {(own.calibration.options.layers, bool(own.calibration.novelty.neighbours)) for own in members}

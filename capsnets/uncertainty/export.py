@@ -11,12 +11,22 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from capsnets.formats.onnx import example_images, exportable, mean_logits, serialise, trace
+from capsnets.formats.onnx import (
+    example_images,
+    example_inputs,
+    exportable,
+    mean_logits,
+    samples_in_graph,
+    serialise,
+    shared_schema,
+    trace,
+)
 from capsnets.layers.stochastic import is_stochastic, sampling
 from capsnets.models import Classifier
 from capsnets.models.base import stem_owners
 from capsnets.uncertainty.density import encode_for_all, features_of
-from capsnets.uncertainty.prediction import Draws, Prediction, interpret
+from capsnets.uncertainty.drawing import FrameDraws, as_draws, of_samples
+from capsnets.uncertainty.prediction import Prediction, interpret
 from capsnets.uncertainty.predictor import Predictor
 
 if TYPE_CHECKING:
@@ -70,19 +80,28 @@ class _Traced(nn.Module):
         super().__init__()
         self.models = exportable(nn.ModuleList(predictor.models))
         self.owners = stem_owners(predictor.models)
-        self.calibration = predictor.calibration
-        self.thresholds = predictor.thresholds
+        self.schema = shared_schema(predictor.models)
+        self.layers, self.target, self.questions = (
+            predictor.calibration.options.layers,
+            predictor.target,
+            predictor.questions,
+        )
 
-    def forward(self, images: Tensor, *sampled: Tensor) -> tuple[Tensor, ...]:
-        """`sampled` is empty for deterministic models, and else the logits [draws, members, ...] and a draw's noise."""
+    def forward(self, images: Tensor, *more: Tensor) -> tuple[Tensor, ...]:
+        """After any covariates come, if a model is stochastic, the logits [draws, members, ...] and a draw's noise."""
+        covariates, sampled = (more[0], more[1:]) if self.schema else (None, more)
         models: list[Any] = list(self.models)
-        encoded = encode_for_all(models, self.owners, images, self.calibration.options.layers)
-        means = [model.classify(stem) for model, (stem, _) in zip(models, encoded, strict=True)]
-        logits = torch.stack([mean.logits for mean in means])
-        features = [features_of(mean, statistics) for mean, (_, statistics) in zip(means, encoded, strict=True)]
-        draws = Draws(torch.cat(sampled[0].unbind(1)) if sampled else logits, logits.amax(2).mean(0), features)
-        prediction = interpret(draws, self.calibration, self.thresholds)
-        outputs = mean_logits(logits), *(output(prediction) for output in OUTPUTS.values())
+        encoded = encode_for_all(models, self.owners, images, self.layers)
+        members = []
+        for at, (model, (stem, statistics)) in enumerate(zip(models, encoded, strict=True)):
+            mean = model.classify(stem)
+            frames = FrameDraws(
+                mean, features_of(mean, statistics), sampled[0][:, at] if sampled else mean.logits[None]
+            )
+            members.append(of_samples(model, frames, *samples_in_graph(model, self.schema, images, covariates)))
+        prediction = interpret(as_draws(members), self.target, self.questions)
+        logits = mean_logits(self.target, torch.stack([own.mean.logits for own in members]))
+        outputs = logits, *(output(prediction) for output in OUTPUTS.values())
         if not sampled:
             return outputs
         with sampling(self.models, 0), _RandomNumbers(sampled[1:]):
@@ -117,10 +136,9 @@ def _scan_draws(graph: "GraphProto", noise: dict[str, Tensor]) -> None:
         "Scan", [f"all_{name}" for name in noise], [_ALL_DRAWS], body=one_draw, num_scan_inputs=len(noise)
     )
     stored = [numpy_helper.from_array(values.numpy(), f"all_{name}") for name, values in noise.items()]
+    given = [own for own in graph.input if own.name not in (_ALL_DRAWS, *noise)]
     graph.CopyFrom(
-        helper.make_graph(
-            [*before, scan, *after], graph.name, graph.input[:1], graph.output[:-1], [*graph.initializer, *stored]
-        )
+        helper.make_graph([*before, scan, *after], graph.name, given, graph.output[:-1], [*graph.initializer, *stored])
     )
 
 
@@ -130,15 +148,16 @@ def predictor_to_onnx(predictor: Predictor) -> bytes:
         raise ValueError("Only a model with its calibration can be exported so. Use a finished run's best.ckpt.")
     module = _Traced(predictor)
     models: list[Any] = list(module.models)
-    model = models[0]
-    images = example_images(model)
+    inputs = example_inputs(models)
     drawn = (own for at, member in enumerate(models) for own in _noise(member, predictor.samples, predictor.seed + at))
     noise = {f"noise{place}": own for place, own in enumerate(drawn)}
-    inputs: dict[str, tuple[Tensor, int | None]] = {"images": (images, 0)}
     if noise:
-        inputs[_ALL_DRAWS] = torch.zeros(predictor.samples, len(models), len(images), model.num_classes), 2
+        inputs[_ALL_DRAWS] = (
+            torch.zeros(predictor.samples, len(models), len(inputs["images"][0]), models[0].num_classes),
+            2,
+        )
         inputs |= {name: (values[0].clone(), None) for name, values in noise.items()}
     proto = trace(module, inputs, ["logits", *OUTPUTS, *[_ONE_DRAW] * bool(noise)])
     if noise:
         _scan_draws(proto.graph, noise)
-    return serialise(proto, model, predictor.calibration.temperature, predictor.reader.resize)
+    return serialise(proto, models, predictor.calibration.temperature, predictor.reader.resize)

@@ -4,6 +4,8 @@ The network is believed with a weight, the image's familiarity. With the rest of
 may be the certain one. That part adds no aleatoric uncertainty, so all the entropy that it brings is epistemic.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -26,15 +28,17 @@ def familiarity_at(distances: Tensor, ramp: Ramp | None) -> Tensor:
     return ((end - distances) / (end - start)).clamp(_LEAST_FAMILIARITY, 1.0)
 
 
-def flatten(probabilities: Tensor, familiarity: Tensor) -> Tensor:
-    """For probabilities [..., batch, classes]."""
+def flatten(probabilities: Tensor, familiarity: Tensor, prevalence: float | None = None) -> Tensor:
+    """For probabilities [..., batch, classes]. A finding goes to its prevalence: one half would be an alarm."""
     weight = familiarity[:, None]
-    return weight * probabilities + (1 - weight) / probabilities.shape[-1]
+    if prevalence is None:
+        return weight * probabilities + (1 - weight) / probabilities.shape[-1]
+    return weight * probabilities + (1 - weight) * torch.tensor([1 - prevalence, prevalence])
 
 
-def flatten_uncertainty(paper: Uncertainty, familiarity: Tensor) -> Uncertainty:
+def flatten_uncertainty(paper: Uncertainty, familiarity: Tensor, prevalence: float | None = None) -> Uncertainty:
     """The variance stays the paper's: that of the weights' draws."""
-    probabilities = flatten(paper.probabilities, familiarity)
+    probabilities = flatten(paper.probabilities, familiarity, prevalence)
     entropy = torch.special.entr(probabilities).sum(-1)
     aleatoric = familiarity * paper.aleatoric
     epistemic = torch.where(familiarity < 1, (entropy - aleatoric).clamp_min(0), paper.epistemic)
@@ -47,16 +51,18 @@ def median_and_deviation(distances: Tensor) -> tuple[float, float]:
     return median, max((upper - lower) / _QUARTILES_OF_A_NORMAL, 1e-2)
 
 
-def fit_ramp(distances: Tensor, probabilities: Tensor) -> Ramp:
+def fit_ramp(distances: Tensor, questions: Sequence[tuple[Tensor, float | None]]) -> Ramp:
     """The nearest ramp that familiar images can afford. No unfamiliar image has a say.
 
     The cost is the NLL that the model itself expects to lose, which is steadier than a count of a few errors.
+    `questions` has the probabilities of each and, for a finding, its prevalence.
     """
     median, deviation = median_and_deviation(distances)
     ramps = [(median + start * deviation, median + (start + _WIDTH) * deviation) for start in _STARTS.tolist()]
 
     def cost(ramp: Ramp) -> float:
-        flat = flatten(probabilities, familiarity_at(distances, ramp))
-        return float((probabilities.xlogy(probabilities) - probabilities.xlogy(flat)).sum(1).mean())
+        familiarity = familiarity_at(distances, ramp)
+        losses = [(p.xlogy(p) - p.xlogy(flatten(p, familiarity, prevalence))).sum(1) for p, prevalence in questions]
+        return float(torch.stack(losses).mean())
 
     return next((ramp for ramp in ramps if cost(ramp) <= NLL_BUDGET), ramps[-1])

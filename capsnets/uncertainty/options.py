@@ -1,5 +1,6 @@
 """What a user may ask of a calibration."""
 
+from dataclasses import replace
 from typing import Literal
 
 from datamodules.settings import Count, Flag, Name, Share, options, setting
@@ -25,5 +26,12 @@ class CalibrationOptions:
     risk: Share | None = setting(None, "The error rate accepted among images that are not referred")
     risk_confidence: Share = setting(0.9, "How sure the bound on that rate must be")
     positive: Name | None = setting(None, "The class that an operating point is for")
-    sensitivity: Share | None = setting(None, "The sensitivity wanted for that class")
+    sensitivity: Share | None = setting(None, "The sensitivity wanted for that class, or for each finding")
     specificity: Share | None = setting(None, "Or the specificity wanted for it")
+
+    @property
+    def has_point(self) -> bool:
+        return self.sensitivity is not None or self.specificity is not None
+
+    def without_point(self) -> "CalibrationOptions":
+        return replace(self, positive=None, sensitivity=None, specificity=None)

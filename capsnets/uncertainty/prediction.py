@@ -1,27 +1,23 @@
 """From the networks' draws to a calibrated answer. It is all tensor arithmetic, which the ONNX export traces."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from capsnets.uncertainty.calibration import Calibration
-from capsnets.uncertainty.conformal import prediction_sets
+from capsnets.targets import Target
 from capsnets.uncertainty.density import locate
+from capsnets.uncertainty.drawing import Draws
 from capsnets.uncertainty.flattening import familiarity_at, flatten, flatten_uncertainty
 from capsnets.uncertainty.measures import Uncertainty, measure_uncertainty
 from capsnets.uncertainty.neighbours import isolation
-from capsnets.uncertainty.thresholds import Thresholds
-
-
-class Draws(NamedTuple):
-    """What the networks gave, before any calibration."""
-
-    logits: Tensor  # [samples, batch, classes]
-    evidence: Tensor  # [batch]: the best class's logit at the posterior mean
-    features: list[Tensor]  # [batch, features] for each model, at the posterior mean
+from capsnets.uncertainty.questions import Question
 
 
 class Prediction(NamedTuple):
+    """For findings, `classes` and the uncertainties have a column for each, and the sets are [batch, findings, 2]."""
+
     classes: Tensor  # [batch]
     samples: Tensor  # [samples, batch, classes]: probabilities, after the temperature and flattening
     uncertainty: Uncertainty
@@ -32,6 +28,11 @@ class Prediction(NamedTuple):
     familiarity: Tensor  # [batch]: 1 where the probabilities are the network's own, and near 0 where they are flat
     paper: Uncertainty  # the VMG paper's measures: of the draws alone, with no flattening
     signature: Tensor  # [batch, ...]: the image's place in the density, for finding a shift
+    findings: Sequence[Any] = ()  # a Prediction for each, with the classes absent and present
+
+    @property
+    def of_questions(self) -> Sequence["Prediction"]:
+        return self.findings or [self]
 
     @property
     def probabilities(self) -> Tensor:
@@ -43,33 +44,53 @@ class Prediction(NamedTuple):
         return self.ood | self.unsure
 
 
-def interpret(draws: Draws, calibration: Calibration, thresholds: Thresholds) -> Prediction:
-    samples = (draws.logits / calibration.temperature).softmax(-1)
+def _answer(logits: Tensor, question: Question, familiarity: Tensor, signature: Tensor) -> Prediction:
+    """All but what is said of unfamiliar images, which the questions share."""
+    calibration = question.calibration
+    logits = logits / calibration.temperature
+    samples = (logits + torch.tensor([0, calibration.offset]) if calibration.offset else logits).softmax(-1)
     paper = measure_uncertainty(samples)
-    signature = locate(calibration.novelty.density, draws.features)
-    distance = signature[:, 0]
-    familiarity = familiarity_at(distance, calibration.novelty.ramp)
-    uncertainty = flatten_uncertainty(paper, familiarity)
-    probabilities = uncertainty.probabilities
+    uncertainty = flatten_uncertainty(paper, familiarity, calibration.prevalence)
     scores = {
-        "max_probability": 1 - probabilities.amax(1),
+        "max_probability": 1 - uncertainty.probabilities.amax(1),
         "entropy": uncertainty.entropy,
         "mutual_information": uncertainty.epistemic,
         "variance": uncertainty.variance,
-        "evidence": -draws.evidence,
     }
-    if calibration.novelty.density:
-        scores["density"] = distance
-    if calibration.novelty.neighbours:
-        scores["neighbours"] = isolation(calibration.novelty.density, calibration.novelty.neighbours, draws.features)
-    scores["default"] = scores.get(calibration.options.ood_score, distance)
-    ood = scores["default"] > thresholds.ood
+    classes, members, unsure = question.thresholds.judge(uncertainty.probabilities, calibration.options.coverage)
+    samples = flatten(samples, familiarity, calibration.prevalence)
+    return Prediction(classes, samples, uncertainty, scores, unsure, members, unsure, familiarity, paper, signature)
 
-    classes = thresholds.decide(probabilities)
-    members = prediction_sets(probabilities, classes, thresholds.set_bounds, calibration.options.coverage)
-    if thresholds.least_confidence is None:
-        unsure = members.sum(1) > 1
-    else:
-        unsure = probabilities.gather(1, classes[:, None])[:, 0] < thresholds.least_confidence
-    samples = flatten(samples, familiarity)
-    return Prediction(classes, samples, uncertainty, scores, ood, members, unsure, familiarity, paper, signature)
+
+def _of_findings(parts: Sequence[Prediction]) -> Prediction:
+    def side_by_side(measures: Sequence[Uncertainty]) -> Uncertainty:
+        probabilities, *others = (torch.stack(own, 1) for own in zip(*measures, strict=True))
+        return Uncertainty(probabilities[..., 1], *others)
+
+    return parts[0]._replace(
+        classes=torch.stack([own.classes for own in parts], 1),
+        samples=torch.stack([own.samples[..., 1] for own in parts], 2),
+        uncertainty=side_by_side([own.uncertainty for own in parts]),
+        prediction_set=torch.stack([own.prediction_set for own in parts], 1),
+        unsure=torch.stack([own.unsure for own in parts], 1).sum(1) > 0,
+        paper=side_by_side([own.paper for own in parts]),
+        findings=parts,
+    )
+
+
+def interpret(draws: Draws, target: Target, questions: Sequence[Question]) -> Prediction:
+    novelty, options = questions[0].calibration.novelty, questions[0].calibration.options
+    signature = locate(novelty.density, draws.features)
+    distance = signature[:, 0]
+    familiarity = familiarity_at(distance, novelty.ramp)
+    asked = zip(target.split_logits(draws.logits), questions, strict=True)
+    parts = [_answer(logits, question, familiarity, signature) for logits, question in asked]
+    scores = {name: torch.stack([own.ood_scores[name] for own in parts]).mean(0) for name in parts[0].ood_scores}
+    scores["evidence"] = -draws.evidence
+    if novelty.density:
+        scores["density"] = distance
+    if novelty.neighbours:
+        scores["neighbours"] = isolation(novelty.density, novelty.neighbours, draws.features)
+    scores["default"] = scores.get(options.ood_score, distance)
+    parts = [own._replace(ood_scores=scores, ood=scores["default"] > questions[0].thresholds.ood) for own in parts]
+    return _of_findings(parts) if target.are_findings else parts[0]

@@ -1,8 +1,7 @@
 """One or more models, sampled and calibrated."""
 
-import itertools
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import is_dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,30 +11,34 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from capsnets.checks import require_count
-from capsnets.evaluation.decisions import anonymous_answers, decided_at
+from capsnets.checks import require_choice, require_count
+from capsnets.evaluation.decisions import anonymous_answers
 from capsnets.evaluation.ood import ood_scores
-from capsnets.evaluation.table import answer_columns, scorable
+from capsnets.evaluation.table import scorable
 from capsnets.features import cached_features
 from capsnets.formats import checkpoint as files
 from capsnets.layers.backbone import Backbone
-from capsnets.layers.stochastic import is_stochastic
 from capsnets.models import Classifier
-from capsnets.models.base import stem_owners
 from capsnets.provenance import Provenance
+from capsnets.samples import covariates_of, is_pooled
+from capsnets.targets import target_of
 from capsnets.uncertainty.calibrating import Batches, fit_calibration
 from capsnets.uncertainty.calibration import Calibration, ConformalScores, HeldOut
-from capsnets.uncertainty.cautions import cautions, decision_rule
-from capsnets.uncertainty.density import encode_for_all, features_of
+from capsnets.uncertainty.cautions import cautions, decision_rule, referral_rule
+from capsnets.uncertainty.drawing import Draws, draw, joined_draws
+from capsnets.uncertainty.groups import GroupPooling, answer_groups, for_groups
 from capsnets.uncertainty.options import CalibrationOptions
-from capsnets.uncertainty.prediction import Draws, Prediction, interpret
+from capsnets.uncertainty.predicting import list_samples, predict_batches
+from capsnets.uncertainty.prediction import Prediction, interpret
+from capsnets.uncertainty.questions import Question, questions_of
 from capsnets.uncertainty.shift import ShiftTest
-from capsnets.uncertainty.tabulate import tabulate, with_unreadable
-from capsnets.uncertainty.thresholds import Thresholds, choose_point, find_thresholds, least_coverages
-from datamodules.inputs import InputImage, list_inputs, read_all, read_inputs
-from datamodules.options import READING_SETTINGS
+from capsnets.uncertainty.tabulate import tabulate
+from capsnets.uncertainty.thresholds import Thresholds, least_coverages
+from datamodules.input_frames import Form, as_inputs, read_sample
+from datamodules.options import BY_SERIES, NO_COLUMN, READING_SETTINGS
 from datamodules.progress import progress
 from datamodules.reading.image import ImageReader
+from datamodules.sample_batch import Inputs, SampleBatch
 
 if TYPE_CHECKING:
     from capsnets.explain.explanation import Explanation
@@ -43,7 +46,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_BATCH = 64
 _DENSITY_IMAGES = 10_000  # more training images add time, and nothing else
 _DENSITY_IMAGES_OF_BACKBONES = 2048  # each costs more here than in training
 
@@ -75,13 +77,17 @@ class Predictor:
         self.models = [model.eval() for model in ([models] if isinstance(models, Classifier) else models)]
         self.classes = self.models[0].classes
         self.input = self.models[0].input
-        self._thresholds: tuple[Calibration, Thresholds] | None = None
+        self.target = target_of(self.models[0])
+        self.input_options: dict[str, Any] = {}  # of `DataOptions`: how new files form samples and groups
+        self._questions: tuple[Calibration, list[Question]] | None = None
         for model in self.models[1:]:
             if (model.classes, model.input) != (self.classes, self.input):
                 raise ValueError(
                     f"An ensemble's models must share classes and image shape, and one has other classes or another "
                     f"shape: {model.classes}, {model.input} against {self.classes}, {self.input}."
                 )
+        if len({(is_pooled(own), target_of(own).are_findings, *covariates_of(own)) for own in self.models}) > 1:
+            raise ValueError("An ensemble's models must take the same samples and covariates. Train them on one set.")
 
     @classmethod
     def load(cls, path: str | Path, samples: int | None = None, seed: int | None = None, backend: str = "auto") -> Self:
@@ -119,116 +125,114 @@ class Predictor:
 
     def __repr__(self) -> str:
         state = "calibrated" if self.is_calibrated else "not calibrated"
-        return f"Predictor({self.name}, {self.input.size} pixels, {state}; classes: {', '.join(self.classes)})"
+        kind = "findings" if self.target.are_findings else "classes"
+        return f"Predictor({self.name}, {self.input.size} pixels, {state}; {kind}: {', '.join(self.classes)})"
 
     @property
     def is_calibrated(self) -> bool:
         return self.calibration.is_fitted
 
     @property
+    def unit(self) -> str:
+        """What gets an answer."""
+        return "sample" if is_pooled(self.models[0]) else "image"
+
+    @property
+    def questions(self) -> list[Question]:
+        if self._questions is None or self._questions[0] is not self.calibration:
+            self._questions = self.calibration, questions_of(self.calibration, self.target, self.unit)
+        return self._questions[1]
+
+    @property
+    def group_questions(self) -> list[tuple[GroupPooling, Question]]:
+        return list(map(for_groups, self.questions))
+
+    @property
     def thresholds(self) -> Thresholds:
-        if self._thresholds is None or self._thresholds[0] is not self.calibration:
-            self._thresholds = self.calibration, find_thresholds(self.calibration, self.classes)
-        return self._thresholds[1]
+        """Of findings, the first one's."""
+        return self.questions[0].thresholds
 
     @cached_property
     def reader(self) -> ImageReader:
         """Reads a file as the training images were read."""
         return ImageReader.of(self.origin.get("data", {}))
 
+    @property
+    def form(self) -> Form:
+        return Form(self.reader, *self.input, is_pooled(self.models[0]), covariates_of(self.models[0]))
+
+    @property
+    def usual_sample(self) -> str | int:
+        """As `data.sample`. A model of volumes takes a DICOM series as one, whatever it was trained on."""
+        stored = self.origin.get("data", {}).get("sample")
+        return NO_COLUMN if not self.form.is_pooled else BY_SERIES if stored in (None, NO_COLUMN) else stored
+
     def read_alike(self, data: "ImageDataModule") -> "ImageDataModule":
         """The same images, read as the training images were, wherever their own options do not say."""
         stored = self.origin.get("data", {})
-        reading = {key: stored[key] for key in READING_SETTINGS if key in stored and not data.options.changed([key])}
-        return data.with_options(**reading, image_size=self.input.size, channels=self.input.channels)
+        usual = {key: stored[key] for key in READING_SETTINGS if key in stored}
+        usual |= {"sample": self.usual_sample, "covariates": list(self.form.covariates)}
+        usual = {key: value for key, value in usual.items() if not data.options.changed([key])}
+        if set(data.options.covariates) not in (set(), set(self.form.covariates)):
+            raise ValueError("A model keeps the covariates that it was trained with. Leave data.covariates out.")
+        return data.with_options(**usual, image_size=self.input.size, channels=self.input.channels)
 
-    @torch.no_grad()
-    def draw(self, images: Tensor, sample: bool = True, layers: str | None = None) -> Draws:
-        logits: list[Tensor] = []
-        evidence = []
-        features = []
-        # Members get equal weight: beside a stochastic one, a deterministic one is repeated.
-        repeats = self.samples if sample and any(is_stochastic(model) for model in self.models) else 1
-        layers = layers or self.calibration.options.layers
-        encoded = encode_for_all(self.models, stem_owners(self.models), images, layers)
-        for member, (model, (stem, statistics)) in enumerate(zip(self.models, encoded, strict=True)):
-            mean = model.classify(stem)
-            evidence.append(mean.logits.amax(1))
-            features.append(features_of(mean, statistics).cpu())
-            if sample and is_stochastic(model):
-                logits += model.sample(stem, repeats, self.seed + member).unbind()
-            else:
-                logits += [mean.logits] * repeats
-        return Draws(torch.stack(logits).float().cpu(), torch.stack(evidence).mean(0).float().cpu(), features)
+    def draw(self, inputs: Inputs, sample: bool = True, layers: str | None = None) -> Draws:
+        count = self.samples if sample else None
+        return draw(self.models, inputs, count, self.seed, layers or self.calibration.options.layers)
 
     def draw_all(self, batches: Batches, sample: bool = True, layers: str | None = None) -> tuple[Draws, Tensor]:
         """The draws and the labels of all batches."""
         shown = progress(batches, "Predicting", unit="batch")
         draws, labels = zip(*((self.draw(images, sample, layers), own.cpu()) for images, own in shown), strict=True)
-        logits, evidence, features = zip(*draws, strict=True)
-        members = [torch.cat(member) for member in zip(*features, strict=True)]
-        return Draws(torch.cat(logits, 1), torch.cat(evidence), members), torch.cat(labels)
+        return joined_draws(draws), torch.cat(labels)
 
     def interpret(self, draws: Draws) -> Prediction:
-        return interpret(draws, self.calibration, self.thresholds)
+        return interpret(draws, self.target, self.questions)
 
     def answers(self, batches: Batches) -> pd.DataFrame:
-        """A row for each image, with all that the scores are computed from."""
+        """A row for each sample, with all that the scores are computed from."""
         return tabulate(self, self.draw_all(batches)[0])
 
     def __call__(self, images: Any) -> Prediction:
         """The answer as tensors, for floats [batch, channels, size, size] in [0, 1] or what `predict` takes."""
-        if not isinstance(images, Tensor):
-            images = read_all(list(list_inputs(images)), self.reader, *self.input)
+        if not isinstance(images, Tensor | SampleBatch):
+            images = as_inputs([read_sample(own, self.form) for own in list_samples(self, images)], self.form)
         return self.interpret(self.draw(images))
 
-    @property
-    def _columns(self) -> list[str]:
-        return answer_columns(self.classes) + ["threshold"] * bool(self.thresholds.operating_point)
-
-    def predict_images(self, images: Tensor, names: Sequence[str], shift: ShiftTest | None = None) -> pd.DataFrame:
-        draws = self.draw(images)
-        prediction = self.interpret(draws)
-        if shift:
-            shift.add(prediction)
-        table = tabulate(self, draws, prediction).assign(path=pd.Series(names, dtype=object))
-        return table[self._columns]
-
-    def predict_batches(self, inputs: Iterator[InputImage], shift: ShiftTest) -> Iterator[pd.DataFrame]:
-        """`predict`'s table in parts, so that images are never held beyond their batch."""
-        inputs = iter(progress(inputs, "Predicting", unit="image"))
-        while batch := list(itertools.islice(inputs, _BATCH)):
-            images, errors = read_inputs(batch, self.reader, *self.input)
-            table = pd.DataFrame(columns=self._columns)
-            if images:
-                names = [batch[position].name for position in images]
-                table = self.predict_images(torch.stack(list(images.values())), names, shift).set_axis(list(images))
-            yield with_unreadable(table, [image.name for image in batch], errors)
-
-    def predict(self, data: Any) -> pd.DataFrame:
+    def predict(self, data: Any, per: str = "sample") -> pd.DataFrame:
         """Classify images, and say which of them a person should look at.
 
         Args:
             data: A file, a folder, a list of those, a table or DataFrame of paths, one image or several in memory,
                 a Dataset, or an `ImageDataModule`, whose test images are taken. Labels are not needed.
+            per: What gets a row: each `sample`, each `group` (patient), or each `frame` of the samples.
 
         Returns:
-            A row for each image, with the columns of predictions.csv. A file that cannot be read has an `error`.
+            The table of predictions.csv, group_predictions.csv or frames.csv. An unreadable file has an `error`.
         """
-        shift = ShiftTest(self.calibration)
-        table = pd.concat(self.predict_batches(list_inputs(data), shift), ignore_index=True)
+        require_choice("per", per, ("sample", "group", "frame"))
+        if per == "frame" and not self.form.is_pooled:
+            raise ValueError("This model takes single images, so it has no frames to rank. Leave per out.")
+        samples, shift = list_samples(self, data), ShiftTest(self.calibration)
+        if per == "group" and not (isinstance(samples, list) and any(own.group for own in samples)):
+            raise ValueError("No patients were found in the input. Give a table with a column of patients.")
+        tables, frames = zip(*predict_batches(self, samples, shift), strict=True)
+        table = pd.concat(tables, ignore_index=True)
         if unreadable := table["error"].notna().sum():
-            log.warning(f"{unreadable:,} of the images could not be read. The column error says why.")
+            log.warning(f"{unreadable:,} of the {self.unit}s could not be read. The column error says why.")
         if (found := shift.result()) and found.is_found:
             log.warning(found.warning)
-        return table
+        if per == "frame":
+            return pd.concat([pd.DataFrame(), *frames], ignore_index=True)
+        return answer_groups(self, table) if per == "group" else table
 
     def explain(self, data: Any, target: str | None = None, method: str | None = None) -> "Explanation":
         """Draw heat maps of what speaks for a class.
 
         Args:
-            data: Anything that `predict` takes.
-            target: The class to explain. The default is each image's predicted class.
+            data: Anything that `predict` takes. Of a sample with several frames, the one that decided is drawn.
+            target: The class or finding to explain. The default is each image's predicted class.
             method: One of `capsnets.explain.attribute`. The default is the relevance path for a capsule network, and
                 Integrated Gradients for any other, on the cells of a pretrained backbone or on the pixels.
 
@@ -237,7 +241,7 @@ class Predictor:
         """
         from capsnets.explain.cases import explain_inputs
 
-        return explain_inputs(self, list(list_inputs(data)), target, method)
+        return explain_inputs(self, list_samples(self, data), target, method)
 
     def calibrate(
         self, train: Batches | None, val: Batches, held_out: Batches, **settings: Any
@@ -286,19 +290,24 @@ class Predictor:
         self.calibration = replace(self.calibration, **parts).with_options(**options)
         self.warn_of_thin_calibration()
 
-    def decided_out_of_fold(self, table: pd.DataFrame, others: pd.DataFrame) -> pd.DataFrame:
-        """One fold's predictions, at the operating point that the `others` give."""
-        options = self.calibration.options
-        point = choose_point(options, HeldOut(**anonymous_answers(others)), self.classes)
-        return decided_at(table, (self.classes.index(str(options.positive)), point.threshold)) if point else table
+    def cautions(self, advice: bool = True) -> list[str]:
+        return cautions(self.questions, self.calibration.options, advice)
 
     def warn_of_thin_calibration(self) -> None:
-        for caution in cautions(self.calibration, self.classes):
+        for caution in self.cautions():
             log.warning(caution)
 
     @property
     def decision_rule(self) -> str:
-        return decision_rule(self.calibration, self.classes)
+        return decision_rule(self.questions)
+
+    @property
+    def group_decision_rule(self) -> str:
+        return decision_rule([question for _, question in self.group_questions])
+
+    @property
+    def referral_rule(self) -> str:
+        return referral_rule(self.questions)
 
     def keep_test(self, metrics: Mapping[str, Any], predictions: pd.DataFrame) -> None:
         """Its own test goes into its checkpoint, without names, to set beside another site's."""
@@ -311,16 +320,22 @@ class Predictor:
 
     def facts(self) -> dict[str, float]:
         """The keys of metrics.json that are of the model and its calibration, and not of its answers."""
-        calibration, thresholds = self.calibration, self.thresholds
+        calibration, questions = self.calibration, self.questions
         facts: dict[str, float] = {"params": self.count_parameters()}
         facts |= {"temperature": calibration.temperature, "conformal/target": calibration.options.coverage}
         if self.is_calibrated:
-            overall, by_class = least_coverages(calibration, len(self.classes))
-            facts |= {"conformal/least_coverage": overall, "conformal/least_class_coverage": min(by_class)}
-        if thresholds.operating_point is not None:
-            facts["operating_point/threshold"] = thresholds.operating_point[1]
+            overall, by_class = zip(
+                *(least_coverages(own.calibration, len(own.answers)) for own in questions), strict=True
+            )
+            facts |= {
+                "conformal/least_coverage": min(overall),
+                "conformal/least_class_coverage": min(map(min, by_class)),
+            }
+        for own in questions:
+            if own.thresholds.operating_point is not None:
+                facts[f"operating_point/threshold/{own.name}".removesuffix("/")] = own.thresholds.operating_point[1]
         if calibration.options.risk is not None:
             facts["risk/target"] = calibration.options.risk
-            if thresholds.least_confidence is not None and thresholds.least_confidence <= 1:
-                facts["risk/least_confidence"] = thresholds.least_confidence
+            if (least := max(own.thresholds.least_confidence or 0 for own in questions)) <= 1:
+                facts["risk/least_confidence"] = least
         return facts

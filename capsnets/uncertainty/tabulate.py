@@ -1,20 +1,26 @@
 """From a Predictor's answers to the predictions table."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
 from capsnets.evaluation.table import SCORE_COLUMNS, format_sets
+from capsnets.targets import Target
 from capsnets.uncertainty.conformal import prediction_sets
-from capsnets.uncertainty.prediction import Draws, Prediction
+from capsnets.uncertainty.drawing import Draws
+from capsnets.uncertainty.prediction import Prediction
+from capsnets.uncertainty.questions import Question
 from capsnets.uncertainty.thresholds import bounds_of_sets
+from datamodules.source import SAMPLE
 
 if TYPE_CHECKING:
     from capsnets.uncertainty.predictor import Predictor
 
+Place = Mapping[str, object]  # where a frame comes from
 UNREADABLE = "unreadable file"
 UNFAMILIAR = "unfamiliar image"
 AMBIGUOUS = "several classes are possible"
@@ -22,54 +28,74 @@ TOO_RISKY = "confidence too low for the risk"
 UNCALIBRATED = "the model has no calibration"
 
 
-def _reasons(predictor: "Predictor", prediction: Prediction) -> list[str | None]:
-    doubt = AMBIGUOUS if predictor.calibration.options.risk is None else TOO_RISKY
-    if not predictor.is_calibrated:
-        doubt = UNCALIBRATED
-    flags = zip(prediction.ood.tolist(), prediction.unsure.tolist(), strict=True)
-    return [UNFAMILIAR if ood else doubt if unsure else None for ood, unsure in flags]
+def _by_class(prefix: str, classes: Sequence[str], values: Tensor) -> dict[str, np.ndarray]:
+    return {prefix + name: own.numpy() for name, own in zip(classes, values.T, strict=True)}
 
 
-def tabulate(predictor: "Predictor", draws: Draws, prediction: Prediction | None = None) -> pd.DataFrame:
-    """A row for each image: the answers, and then what else the scores are computed from."""
-    prediction = prediction or predictor.interpret(draws)
-    calibration = predictor.calibration
-    classes = predictor.classes
-    probabilities = prediction.probabilities
-    predicted = prediction.classes[:, None]
-    paper = prediction.paper
-    unknown = torch.full((len(probabilities),), torch.nan)
-
-    def by_class(prefix: str, values: torch.Tensor) -> dict[str, torch.Tensor]:
-        return {prefix + name: own for name, own in zip(classes, values.T, strict=True)}
-
+def decisions(
+    question: Question, probabilities: Tensor, classes: Tensor, members: Tensor, unsure: Tensor, ood: Tensor
+) -> pd.DataFrame:
+    """The columns that samples and patients both have."""
+    doubt = AMBIGUOUS if question.calibration.options.risk is None else TOO_RISKY
+    doubt = doubt if question.calibration.is_fitted else UNCALIBRATED
+    flags = zip(ood.tolist(), unsure.tolist(), strict=True)
     columns = {
-        "prediction": np.array(classes, dtype=object)[prediction.classes.numpy()],
-        "confidence": probabilities.gather(1, predicted)[:, 0],
-        **by_class("p_", probabilities),
+        "prediction": np.array(question.answers, dtype=object)[classes.numpy()],
+        "confidence": probabilities.gather(1, classes[:, None])[:, 0].numpy(),
+        **_by_class("p_", question.answers, probabilities),
+        "ood": ood.numpy(),
+        "prediction_set": format_sets(members.numpy(), question.answers),
+        "refer": (ood | unsure).numpy(),
+        "reason": pd.Series(
+            [UNFAMILIAR if strange else doubt if own else None for strange, own in flags], dtype=object
+        ),
+    }
+    if point := question.thresholds.operating_point:
+        columns["threshold"] = np.full(len(classes), point[1], np.float32)
+    return pd.DataFrame(columns)
+
+
+def _tabulate(question: Question, logits: Tensor, prediction: Prediction) -> pd.DataFrame:
+    calibration, classes, paper = question.calibration, question.answers, prediction.paper
+    probabilities = prediction.probabilities
+    unknown = torch.full((len(probabilities),), torch.nan)
+    measures = {
         "aleatoric": prediction.uncertainty.aleatoric,
         "epistemic": prediction.uncertainty.epistemic,
-        "ood_score": prediction.ood_scores["default"] if predictor.is_calibrated else unknown,
-        "ood": prediction.ood,
-        "prediction_set": format_sets(prediction.prediction_set.numpy(), classes),
-        "refer": prediction.refer,
-        "error": [None] * len(probabilities),
-        "reason": pd.Series(_reasons(predictor, prediction), dtype=object),
+        "ood_score": prediction.ood_scores["default"] if calibration.is_fitted else unknown,
         "familiarity": prediction.familiarity,
-        "paper_confidence": paper.probabilities.gather(1, predicted)[:, 0],
+        "paper_confidence": paper.probabilities.gather(1, prediction.classes[:, None])[:, 0],
         "paper_aleatoric": paper.aleatoric,
         "paper_epistemic": paper.epistemic,
         **{f"ood_{name}": prediction.ood_scores.get(name, unknown) for name in SCORE_COLUMNS},
     }
-    if point := predictor.thresholds.operating_point:
-        columns["threshold"] = torch.full_like(unknown, point[1])
-    for kind in "marginal", "per_class":
+    columns: dict[str, Any] = {name: own.numpy() for name, own in measures.items()} | {"error": [None] * len(unknown)}
+    for kind in () if question.name else ("marginal", "per_class"):
         bounds = bounds_of_sets(calibration, len(classes), kind)
         members = prediction_sets(probabilities, prediction.classes, bounds, calibration.options.coverage)
         columns[f"{kind}_set"] = format_sets(members.numpy(), classes)
-    columns |= by_class("paper_p_", paper.probabilities)
-    columns |= by_class("uncalibrated_", draws.logits.softmax(-1).mean(0))
-    return pd.DataFrame({name: part.numpy() if torch.is_tensor(part) else part for name, part in columns.items()})
+    columns |= _by_class("paper_p_", classes, paper.probabilities)
+    columns |= _by_class("uncalibrated_", classes, logits.softmax(-1).mean(0))
+    judged = prediction.classes, prediction.prediction_set, prediction.unsure, prediction.ood
+    return pd.concat([decisions(question, probabilities, *judged), pd.DataFrame(columns)], axis=1)
+
+
+def tabulate(predictor: "Predictor", draws: Draws, prediction: Prediction | None = None) -> pd.DataFrame:
+    """A row for each sample: the answers, and what else the scores are computed from."""
+    prediction = prediction or predictor.interpret(draws)
+    logits = predictor.target.split_logits(draws.logits)
+    return predictor.target.join_tables(list(map(_tabulate, predictor.questions, logits, prediction.of_questions)))
+
+
+def tabulate_frames(
+    target: Target, answers: pd.DataFrame, shares: Tensor, names: Sequence[str], places: Sequence[Sequence[Place]]
+) -> pd.DataFrame:
+    """A row for each frame of these samples. `share` is in the answer, and `share_<class>` in each class."""
+    rows = [{SAMPLE: name, **place} for name, own in zip(names, places, strict=True) for place in own]
+    leading = torch.from_numpy(np.repeat(target.leading(answers), list(map(len, places)))).long()
+    columns = {"share": shares.gather(1, leading[:, None])[:, 0].numpy(), **_by_class("share_", target.names, shares)}
+    table = pd.DataFrame(rows, dtype=object).astype({"frame": int, "slices": int})
+    return pd.concat([table, pd.DataFrame(columns)], axis=1)
 
 
 def with_unreadable(answers: pd.DataFrame, names: Sequence[str], errors: Mapping[int, str]) -> pd.DataFrame:

@@ -1,4 +1,4 @@
-"""Temperature scaling (Guo et al., 2017)."""
+"""Temperature scaling (Guo et al., 2017) and, for findings, Platt scaling."""
 
 import math
 
@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 _TEMPERATURE_LIMIT = 20.0
+# Standard deviations of priors: of a finding's log temperature around the shared one, and of its change in log-odds.
+_OWN_TEMPERATURE, _OWN_SHIFT = 0.25, 0.7
 
 
 def fit_temperature(logits: Tensor, labels: Tensor) -> float:
@@ -25,3 +27,32 @@ def fit_temperature(logits: Tensor, labels: Tensor) -> float:
 
     limit = math.log(_TEMPERATURE_LIMIT)
     return math.exp(minimize_scalar(nll, bounds=(-limit, limit), method="bounded").x)
+
+
+def fit_finding_scales(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Each finding's temperature and offset, from logits [samples, images, findings].
+
+    A rare finding has a case or two among the validation images, so it leans on the temperature that all share.
+    """
+    with torch.inference_mode(False), torch.enable_grad():
+        logits, labels = logits.double().clone(), labels.clone()
+        centres = logits.mean((0, 1))
+        parameters = torch.zeros(2 * len(centres) + 1, dtype=torch.double, requires_grad=True)
+        optimizer = torch.optim.LBFGS([parameters], max_iter=200, line_search_fn="strong_wolfe")
+
+        def scales() -> tuple[Tensor, Tensor]:
+            own, shifts = parameters[1:].chunk(2)
+            temperatures = (parameters[0] + _OWN_TEMPERATURE * own).exp()
+            return temperatures, centres * (1 - 1 / temperatures) + _OWN_SHIFT * shifts
+
+        def objective() -> Tensor:
+            optimizer.zero_grad()
+            temperatures, offsets = scales()
+            log_p = torch.nn.functional.logsigmoid((2 * labels - 1) * (logits / temperatures + offsets)).logsumexp(0)
+            loss = parameters.square().sum() / 2 - (log_p * (labels >= 0)).sum()
+            loss.backward()
+            return loss.detach()
+
+        optimizer.step(objective)
+        temperatures, offsets = scales()
+    return temperatures.detach().float(), offsets.detach().float()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from capsnets.evaluation.decisions import decide
+from capsnets.targets import Target
 from capsnets.uncertainty import risk
 from capsnets.uncertainty.calibration import Calibration, HeldOut, require_operating_point
 from capsnets.uncertainty.conformal import (
@@ -15,6 +16,7 @@ from capsnets.uncertainty.conformal import (
     conformal_quantile,
     least_coverage,
     operating_point,
+    prediction_sets,
     set_bounds,
 )
 from capsnets.uncertainty.options import CalibrationOptions
@@ -31,6 +33,14 @@ class Thresholds(NamedTuple):
     def decide(self, probabilities: Tensor) -> Tensor:
         return decide(probabilities, self.operating_point)
 
+    def judge(self, probabilities: Tensor, coverage: float) -> tuple[Tensor, Tensor, Tensor]:
+        """The predicted classes, the prediction sets, and whether each answer is too unsure to accept."""
+        classes = self.decide(probabilities)
+        members = prediction_sets(probabilities, classes, self.set_bounds, coverage)
+        if self.least_confidence is None:
+            return classes, members, members.sum(1) > 1
+        return classes, members, probabilities.gather(1, classes[:, None])[:, 0] < self.least_confidence
+
 
 def _require_answers(answers: HeldOut) -> None:
     if not len(answers.labels):
@@ -38,7 +48,7 @@ def _require_answers(answers: HeldOut) -> None:
 
 
 def choose_point(options: CalibrationOptions, answers: HeldOut, classes: Sequence[str]) -> OperatingPoint | None:
-    require_operating_point(options, classes)
+    require_operating_point(options, Target(classes))
     if options.positive is None:
         return None
     _require_answers(answers)
@@ -76,6 +86,23 @@ def least_coverages(calibration: Calibration, classes: int) -> tuple[float, list
     return max(overall, min(by_class)), by_class
 
 
+def ood_threshold(calibration: Calibration) -> float:
+    options = calibration.options
+    known = calibration.novelty.ood_scores.get(options.ood_score)
+    if known is None and calibration.is_fitted:
+        raise ValueError(
+            f"This checkpoint was calibrated without the score {options.ood_score}. Use uncertainty.ood_score=density, "
+            "or run task=calibrate on its training images first."
+        )
+    # With too few scores for the share, their largest: an infinite threshold would flag nothing.
+    return math.inf if known is None else min(conformal_quantile(known, options.ood_keep), float(known.max()))
+
+
+def unfamiliar_known(calibration: Calibration) -> Tensor:
+    threshold = ood_threshold(calibration)
+    return calibration.novelty.ood_scores[calibration.options.ood_score] > threshold
+
+
 def risk_answers(calibration: Calibration, thresholds: Thresholds) -> tuple[risk.Answers, risk.Answers, Tensor | None]:
     """Those that guide the search for a risk's threshold; those that test it and chose nothing; their groups."""
     _require_answers(known := calibration.known)
@@ -85,7 +112,7 @@ def risk_answers(calibration: Calibration, thresholds: Thresholds) -> tuple[risk
         confidence = own.probabilities.gather(1, predicted[:, None])[:, 0]
         return risk.Answers(confidence[is_used].numpy(), (predicted != own.labels)[is_used].numpy())
 
-    is_familiar = calibration.novelty.ood_scores[calibration.options.ood_score] <= thresholds.ood
+    is_familiar = ~(unfamiliar_known(calibration) if known.ood is None else known.ood)
     is_validation = torch.arange(len(known.labels)) < len(known.labels) - len(calibration.conformal.labels)
     is_guide, tested, is_tested = is_familiar & is_validation, known, is_familiar & ~is_validation
     if (folds := calibration.out_of_fold) and folds.ood is not None:
@@ -98,17 +125,11 @@ def risk_answers(calibration: Calibration, thresholds: Thresholds) -> tuple[risk
 
 
 def find_thresholds(calibration: Calibration, classes: Sequence[str]) -> Thresholds:
-    options = calibration.options
-    known = calibration.novelty.ood_scores.get(options.ood_score)
-    if known is None and calibration.is_fitted:
-        raise ValueError(
-            f"This checkpoint was calibrated without the score {options.ood_score}. Use uncertainty.ood_score=density, "
-            "or run task=calibrate on its training images first."
-        )
-    # With too few scores for the share, their largest: an infinite threshold would flag nothing.
-    ood = math.inf if known is None else min(conformal_quantile(known, options.ood_keep), float(known.max()))
-    chosen = choose_point(options, calibration.operating, classes)
-    point = chosen and (list(classes).index(str(options.positive)), chosen.threshold)
+    """Of one question. A finding is by default called from its prevalence, where a miss weighs as much as an alarm."""
+    options, ood = calibration.options, ood_threshold(calibration)
+    point = None if calibration.prevalence is None else (1, calibration.prevalence)
+    if chosen := choose_point(options, calibration.operating, classes):
+        point = list(classes).index(str(options.positive)), chosen.threshold
     thresholds = Thresholds(bounds_of_sets(calibration, len(classes)), ood, point)
     if options.risk is None:
         return thresholds

@@ -108,7 +108,9 @@ def _classes(labels: list[Any], names: Sequence[str]) -> tuple[list[str], list[s
 def _with_marks(source: Source, labels: list[Any], names: Sequence[str]) -> Source:
     """Rows with one 1 each are one-hot classes."""
     if len({np.shape(label) for label in labels}) > 1:
-        raise ValueError("The images have different numbers of labels. Give each one class, or a mark for each finding.")
+        raise ValueError(
+            "The images have different numbers of labels. Give each one class, or a mark for each finding."
+        )
     marks = np.array(labels, np.int8)
     names = names if len(names) == marks.shape[1] else [str(place) for place in range(marks.shape[1])]
     if (marks >= 0).all() and (marks.sum(1) == 1).all():

@@ -131,7 +131,8 @@ def label_images(
             raise ValueError(
                 f"{unlabelled[0].where}: its label is missing, as for {len(unlabelled):,} images in all. "
                 "Mend those rows, or pass data.skip_unlabelled=true."
-                + " If a blank cell means no finding, pass data.blank=absent." * (entries[0].sample.marks is not None)
+                + " If a blank cell means no finding, pass data.blank=absent."
+                * (entries[0].sample.marks is not None)
             )
         remarks.warn(f"{len(unlabelled):,} images have no label, and are skipped.")
         remarks.leave_out((entry.sample.path for entry in unlabelled), "unlabelled", "its label is missing")

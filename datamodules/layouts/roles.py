@@ -11,7 +11,7 @@ from datamodules.layouts.locator import Locator
 from datamodules.layouts.path_column import columns_of_files, files_of_row, side_column
 from datamodules.layouts.table import Table
 from datamodules.layouts.titles import group_rank, label_rank, names_split
-from datamodules.layouts.words import is_missing, spelling, split_in_cell, split_in_name, words_of, squeezed
+from datamodules.layouts.words import is_missing, spelling, split_in_cell, split_in_name, squeezed, words_of
 from datamodules.options import BY_GROUP, BY_SERIES, NO_COLUMN, DataOptions
 from datamodules.remarks import Remarks, some
 from datamodules.source import TRAIN

@@ -45,9 +45,12 @@ Methods = OneOrMore[Annotated[str, _among("capsnets.explain.methods:EVERY_METHOD
 
 @options()
 class ModelSettings:
-    name: str = setting("", "Choose it with model=; the default is vmg_pretrained for data=folder, and else vmg")
+    name: str = setting("", "Choose it with model=; the default is vmg_pretrained for folders and volumes, else vmg")
     backend: Backend = setting("auto", "The same as backend", facts=_INCIDENTAL)
     region: str = setting("all", "What the model sees: all, or border or centre as controls for shortcuts")
+    pooling: Literal["routing", "mean", "max", "attention"] | None = setting(
+        None, "How a sample's frames are combined: attention, routing, mean or max"
+    )
     options: dict[str, Any] = setting(dict, None, facts=["rest"])
 
 

@@ -4,18 +4,19 @@ from collections.abc import Sequence
 
 from hydra.core.hydra_config import HydraConfig
 
+from capsnets.models import covariates
 from capsnets.models.registry import default_options
 from experiments.config.composing import as_tree, compose_with, key_of
 from experiments.config.initial import with_initial_model
 from experiments.config.schema import Config
-from experiments.config.tree import Tree, resolve, to_tree
+from experiments.config.tree import Tree, defaults, resolve, to_tree, with_values
 
 
 def _composed(name: str, overrides: Sequence[str]) -> Tree:
     return as_tree(compose_with([*overrides, f"model={name}"], HydraConfig.get().job.config_name or "config"))
 
 
-def model_trees(config: Config) -> dict[str, Tree]:
+def _named_trees(config: Config) -> dict[str, Tree]:
     """What `model=NAME` would give with the command's other overrides. An option goes to the models that have it."""
     names = config.study.models
     if not names:
@@ -38,4 +39,16 @@ def model_trees(config: Config) -> dict[str, Tree]:
         trees[name]["study"]["search"] = config.study.search
     for text in set(options) - applied:
         raise ValueError(f"None of study.models has the option {key_of(text)}. See a model's with --help model=NAME.")
+    return trees
+
+
+def model_trees(config: Config) -> dict[str, Tree]:
+    """With covariates, a model of them alone comes last. It shares only the data and the calibration's options."""
+    trees = _named_trees(config)
+    if config.data.covariates and covariates.NAME not in trees:
+        own, usual = to_tree(config), defaults()
+        values = {key: usual[key] for key in ("model", "recipe", "callbacks", "init")}
+        values |= {"trainer": usual["trainer"] | {"accelerator": "cpu"}, "model.name": covariates.NAME}
+        values |= {f"data.{key}": usual["data"][key] for key in ("image_size", "augment", "epochs")}
+        trees[covariates.NAME] = resolve(with_values(own, values | {"study.search": False}))
     return trees

@@ -82,8 +82,9 @@ def defaults() -> Tree:
 
 
 def model_name(tree: Tree) -> str:
-    """A named data set keeps the paper's network, which needs no download."""
-    return str(tree["model"].get("name") or ("vmg_pretrained" if tree["data"].get("name") == "folder" else "vmg"))
+    """A named set of images keeps the paper's network, which needs no download."""
+    data = str(tree["data"].get("name"))
+    return str(tree["model"].get("name") or ("vmg_pretrained" if data == "folder" or "mnist3d" in data else "vmg"))
 
 
 def resolve(tree: Tree) -> Tree:

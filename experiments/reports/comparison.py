@@ -131,6 +131,12 @@ def compare(runs: Sequence[Result]) -> list[Comparison]:
         for curve in ("deletion", "insertion")
         for method in _matching(runs, "explain/", "/deletion_auc")
     ]
+    findings = [
+        Measure("Validation AUROC", "val/auroc"),
+        Measure("Test AUROC", "test/macro_auroc"),
+        Measure("Test average precision", "test/macro_aupr"),
+    ]
+    of_findings = [run for run in runs if "val/accuracy" not in run.metrics]
     budget = [
         Measure("Training images seen", "images_seen", ",.0f"),
         Measure("Training seconds", "train_seconds", ",.0f"),
@@ -149,6 +155,7 @@ def compare(runs: Sequence[Result]) -> list[Comparison]:
         ("error", title(1, "validation error (%)"), f"{ranked} {theirs}", [error]),
         ("parameters", title(2, "parameters"), theirs, [size]),
         ("accuracy", title(3, "test accuracy (%)"), theirs, [accuracy]),
+        ("findings", "Findings", "Means over the findings. Rows are ranked by the validation AUROC.", findings),
         ("time", "Inference time (s for 10,000 images)", f"One pass, on {hardware}.{timed}", [seconds]),
         ("calibration", "Calibration", "On test images, after the temperature unless stated.", calibration),
         ("ood", "Out-of-distribution detection", "By each model's default score.", ood),
@@ -161,7 +168,10 @@ def compare(runs: Sequence[Result]) -> list[Comparison]:
     ]
     audit = "A model that does well from the border alone may have learned where images came from, not what they show."
     comparisons = [
-        *(Comparison(key, title, caption, list(_cells(runs, measures))) for key, title, caption, measures in tables),
+        *(
+            Comparison(key, title, caption, list(_cells(of_findings if key == "findings" else runs, measures)))
+            for key, title, caption, measures in tables
+        ),
         Comparison("shortcuts", "Shortcut audit: test accuracy (%) and relevance", audit, _shortcuts(runs)),
         Comparison(
             "budget",

@@ -18,6 +18,12 @@ _FAITHFULNESS = {
     "randomised_deletion_rise": "Shuffled: deletion rise ↑",
     "randomised_correlation": "Shuffled: correlation ↓",
 }
+_VERDICTS = {
+    "chosen": "It has the most support",
+    "parts absent": "Fewer of its signs were found",
+    "parts disagree": "Its signs fit together less well",
+    "neither: lost by its learned bias": "Its signs are there, but the model needs more for this class",
+}
 _OFTEN = 0.2
 _REGIONS = {"border": "Border: the outer eighth of each side", "mask": "Inside the masks"}
 
@@ -94,12 +100,12 @@ def add_decoding(page: Page, decoding: Decoding, classes: Sequence[str], private
 def add_case(page: Page, place: int, case: Case, classes: Sequence[str], private: bool) -> None:
     section = f"{place}. {case.name}"
     key = f"case{place}"
-    truth = "" if case.label is None else f" The true class is {classes[case.label]}."
-    strange = " The image is flagged as out of distribution, so do not trust this." if case.is_ood else ""
+    truth = "" if case.label is None else f" Labelled: {case.label}."
+    strange = " The image is unlike the training images, so do not trust this." if case.is_ood else ""
     maps = {f"{rank}. {classes[k][:16]}": heatmap for rank, (k, heatmap) in enumerate(case.heatmaps.items(), 1)}
     caption = f"The pixels that speak for each class, by {case.method.replace('_', ' ')}."
     caption += "" if case.mask is None else " The mask is outlined."
-    page.add(section, f"Predicted: {classes[case.predicted]}.{truth}{strange}")
+    page.add(section, f"Predicted: {case.answer}.{truth}{f' {case.frame}.' * bool(case.frame)}{strange}")
     page.add(section, Picture(f"{key}/heatmaps", plots.heatmaps(case.original, maps, case.mask), caption, private))
 
     header = ["Class", "Probability"]
@@ -108,9 +114,10 @@ def add_case(page: Page, place: int, case: Case, classes: Sequence[str], private
         page.add(section, Table(key, header, rows, private=True))
     else:
         for row, (*measures, verdict) in zip(rows, case.capsules.measures.values(), strict=True):
-            row += [*(number(value, 2) for value in measures), verdict]
-        header += ["Capsule's likelihood", "Parts present", "Parts agree", "Verdict"]
-        caption = "Presence and agreement are relative to the chosen class; the verdict names the larger shortfall."
+            row += [*(number(value, 2) for value in measures), _VERDICTS[verdict]]
+        header += ["Capsule's likelihood", "Signs found", "Signs that fit together", "In words"]
+        caption = "The network looks for small signs of each class, and checks that they fit together."
+        caption += " Both are relative to the leading class."
         graph = plots.part_whole(case.image, case.capsules.levels, case.target, classes[case.target])
         legend = "The most relevant capsules of each layer, the pixels that each sees, and what flows between them."
         page.add(

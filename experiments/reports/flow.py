@@ -7,17 +7,21 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from capsnets.evaluation.study import Study
+from datamodules.source import MARK
 from experiments.reports.canvas import as_drawing, grid, short
+from experiments.reports.characteristics import SPLITS
 from experiments.reports.page import Table
 
-_PARTS = {"train": "Training", "val": "Validation", "calibration": "Calibration", "test": "Test"}
 _CLASSES_LISTED = 6
 
 
 @dataclass
 class Flow:
     excluded: dict[str, int]  # by reason
-    classes: dict[str, int]
+    included: int
+    classes: dict[str, int]  # or findings
+    kind: str  # which of those
+    unit: str  # what is counted, in the plural; excluded files are counted as files
     groups: int  # that the user's table or the files name
     ungrouped: int  # images with no patient
     copies: int  # images that have one
@@ -25,10 +29,6 @@ class Flow:
     units: int
     folds: int
     parts: dict[str, str]  # the least and the most images in a fold
-
-    @property
-    def included(self) -> int:
-        return sum(self.classes.values())
 
     @property
     def found(self) -> int:
@@ -43,36 +43,43 @@ def span(values: Any, style: str = ",.0f") -> str:
 def flow_of(study: Study) -> Flow:
     plan = study.plan
     data = plan.data
-    is_used = data.listing["label"].isin(data.classes)
-    used = data.listing[is_used]
+    rows = data.by_sample(data.listing)
+    is_used = rows["label"].isin(data.classes) | data.has_findings
+    used = rows[is_used]
     excluded = {str(reason): int(count) for reason, count in data.left_out["reason"].value_counts().items()}
-    excluded |= {f"class {name}": int(count) for name, count in data.listing["label"][~is_used].value_counts().items()}
+    excluded |= {f"class {name}": int(count) for name, count in rows["label"][~is_used].value_counts().items()}
 
     def counts(part: str) -> Any:
-        planned = [(fold.split == part).sum() for fold in plan.folds]  # runs of format 2 recorded no counts
+        planned = [plan.count(fold.split, part) for fold in plan.folds]  # runs of format 2 recorded no counts
         return study.folds[f"{part}/images"].dropna() if f"{part}/images" in study.folds else planned
 
     return Flow(
         excluded=excluded,
-        classes={name: int((used["label"] == name).sum()) for name in data.classes},
+        included=len(used),
+        classes={
+            name: int((used[MARK + name] == "1" if data.has_findings else used["label"] == name).sum())
+            for name in data.classes
+        },
+        kind=study.predictor.target.title,
+        unit=data.unit,
         groups=used["group"][used["group"] != ""].nunique(),
         ungrouped=int((used["group"] == "").sum()),
         leaks=study.leaks,
         copies=int((used["copies"] != "").sum()),
         units=len(np.unique(data.units[used.index])),
         folds=len(plan.folds),
-        parts={title: span(counts(part)) for part, title in _PARTS.items()},
+        parts={title: span(counts(part)) for part, title in SPLITS.items()},
     )
 
 
 def flow_table(flow: Flow) -> Table:
     rows = [["Found", f"{flow.found:,}"]]
     rows += [[f"Excluded: {reason}", f"{count:,}"] for reason, count in flow.excluded.items()]
-    rows += [["Included", f"{flow.included:,}"], *([f"Class {k}", f"{n:,}"] for k, n in flow.classes.items())]
+    rows += [["Included", f"{flow.included:,}"], *([f"{flow.kind} {k}", f"{n:,}"] for k, n in flow.classes.items())]
     rows += [["Left out of the scores as leaks", f"{flow.leaks:,}"]] * bool(flow.leaks)
     rows += [[f"{title}, in a fold", count] for title, count in flow.parts.items()]
-    caption = f"The included images form {flow.units:,} groups, each of one patient or of copies of one picture."
-    return Table("flow", ["Images", "Count"], rows, caption if flow.units < flow.included else "")
+    caption = f"The included {flow.unit} form {flow.units:,} groups, each of one patient or of copies of one picture."
+    return Table("flow", [flow.unit.capitalize(), "Count"], rows, caption if flow.units < flow.included else "")
 
 
 @as_drawing
@@ -92,9 +99,13 @@ def flow_chart(flow: Flow) -> Figure:
         axes.annotate("", entering, leaving, xycoords=end, textcoords=start, arrowprops=style)
 
     classes = [f"{short(name, 24)}: {count:,}" for name, count in flow.classes.items()]
-    classes = classes if len(classes) <= _CLASSES_LISTED else [f"{len(classes)} classes"]
+    classes = (
+        classes
+        if len(classes) <= _CLASSES_LISTED
+        else [f"{len(classes)} {'classes' if flow.kind == 'Class' else 'findings'}"]
+    )
     tied = f", in {flow.units:,} groups" if flow.units < flow.included else ""
-    found = box(0.5, 0.94, f"{flow.found:,} images found")
+    found = box(0.5, 0.94, f"{flow.found:,} {flow.unit} found")
     included = box(0.5, 0.6, f"{flow.included:,} included{tied}", *classes)
     folds = box(0.5, 0.3, f"{flow.folds} folds, each with")
     arrow(found, included)
@@ -102,5 +113,5 @@ def flow_chart(flow: Flow) -> Figure:
     reasons = [f"{short(reason, 24)}: {count:,}" for reason, count in flow.excluded.items()][:_CLASSES_LISTED]
     arrow(found, box(0.86, 0.82, f"{sum(flow.excluded.values()):,} excluded", *reasons), (1, 0.5), (0, 0.5))
     for place, (title, count) in enumerate(flow.parts.items()):
-        arrow(folds, box(0.14 + 0.24 * place, 0.08, title, f"{count} images"))
+        arrow(folds, box(0.14 + 0.24 * place, 0.08, title, f"{count} {flow.unit}"))
     return figure

@@ -6,12 +6,12 @@ from typing import Any
 
 import pandas as pd
 
-from capsnets.evaluation.decisions import describe_answer
+from capsnets.evaluation.decisions import describe_answer, describe_frame
 from capsnets.explain.cases import explain_inputs
 from capsnets.features import cached_features
 from capsnets.uncertainty.predictor import Predictor
 from datamodules import ImageDataModule
-from datamodules.inputs import InputImage
+from datamodules.input_samples import InputSample
 from experiments.reports.explanation_plots import exhibit
 from experiments.reports.page import Gallery, Page, Picture, percent
 
@@ -23,17 +23,27 @@ def _pictures(
     table: pd.DataFrame, target: str, data: ImageDataModule, predictor_for: Callable[[Row], Predictor], say: Any
 ) -> tuple[list[Picture], str]:
     """For the first rows, each with the heat map for the class in the column `target`. And the maps' method."""
-    places = dict(zip(data.listing["path"], data.listing.index, strict=True))
+    leads = data.listing.loc[data.samples.leads]
+    places = dict(zip(leads["path"], leads.index, strict=True))
     pictures, method = [], ""
     for row in table.head(_MOST_SHOWN).to_dict("records"):
         if row["path"] in places:  # a name that is not valid Unicode does not come back from a CSV as it was
             predictor = predictor_for(row)
             with cached_features(predictor.models, data.options):
-                maps = explain_inputs(predictor, [InputImage.of(data.source, places[row["path"]])], row[target])
-            caption = f"{os.sep.join(row['path'].split(os.sep)[-2:])}\n{say(row)}"
+                maps = explain_inputs(
+                    predictor,
+                    [InputSample.of(data.samples, places[row["path"]])],
+                    row["finding" if data.has_findings else target],
+                )
+            shown = maps.predictions.iloc[0].to_dict()
+            said = f"{row['finding']}. {say(row)}" if data.has_findings else say(row)
+            caption = "\n".join(
+                filter(None, [os.sep.join(shown["path"].split(os.sep)[-2:]), said, describe_frame(shown)])
+            )
             pictures.append(Picture(target, exhibit(maps.pictures[0], maps.heatmaps[0]), caption, private=True))
             method = maps.method.replace("_", " ")
-    return pictures, f"Each heat map shows what speaks for the model's answer, by {method}."
+    explained = "the finding" if data.has_findings else "the model's answer"
+    return pictures, f"Each heat map shows what speaks for {explained}, by {method}."
 
 
 def add_mistakes(

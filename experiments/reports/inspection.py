@@ -1,6 +1,7 @@
 """The sections of task=inspect. Only a public set's pictures and tables may be uploaded."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -9,12 +10,15 @@ from matplotlib.figure import Figure
 
 from datamodules import Source
 from datamodules.progress import printable
+from datamodules.samples import SampleIndex
 from datamodules.shortcuts import Shortcut
+from datamodules.source import MARK
 from experiments.reports.canvas import as_png, grid, short, show_image
 from experiments.reports.page import Gallery, Page, Picture, Table, percent
 
 _SPLITS = "train", "val", "calibration", "test", "excluded", "unused"
 _SAMPLES = 8
+_SAMPLES_WITH_FRAMES = 4
 _MOST_CLASSES = 20
 _MOST_ROWS = 15
 _MOST_FAMILIES = 12
@@ -25,7 +29,7 @@ def _groups(rows: pd.DataFrame) -> int:
     return int(rows["group"][rows["group"] != ""].nunique())
 
 
-def counts(manifest: pd.DataFrame, classes: Sequence[str]) -> Table:
+def counts(manifest: pd.DataFrame, source: Source, unit: str) -> Table:
     splits = [split for split in _SPLITS if split in set(manifest["split"])]
     has_groups = _groups(manifest) > 0
 
@@ -35,9 +39,11 @@ def counts(manifest: pd.DataFrame, classes: Sequence[str]) -> Table:
     def line(name: str, rows: pd.DataFrame) -> list[str]:
         return [printable(name), *(cell(rows[rows["split"] == split]) for split in splits), cell(rows)]
 
-    lines = [*(line(name, manifest[manifest["label"] == name]) for name in classes), line("All", manifest)]
-    caption = "Images, and in brackets their groups." if has_groups else "Images. None has a group."
-    return Table("counts", ["Class", *splits, "All"], lines, caption, private=True)
+    members = {name: manifest[MARK + name] == "1" for name in source.findings}
+    members = members or {name: manifest["label"] == name for name in source.classes}
+    lines = [*(line(name, manifest[own]) for name, own in members.items()), line("All", manifest)]
+    caption = unit.capitalize() + (", and in brackets their groups." if has_groups else ". None has a group.")
+    return Table("counts", ["Finding" if source.findings else "Class", *splits, "All"], lines, caption, private=True)
 
 
 def add_groups(page: Page, manifest: pd.DataFrame) -> None:
@@ -57,11 +63,12 @@ def add_groups(page: Page, manifest: pd.DataFrame) -> None:
 
 
 @as_png
-def _rows_of_images(source: Source, rows: dict[str, np.ndarray], columns: int) -> Figure:
+def _rows_of_images(rows: Mapping[str, np.ndarray], columns: int) -> Figure:
+    """Each row is uint8 [images, channels, size, size]."""
     figure, axes = grid(len(rows), columns, 1.2, 1.2)
     for line, (name, chosen) in zip(axes, rows.items(), strict=True):
-        for panel, row in zip(line, chosen, strict=False):
-            show_image(panel, torch.from_numpy(source.images[row] / 255))
+        for panel, pixels in zip(line, chosen, strict=False):
+            show_image(panel, torch.from_numpy(pixels / 255))
         for panel in line[len(chosen) :]:
             panel.set_axis_off()
         line[0].set_ylabel(short(name, 16))
@@ -71,7 +78,7 @@ def _rows_of_images(source: Source, rows: dict[str, np.ndarray], columns: int) -
 def add_samples(page: Page, source: Source) -> None:
     rng = np.random.default_rng(0)
     rows = {
-        source.classes[label]: rng.permutation(np.flatnonzero(source.labels == label))[:_SAMPLES]
+        source.classes[label]: source.images[rng.permutation(np.flatnonzero(source.labels == label))[:_SAMPLES]]
         for label in np.unique(source.labels)[:_MOST_CLASSES]
     }
     channels, size = source.images.shape[1:3]
@@ -80,7 +87,23 @@ def add_samples(page: Page, source: Source) -> None:
     )
     if len(source.classes) > _MOST_CLASSES:
         caption += f" These are the first {_MOST_CLASSES} classes."
-    page.add("Samples", Picture("samples", _rows_of_images(source, rows, _SAMPLES), caption, not source.public))
+    page.add("Samples", Picture("samples", _rows_of_images(rows, _SAMPLES), caption, not source.public))
+
+
+def add_frames(page: Page, index: SampleIndex) -> None:
+    if index.source.samples is None:
+        return
+    rows: dict[str, np.ndarray] = {}
+    counts = index.counts[index.leads]
+    for lead in np.random.default_rng(0).permutation(index.leads)[:_SAMPLES_WITH_FRAMES].tolist():
+        ids = index.frame_ids(lead)
+        name = f"{len(rows) + 1}. {Path(index.name_of(lead)).name}"
+        rows[name] = index.pixels(ids[np.unique(np.linspace(0, len(ids) - 1, _SAMPLES).round().astype(int))])
+    caption = (
+        f"Each row shows up to {_SAMPLES} frames of one sample. Samples have {counts.min():,} to {counts.max():,}."
+    )
+    png = _rows_of_images(rows, max(2, *map(len, rows.values())))
+    page.add("Samples", Picture("frames", png, caption, not index.source.public))
 
 
 def add_sizes(page: Page, source: Source) -> None:
@@ -132,7 +155,7 @@ def add_copies(page: Page, manifest: pd.DataFrame, source: Source, near: bool) -
     for key in spread.sort_values(["label", "split"], ascending=False).index[:_MOST_FAMILIES]:
         rows = families.get_group(key).head(_MOST_COPIES)
         names = [printable(f"{row.label}, {row.split}: {row.path}") for row in rows.itertuples()]
-        png = _rows_of_images(source, {"": rows.index.to_numpy()}, len(rows))
+        png = _rows_of_images({"": source.images[rows.index.to_numpy()]}, len(rows))
         pictures.append(Picture("copies", png, "\n".join(names), private=True))
     page.add("Copies", Gallery(pictures, "Those with different labels or splits come first."))
 

@@ -46,7 +46,7 @@ def to_markdown(tables: Mapping[str, Table], note: str) -> str:
     parts = ["# Comparison", _markdown(note)]
     for title, table in tables.items():
         rows = ([*map(_markdown, row)] for row in (table.header, *table.rows))
-        parts += [f"## {_markdown(title)}", markdown_table(*rows), _markdown(table.caption)]
+        parts += [f"## {_markdown(title)}", markdown_table(*rows), _markdown(table.note)]
     return "\n\n".join(parts) + "\n"
 
 
@@ -68,5 +68,5 @@ def to_latex(tables: Mapping[str, Table], note: str) -> str:
                 r"\ifdim\wd0>\linewidth\resizebox{\linewidth}{!}{\usebox0}\else\usebox0\fi",
                 "",
             ]
-        lines.append(rf"\smallskip {_latex(table.caption)}")
+        lines.append(rf"\smallskip {_latex(table.note)}")
     return "\n".join([*lines, r"\end{document}", ""])

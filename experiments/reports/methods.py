@@ -1,15 +1,23 @@
-"""A methods paragraph, from the networks that a study really trained and the splits that they really had."""
+"""A methods paragraph, from the networks that were really used and the splits that they really had."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import version
+
+import pandas as pd
 
 import capsnets
 from capsnets.evaluation.methods import describe_statistics
+from capsnets.evaluation.result import Evaluation, rare_findings_note
 from capsnets.evaluation.study import Study
+from capsnets.evaluation.table import against_rest, scorable
 from capsnets.layers.stochastic import Dropout, Matrices
+from capsnets.models import covariates
 from capsnets.models.base import Classifier
 from capsnets.recipe import Recipe
-from capsnets.uncertainty.cautions import cautions
+from capsnets.samples import covariates_of
+from capsnets.targets import target_of
+from capsnets.uncertainty.predictor import Predictor
+from datamodules import ImageDataModule
 from experiments.reports.flow import Flow, span
 from experiments.reports.networks import describe_network, listed
 
@@ -35,12 +43,32 @@ def _range(values: Iterable[float]) -> str:
     return span(list(values), "g")
 
 
+def _frames(data: ImageDataModule) -> str:
+    counts = data.samples.counts[data.samples.leads]
+    return f" A sample had {span(counts.tolist())} frames (images, slices or slabs of slices)." * data.has_frames
+
+
+def _pixels(predictor: Predictor, sizes: Sequence[int]) -> str:
+    resized = "padded with black to a square and resized" if predictor.reader.resize == "pad" else "stretched"
+    colour = "colour" if predictor.input.channels == 3 else "grey"
+    return f"Images were {resized} to {span(sizes)} pixels a side by bilinear interpolation, in {colour}."
+
+
+def _of_groups(metrics: Mapping[str, float]) -> list[str]:
+    return [
+        "For one answer a patient, the log-probabilities of their samples were averaged, and calibrated on held-out "
+        "patients by a power of the number of samples. Sets and thresholds were fitted anew on those patients."
+    ] * ("group/answers" in metrics)
+
+
 def _images(study: Study, flow: Flow) -> str:
     data = study.plan.data
-    classes = listed([f"{count:,} of class {label}" for label, count in flow.classes.items()])
+    classes = listed(
+        [f"{count:,} {'of class' if flow.kind == 'Class' else 'with'} {label}" for label, count in flow.classes.items()]
+    )
     reasons = listed([f"{count:,} ({reason})" for reason, count in flow.excluded.items()])
-    found = f"Of {flow.found:,} images found in {data.title}, we excluded {reasons}, which left"
-    text = f"{found if reasons else f'{data.title} has'} {flow.included:,} images: {classes}."
+    found = f"Of {flow.found:,} {flow.unit} found in {data.title}, we excluded {reasons}, which left"
+    text = f"{found if reasons else f'{data.title} has'} {flow.included:,} {flow.unit}: {classes}.{_frames(data)}"
     if flow.groups:
         text += f" {data.anonymous_grouping} Each group stayed on one side of every split."
     if flow.ungrouped:
@@ -59,7 +87,7 @@ def _folds(study: Study, flow: Flow) -> str:
         repeated = f", repeated {plan.repeats} times" if plan.repeats > 1 else ""
         design = f"We used stratified {flow.folds // plan.repeats}-fold cross-validation{repeated}"
     text = (
-        f"{design}, with the same folds for all models. Each fold had {flow.parts['Training']} images for training, "
+        f"{design}, with the same folds for all models. Each fold had {flow.parts['Training']} {flow.unit} for training, "
         f"{flow.parts['Validation']} for validation and {flow.parts['Calibration']} for calibration."
     )
     if flow.leaks:
@@ -80,6 +108,8 @@ def _loss(recipes: Sequence[Recipe], model: Classifier, is_weighted: bool, by_fr
     text = f"The loss was {listed([f'{title} (weight {_range(own)})' for title, own in weights.items() if any(own)])}."
     if not is_weighted:
         return text
+    if target_of(model).are_findings:
+        return f"{text} The cases of rare findings were weighted up, and the logits corrected for that."
     rare = f"Rare classes were weighted up to 1/{_range(recipe.imbalance for recipe in recipes)} of the commonest."
     return f"{text} {'Classes were weighted by inverse frequency.' if by_frequency else rare}"
 
@@ -91,18 +121,20 @@ def _model(study: Study, name: str) -> str:
     if not procedure.search:  # checkpoints of format 2 hold only a part of their recipe
         recipes = [procedure.recipe]
     recipe, model = recipes[0], fits[0].predictor.models[0]
+    if model.spec["name"] == covariates.NAME:
+        return (
+            f"The model {name} is a logistic regression on {listed(covariates_of(model))} alone, with a ridge penalty."
+        )
     amounts = {kind: [getattr(own.augment, kind) for own in recipes] for kind in _AUGMENTATIONS}
     changes = [_AUGMENTATIONS[kind].format(_range(own)) for kind, own in amounts.items() if any(own)]
     best = _MONITORS.get(str(recipe.monitor), f"the highest {str(recipe.monitor).replace('_', ' ')}")
-    resized = "padded with black to a square and resized" if fits[0].predictor.reader.resize == "pad" else "stretched"
     weighted = [fit.metrics.get("class_weight_ratio", 1) > 1 for fit in fits]
     network = describe_network(model, max(fit.metrics.get("finetuned_share", 0) for fit in fits))
     sentences = [
         f"The model {name} ({span([fit.metrics['params'] for fit in fits])} parameters) is {network}.",
-        f"Images were {resized} to {span([fit.predictor.input.size for fit in fits])} pixels a side by bilinear "
-        f"interpolation, in {'colour' if model.input.channels == 3 else 'grey'}.",
+        _pixels(fits[0].predictor, [fit.predictor.input.size for fit in fits]),
         f"It was trained{' from an earlier checkpoint' * bool(procedure.init)} on "
-        f"{span([fit.metrics['images_seen'] for fit in fits])} image presentations in batches of "
+        f"{span([fit.metrics['images_seen'] for fit in fits])} {fits[0].predictor.unit} presentations in batches of "
         f"{span([fit.metrics.get('batch_size', options.batch_size) for fit in fits])}, by AdamW"
         f"{' and Muon' * any(own.muon for own in recipes)} (peak learning rate {_range(own.lr for own in recipes)}, "
         f"{listed(sorted({own.schedule for own in recipes}))} schedule, weight decay "
@@ -127,14 +159,16 @@ def _model(study: Study, name: str) -> str:
 
 def _calibration(study: Study) -> str:
     options = study.predictor.calibration.options
+    are_findings = study.predictor.target.are_findings
+    scaling = "A temperature and an offset for each finding were" if are_findings else "A temperature was"
     text = (
-        "A temperature was fitted on the validation images. Conformal prediction sets for "
+        f"{scaling} fitted on the validation images. Conformal prediction sets for "
         f"{options.coverage:.0%} coverage {_SETS[options.sets]} were fitted on the calibration images."
     )
     if options.flatten:
         text += (
-            " Probabilities were mixed with the uniform distribution by a weight that grows with the distance of an "
-            "image's hidden features from those of the training images."
+            f" Probabilities were mixed with the {'prevalences' if are_findings else 'uniform distribution'} by a weight "
+            "that grows with the distance of an image's hidden features from those of the training images."
         )
     if options.risk is not None:
         text += (
@@ -142,7 +176,7 @@ def _calibration(study: Study) -> str:
             f"patients, to keep the error rate among the others within {100 * options.risk:g}% with "
             f"{100 * options.risk_confidence:g}% confidence."
         )
-    return " ".join([text, study.decision_rule, *study.fold_cautions])
+    return " ".join([text, study.decision_rule, *_of_groups(study.metrics), *study.fold_cautions])
 
 
 def _final(study: Study, flow: Flow) -> str:
@@ -151,20 +185,63 @@ def _final(study: Study, flow: Flow) -> str:
     text = f"The final model averages the {len(predictor.models)} networks of {name} from the folds."
     if len(predictor.models) == 1:
         text = (
-            f"The final model is {name}, trained anew on {counts['train']:,} of the {flow.included:,} images, with "
+            f"The final model is {name}, trained anew on {counts['train']:,} of the {flow.included:,} {flow.unit}, with "
             f"{counts['val'] + counts['calibration']:,} for validation and calibration."
         )
     text += " Its prediction sets were calibrated on the out-of-fold predictions, so their guarantee is approximate."
-    if point := predictor.thresholds.operating_point:
+    if (point := predictor.thresholds.operating_point) and not predictor.target.are_findings:
         text += f" Its threshold, {point[1]:.3g}, was chosen on all out-of-fold predictions."
-    return " ".join([text, *cautions(predictor.calibration, predictor.classes, advice=False)])
+    return " ".join([text, *predictor.cautions(advice=False)])
+
+
+def _software() -> str:
+    return (
+        f"We used capsnets {capsnets.__version__} with PyTorch {version('torch')} and Lightning {version('lightning')}"
+    )
+
+
+def _units(count: int, table: pd.DataFrame, unit: str) -> str:
+    if (table["group"] != "").all():
+        return "patients"
+    return unit if count == table["path"].nunique() else "groups of tied images"
 
 
 def methods_text(study: Study, flow: Flow, hardware: str) -> str:
-    units = "images" if flow.units == flow.included else "patients" if not flow.ungrouped else "groups of tied images"
-    compared, subgroups = study.comparisons is not None, study.subgroups is not None
-    software = f"capsnets {capsnets.__version__} with PyTorch {version('torch')} and Lightning {version('lightning')}"
+    count, compared, subgroups = (
+        int(study.metrics["test/groups"]),
+        study.comparisons is not None,
+        study.subgroups is not None,
+    )
+    units = _units(count, study.predictions, flow.unit)
     parts = [_images(study, flow), _folds(study, flow), *(_model(study, name) for name in study.procedures)]
     parts += [_calibration(study), "Scores were computed from the out-of-fold predictions of all folds together."]
-    parts += [describe_statistics(int(study.metrics["test/groups"]), units, compared, subgroups), _final(study, flow)]
-    return " ".join([*parts, f"We used {software}, seed {next(iter(study.procedures.values())).seed}, on {hardware}."])
+    parts += [describe_statistics(count, units, compared, subgroups, study.predictor.target.are_findings)]
+    parts += [*rare_findings_note(study.metrics), _final(study, flow)]
+    return " ".join([*parts, f"{_software()}, seed {next(iter(study.procedures.values())).seed}, on {hardware}."])
+
+
+def external_methods_text(result: Evaluation) -> str:
+    predictor, test, metrics, table = result.predictor, result.test, result.metrics, scorable(result.predictions)
+    data, count, model = test.data, int(metrics["test/groups"]), predictor.models[0]
+    cases = listed([f"{own['is_true'].sum():,} with {name}" for name, own in against_rest(table).items()])
+    excluded = [f"{number:,} files ({reason})" for reason, number in data.left_out["reason"].value_counts().items()]
+    excluded += [f"{test.leaks:,} {data.unit} that the model had met, as images, copies or patients"] * bool(test.leaks)
+    unseen = len(result.predictions) - len(table)
+    excluded += [f"{unseen:,} {data.unit} without a label that the model knows"] * bool(unseen)
+    members = f"averages {len(predictor.models)} networks. The first" if len(predictor.models) > 1 else ""
+    parts = [
+        f"We validated the model {predictor.name} on {len(table):,} {data.unit} of {data.title}: {cases}.{_frames(data)}",
+        *[f"We left out {listed(excluded)}."] * bool(excluded),
+        data.anonymous_grouping,
+        f"The model {members} is {describe_network(model, 0)}.".replace("  ", " "),
+        _pixels(predictor, [predictor.input.size]),
+        "Its weights and its calibration were fixed before the validation, and nothing was fitted on these data.",
+        predictor.decision_rule,
+        *_of_groups(metrics),
+        describe_statistics(
+            count, _units(count, table, data.unit), False, result.subgroups is not None, predictor.target.are_findings
+        ),
+        *rare_findings_note(metrics),
+        *test.warnings,
+    ]
+    return " ".join([*parts, f"{_software()}."])

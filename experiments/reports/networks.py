@@ -12,6 +12,8 @@ from capsnets.layers.vector import VectorClassCapsules
 from capsnets.models.base import Classifier
 
 _ROUTINGS = {"VMGRouting": "variational mixture of Gaussians", "VBRouting": "variational Bayes", "EMRouting": "EM"}
+_POOLINGS = {"mean": "their mean", "max": "their maximum", "attention": "learned attention"}
+_POOLINGS["routing"] = "routing the frames' class capsules to the sample's, or to a background capsule"
 
 
 def listed(items: Sequence[str]) -> str:
@@ -33,6 +35,20 @@ def _stem(model: Classifier, finetuned: float) -> str:
         text += f", whose stage{'s' * (len(stem.read) > 1)} {listed([str(stage + 1) for stage in stem.read])} gave "
         text += f"layer-normalised features on a grid of {cells} by {cells} cells"
     return text + ", with features averaged over each image and its mirror image at prediction" * stem.mirror
+
+
+def _of_samples(model: Classifier) -> str:
+    head, text = model.sample_head, ""
+    if head and head.pooling:
+        text += f". The logits of a sample's frames were combined by {_POOLINGS[head.pooling.kind]}"
+    if head and head.covariates:
+        text += (
+            f". Linear terms of {listed(list(head.covariates.schema))} were added to the logits; numbers were "
+            "standardised and categories encoded on the training data, with an indicator for each missing value"
+        )
+    return text + ". Each finding had its own logit, and missing labels were left out of the loss" * bool(
+        head and head.has_findings
+    )
 
 
 def describe_network(model: Classifier, finetuned: float) -> str:
@@ -58,4 +74,4 @@ def describe_network(model: Classifier, finetuned: float) -> str:
                 f"{layer.scores.out_features} heads of attention over the cells, and {head}"
             )
     shown = "" if model.visible is None else f", and sees only the images' {spec['region']}"
-    return f"{_stem(model, finetuned)}, followed by {head}{shown}"
+    return f"{_stem(model, finetuned)}, followed by {head}{shown}{_of_samples(model)}"

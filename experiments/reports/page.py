@@ -5,10 +5,14 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from experiments.reports.terms import explained
 from experiments.runs.files import write_text
 from experiments.runs.tracking import Tracker
+
+if TYPE_CHECKING:
+    from experiments.reports.canvas import Drawing
 
 
 @dataclass
@@ -18,6 +22,11 @@ class Table:
     rows: Sequence[Sequence[str]]
     caption: str = ""
     private: bool = False
+    title: str = ""  # in the files for a paper; by default its section's
+
+    @property
+    def note(self) -> str:
+        return explained(self.caption, *self.header, *(row[0] for row in self.rows))
 
 
 @dataclass
@@ -26,6 +35,15 @@ class Picture:
     png: bytes
     caption: str
     private: bool = False  # it shows users' images, so it is uploaded only on request
+    drawing: "Drawing | None" = None  # if it is wanted for a paper too
+
+    @classmethod
+    def of(cls, key: str, drawing: "Drawing", caption: str) -> "Picture":
+        return cls(key, drawing.render(), caption, drawing=drawing)
+
+    @property
+    def note(self) -> str:
+        return explained(self.caption)
 
     @property
     def source(self) -> str:
@@ -46,7 +64,12 @@ class Gallery:
     compact: bool = False  # of thumbnails
 
 
-Item = str | Table | Picture | Headline | Gallery
+@dataclass
+class Checklist:
+    items: Sequence[tuple[str, str]]  # a topic, and what is needed
+
+
+Item = str | Table | Picture | Headline | Gallery | Checklist
 
 
 def percent(fraction: float | None, digits: int = 1) -> str:
@@ -75,6 +98,7 @@ class Page:
     subtitle: str = ""
     warnings: list[str] = field(default_factory=list)
     sections: dict[str, list[Item]] = field(default_factory=dict)
+    opening: list[str] = field(default_factory=list)  # plain paragraphs, for a reader who stops there
 
     def add(self, section: str, *items: Item) -> None:
         self.sections.setdefault(section, []).extend(items)

@@ -11,21 +11,25 @@ from experiments.reports.canvas import BLUE, PALETTE, as_png, grid, legend_below
 
 History = Sequence[Mapping[str, float]]
 _MOST_CLASSES_DRAWN = 12
-_ROBUSTNESS_MEASURES = "accuracy", "flagged", "aleatoric", "epistemic"
 
 
 @as_png
 def curves(histories: Mapping[str, Sequence[History]]) -> Figure:
     """One colour for each label and one line for each of its seeds."""
     figure, ((accuracy, loss),) = grid(1, 2, 5, 3.5 + 0.1 * len(histories))
+    rows = (row for seeds in histories.values() for history in seeds for row in history)
+    score = "accuracy" if any("val/accuracy" in row for row in rows) else "auroc"  # findings have no accuracy
     for index, (label, seeds) in enumerate(histories.items()):
         for seed, history in enumerate(seeds):
             epochs, colour = [row["epoch"] for row in history], PALETTE[index % len(PALETTE)]
-            for axes, train, val in (accuracy, "train/accuracy", "val/accuracy"), (loss, "train/loss", "val/nll"):
+            for axes, train, val in (accuracy, f"train/{score}", f"val/{score}"), (loss, "train/loss", "val/nll"):
                 name = None if seed else short(label, 44)
                 axes.plot(epochs, [row.get(val) for row in history], ".-", color=colour, label=name)
                 axes.plot(epochs, [row.get(train) for row in history], "--", marker="x", ms=3, color=colour, alpha=0.5)
-    accuracy.set(xlabel="epoch", title="Accuracy: validation (solid), training (dashed)")
+    accuracy.set(
+        xlabel="epoch",
+        title="Accuracy: validation (solid), training (dashed)" if score == "accuracy" else "Validation AUROC",
+    )
     loss.set(xlabel="epoch", title="Validation NLL (solid), training loss (dashed)")
     legend_below(figure, accuracy, 2)
     return figure
@@ -55,10 +59,8 @@ def histograms(panels: Mapping[str, Mapping[str, np.ndarray]], threshold: float 
 def robustness(results: Mapping[str, Mapping[float, Mapping[str, float]]], units: Mapping[str, str]) -> Figure:
     figure, axes = grid(2, len(results), min(2.55, 10.4 / len(results)), 2.4, sharey="row", sharex="col")
     for (top, bottom), (kind, levels) in zip(axes.T, results.items(), strict=True):
-        for panel, names in (top, ("accuracy", "flagged")), (bottom, ("aleatoric", "epistemic")):
-            for name in names:
-                colour = PALETTE[_ROBUSTNESS_MEASURES.index(name)]
-                panel.plot(list(levels), [values[name] for values in levels.values()], ".-", color=colour, label=name)
+        for panel, name, colour in zip((top, top, bottom, bottom), levels[0], PALETTE, strict=False):
+            panel.plot(list(levels), [values[name] for values in levels.values()], ".-", color=colour, label=name)
         top.set(title=kind, ylim=(-0.02, 1.02))
         bottom.set(xlabel=units[kind])
     for panel, unit in zip(axes[:, 0], ("share of images", "nats"), strict=True):

@@ -1,6 +1,6 @@
 """Figures of predictions tables, fit for a paper. Each takes a table for each model, or for each stage of one."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,80 +8,102 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from capsnets.evaluation import curves
-from capsnets.evaluation.table import classes_of, labels_of
+from capsnets.evaluation.table import classes_of, has_findings
 from experiments.reports.canvas import GREY, as_drawing, grid, legend_below, short
 
 Tables = Mapping[str, pd.DataFrame]
-ROC_DOT = "A dot marks the decisions in use."
-_MOST_PANELS = 8
+Contrasts = Mapping[str, Tables]  # by model, the tables of `against_rest` that are drawn
+MOST_PANELS = 8
 _PANELS_IN_A_ROW = 4
 
 
-def curve_classes(table: pd.DataFrame) -> list[str]:
-    """Those that have a curve, which needs images of the class and of others; at most the commonest few."""
-    counts = np.bincount(labels_of(table), minlength=len(classes_of(table)))
-    drawn = [k for k in np.argsort(-counts, kind="stable")[:_MOST_PANELS] if 0 < counts[k] < len(table)]
-    return [classes_of(table)[k] for k in sorted(drawn)]
+def curve_classes(contrasts: Tables, wanted: Sequence[str]) -> list[str]:
+    """Those that have a curve, which needs cases and others; at most the commonest few."""
+    cases = {name: contrasts[name]["is_true"].sum() for name in wanted if contrasts[name]["is_true"].nunique() == 2}
+    drawn = sorted(cases, key=lambda name: -cases[name])[:MOST_PANELS]
+    return [name for name in wanted if name in drawn]
 
 
-def curves_caption(table: pd.DataFrame) -> str:
-    is_cut = len(set(labels_of(table))) > _MOST_PANELS
-    classes = f"Each of the {_MOST_PANELS} commonest classes" if is_cut else "Each class"
-    return f"{classes} against the rest. The dotted line is chance."
-
-
-def _panels(table: pd.DataFrame) -> tuple[Figure, dict[str, Any]]:
-    classes = curve_classes(table)
-    columns = min(len(classes), _PANELS_IN_A_ROW)
-    rows = -(-len(classes) // columns)
-    side = min(3.2, 10 / columns)
-    figure, axes = grid(rows, columns, side, side + 0.4 / rows, sharex=True, sharey=True)
-    for panel in axes.flat[len(classes) :]:
-        panel.remove()
-    for panel, name in zip(axes.flat, classes, strict=False):
-        panel.set(title=short(name, 28), xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
-    return figure, dict(zip(classes, axes.flat, strict=False))
-
-
-def _threshold(tables: Tables) -> str:
-    if "threshold" not in next(iter(tables.values())):
-        return "most probable class"
+def threshold_in_use(tables: Tables) -> str:
+    first = next(iter(tables.values()))
+    if "threshold" not in first:
+        return "threshold in use" if has_findings(first) else "most probable class"
     ends = pd.concat([table["threshold"] for table in tables.values()]).agg(["min", "max"])
     return "threshold " + " to ".join(dict.fromkeys(f"{end:.3g}" for end in ends))
 
 
+def _panels(models: Contrasts, draw: Callable[[Any, Tables], None], x: str, y: str, shares_y: bool = True) -> Figure:
+    """One for each class. `draw` gets its axes, and each model's rows."""
+    classes = list(next(iter(models.values())))
+    columns = min(len(classes), _PANELS_IN_A_ROW)
+    rows = -(-len(classes) // columns)
+    side = min(3.6, 10 / columns)
+    figure, axes = grid(rows, columns, side, side + 0.4 / rows, sharex=shares_y, sharey=shares_y)
+    for panel in axes.flat[len(classes) :]:
+        panel.remove()
+    for place, (panel, name) in enumerate(zip(axes.flat, classes, strict=False)):
+        is_lowest = place + columns >= len(classes)
+        panel.set(
+            title=short(name, 28),
+            xlim=(-0.02, 1.02),
+            ylim=(-0.02, 1.02),
+            xlabel=x * is_lowest,
+            ylabel=y * (not place % columns),
+        )
+        panel.tick_params(labelbottom=is_lowest or not shares_y)
+        draw(panel, {short(model, 30): own[name] for model, own in models.items()})
+    legend_below(figure, axes[0, 0], 2 * columns)
+    return figure
+
+
 @as_drawing
-def roc(tables: Tables) -> Figure:
-    figure, panels = _panels(next(iter(tables.values())))
-    for positive, axes in panels.items():
+def roc(models: Contrasts, threshold: str) -> Figure:
+    def draw(axes: Any, tables: Tables) -> None:
         axes.plot([0, 1], [0, 1], ":", color=GREY)
-        for name, table in tables.items():
-            curve = curves.roc_curve(table, positive)
-            (line,) = axes.plot(1 - curve["specificity"], curve["sensitivity"], label=short(name, 30), linewidth=1.3)
-            is_true, is_called = (
-                labels_of(table, own) == classes_of(table).index(positive) for own in ("label", "prediction")
-            )
-            axes.plot(is_called[~is_true].mean(), is_called[is_true].mean(), "o", color=line.get_color(), markersize=5)
-        axes.text(1, 0, f"dot: {_threshold(tables)}", ha="right", va="bottom", fontsize=8)
-        axes.set(xlabel="1 - specificity", ylabel="sensitivity")
-        axes.label_outer()
-    legend_below(figure, axes)
-    return figure
+        for name, rows in tables.items():
+            curve = curves.roc_of(rows)
+            (line,) = axes.plot(1 - curve["specificity"], curve["sensitivity"], label=name, linewidth=1.3)
+            axes.plot(*rows["is_called"].groupby(rows["is_true"]).mean(), "o", color=line.get_color(), markersize=5)
+        axes.text(1, 0, f"dot: {threshold}", ha="right", va="bottom", fontsize=8)
+
+    return _panels(models, draw, "1 - specificity", "sensitivity")
 
 
 @as_drawing
-def precision_recall(tables: Tables) -> Figure:
-    first = next(iter(tables.values()))
-    figure, panels = _panels(first)
-    for positive, axes in panels.items():
-        axes.axhline((first["label"] == positive).mean(), linestyle=":", color=GREY)
-        for name, table in tables.items():
-            curve = curves.precision_recall_curve(table, positive)
-            axes.step(curve["recall"], curve["precision"], where="post", label=short(name, 30), linewidth=1.3)
-        axes.set(xlabel="recall (sensitivity)", ylabel="precision (PPV)")
-        axes.label_outer()
-    legend_below(figure, axes)
-    return figure
+def precision_recall(models: Contrasts) -> Figure:
+    def draw(axes: Any, tables: Tables) -> None:
+        axes.axhline(next(iter(tables.values()))["is_true"].mean(), linestyle=":", color=GREY)
+        for name, rows in tables.items():
+            curve = curves.precision_recall_of(rows)
+            axes.step(curve["recall"], curve["precision"], where="post", label=name, linewidth=1.3)
+
+    return _panels(models, draw, "recall (sensitivity)", "precision (PPV)")
+
+
+@as_drawing
+def calibration_curves(models: Contrasts) -> Figure:
+    def draw(axes: Any, tables: Tables) -> None:
+        bins = {name: curves.calibration_curve(rows) for name, rows in tables.items()}
+        top = 1.04 * max(own.max(axis=None) for own in bins.values())
+        axes.plot([0, 1], [0, 1], ":", color=GREY)
+        for name, own in bins.items():
+            axes.plot(own["p"], own["is_true"], ".-", label=name, linewidth=1)
+        axes.set(xlim=(-0.02 * top, top), ylim=(-0.02 * top, top))
+
+    return _panels(models, draw, "predicted probability", "observed share", shares_y=False)
+
+
+@as_drawing
+def decision_curves(models: Contrasts) -> Figure:
+    def draw(axes: Any, tables: Tables) -> None:
+        for name, rows in tables.items():
+            curve = curves.net_benefit_of(rows)
+            axes.plot(curve["threshold"], curve["net_benefit"], label=name, linewidth=1.3)
+        axes.plot(curve["threshold"], curve["treat_all"], "--", color=GREY)
+        axes.axhline(0, linestyle=":", color=GREY)
+        axes.set(ylim=(-0.2 * rows["is_true"].mean(), 1.05 * rows["is_true"].mean()))
+
+    return _panels(models, draw, "threshold probability", "net benefit", shares_y=False)
 
 
 @as_drawing
@@ -104,9 +126,10 @@ def calibration(reliabilities: Tables, risks: Mapping[str, np.ndarray]) -> Figur
 
 
 @as_drawing
-def confusion(table: pd.DataFrame) -> Figure:
-    classes = classes_of(table)
-    counts = curves.confusion(table)
+def confusion(table: pd.DataFrame, classes: Sequence[str]) -> Figure:
+    """With the classes in this order."""
+    order = list(map(classes_of(table).index, classes))
+    counts = curves.confusion(table)[np.ix_(order, order)]
     side = min(10, 2.6 + 0.36 * len(classes))
     figure, ((axes,),) = grid(1, 1, side + 0.4, side)
     shares = counts / counts.sum(1, keepdims=True).clip(min=1)

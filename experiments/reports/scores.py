@@ -1,16 +1,20 @@
 """The sections of a report that show one model's predictions and their scores."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 
 from capsnets.evaluation.curves import reliability, risk_curve
-from capsnets.evaluation.table import classes_of, scorable
+from capsnets.evaluation.result import Evaluation, rare_findings_note
+from capsnets.evaluation.subgroups import LEAST_OF_CLASS
+from capsnets.evaluation.table import against_rest, scorable
+from capsnets.targets import target_of_table
 from capsnets.uncertainty.calibration import Calibration
-from capsnets.uncertainty.cautions import cautions, decision_rule, referral_rule
+from capsnets.uncertainty.predictor import Predictor
 from experiments.reports import score_plots
+from experiments.reports.leading import disease_first, disease_of, shown_classes
 from experiments.reports.page import Headline, Page, Picture, Table, number, percent, with_interval
 
 Metrics = Mapping[str, Any]
@@ -19,6 +23,7 @@ HEADLINE: dict[str, tuple[str, Style]] = {
     "accuracy": ("Accuracy", percent),
     "balanced_accuracy": ("Balanced accuracy", percent),
     "macro_auroc": ("Macro AUROC", number),
+    "macro_aupr": ("Mean average precision", number),
     "macro_f1": ("Macro F1", number),
     "quadratic_kappa": ("Quadratic kappa", number),
     "nll": ("NLL", number),
@@ -31,74 +36,181 @@ _BY_CLASS: dict[str, tuple[str, Style]] = {
     "ppv": ("PPV", percent),
     "npv": ("NPV", percent),
     "auroc": ("AUROC", number),
+    "aupr": ("Average precision", number),
 }
-_OF_SUBGROUPS = "accuracy", "balanced_accuracy", "macro_auroc"
+_OF_CLASSES = "accuracy", "balanced_accuracy", "macro_auroc"
+_OF_FINDINGS = "macro_auroc", "macro_aupr"
+PATIENTS = "One answer for each patient"
 
 
-def intervals_note(metrics: Metrics) -> str:
-    units = "images" if metrics["test/groups"] == metrics["test/images"] else "groups (patients, or copies of an image)"
+def main_scores(metrics: Container[str], prefix: str = "test/") -> list[str]:
+    if f"{prefix}accuracy" not in metrics:
+        return list(_OF_FINDINGS)
+    return [score for score in (*_OF_CLASSES, "macro_f1", "quadratic_kappa") if prefix + score in metrics]
+
+
+def of_groups(metrics: Metrics) -> Metrics:
+    """The patients' scores, under the keys that the samples' have."""
+    own = {f"test/{key.removeprefix('group/')}": value for key, value in metrics.items() if key.startswith("group/")}
+    return own | {"test/images": metrics["group/answers"]}
+
+
+def intervals_note(metrics: Metrics, unit: str = "image") -> str:
+    units = (
+        f"{unit}s" if metrics["test/groups"] == metrics["test/images"] else "groups (patients, or copies of an image)"
+    )
     return f"In brackets are 95% intervals, from a bootstrap over {metrics['test/groups']:,} {units}."
 
 
-def class_table(predictions: pd.DataFrame, metrics: Metrics, key: str = "classes") -> Table:
-    counts = predictions.drop_duplicates("path")["label"].value_counts()
+def class_table(predictions: pd.DataFrame, metrics: Metrics, positive: str | None, unit: str) -> Table:
+    target = target_of_table(predictions.columns)
+    cases = {name: own["is_true"].sum() for name, own in against_rest(predictions.drop_duplicates("path")).items()}
+    columns = {score: own for score, own in _BY_CLASS.items() if target.are_findings or score != "aupr"}
     rows = [
         [
             name,
-            f"{counts.get(name, 0):,}",
-            *(with_interval(metrics, f"test/{score}/{name}", style) for score, (_, style) in _BY_CLASS.items()),
+            f"{cases[name]:,}",
+            *(with_interval(metrics, f"test/{score}/{name}", own[1]) for score, own in columns.items()),
         ]
-        for name in classes_of(predictions)
+        for name in disease_first(predictions, positive)
     ]
-    header = ["Class", "Images", *(title for title, _ in _BY_CLASS.values())]
-    caption = "Each class against the rest. Predictive values (PPV, NPV) hold only at this set's mix of classes."
-    return Table(key, header, rows, f"{caption} {intervals_note(metrics)}")
+    header = [target.title, f"{unit.capitalize()}s", *(title for title, _ in columns.values())]
+    notes = ["Each class against the rest."] * (not target.are_findings) + rare_findings_note(dict(metrics))
+    notes += ["Predictive values hold only at this set's mix of cases.", intervals_note(metrics, unit)]
+    return Table("patient_classes" if unit == "patient" else "classes", header, rows, " ".join(notes))
 
 
-def subgroup_table(subgroups: pd.DataFrame) -> Table:
+def subgroup_tables(subgroups: pd.DataFrame, classes: Sequence[str], unit: str) -> list[Table]:
+    """The overall scores, and the sensitivity and specificity for these classes."""
+    scores, first = main_scores(subgroups, "")[:3], ["Model"] * ("model" in subgroups) + ["Subgroup"]
+    overall, rates = [], []
+    for row in subgroups.to_dict("records"):
+        names = [*([row["model"]] if "model" in row else []), f"{row['column']} = {row['value']}"]
+        cells = (with_interval(row, score, HEADLINE[score][1]) for score in scores)
+        overall.append([*names, f"{row['images']:,}", f"{row['groups']:,}", *cells])
+        for name in classes:
+            cells = (
+                with_interval(row, f"{score}/{name}", _BY_CLASS[score][1])
+                for score in ("sensitivity", "specificity", "auroc")
+            )
+            rates.append([*names, name, *cells])
+    caption = "With 95% intervals. A small subgroup's interval is wide: read it before the score."
+    header = [*first, f"{unit.capitalize()}s", "Groups", *(HEADLINE[score][0] for score in scores)]
+    few = f"A cell is empty where fewer than {LEAST_OF_CLASS} patients lie behind it."
+    return [
+        Table("subgroups", header, overall, caption, private=True),
+        Table(
+            "subgroup_rates",
+            [*first, "For", "Sensitivity", "Specificity", "AUROC"],
+            rates,
+            few,
+            True,
+            "Sensitivity and specificity by subgroup",
+        ),
+    ]
+
+
+def line_table(metrics: Metrics, classes: Sequence[str]) -> Table:
     rows = [
         [
-            *([row["model"]] if "model" in row else []),
-            f"{row['column']} = {row['value']}",
-            f"{row['images']:,}",
-            f"{row['groups']:,}",
-            *(with_interval(row, score, HEADLINE[score][1]) for score in _OF_SUBGROUPS),
+            name,
+            *(
+                with_interval(metrics, f"test/calibration_{kind}/{name}", lambda value: number(value, 2))
+                for kind in ("slope", "intercept")
+            ),
         ]
-        for row in subgroups.to_dict("records")
+        for name in classes
     ]
-    header = [*(["Model"] if "model" in subgroups else []), "Subgroup", "Images", "Groups"]
-    caption = "With 95% intervals. A small subgroup's interval is wide: read it before the score."
-    return Table("subgroups", [*header, *(HEADLINE[score][0] for score in _OF_SUBGROUPS)], rows, caption, private=True)
+    caption = (
+        "Perfect probabilities have a slope of 1 and an intercept of 0. A slope below 1 means that they are too "
+        "extreme. An intercept above 0 means that they are too low on average. With 95% intervals."
+    )
+    return Table(
+        "calibration_line",
+        ["For", "Calibration slope", "Calibration intercept"],
+        rows,
+        caption,
+        title="Calibration slope and intercept",
+    )
 
 
-def _under(rule: str, table: Table) -> Table:
+def under(rule: str, table: Table) -> Table:
     return replace(table, caption=f"{table.caption} {rule}".strip())
 
 
-def _add_accuracy(page: Page, table: pd.DataFrame, metrics: Metrics, calibration: Calibration) -> None:
-    headline: dict[str, str] = {}
-    for score in "accuracy", "balanced_accuracy", "macro_f1", "macro_auroc", "quadratic_kappa":
-        title, style = HEADLINE[score]
+def groups_note(metrics: Metrics) -> str:
+    mixed = metrics["group/mixed_labels"]
+    return "A patient's samples are combined, and the answers are in group_predictions.csv." + (
+        f" {mixed:,} patients are in no score, because their samples have different labels." * bool(mixed)
+    )
+
+
+def _headline(table: pd.DataFrame, metrics: Metrics, positive: str | None) -> Headline:
+    scores = {score: HEADLINE[score] for score in main_scores(metrics)}
+    if disease := disease_of(table, positive):
+        rates = {
+            f"{kind}/{disease}": (f"{kind.capitalize()} for {disease}", percent)
+            for kind in ("sensitivity", "specificity")
+        }
+        scores = {**rates, **{score: scores[score] for score in ("macro_auroc", "accuracy")}}
+    figures: dict[str, str] = {}
+    for score, (title, style) in scores.items():
         value, _, interval = with_interval(metrics, f"test/{score}", style).partition(" ")
-        headline |= {f"{title} {interval}": value} if value else {}
-    section = f"Accuracy on {metrics['test/images']:,} test images"
-    page.add(section, Headline(headline | {"Referred to a person": percent(metrics["test/referred"])}))
-    rule = decision_rule(calibration, classes_of(table))
-    caption = f"Images by true and predicted class. {rule}"
-    confusion = Picture("confusion", score_plots.confusion(table).render(), caption)
-    page.add(section, rule, _under(rule, class_table(table, metrics)), confusion)
-    page.warnings += cautions(calibration, classes_of(table))
+        figures |= {f"{title} {interval}": value} if value else {}
+    return Headline(figures | {"Referred to a person": percent(metrics["test/referred"])})
 
 
-def add_curves(page: Page, predictions: pd.DataFrame, name: str, rule: str) -> None:
-    tables = {name: scorable(predictions)}
-    if score_plots.curve_classes(tables[name]):
-        caption = score_plots.curves_caption(tables[name])
+def _add_accuracy(page: Page, result: Evaluation, table: pd.DataFrame) -> None:
+    predictor, metrics = result.predictor, result.metrics
+    positive, rule, unit = predictor.calibration.options.positive, predictor.decision_rule, predictor.unit
+    section = f"Accuracy on {metrics['test/images']:,} test {unit}s"
+    page.add(
+        section, _headline(table, metrics, positive), rule, under(rule, class_table(table, metrics, positive, unit))
+    )
+    if not predictor.target.are_findings:
+        caption = f"{unit.capitalize()}s by true and predicted class. {rule}"
         page.add(
-            "ROC and precision-recall curves",
-            Picture("roc", score_plots.roc(tables).render(), f"{caption} {score_plots.ROC_DOT} {rule}"),
-            Picture("precision_recall", score_plots.precision_recall(tables).render(), caption),
+            section, Picture.of("confusion", score_plots.confusion(table, disease_first(table, positive)), caption)
         )
+    if result.group_predictions is not None:
+        groups, own = scorable(result.group_predictions), of_groups(metrics)
+        by_class = under(predictor.group_decision_rule, class_table(groups, own, positive, "patient"))
+        page.add(PATIENTS, _headline(groups, own, positive), groups_note(metrics), by_class)
+    page.warnings += predictor.cautions()
+
+
+def add_curves(page: Page, tables: Mapping[str, pd.DataFrame], positive: str | None, rule: str) -> None:
+    """With a line for each model."""
+    first = next(iter(tables.values()))
+    contrasts = {name: against_rest(scorable(table)) for name, table in tables.items()}
+    wanted = shown_classes(first, positive)
+    if not (classes := score_plots.curve_classes(next(iter(contrasts.values())), wanted)):
+        return
+    drawn = {name: {own: contrast[own] for own in classes} for name, contrast in contrasts.items()}
+    which = f"These are the {len(classes)} commonest. " * (len(wanted) > score_plots.MOST_PANELS)
+    benefit = (
+        "Net benefit is the true cases found among all patients, less the false alarms, weighed by the odds of the "
+        "threshold. The model helps where its line is above both acting on everyone (dashed) and on no one (dotted)."
+    )
+    page.add(
+        "Curves",
+        Picture.of(
+            "roc",
+            score_plots.roc(drawn, score_plots.threshold_in_use(tables)),
+            f"{which}ROC curves. The dotted line is chance, and a dot marks the decisions in use. {rule}",
+        ),
+        Picture.of(
+            "precision_recall",
+            score_plots.precision_recall(drawn),
+            f"{which}Precision and recall. The dotted line is chance.",
+        ),
+        Picture.of(
+            "calibration_curve",
+            score_plots.calibration_curves(drawn),
+            f"{which}Calibration, in bins of equal size. Points on the diagonal are right.",
+        ),
+        Picture.of("decision_curve", score_plots.decision_curves(drawn), f"{which}Decision curves. {benefit}"),
+    )
 
 
 def _add_calibration(page: Page, table: pd.DataFrame, metrics: Metrics, calibration: Calibration) -> None:
@@ -108,7 +220,7 @@ def _add_calibration(page: Page, table: pd.DataFrame, metrics: Metrics, calibrat
         [stage, *(number(metrics[f"test/{score}{suffix}"]) for score in ("nll", "brier", "ece"))]
         for stage, suffix in steps.items()
     ]
-    fitted = f"The temperature, {metrics['temperature']:.2f}, was fitted on validation images. Lower is better."
+    fitted = f"The temperature, {metrics['temperature']:.2f}, was fitted on validation images."
     stages = {"as predicted": reliability(table), "uncalibrated": reliability(table, "uncalibrated_")}
     figure = score_plots.calibration(stages, {"as predicted": risk_curve(table)})
     caption = (
@@ -116,7 +228,7 @@ def _add_calibration(page: Page, table: pd.DataFrame, metrics: Metrics, calibrat
         f"Right: the area under the curve is {metrics['test/aurc']:.4f}."
     )
     scores = Table("calibration", ["Probabilities", "NLL", "Brier", "ECE"], rows, fitted)
-    page.add("Calibration", scores, Picture("reliability", figure.render(), caption))
+    page.add("Calibration", scores, Picture.of("reliability", figure, caption))
 
 
 def _add_sets(page: Page, metrics: Metrics, calibration: Calibration) -> None:
@@ -145,38 +257,57 @@ def _add_sets(page: Page, metrics: Metrics, calibration: Calibration) -> None:
     page.add("Prediction sets", Table("conformal", header, rows, caption))
 
 
-def _add_referral(page: Page, table: pd.DataFrame, calibration: Calibration) -> None:
+def _add_referral(page: Page, table: pd.DataFrame, predictor: Predictor) -> None:
     is_wrong = table["label"] != table["prediction"]
     rows = [
         [str(reason), f"{len(own):,}", f"{own.sum():,}", percent(own.mean())]
         for reason, own in is_wrong.groupby(table["reason"].fillna("").replace("", "not referred"))
     ]
-    rule = referral_rule(calibration, classes_of(table))
-    page.add("Referral", Table("referral", ["Reason", "Images", "Misclassified", "Error rate"], rows, rule))
+    header = ["Reason", f"{predictor.unit.capitalize()}s", "Misclassified", "Error rate"]
+    page.add("Referral", Table("referral", header, rows, predictor.referral_rule))
 
 
-def add_scores(
-    page: Page, predictions: pd.DataFrame, metrics: Metrics, subgroups: pd.DataFrame | None, calibration: Calibration
-) -> None:
-    table = scorable(predictions)
-    _add_accuracy(page, table, metrics, calibration)
-    if subgroups is not None:
-        page.add("Subgroups", _under(decision_rule(calibration, classes_of(table)), subgroup_table(subgroups)))
-    _add_calibration(page, table, metrics, calibration)
-    _add_sets(page, metrics, calibration)
-    _add_referral(page, table, calibration)
+def finding_referrals(metrics: Metrics, predictor: Predictor) -> Table:
+    keys = "operating_point/threshold", "test/referred", "test/errors_referred"
+    rows = [[name, *(percent(metrics.get(f"{key}/{name}")) for key in keys)] for name in predictor.classes]
+    header = ["Finding", "Threshold", "Referred", "Errors that were referred"]
+    return Table("referral", header, rows, predictor.referral_rule, title="Thresholds and referral")
 
 
-def add_external(page: Page, metrics: Metrics, rule: str) -> None:
+def add_scores(page: Page, result: Evaluation) -> None:
+    predictor, metrics, table = result.predictor, result.metrics, scorable(result.predictions)
+    classes = shown_classes(table, predictor.calibration.options.positive)
+    _add_accuracy(page, result, table)
+    if result.subgroups is not None:
+        tables = subgroup_tables(result.subgroups, classes, predictor.unit)
+        page.add("Subgroups", *(under(predictor.decision_rule, own) for own in tables))
+    page.add("Calibration", line_table(metrics, classes))
+    if predictor.target.are_findings:
+        page.add("Referral", finding_referrals(metrics, predictor))
+        return
+    _add_calibration(page, table, metrics, predictor.calibration)
+    _add_sets(page, metrics, predictor.calibration)
+    _add_referral(page, table, predictor)
+
+
+def add_external(page: Page, result: Evaluation) -> None:
+    metrics, rule, unit = result.metrics, result.predictor.decision_rule, result.predictor.unit
     sides = ({"internal": "Internal test"} if "internal/images" in metrics else {}) | {"test": "External"}
-    rows: list[Sequence[str]] = [["Images", *(f"{metrics[f'{side}/images']:,}" for side in sides)]]
-    scores = HEADLINE | {"referred": ("Referred to a person", percent), "flagged": ("Flagged as OOD", percent)}
+    rows: list[Sequence[str]] = [[f"{unit.capitalize()}s", *(f"{metrics[f'{side}/images']:,}" for side in sides)]]
+    disease = disease_of(result.predictions, result.predictor.calibration.options.positive)
+    rates = {
+        f"{kind}/{disease}": (f"{kind.capitalize()} for {disease}", percent) for kind in ("sensitivity", "specificity")
+    }
+    scores = {**rates, **HEADLINE} | {
+        "referred": ("Referred to a person", percent),
+        "flagged": ("Flagged as OOD", percent),
+    }
     for score, (title, style) in scores.items():
         if any(cells := [with_interval(metrics, f"{side}/{score}", style) for side in sides]):
             rows.append([title, *cells])
     caption = f"The stored calibration was used as it is, and one rule decides in all columns. {rule} "
-    caption += intervals_note(metrics)
-    if "internal/images" in metrics and "internal/accuracy" not in metrics:
+    caption += intervals_note(metrics, unit)
+    if "internal/images" in metrics and "internal/balanced_accuracy" not in metrics:
         caption += " The checkpoint has no internal decisions by this rule."
     if len(sides) == 1:
         caption += " The checkpoint records no internal scores."
@@ -197,19 +328,30 @@ def add_external(page: Page, metrics: Metrics, rule: str) -> None:
     ]
     if rows:
         caption = "Every answer on these is wrong, so the most that the model can do is to refer them."
-        page.add(section, Table("unseen", ["Unseen class", "Images", "Flagged as OOD", "Referred"], rows, caption))
+        page.add(
+            section,
+            Table(
+                "unseen",
+                ["Unseen class", "Images", "Flagged as OOD", "Referred"],
+                rows,
+                caption,
+                title="Unseen classes",
+            ),
+        )
 
 
-def summary_rows(metrics: Metrics) -> list[list[str]]:
+def summary_rows(metrics: Metrics, unit: str) -> list[list[str]]:
     """For the terminal."""
     rows = []
-    for score in "accuracy", "balanced_accuracy", "macro_auroc", "quadratic_kappa", "nll", "ece":
+    for score in *(score for score in main_scores(metrics) if score != "macro_f1"), "nll", "ece":
         title, style = HEADLINE[score]
         if value := with_interval(metrics, f"test/{score}", style):
             inside = with_interval(metrics, f"internal/{score}", style)
             rows.append([title, value + (f"; internal {inside}" if inside else "")])
-    rows.append([f"Coverage of {metrics['conformal/target']:.0%} sets", percent(metrics["conformal/coverage"])])
-    referred = f"{percent(metrics['test/referred'])} of images"
+    for score in main_scores(metrics, "group/")[:3] if "group/answers" in metrics else ():
+        rows.append([f"{HEADLINE[score][0]}, by patient", with_interval(metrics, f"group/{score}", HEADLINE[score][1])])
+    rows.append([f"Coverage of {metrics['conformal/target']:.0%} sets", percent(metrics.get("conformal/coverage"))])
+    referred = f"{percent(metrics['test/referred'])} of {unit}s"
     if errors := percent(metrics.get("test/errors_referred")):
         referred += f", {errors} of errors"
     rows.append(["Referred", referred])

@@ -1,6 +1,6 @@
 """A study's report, with its tables and figures also as files for a paper."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,22 +9,20 @@ import pandas as pd
 
 from capsnets.evaluation.curves import reliability, risk_curve
 from capsnets.evaluation.mistakes import confident_mistakes, likely_wrong_labels
-from capsnets.evaluation.study import Study
-from capsnets.formats.atomic import write_atomically
+from capsnets.evaluation.study import Pooled, Study
+from capsnets.evaluation.table import scorable
 from capsnets.formats.tables import write_table
-from capsnets.uncertainty.cautions import cautions
-from experiments.reports import gallery, score_plots
-from experiments.reports.canvas import Drawing
-from experiments.reports.flow import flow_chart, flow_of, flow_table
+from experiments.reports import gallery, opening, score_plots, scores
+from experiments.reports.characteristics import add_characteristics
+from experiments.reports.flow import Flow, flow_chart, flow_of, flow_table
 from experiments.reports.headings import data_warnings
-from experiments.reports.markup import to_latex, to_markdown
+from experiments.reports.leading import disease_first, disease_of, shown_classes
 from experiments.reports.methods import methods_text
 from experiments.reports.page import Page, Picture, Table, number, percent, with_interval
-from experiments.reports.scores import HEADLINE, class_table, intervals_note, subgroup_table
-from experiments.runs.files import write_text
+from experiments.reports.scores import HEADLINE, Metrics, under
+from experiments.reports.submission import FILES_NOTE, write_for_paper
 from experiments.runs.machine import describe_hardware
 
-_MAIN = "accuracy", "balanced_accuracy", "macro_auroc", "macro_f1", "quadratic_kappa"
 _DOUBT = {
     **{f"test/{score}": HEADLINE[score] for score in ("nll", "brier", "ece")},
     "conformal/coverage": ("Coverage of sets", percent),
@@ -33,15 +31,29 @@ _DOUBT = {
 }
 
 
-def comparison_table(study: Study) -> Table:
-    first = study.main.metrics
-    scores = [score for score in _MAIN if f"test/{score}" in first]
+def comparison_table(study: Study, by_patient: bool = False) -> Table:
+    each: Mapping[str, Metrics] = {
+        name: scores.of_groups(own.metrics) if by_patient else own.metrics for name, own in study.pooled.items()
+    }
+    first, unit = next(iter(each.values())), "patient" if by_patient else study.predictor.unit
+    columns = {score: HEADLINE[score] for score in scores.main_scores(first)}
+    if disease := disease_of(study.predictions, study.predictor.calibration.options.positive):
+        rates = {
+            f"{kind}/{disease}": (f"{kind.capitalize()} for {disease}", percent)
+            for kind in ("sensitivity", "specificity")
+        }
+        columns = {**rates, **{score: own for score, own in columns.items() if score != "macro_f1"}}
     rows = [
-        [name, *(with_interval(own.metrics, f"test/{score}", HEADLINE[score][1]) for score in scores)]
-        for name, own in study.pooled.items()
+        [name, *(with_interval(own, f"test/{score}", style) for score, (_, style) in columns.items())]
+        for name, own in each.items()
     ]
-    caption = f"Out-of-fold predictions of {first['test/images']:,} images. {intervals_note(first)}"
-    return Table("comparison", ["Model", *(HEADLINE[score][0] for score in scores)], rows, caption)
+    caption = f"Out-of-fold predictions of {first['test/images']:,} {unit}s. {scores.intervals_note(first, unit)}"
+    return Table(
+        "patient_comparison" if by_patient else "comparison",
+        ["Model", *(title for title, _ in columns.values())],
+        rows,
+        caption,
+    )
 
 
 def _p_value(value: float) -> str:
@@ -51,7 +63,8 @@ def _p_value(value: float) -> str:
 def _difference_table(comparisons: pd.DataFrame) -> Table:
     rows = []
     for row in comparisons.to_dict("records"):
-        title, style = HEADLINE[row["score"]]
+        title, style = HEADLINE[row["score"].removeprefix("group/")]
+        title += ", by patient" * row["score"].startswith("group/")
         scale, digits, unit = (100, 1, " (points)") if style is percent else (1, 3, "")
         value, low, high = (f"{scale * row[key]:+.{digits}f}" for key in ("difference", "low", "high"))
         pair = f"{row['first']} minus {row['second']}"
@@ -60,32 +73,36 @@ def _difference_table(comparisons: pd.DataFrame) -> Table:
         )
     caption = (
         "Paired on the same images, with 95% intervals. The corrected p is Holm's, over the pairs for each score. "
-        "For NLL, lower is better. An interval that holds zero does not show that two models are equal."
+        "An interval that holds zero does not show that two models are equal."
     )
     return Table("differences", ["Score", "Models", "Difference", "p", "Corrected p"], rows, caption)
 
 
 def _doubt_table(study: Study) -> Table:
+    columns = {key: own for key, own in _DOUBT.items() if key in study.main.metrics}
     rows = [
-        [name, *(with_interval(own.metrics, key, style) for key, (_, style) in _DOUBT.items())]
+        [name, *(with_interval(own.metrics, key, style) for key, (_, style) in columns.items())]
         for name, own in study.pooled.items()
     ]
-    caption = "Lower NLL, Brier score and ECE are better. An image is referred if it is unfamiliar or its class unsure."
-    return Table("calibration", ["Model", *(title for title, _ in _DOUBT.values())], rows, caption)
+    caption = "A case is referred if it is unfamiliar, or if the model is unsure."
+    caption += " Scores are means over the findings." * study.predictor.target.are_findings
+    return Table("calibration", ["Model", *(title for title, _ in columns.values())], rows, caption)
 
 
-def _classes_table(study: Study) -> Table:
-    tables = {name: class_table(own.predictions, own.metrics) for name, own in study.pooled.items()}
+def _for_each_model(study: Study, make: Callable[[Pooled], Table]) -> Table:
+    tables = {name: make(own) for name, own in study.pooled.items()}
     first = next(iter(tables.values()))
     rows = [[name, *row] for name, table in tables.items() for row in table.rows]
     return replace(first, header=["Model", *first.header], rows=rows)
 
 
 def _fold_table(study: Study) -> Table:
-    positive = study.predictor.calibration.options.positive
-    columns: dict[str, tuple[str, Any]] = {"Accuracy": ("test/accuracy", percent)}
+    positive, are_findings = study.predictor.calibration.options.positive, study.predictor.target.are_findings
+    columns: dict[str, tuple[str, Any]] = (
+        {"Macro AUROC": ("test/macro_auroc", number)} if are_findings else {"Accuracy": ("test/accuracy", percent)}
+    )
     if positive is not None:
-        columns |= {"Threshold": ("operating_point/threshold", number)}
+        columns |= {"Threshold": ("operating_point/threshold" + f"/{positive}" * are_findings, number)}
         columns |= {kind.capitalize(): (f"test/{kind}/{positive}", percent) for kind in ("sensitivity", "specificity")}
     repeated = ", repeat {repeat}" * (study.plan.repeats > 1)
     rows = [
@@ -94,42 +111,65 @@ def _fold_table(study: Study) -> Table:
         for row in study.folds.to_dict("records")
     ]
     caption = "Folds share training images, so their spread is no standard error."
-    return Table("folds", ["Model", "Fold", "Test images", *columns], rows, caption, study.plan.leave_out is not None)
+    header = ["Model", "Fold", f"Test {study.plan.data.unit}", *columns]
+    return Table("folds", header, rows, caption, study.plan.leave_out is not None)
 
 
-def _figures(study: Study) -> dict[str, tuple[Drawing, str]]:
-    tables = {name: own.predictions for name, own in study.pooled.items()}
-    first = next(iter(tables))
-    against = f"From the out-of-fold predictions. {score_plots.curves_caption(tables[first])}"
-    calibration = score_plots.calibration(
-        {name: reliability(table) for name, table in tables.items()},
-        {name: risk_curve(table) for name, table in tables.items()},
-    )
-    return {
-        "roc": (score_plots.roc(tables), f"{against} {score_plots.ROC_DOT} {study.decision_rule}"),
-        "precision_recall": (score_plots.precision_recall(tables), against),
-        "reliability": (
-            calibration,
-            "Points below the diagonal are overconfident, and larger points hold more images.",
-        ),
-        "confusion": (
-            score_plots.confusion(tables[first]),
-            f"The predictions of {first}, by true and predicted class. {study.decision_rule}",
-        ),
-    }
+def _add_scores(page: Page, study: Study) -> None:
+    predictor, rule, first = study.predictor, study.decision_rule, next(iter(study.pooled))
+    positive, unit = predictor.calibration.options.positive, predictor.unit
+    tables = {name: scorable(own.predictions) for name, own in study.pooled.items()}
+    classes = shown_classes(tables[first], positive)
 
+    def add(section: str, *made: Table) -> None:
+        page.add(section, *(under(rule, table) for table in made))
 
-def _write_files(folder: Path, tables: Mapping[str, Table], figures: Mapping[str, Drawing], methods: str) -> None:
-    write_text(folder / "methods.txt", methods + "\n")
-    write_text(folder / "tables.md", to_markdown(tables, methods))
-    write_text(folder / "tables.tex", to_latex(tables, methods))
-    for table in tables.values():
-        write_table(
-            folder / "tables" / f"{table.key}.csv", pd.DataFrame(table.rows, columns=table.header, dtype=object)
+    add(f"The models on {study.plan.data.title}", comparison_table(study))
+    if study.group_predictions is not None:
+        by_class = _for_each_model(
+            study, lambda own: scores.class_table(own.groups, scores.of_groups(own.metrics), positive, "patient")
         )
-    for name, drawing in figures.items():
-        for format in "pdf", "svg":
-            write_atomically(folder / "figures" / f"{name}.{format}", drawing.render(format))
+        made = comparison_table(study, by_patient=True), replace(by_class, title="Each class, by patient")
+        page.add(
+            scores.PATIENTS, scores.groups_note(study.metrics), *(under(study.group_decision_rule, own) for own in made)
+        )
+    if study.comparisons is not None:
+        add("Differences between the models", _difference_table(study.comparisons))
+    each = f"Each {predictor.target.title.lower()}"
+    add(each, _for_each_model(study, lambda own: scores.class_table(own.predictions, own.metrics, positive, unit)))
+    scores.add_curves(page, tables, positive, rule)
+    if study.subgroups is not None:
+        add("Subgroups", *scores.subgroup_tables(study.subgroups, classes, unit))
+    doubt = "Calibration and referral"
+    add(doubt, _doubt_table(study))
+    page.add(doubt, _for_each_model(study, lambda own: scores.line_table(own.metrics, classes)))
+    if predictor.target.are_findings:
+        referrals = scores.finding_referrals(study.metrics, predictor)
+        page.add(doubt, under(f"These are of {first}, and the thresholds are the final model's.", referrals))
+    else:
+        confusion = score_plots.confusion(tables[first], disease_first(tables[first], positive))
+        page.add(
+            each, Picture.of("confusion", confusion, f"The predictions of {first}, by true and predicted class. {rule}")
+        )
+        figure = score_plots.calibration(
+            *({name: measure(own) for name, own in tables.items()} for measure in (reliability, risk_curve))
+        )  # type: ignore[arg-type]
+        page.add(
+            doubt,
+            Picture.of(
+                "reliability", figure, "Points below the diagonal are overconfident, and larger points hold more cases."
+            ),
+        )
+    add("Each fold", _fold_table(study))
+
+
+def _add_data(page: Page, study: Study, flow: Flow) -> None:
+    data = study.plan.data
+    folds = {f"Fold {fold.name}": fold.split == "test" for fold in study.plan.folds if fold.repeat == 1}
+    classes = disease_first(study.predictions, study.predictor.calibration.options.positive)
+    add_characteristics(page, data, data.listing, classes, folds)
+    chart = Picture.of("flow", flow_chart(flow), "Each is tested once in each repeat.")
+    page.add(f"The {data.unit} of {data.title}", chart, flow_table(flow))
 
 
 def _add_errors(page: Page, study: Study, folder: Path) -> None:
@@ -146,40 +186,21 @@ def write_study(study: Study, folder: Path, hardware: str | None = None) -> Page
     """Writes the records, the checkpoint and the files for a paper. Returns the page."""
     plan = study.plan
     write_table(folder / "splits.csv", plan.table(plan.final))
-    for name in "predictions", "folds", "comparisons", "subgroups":
+    for name in "predictions", "group_predictions", "frames", "folds", "comparisons", "subgroups":
         if (record := getattr(study, name)) is not None:
             write_table(folder / f"{name}.csv", record)
     study.predictor.save_in_run(folder)
     hardware = hardware or describe_hardware(next(study.predictor.models[0].parameters()).device)
-    name = plan.data.title
     flow = flow_of(study)
-    subgroups = study.subgroups
-    tables = {
-        f"The models on {name}": comparison_table(study),
-        "Differences between the models": None if study.comparisons is None else _difference_table(study.comparisons),
-        "Each class": _classes_table(study),
-        "Subgroups": None if subgroups is None else subgroup_table(subgroups),
-        "Calibration and referral": _doubt_table(study),
-        "Each fold": _fold_table(study),
-        f"The images of {name}": flow_table(flow),
-    }
-    made = {title: table for title, table in tables.items() if table}
-    for table in (table for table in made.values() if table.key != "flow"):
-        table.caption = f"{table.caption} {study.decision_rule}".strip()
-    figures = _figures(study) | {"flow": (flow_chart(flow), "An image is tested once in each repeat.")}
-    methods = methods_text(study, flow, hardware)
-    _write_files(folder, made, {key: drawing for key, (drawing, _) in figures.items()}, methods)
-
-    final = cautions(study.predictor.calibration, study.predictor.classes)
-    qualifiers = [*study.fold_cautions, *(f"For the final model: {caution}" for caution in final)]
-    qualifiers += [f"{flow.leaks:,} images are in no score: init had met them or their patients."] * bool(flow.leaks)
-    subtitle = f"{', '.join(study.pooled)}; {flow.included:,} images, {flow.folds} folds."
-    subtitle += " For a paper, all of this is also in tables.tex, tables/ and figures/."
-    page = Page(f"Study of {name}", subtitle, [*data_warnings(plan.data), *qualifiers])
-    beside = {"classes": ["roc", "precision_recall", "confusion"], "calibration": ["reliability"], "flow": ["flow"]}
-    for title, table in made.items():
-        pictures = [Picture(key, figures[key][0].render(), figures[key][1]) for key in beside.get(table.key, [])]
-        page.add(title, *pictures if table.key == "flow" else (table, *pictures))
-    page.add("Methods", methods)
+    qualifiers = [*study.fold_cautions, *(f"For the final model: {caution}" for caution in study.predictor.cautions())]
+    qualifiers += [f"{flow.leaks:,} {flow.unit} are in no score: init had met them or their patients."] * bool(
+        flow.leaks
+    )
+    subtitle = f"{', '.join(study.pooled)}; {flow.included:,} {flow.unit}, {flow.folds} folds. {FILES_NOTE}"
+    warnings = [*data_warnings(plan.data), *qualifiers]
+    page = Page(f"Study of {plan.data.title}", subtitle, warnings, opening=opening.of_study(study))
+    _add_scores(page, study)
+    _add_data(page, study, flow)
+    write_for_paper(page, folder, methods_text(study, flow, hardware), is_external=False)
     _add_errors(page, study, folder)
     return page

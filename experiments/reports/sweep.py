@@ -45,9 +45,14 @@ def write_report(runs: Sequence[Result], folder: Path, tracker: Tracker) -> None
     write_table(folder / "tables.csv", pd.DataFrame(cells, columns=["table", *_CELL_FIELDS]))
     write_ledger(folder / "runs.csv", runs)
     page = Page("Comparison", f"{len(runs)} runs. {_NOTE}")
+    page.opening = [
+        f"This page compares {len({run.label for run in runs})} models or settings on "
+        f"{', '.join(sorted({run.data_name for run in runs}))}. The best on validation images was {runs[0].label}. "
+        "Each run used one split, so small differences may be chance. task=study tests them."
+    ]
     for title, table in tables.items():
         page.add(title, table)
-        if table.key in ("error", "accuracy", "shortcuts"):
+        if table.key in ("error", "accuracy", "findings", "shortcuts"):
             log.info(f"\n{title}")
             print_table(table.header, table.rows)
     _add_curves(page, runs)

@@ -3,46 +3,71 @@
 import io
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from capsnets.evaluation.decisions import describe_answer
+from capsnets.evaluation.decisions import describe_answer, describe_frame
 from capsnets.evaluation.table import parse_set
+from capsnets.targets import DOUBTFUL_FINDING, Target
+from capsnets.uncertainty.predictor import Predictor
 from capsnets.uncertainty.shift import FALSE_ALARMS, FEWEST_IMAGES, Shift
 from capsnets.uncertainty.tabulate import AMBIGUOUS, TOO_RISKY, UNCALIBRATED, UNFAMILIAR, UNREADABLE
 from datamodules import UnreadableImage
-from datamodules.reading.image import ImageReader
+from datamodules.input_frames import Form, read_sample
+from datamodules.input_samples import InputSample
+from datamodules.source import SAMPLE
 from experiments.reports.page import Gallery, Headline, Page, Picture, Table
 
 _ACCEPTED = ""  # in place of a reason
-_SHOWN = {UNREADABLE: 50, UNFAMILIAR: 50, UNCALIBRATED: 50, TOO_RISKY: 50, AMBIGUOUS: 50, _ACCEPTED: 10}
+_SHOWN = {
+    UNREADABLE: 50,
+    UNFAMILIAR: 50,
+    UNCALIBRATED: 50,
+    TOO_RISKY: 50,
+    AMBIGUOUS: 50,
+    DOUBTFUL_FINDING: 50,
+    _ACCEPTED: 10,
+}
 _MEANINGS = {
     UNREADABLE: "These files have no prediction.",
     UNFAMILIAR: "They are unlike the training images, so the prediction means little. The strangest come first.",
     UNCALIBRATED: "Nothing says how far its confidence can be trusted. The least confident come first.",
     TOO_RISKY: "Accepting them could exceed the error rate that was asked for. The least confident come first.",
     AMBIGUOUS: "Their prediction sets hold more than one class. The least confident come first.",
+    DOUBTFUL_FINDING: "At least one finding may be present or absent. The least confident come first.",
     _ACCEPTED: "The least confident come first.",
 }
 _THUMBNAIL_SIDE = 192
+_PATIENTS_SHOWN = 50
+_SHOWN_AS = "\0"  # the key of a row's sample and its frames' shares, which no column can have
 
 
 class Triage:
     """Counts the rows as they come, and keeps the most doubtful for each reason."""
 
-    def __init__(self) -> None:
+    def __init__(self, target: Target) -> None:
+        self.target = target
         self.reasons = Counter[str]()
         self.classes = Counter[tuple[str, bool]]()  # by prediction, and by whether it is referred
         self.doubtful: dict[str, list[dict[str, Any]]] = {reason: [] for reason in _SHOWN}
 
-    def add(self, table: pd.DataFrame) -> None:
-        for row in table.astype(object).where(table.notna(), None).to_dict("records"):
+    def add(self, table: pd.DataFrame, samples: Sequence[InputSample], frames: pd.DataFrame | None) -> None:
+        shares = {} if frames is None else dict(list(frames.groupby(SAMPLE, sort=False)["share"]))
+        for row, sample in zip(
+            table.astype(object).where(table.notna(), None).to_dict("records"), samples, strict=True
+        ):
             reason = row["reason"] or _ACCEPTED
             self.reasons[reason] += 1
-            self.classes[row["prediction"], row["refer"]] += 1
-            self.doubtful[reason].append(row)
+            if self.target.are_findings:
+                self.classes.update(
+                    (name, bool(row[f"refer_{name}"])) for name in self.target.names if row[f"prediction_{name}"]
+                )
+            else:
+                self.classes[row["prediction"], row["refer"]] += 1
+            self.doubtful[reason].append(row | {_SHOWN_AS: (sample, shares.get(sample.name))})
         for reason, rows in self.doubtful.items():
             rows.sort(key=lambda row: -row["ood_score"] if row["ood"] else row["confidence"] or 0)
             del rows[_SHOWN[reason] :]
@@ -58,28 +83,49 @@ class Triage:
         }
 
 
-def _caption(row: Mapping[str, Any]) -> str:
-    lines = [str(Path(*Path(row["path"]).parts[-2:])), describe_answer(row)]
+def _caption(row: Mapping[str, Any], name: str, frame: str, target: Target) -> str:
+    lines = [str(Path(*Path(name).parts[-2:])), describe_answer(row), frame]
     if row["reason"] == AMBIGUOUS:
         lines.append(f"Referred: {' or '.join(parse_set(row['prediction_set']))}")
+    elif row["reason"] == DOUBTFUL_FINDING:
+        lines.append(f"Referred for {', '.join(name for name in target.names if row[f'refer_{name}'])}")
     elif row["reason"]:
         lines.append(f"Referred: {row['reason']}")
-    return "\n".join(lines)
+    return "\n".join(filter(None, lines))
 
 
-def _thumbnails(rows: Sequence[Mapping[str, Any]], reader: ImageReader) -> list[Picture]:
-    """From the files again, since a person needs more pixels than the model."""
+def _thumbnails(rows: Sequence[Mapping[str, Any]], form: Form, target: Target) -> list[Picture]:
+    """From the files again, since a person needs more pixels than the model. A sample shows its deciding frame."""
     pictures = []
     for row in rows:
-        try:
-            picture = reader.decode(Path(row["path"]))
-        except UnreadableImage:  # it has been moved since
-            continue
-        picture.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
-        png = io.BytesIO()
-        picture.save(png, "PNG", icc_profile=None)
-        pictures.append(Picture("scan", png.getvalue(), _caption(row), private=True))
+        sample, shares = row[_SHOWN_AS]
+        image, frame = sample.scans[0], ""
+        with suppress(UnreadableImage):  # it has been moved since
+            if shares is not None and not (read := read_sample(sample, form)).error:
+                place = int(shares.argmax())
+                image = read.frame(place, form.reader)
+                frame = describe_frame({**read.places[place], "share": shares.max(), "frames": len(shares)})
+            picture = image.picture(form.reader).copy()
+            picture.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+            png = io.BytesIO()
+            picture.save(png, "PNG", icc_profile=None)
+            pictures.append(Picture("scan", png.getvalue(), _caption(row, image.name, frame, target), private=True))
     return pictures
+
+
+def _add_patients(page: Page, groups: pd.DataFrame, rule: str) -> None:
+    shown = groups.sort_values("refer", ascending=False, kind="stable").head(_PATIENTS_SHOWN)
+    rows = [
+        [
+            row["group"] or row["path"],
+            f"{row['samples']:,}",
+            describe_answer(row) if row.get("confidence") else "",
+            row["reason"] or "",
+        ]
+        for row in shown.astype(object).where(shown.notna(), None).to_dict("records")
+    ]
+    caption = f"{len(rows):,} of the {len(groups):,} in group_predictions.csv, the referred ones first. {rule}"
+    page.add("Patients", Table("patients", ["Patient", "Samples", "Answer", "Referred, because"], rows, caption, True))
 
 
 def _shift_note(shift: Shift | None) -> str:
@@ -91,19 +137,30 @@ def _shift_note(shift: Shift | None) -> str:
     )
 
 
-def _add_summary(page: Page, triage: Triage, classes: Sequence[str], notes: Sequence[str]) -> None:
-    counts = triage.counts
-    figures = {"Images": counts["images"], "Referred to a person": counts["referred"], "Unfamiliar": counts["flagged"]}
+def _add_summary(page: Page, triage: Triage, unit: str, notes: Sequence[str]) -> None:
+    counts, classes = triage.counts, triage.target.names
+    page.opening = [
+        f"A model gave an answer for {counts['images'] - counts['unreadable']:,} new {unit}s, and asks a person "
+        f"to look at {counts['referred']:,}. No labels were used, so this page cannot say how many answers are right."
+    ]
+    figures = {
+        f"{unit.capitalize()}s": counts["images"],
+        "Referred to a person": counts["referred"],
+        "Unfamiliar": counts["flagged"],
+    }
     rows = [[name, *(f"{triage.classes[name, referred]:,}" for referred in (False, True))] for name in classes]
     page.add("Summary", Headline({title: f"{count:,}" for title, count in figures.items()}), *notes)
     page.add("Summary", Table("predicted", ["Prediction", "Not referred", "Referred"], rows, private=True))
 
 
 def fill_page(
-    page: Page, triage: Triage, classes: Sequence[str], rule: str, shift: Shift | None, reader: ImageReader
+    page: Page, triage: Triage, predictor: Predictor, shift: Shift | None, groups: pd.DataFrame | None
 ) -> None:
-    """`rule` says in words how images are decided, and which are referred."""
-    _add_summary(page, triage, classes, [rule, _shift_note(shift)])
+    _add_summary(
+        page, triage, predictor.unit, [f"{predictor.decision_rule} {predictor.referral_rule}", _shift_note(shift)]
+    )
+    if groups is not None:
+        _add_patients(page, groups, predictor.group_decision_rule)
     for reason, rows in triage.doubtful.items():
         if not rows:
             continue
@@ -116,4 +173,4 @@ def fill_page(
             cells = [[row["path"], row["error"]] for row in rows]
             page.add(section, Table("unreadable", ["File", "Why"], cells, caption, private=True))
         else:
-            page.add(section, Gallery(_thumbnails(rows, reader), caption, compact=True))
+            page.add(section, Gallery(_thumbnails(rows, predictor.form, predictor.target), caption, compact=True))

@@ -37,7 +37,7 @@ def add_ood(
     figure = plots.histograms(panels, predictor.thresholds.ood if calibration.is_fitted else None)
     kinds = (
         "Aleatoric uncertainty is doubt that all weight samples share. Epistemic is their disagreement, and what "
-        "flattening adds on an unfamiliar image."
+        "flattening adds on an unfamiliar image. A higher OOD score is stranger."
     )
     rows = [
         [

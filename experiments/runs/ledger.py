@@ -12,8 +12,11 @@ from experiments.runs.records import read_config
 from experiments.runs.results import Result, spell_out
 
 _RUN_METRICS = "params", "images_seen", "train_seconds", "test/accuracy"
-_PER_CLASS = tuple(f"/{name}/" for name in ("recall", "sensitivity", "specificity", "ppv", "npv"))
-_DETAILS = "test/auroc/", "test/aupr/", "by/", "unseen/"
+_PER_CLASS = tuple(
+    f"/{name}/"
+    for name in ("recall", "sensitivity", "specificity", "ppv", "npv", "calibration_slope", "calibration_intercept")
+)
+_DETAILS = "test/auroc/", "test/aupr/", "group/auroc/", "group/aupr/", "by/", "unseen/"
 _KEY = "experiment", "settings", "images"
 _LAST = "commit", "hardware", "settings", "images"
 

@@ -25,7 +25,7 @@ _TRAINING_GROUPS = "model", "recipe", "trainer", "callbacks", "data", "uncertain
 _IMPLIED = (  # by the number of images seen, and by the data's fingerprint
     *("data.epochs", "trainer.max_epochs", "trainer.max_steps", "data.root", "data.csv"),
     *("data.near_copies", "data.dicom_groups", "data.keep_leaks", "data.format1_listing", "data.format1_pixels"),
-    *("data.format2_depth", "trainer.sparse_validation"),
+    *("data.format2_depth", "data.sample", "trainer.sparse_validation"),
 )
 _LATER_METRICS = "ood/", "explain/"  # what eval and explain runs add to their training run
 
@@ -92,7 +92,7 @@ def _defaults(name: str) -> dict[str, str]:
     """The options and the recipe that `model=name` gives."""
     is_known = name in list_models()
     groups = {
-        "model": {"name": name, "region": "all"} | (default_options(name) if is_known else {}),
+        "model": {"name": name, "region": "all", "pooling": None} | (default_options(name) if is_known else {}),
         "recipe": Recipe.for_model(name) if is_known else Recipe(),
     }
     return {key: _text(value) for key, value in flatten(to_tree(groups)).items()}
@@ -162,7 +162,15 @@ def _ranked(runs: list[Result]) -> list[Result]:
     """The best on validation images first, by a row's mean place among those on the same data."""
     if not runs:
         return runs
-    rows = [(run.label, run.column, run.metrics.get("val/accuracy"), run.metrics.get("val/nll")) for run in runs]
+    rows = [
+        (
+            run.label,
+            run.column,
+            run.metrics.get("val/accuracy", run.metrics.get("val/auroc")),
+            run.metrics.get("val/nll"),
+        )
+        for run in runs
+    ]
     scores = pd.DataFrame(rows, columns=["label", "column", "accuracy", "nll"]).astype(
         {"accuracy": float, "nll": float}
     )

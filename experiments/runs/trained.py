@@ -11,7 +11,7 @@ import datamodules
 from capsnets.devices import choose_device
 from capsnets.provenance import find_training_data, stored_options, with_unseen_as_test
 from capsnets.uncertainty.calibration import Calibration, require_operating_point
-from capsnets.uncertainty.cautions import unsupported_risk
+from capsnets.uncertainty.cautions import unsupported_risks
 from capsnets.uncertainty.ensemble import combine
 from capsnets.uncertainty.options import DEFAULT_SAMPLES, FIXED_BY_FITTING
 from capsnets.uncertainty.predictor import Predictor
@@ -27,6 +27,17 @@ if TYPE_CHECKING:  # it imports Lightning, which takes longer than a prediction
 log = logging.getLogger(__name__)
 
 _OF_THIS_MACHINE = "download", "download_timeout", "cache_dir", "kaggle_dataset"
+_OF_INPUTS = (
+    "csv",
+    "columns",
+    "sample",
+    "covariates",
+    "use_tables",
+    "find_groups",
+    "group_level",
+    "group_pattern",
+    "dicom_groups",
+)
 _OPERATING_POINT = "sensitivity", "specificity"
 
 
@@ -138,11 +149,13 @@ class TrainedModel:
         """Files of `input` are read as the training images were, but for the options that the user gives."""
         given = {key: value for key, value in _given_data(self.config).items() if key in READING_SETTINGS}
         self.predictor.reader = replace(self.predictor.reader, **given)
+        chosen = {key.partition(".")[0] for key in _given_data(self.config)}
+        self.predictor.input_options = {key: getattr(self.config.data, key) for key in _OF_INPUTS if key in chosen}
 
     def require_supported_risk(self) -> None:
         """A risk that a checkpoint brings only warns: its training was not lost over it."""
         is_asked = "uncertainty.risk" in self.config.given and self.predictor.is_calibrated
-        if is_asked and (reason := unsupported_risk(self.predictor.calibration, self.predictor.classes)):
+        if is_asked and (reason := unsupported_risks(self.predictor.questions)):
             raise ValueError(reason)
 
     def start(self, run: Run, data: "ImageDataModule | None" = None) -> None:
@@ -151,6 +164,7 @@ class TrainedModel:
         joins = data is not None and self.was_trained_on(data) and "scores" in predictor.origin  # last.ckpt has none
         spec = dict(predictor.models[0].spec)
         own = {"name": spec.pop("name"), "region": spec.pop("region"), "backend": run.config.model.backend}
+        own["pooling"] = spec.pop("pooling", None)
         run.config = replace(run.config, model=ModelSettings(**own, options=spec))
         if data is not None:
             run.config = replace(run.config, data=DataSettings(**vars(data.options)))
@@ -181,7 +195,7 @@ def load_trained(config: Config) -> TrainedModel:
     predictor.seed = config.seed if "seed" in config.given else predictor.seed
     if predictor.is_calibrated:
         predictor.calibration = _with_given_options(predictor.calibration, config)
-        require_operating_point(predictor.calibration.options, predictor.classes)
+        require_operating_point(predictor.calibration.options, predictor.target)
     if config.task != "calibrate":
         _ = predictor.thresholds  # refuses those that cannot be had
     trained = TrainedModel(predictor, config)

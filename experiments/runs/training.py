@@ -38,8 +38,9 @@ _OF_TRAINER = (
 
 def procedure_of(config: Config) -> Procedure:
     model = config.model
+    pooling = {"pooling": model.pooling} if model.pooling else {}
     return Procedure(
-        model={"name": model.name, "region": model.region, "backend": model.backend, **model.options},
+        model={"name": model.name, "region": model.region, "backend": model.backend, **pooling, **model.options},
         recipe=config.whole_recipe,
         seed=config.seed,
         init=config.init,
@@ -101,7 +102,7 @@ class RunTraining(Training):
         """splits.csv and the provenance. A resumed run has not read its `init`, so what that had met is kept."""
         earlier = Provenance.beside(folder / "checkpoints" / "best.ckpt", self.origin).seen[1:]
         self.provenance = self.provenance.with_seen(*earlier) if len(self.provenance.seen) == 1 else self.provenance
-        write_table(folder / "splits.csv", self.data.manifest)
+        write_table(folder / "splits.csv", self.data.by_file(self.data.manifest))
         self.provenance.write(folder, self.origin)
 
     def fit(

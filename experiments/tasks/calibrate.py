@@ -6,7 +6,6 @@ from typing import Any
 
 from capsnets.evaluation.external import open_external, recalibrate
 from capsnets.formats.tables import write_table
-from capsnets.uncertainty.cautions import referral_rule
 from capsnets.uncertainty.options import FIXED_BY_FITTING
 from experiments.runs.run import Run
 from experiments.runs.trained import TrainedModel, load_trained
@@ -35,8 +34,10 @@ def perform(run: Run) -> None:
     if config.input is not None:
         site = open_external(predictor, trained.external_data(), config.eval.class_map)
         trained.ensure_calibrated()  # the density stays that of the training images
-        manifest = recalibrate(predictor, site, **options)
-        log.info(f"Calibrated on {site.labelled.size:,} images of {site.data.title}. Test on others from there.")
+        manifest = site.data.by_file(recalibrate(predictor, site, **options))
+        log.info(
+            f"Calibrated on {site.labelled.size:,} {site.data.unit} of {site.data.title}. Test on others from there."
+        )
     elif (before.out_of_fold or trained.is_mixed) and (options, predictor.seed) == (vars(before.options), before.seed):
         log.info("The folds' held-out scores are kept, and the new options are applied to them.")
         predictor.calibration = replace(before, operating=before.out_of_fold or before.operating)
@@ -52,5 +53,5 @@ def perform(run: Run) -> None:
     run.tracker.checkpoint(path)
     log.info(f"Temperature: {run.metrics['temperature']:.2f}, from {before.temperature:.2f}.")
     log.info(predictor.decision_rule)
-    log.info(referral_rule(predictor.calibration, predictor.classes))
+    log.info(predictor.referral_rule)
     log.info(f"Checkpoint: {path}")

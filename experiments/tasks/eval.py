@@ -1,12 +1,15 @@
 """task=eval: a checkpoint or an ensemble on its own test images, or on another site's."""
 
 import logging
+import math
 from collections.abc import Mapping
 
 from capsnets.evaluation.external import open_external
 from capsnets.evaluation.ood import score_ood
-from capsnets.evaluation.result import Evaluation, TestSet, require_scorable, score_test_set
+from capsnets.evaluation.result import Evaluation, TestSet, rare_findings_note, require_scorable, score_test_set
 from capsnets.evaluation.robustness import measure_robustness, scanner_warnings
+from capsnets.evaluation.table import scorable
+from capsnets.targets import Target
 from capsnets.uncertainty.predictor import Predictor
 from datamodules.batches import Split
 from datamodules.unfamiliar import load_unfamiliar
@@ -24,9 +27,9 @@ _ROBUSTNESS_IMAGES = 500
 _ROBUSTNESS_IMAGES_ON_A_BACKBONE = 100
 
 
-def plan_scoring(config: Config, classes: list[str], test: TestSet, usual_ood: bool) -> dict[str, Split]:
+def plan_scoring(config: Config, target: Target, test: TestSet, usual_ood: bool) -> dict[str, Split]:
     """Checks the settings before any long work, and loads the unfamiliar images."""
-    require_scorable(classes, test.manifest, config.eval.by, config.eval.order)
+    require_scorable(target, test.manifest, config.eval.by, config.eval.order)
     usual = ["noise", *["excluded"] * bool(test.data.splits["excluded"].size)] if usual_ood else []
     names = usual if config.ood is None else config.ood
     return load_unfamiliar(names, test.data, test.images.size, config.eval.ood_images)
@@ -36,7 +39,7 @@ def _compared(config: Config, predictor: Predictor) -> Predictor | None:
     if config.eval.compare is None:
         return None
     other = Predictor.load(as_path(config.eval.compare), evaluation.SPREAD_SAMPLES)
-    if (other.classes, other.input) != (predictor.classes, predictor.input):
+    if (other.target, other.form[1:]) != (predictor.target, predictor.form[1:]):
         raise ValueError("eval.compare is a model for other classes or another image shape. Train it on the same data.")
     return other
 
@@ -44,7 +47,7 @@ def _compared(config: Config, predictor: Predictor) -> Predictor | None:
 def score(run: Run, page: Page, predictor: Predictor, test: TestSet, ood: Mapping[str, Split]) -> Evaluation:
     """What every `train` and `eval` measures."""
     result = score_test_set(predictor, test, run.config.eval.by, run.config.eval.order)
-    known = result.predictions[result.predictions["label"].isin(predictor.classes)]
+    known = scorable(result.predictions)
     strange = {name: predictor.answers(split) for name, split in ood.items()}
     of_ood = {f"ood/{name}/{k}": v for name, own in strange.items() for k, v in score_ood(known, own).items()}
     run.add_metrics(result.metrics | of_ood)
@@ -59,6 +62,7 @@ def analyse(run: Run, page: Page, result: Evaluation, ood: Mapping[str, Split]) 
     count = run.config.eval.robustness_images
     if count is None:
         count = _ROBUSTNESS_IMAGES_ON_A_BACKBONE if result.predictor.models[0].has_grid else _ROBUSTNESS_IMAGES
+        count = math.ceil(count / result.test.images.mean_frames)
     if count:
         log.info("Measuring robustness.")
         images = result.test.labelled.sample(count)
@@ -73,8 +77,9 @@ def analyse(run: Run, page: Page, result: Evaluation, ood: Mapping[str, Split]) 
 
 
 def summarise(run: Run, predictor: Predictor) -> None:
-    print_table(["Test", f"{run.metrics['test/images']:,} images; 95% intervals"], scores.summary_rows(run.metrics))
-    log.info(predictor.decision_rule)
+    header = ["Test", f"{run.metrics['test/images']:,} {predictor.unit}s; 95% intervals"]
+    print_table(header, scores.summary_rows(run.metrics, predictor.unit))
+    log.info(" ".join([predictor.decision_rule, *rare_findings_note(run.metrics)]))
     log.info(f"Report: {run.folder / 'report.html'}")
 
 
@@ -89,7 +94,7 @@ def perform(run: Run) -> None:
     else:
         test = open_external(predictor, trained.external_data(), config.eval.class_map)
     test = test.sample(config.eval.images)
-    ood = plan_scoring(config, predictor.classes, test, not test.is_external)
+    ood = plan_scoring(config, predictor.target, test, not test.is_external)
     trained.calibrate_if_possible() if test.is_external else trained.ensure_calibrated()
     trained.start(run, None if test.is_external else test.data)
     page = evaluation.page_for(predictor, test)

@@ -58,7 +58,9 @@ def _test_faithfulness(run: Run, page: Page, predictor: Predictor, cases: Cases)
 
 
 def _decode(run: Run, page: Page, predictor: Predictor, cases: Cases) -> None:
-    decoding = decode_capsules(predictor.models[0], _on_device(predictor, cases), cases.labels)
+    decoding = decode_capsules(
+        predictor.models[0], _on_device(predictor, cases), None if predictor.models[0].sample_head else cases.labels
+    )
     if decoding is None:
         return
     if mistakes := decoding.mistakes:
@@ -78,6 +80,10 @@ def _report(run: Run, page: Page, predictor: Predictor, explained: Explained, ke
         log.warning("This model has no capsules, so explain.rule is ignored and Integrated Gradients explain it.")
     if len(predictor.models) > 1:
         page.subtitle += " The heat maps are the mean of all members'. The rest of this page is of the first member."
+    page.opening = page.opening or [
+        f"This page shows where {predictor.name} looked in {len(explained.names):,} {predictor.unit}s. A bright part "
+        "of a heat map speaks for the class. A map shows what the model used, which need not be where the disease is."
+    ]
     if tested:
         _test_faithfulness(run, page, predictor, kept.part(0, tested))
     focus = explained.focus.result()
@@ -99,7 +105,7 @@ def add_to(run: Run, page: Page, predictor: Predictor, data: ImageDataModule) ->
     drawn = settings.examples or _TEST_EXAMPLES
     tested = _faithfulness_images(run, predictor)
     split = data.splits["test"].sample(max(drawn, _kept_images(predictor, tested)))
-    kept = Cases.of(data.source, split, predictor.reader)
+    kept = Cases.of(predictor, data.source, split, target_index(predictor.classes, settings.target))
     cases = kept.part(0, max(drawn, tested))
     explained = explain_to_disk(
         predictor, cases.batches(), len(cases.images), drawn, settings.target, settings.rule, run.folder
@@ -112,9 +118,9 @@ def _explain_input(run: Run, trained: TrainedModel) -> None:
     # Faithfulness is slow, so on the user's own images it is measured only if one of its settings asks for it.
     is_asked = any(f"explain.{key}" in run.config.given for key in _OF_FAITHFULNESS)
     tested = _faithfulness_images(run, predictor) if is_asked else 0
-    images = InputImages(predictor, run.config.input)
-    kept = images.first(_kept_images(predictor, tested))
+    images = InputImages(predictor, run.config.input, target_index(predictor.classes, settings.target))
     trained.calibrate_if_possible()
+    kept = images.first(_kept_images(predictor, tested))
     trained.start(run)
     drawn = settings.examples or _INPUT_EXAMPLES
     explained = explain_to_disk(

@@ -3,13 +3,17 @@
 import logging
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from capsnets.formats.atomic import write_atomically
-from capsnets.formats.onnx import Averaged, to_onnx
+from capsnets.formats.onnx import mean_logits, shared_schema, to_onnx
+from capsnets.samples import sample_logits
 from capsnets.uncertainty import Predictor
 from capsnets.uncertainty.export import OUTPUTS, predictor_to_onnx
+from datamodules.covariates import encode_covariates
+from datamodules.sample_batch import Inputs, SampleBatch
 from experiments.runs.run import Run
 from experiments.runs.trained import load_trained
 
@@ -19,20 +23,23 @@ _TOLERANCE = 1e-2  # of an output's size; rounding stays far below it
 
 
 @torch.no_grad()
-def _checked(graph: bytes, predictor: Predictor, expect: Callable[[Tensor], dict[str, Tensor]]) -> float:
+def _checked(graph: bytes, predictor: Predictor, expect: Callable[[Inputs], dict[str, Tensor]]) -> float:
     """The largest difference from the outputs that are expected."""
     import onnxruntime
 
     session = onnxruntime.InferenceSession(graph, providers=["CPUExecutionProvider"])
     channels, size = predictor.input
     generator = torch.Generator().manual_seed(0)
+    schema = shared_schema(predictor.models)
     gap = torch.zeros(())
     for batch in 1, 3:
-        images = torch.randint(256, (batch, channels, size, size), generator=generator) / 255
-        outputs = expect(images)
-        for actual, expected in zip(
-            session.run(list(outputs), {"images": images.numpy()}), outputs.values(), strict=True
-        ):
+        pixels = torch.randint(256, (batch, channels, size, size), generator=generator, dtype=torch.uint8).numpy()
+        frames = [pixels] if predictor.form.is_pooled else np.split(pixels, batch)
+        cells = {name: [own[-1] if own else "1"] * len(frames) for name, own in schema.items()}
+        outputs = expect(samples := SampleBatch.of(frames, cells))
+        given = {"images": samples.frames(samples.ids).numpy()}
+        given |= {"covariates": encode_covariates(schema, cells).numpy()} if schema else {}
+        for actual, expected in zip(session.run(list(outputs), given), outputs.values(), strict=True):
             gap = gap.maximum((torch.from_numpy(actual) - expected).abs().max() / expected.abs().max().clamp_min(1))
     if not gap <= _TOLERANCE:
         raise ValueError(
@@ -42,18 +49,21 @@ def _checked(graph: bytes, predictor: Predictor, expect: Callable[[Tensor], dict
 
 
 def _add_logits(run: Run, predictor: Predictor) -> None:
-    model = Averaged(predictor.models)
-    device = next(model.parameters()).device
+    def expect(inputs: Inputs) -> dict[str, Tensor]:
+        device = next(predictor.models[0].parameters()).device
+        logits = torch.stack([sample_logits(model, inputs.to(device)) for model in predictor.models])
+        return {"logits": mean_logits(predictor.target, logits).cpu()}
+
     graph = to_onnx(predictor.models, predictor.calibration.temperature, predictor.reader.resize)
-    gap = _checked(graph, predictor, lambda images: {"logits": model(images.to(device)).cpu()})
+    gap = _checked(graph, predictor, expect)
     write_atomically(path := run.folder / "model.onnx", graph)
     run.add_metrics({"export/relative_difference": gap})
     log.info(f"ONNX model, within {gap:.0e} of PyTorch's logits: {path}")
 
 
 def _add_answers(run: Run, predictor: Predictor) -> None:
-    def expect(images: Tensor) -> dict[str, Tensor]:
-        prediction = predictor(images)
+    def expect(inputs: Inputs) -> dict[str, Tensor]:
+        prediction = predictor(inputs)
         # Noise has flat probabilities whatever the draws, so those are checked before the flattening too.
         return {name: OUTPUTS[name](prediction) for name in ("probabilities", "paper_probabilities", "ood_score")}
 

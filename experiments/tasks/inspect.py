@@ -33,7 +33,8 @@ def _manifest(data: ImageDataModule) -> tuple[pd.DataFrame, ValueError | None]:
 def _facts(data: ImageDataModule, manifest: pd.DataFrame) -> dict[str, int]:
     return {
         "data/images": len(manifest),
-        "data/classes": manifest["label"].nunique(),
+        "data/samples": len(data.samples.leads),
+        "data/classes": len(data.source.findings) or manifest["label"].nunique(),
         "data/groups": len(set(manifest["group"]) - {""}),
         "data/copies": int((manifest["copies"] != "").sum()),
         "data/left_out": len(data.left_out),
@@ -45,7 +46,8 @@ def perform(run: Run) -> None:
     data = ImageDataModule(replace(options, skip_unreadable=True))
     manifest, refusal = _manifest(data)
     source = data.source
-    rows = np.flatnonzero(~manifest["label"].isin(list(map(str, options.exclude_classes))))
+    samples = data.by_sample(manifest)
+    rows = samples.index[~samples["label"].isin(list(map(str, options.exclude_classes)))].to_numpy()
     shortcuts = find_shortcuts(source, data.units, rows)
     findings = [
         f"{name} predicts the label by itself, with a balanced accuracy of {percent(score, 0)}."
@@ -61,13 +63,18 @@ def perform(run: Run) -> None:
     run.add_metrics(_facts(data, manifest))
     write_table(run.folder / "left_out.csv", data.left_out)
     if refusal is None:
-        write_table(run.folder / "splits.csv", manifest)
+        write_table(run.folder / "splits.csv", data.by_file(manifest))
     warnings = [*([str(refusal)] if refusal else []), *data_warnings(data), *findings]
     page = Page(f"Inspection of {data.title}", "" if refusal else data.describe(), warnings)
-    counts = inspection.counts(manifest, source.classes)
+    page.opening = [
+        f"This page shows how the {len(samples):,} {data.unit} of {data.title} were understood, before any training. "
+        "Check the labels, the patients and the pictures below: a mistake here spoils every later score."
+    ]
+    counts = inspection.counts(samples, source, data.unit)
     page.add("What was understood", *map(printable, data.notes), counts)
     inspection.add_samples(page, source)
-    inspection.add_groups(page, manifest)
+    inspection.add_frames(page, data.samples)
+    inspection.add_groups(page, samples)
     inspection.add_shortcuts(page, shortcuts, len(np.unique(source.labels[rows])))
     inspection.add_sizes(page, source)
     inspection.add_copies(page, manifest, source, data.finds_near_copies)

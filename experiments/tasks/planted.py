@@ -49,7 +49,7 @@ def perform(run: Run) -> None:
     if not scans.size:
         raise ValueError("This set has no test images. Use planted.split=val.")
     lesions = Lesions(settings.radius, settings.contrast)
-    planted = lesions.plant_each_kind(scans.take(slice(None))[0], config.seed)
+    planted = lesions.plant_each_kind(scans.pictures(slice(None)), config.seed)
     if trained:
         trained.start(run, data)
     else:
@@ -62,6 +62,10 @@ def perform(run: Run) -> None:
     run.add_metrics({f"planted/{method}/{k}": v for method, own in found.metrics.items() for k, v in own.items()})
     facts = f"{scans.size:,} {settings.split} scans of {data.options.name}, each with every kind of lesion."
     page = Page(f"Planted lesions: {model.spec['name']}", facts, report.warnings(found))
+    page.opening = [
+        "Artificial lesions were put into real scans, and a model learned to see them. Their places are known, so this "
+        "page can show whether its heat maps point at them. Real lesions may be harder."
+    ]
     report.add_localisation(page, found, private=not data.source.public)
     page.publish(run.folder, run.tracker)
     print_table(report.HEADER, report.rows(found))

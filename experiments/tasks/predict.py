@@ -1,19 +1,25 @@
 """task=predict: predictions.csv and a triage page for a file or a folder."""
 
+import itertools
 import logging
 import os
+from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
+from capsnets.evaluation.decisions import describe_answer
 from capsnets.evaluation.table import parse_set
-from capsnets.formats.tables import escape, to_csv
-from capsnets.uncertainty.cautions import cautions, referral_rule
+from capsnets.formats.tables import escape, to_csv, write_table
+from capsnets.uncertainty.groups import answer_groups, has_group_answers
+from capsnets.uncertainty.predicting import list_samples, predict_batches
+from capsnets.uncertainty.predictor import Predictor
 from capsnets.uncertainty.shift import Shift, ShiftTest
-from datamodules.inputs import list_inputs
 from experiments.console import print_table
 from experiments.reports.page import Page, number, percent
 from experiments.reports.triage import Triage, fill_page
 from experiments.runs.run import Run
-from experiments.runs.trained import TrainedModel, load_trained
+from experiments.runs.trained import load_trained
 
 log = logging.getLogger(__name__)
 
@@ -25,57 +31,80 @@ def _plain_path(path: str) -> str:
     return path if escape(path) == path else os.path.join(".", path)
 
 
-def _shown(row: dict[str, Any]) -> list[str]:
+def _shown(row: dict[str, Any], name: str, predictor: Predictor) -> list[str]:
     if row["error"]:
-        return [row["path"], "", "", "", "", f"unreadable: {row['error']}"]
+        return [name, "", "", "", "", f"unreadable: {row['error']}"]
     advice = f"refer: {row['reason']}" if row["refer"] else ""
     members = ", ".join(parse_set(row["prediction_set"]))
-    return [row["path"], row["prediction"], percent(row["confidence"]), number(row["epistemic"]), members, advice]
+    answer = (
+        [describe_answer(row), ""] if predictor.target.are_findings else [row["prediction"], percent(row["confidence"])]
+    )
+    return [name, *answer, number(row["epistemic"]), members, advice]
 
 
-def _write_page(run: Run, trained: TrainedModel, triage: Triage, shift: Shift | None) -> None:
-    predictor = trained.predictor
+def _write_page(
+    run: Run, predictor: Predictor, triage: Triage, shift: Shift | None, groups: pd.DataFrame | None
+) -> None:
     page = Page("Triage", f"By {predictor.name}. This page shows your images and their names, and is never uploaded.")
     if shift and shift.is_found:
         page.warnings.append(shift.warning)
-    page.warnings += cautions(predictor.calibration, predictor.classes)
-    rule = f"{predictor.decision_rule} {referral_rule(predictor.calibration, predictor.classes)}"
-    fill_page(page, triage, predictor.classes, rule, shift, predictor.reader)
+    page.warnings += predictor.cautions()
+    fill_page(page, triage, predictor, shift, groups)
     page.publish(run.folder, run.tracker)
 
 
+def _append(path: Path, table: pd.DataFrame) -> None:
+    with path.open("ab") as file:
+        file.write(to_csv(table.assign(path=table["path"].map(_plain_path).astype(object)), header=not file.tell()))
+
+
 def perform(run: Run) -> None:
-    inputs = list_inputs(run.config.require("input", "FOLDER"))
+    inputs = run.config.require("input", "FOLDER")
     trained = load_trained(run.config)
+    predictor = trained.predictor
+    samples = list(list_samples(predictor, inputs))
     trained.require_supported_risk()
     trained.calibrate_if_possible()
     trained.start(run)
-    target = run.folder / "predictions.csv"
-    partial = run.folder / "predictions.partial.csv"
-    triage = Triage()
-    shift_test = ShiftTest(trained.predictor.calibration)
+    partial, partial_frames = (run.folder / f"{name}.partial.csv" for name in ("predictions", "frames"))
+    for path in partial, partial_frames:
+        path.unlink(missing_ok=True)
+    triage, shift_test, waiting = Triage(predictor.target), ShiftTest(predictor.calibration), iter(samples)
     shown: list[list[str]] = []
-    with partial.open("wb") as file:
-        for batch, table in enumerate(trained.predictor.predict_batches(inputs, shift_test)):
-            shown += map(_shown, table.head(_ROWS_SHOWN - len(shown)).to_dict("records"))
-            triage.add(table)
-            table["path"] = table["path"].map(_plain_path).astype(object)
-            file.write(to_csv(table, header=not batch))
-    partial.replace(target)
+    grouped = []
+    for table, frames in predict_batches(predictor, samples, shift_test):
+        batch = list(itertools.islice(waiting, len(table)))
+        rows = table.head(_ROWS_SHOWN - len(shown)).to_dict("records")
+        shown += (_shown(row, sample.name, predictor) for row, sample in zip(rows, batch, strict=False))
+        triage.add(table, batch, frames)
+        grouped += [table] * ("group" in table)
+        _append(partial, table)
+        if frames is not None:
+            _append(partial_frames, frames)
+    groups = None
+    if grouped and has_group_answers(predictor, whole := pd.concat(grouped, ignore_index=True), is_labelled=False):
+        write_table(run.folder / "group_predictions.csv", groups := answer_groups(predictor, whole))
+    if partial_frames.exists():
+        partial_frames.replace(run.folder / "frames.csv")
+    partial.replace(target := run.folder / "predictions.csv")
     counts = triage.counts
     run.add_metrics({f"predict/{name}": count for name, count in counts.items()})
     if shift := shift_test.result():
         run.add_metrics({"predict/shifted": int(shift.is_found), "predict/shift_p": shift.p_value})
-    _write_page(run, trained, triage, shift)
+    _write_page(run, predictor, triage, shift, groups)
 
-    print_table(["Image", "Prediction", "Probability", "Epistemic", "Set", ""], shown)
+    print_table([predictor.unit.capitalize(), "Prediction", "Probability", "Epistemic", "Set", ""], shown)
     if counts["images"] > len(shown):
         log.info(f"... and {counts['images'] - len(shown):,} more.")
-    log.info(trained.predictor.decision_rule)
+    log.info(predictor.decision_rule)
     log.info(f"{counts['referred']:,} of {counts['images']:,} referred, {counts['flagged']:,} as unfamiliar: {target}")
+    if groups is not None:
+        log.info(f"One answer for each of the {len(groups):,} patients: {run.folder / 'group_predictions.csv'}")
     log.info(f"The most doubtful, as pictures: {run.folder / 'report.html'}")
     if shift and shift.is_found:
         log.warning(shift.warning)
     log.info("This is a research tool, not a medical device.")
     if counts["unreadable"]:
-        raise ValueError(f"{counts['unreadable']:,} of the images could not be read. The error column says why.")
+        raise ValueError(
+            f"{counts['unreadable']:,} of the {predictor.unit}s could not be read. The error column says why."
+        )

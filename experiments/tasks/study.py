@@ -8,11 +8,12 @@ from pathlib import Path
 
 import pandas as pd
 
-from capsnets.evaluation.result import require_scorable
+from capsnets.evaluation.result import rare_findings_note, require_scorable
 from capsnets.evaluation.study import FoldResult, Study, first_models_folds
 from capsnets.evaluation.table import read_predictions
-from capsnets.formats.tables import write_table
+from capsnets.formats.tables import read_table, write_table
 from capsnets.formats.upgrade import upgrade_config
+from capsnets.targets import target_of_data
 from capsnets.uncertainty.calibration import require_operating_point
 from capsnets.uncertainty.ensemble import combine
 from capsnets.uncertainty.predictor import Predictor
@@ -54,12 +55,12 @@ def _check(config: Config, models: dict[str, Config], data: ImageDataModule) -> 
     require_no_checkpoint(config)
     if launcher_of(config.trainer):
         raise ValueError("A study starts its own jobs. Run it without torchrun or srun, with hydra/launcher=NAME.")
-    require_scorable(data.classes, data.listing, config.eval.by, config.eval.order)
-    require_operating_point(config.uncertainty, data.classes)
+    require_scorable(target_of_data(data), data.listing, config.eval.by, config.eval.order)
+    require_operating_point(config.uncertainty, target_of_data(data))
     for own in models.values():
         check_trainer(own)
-        procedure_of(own).create_model(data.channels, data.classes)
-        if config.study.search:
+        procedure_of(own).for_data(data).create_model(data.channels, data.classes)
+        if own.study.search:
             checked_space(own, data)
 
 
@@ -70,7 +71,7 @@ def _job(config: Config, model: Tree, table: Path, folder: Path) -> Tree:
         ["uncertainty.positive", "uncertainty.sensitivity", "uncertainty.specificity"]
     )  # the study's
     own |= {
-        "task": "search" if config.study.search else "train",
+        "task": "search" if model["study"]["search"] else "train",
         "out": str(folder),
         "resume": None,
         "data.csv": str(table),
@@ -100,8 +101,9 @@ def _train_all(run: Run, models: dict[str, Tree], plan: FoldPlan) -> dict[tuple[
 
 def _read_fold(folder: Path) -> FoldResult:
     predictor = Predictor.load(folder / "checkpoints" / "best.ckpt")
-    table = folder / "predictions.csv"
-    return FoldResult(predictor, read_predictions(table) if table.exists() else pd.DataFrame(), read_metrics(folder))
+    table, frames = folder / "predictions.csv", folder / "frames.csv"
+    predictions = read_predictions(table) if table.exists() else pd.DataFrame()
+    return FoldResult(predictor, predictions, read_metrics(folder), read_table(frames) if frames.exists() else None)
 
 
 def perform(run: Run) -> None:
@@ -130,8 +132,9 @@ def perform(run: Run) -> None:
         run.folder, run.tracker
     )
     run.tracker.checkpoint(best := run.folder / "checkpoints" / "best.ckpt")
-    table = comparison_table(study)
-    print_table(table.header, table.rows)
-    log.info(study.decision_rule)
+    for by_patient in (False,) if study.group_predictions is None else (False, True):
+        table = comparison_table(study, by_patient)
+        print_table(["By patient" if by_patient else "Model", *table.header[1:]], table.rows)
+    log.info(" ".join([study.decision_rule, *rare_findings_note(study.metrics)]))
     log.info(f"Report: {run.folder / 'report.html'}")
     log.info(f"The final model, {study.predictor.name}: {best}")

@@ -1,6 +1,7 @@
 """task=train: fit a model, calibrate its best checkpoint, and test that."""
 
 import logging
+import math
 from collections.abc import Mapping
 
 from capsnets.benchmark import inference_rate
@@ -9,6 +10,7 @@ from capsnets.explain.cases import target_index
 from capsnets.formats.atomic import write_atomically
 from capsnets.formats.checkpoint import read_checkpoint
 from capsnets.layers.backbone import Backbone
+from capsnets.targets import target_of_data
 from capsnets.uncertainty.predictor import Predictor
 from datamodules import ImageDataModule
 from datamodules.batches import Split
@@ -43,15 +45,18 @@ def plan_test(training: RunTraining) -> dict[str, Split]:
     config, data = training.config, training.data
     if "explain" in config.then:
         target_index(data.classes, config.explain.target)
-    return evaluation.plan_scoring(config, data.classes, TestSet.of(data), "eval" in config.then)
+    return evaluation.plan_scoring(config, target_of_data(data), TestSet.of(data), "eval" in config.then)
 
 
 def _test(run: Run, page: Page, predictor: Predictor, test: TestSet, ood: Mapping[str, Split]) -> None:
-    commonest = test.data.class_counts("train").argmax()
-    run.add_metrics({"test/majority_accuracy": float((test.images.labels == commonest).double().mean())})
+    if not test.data.has_findings:
+        commonest = test.data.class_counts("train").argmax()
+        run.add_metrics({"test/majority_accuracy": float((test.images.labels == commonest).double().mean())})
     model = predictor.models[0]
     is_slow = isinstance(model.stem, Backbone) and model.stem.mean.device.type == "cpu"
-    timed = test.images.sample(_TIMED_IMAGES_OF_SLOW_MODELS if is_slow else _TIMED_IMAGES)
+    timed = test.images.sample(
+        math.ceil((_TIMED_IMAGES_OF_SLOW_MODELS if is_slow else _TIMED_IMAGES) / test.images.mean_frames)
+    )
     run.add_metrics({"test/images_per_second": inference_rate(model, timed)})
     result = evaluation.score(run, page, predictor, test, ood)
     predictor.keep_test(run.metrics, result.predictions)
@@ -67,7 +72,14 @@ def conclude(run: Run, page: Page, training: RunTraining, ood: Mapping[str, Spli
     curves = plots.curves({training.config.model.name: [training.tracked.progress.history]})
     write_atomically(run.folder / "curves.png", curves)
     monitor = training.tracked.monitor.replace("_", " ")
-    page.add("Training", Picture("curves", curves, f"The checkpoint is chosen by trainer.monitor: {monitor}."))
+    page.add(
+        "Training",
+        Picture(
+            "curves",
+            curves,
+            f"The checkpoint is chosen by trainer.monitor: {monitor}. The right panel shows the validation NLL.",
+        ),
+    )
     log.info("Calibrating and testing the best checkpoint.")
     predictor = training.finish(read_checkpoint(training.checkpoints.best))
     best = predictor.save_in_run(run.folder)
@@ -100,7 +112,7 @@ def perform(run: Run) -> None:
     training.checkpoints.read_last()
     parameters = training.model.count_parameters()
     log.info(data.describe())
-    log.info(f"{config.model.name}: {parameters:,} parameters, {training.images_per_batch} images a batch.")
+    log.info(f"{config.model.name}: {parameters:,} parameters, {training.images_per_batch} {data.unit} a batch.")
     ood = plan_test(training)
     run.start(data=data.fingerprint, classes=data.classes)
     training.write_data(run.folder)

@@ -1,0 +1,69 @@
+"""A calibration divided among a target's questions, each of which is then treated as classes are."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from capsnets.targets import PRESENT, Target
+from capsnets.uncertainty.calibration import Calibration, ConformalScores, HeldOut
+from capsnets.uncertainty.options import CalibrationOptions
+from capsnets.uncertainty.thresholds import Thresholds, find_thresholds, unfamiliar_known
+
+
+class Question(NamedTuple):
+    name: str  # the finding; empty for classes
+    answers: Sequence[str]
+    calibration: Calibration
+    thresholds: Thresholds
+    unit: str = "image"  # what gets an answer
+
+    def with_calibration(self, calibration: Calibration) -> "Question":
+        return self._replace(calibration=calibration, thresholds=find_thresholds(calibration, self.answers))
+
+
+def known_with_flags(calibration: Calibration) -> HeldOut:
+    """A part of these answers can no longer be matched with the scores for unfamiliar images."""
+    known = calibration.known
+    return replace(known, ood=unfamiliar_known(calibration)) if known.ood is None and len(known.labels) else known
+
+
+def _of_finding(answers: HeldOut, at: int) -> HeldOut:
+    if not len(answers.labels):
+        return HeldOut()
+    rows = answers.labels[:, at] >= 0
+    p = answers.probabilities[rows, at]
+    groups, ood = (None if part is None else part[rows] for part in (answers.groups, answers.ood))
+    return HeldOut(torch.stack([1 - p, p], 1), answers.labels[rows, at], groups, ood)
+
+
+def options_of_finding(options: CalibrationOptions, name: str, operating: HeldOut) -> CalibrationOptions:
+    """A finding that no held-out sample has, or that all have, cannot be given an operating point."""
+    has_point = options.has_point and options.positive in (None, name) and len(operating.labels.unique()) == 2
+    return replace(options, positive=PRESENT) if has_point else options.without_point()
+
+
+def _finding(calibration: Calibration, name: str, at: int) -> Calibration:
+    operating, folds = _of_finding(calibration.operating, at), calibration.out_of_fold
+    own = replace(
+        calibration,
+        options=options_of_finding(calibration.options, name, operating),
+        conformal=ConformalScores.of(_of_finding(calibration.conformal.answers, at)),
+        known=_of_finding(known_with_flags(calibration), at),
+        operating=operating,
+        out_of_fold=folds and _of_finding(folds, at),
+        scales=None,
+    )
+    if calibration.scales is None:
+        return replace(own, prevalence=0.5)
+    temperature, offset, prevalence = (float(part[at]) for part in vars(calibration.scales).values())
+    return replace(own, temperature=temperature, offset=offset, prevalence=prevalence)
+
+
+def questions_of(calibration: Calibration, target: Target, unit: str = "image") -> list[Question]:
+    questions = []
+    for at, (name, answers) in enumerate(target.questions.items()):
+        own = _finding(calibration, name, at) if target.are_findings else calibration
+        questions.append(Question(name, answers, own, find_thresholds(own, answers), unit))
+    return questions

@@ -1,0 +1,102 @@
+"""The patients' characteristics, from the columns of the user's table."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+
+from datamodules import ImageDataModule
+from datamodules.layouts.words import is_missing, words_of
+from datamodules.manifest import users_titles
+from datamodules.progress import printable
+from datamodules.source import MARK, REASON
+from experiments.reports.page import Page, Table
+
+SPLITS = {"train": "Training", "val": "Validation", "calibration": "Calibration", "test": "Test"}
+_MOST_CATEGORIES = 10
+_MOST_PARTS = 10
+_MOST_COLUMNS = 25
+_IDS = {"id", "uid", "index", "unnamed", "accession", "mrn"}
+
+
+def _share(count: int, total: int) -> str:
+    return f"{count:,} ({count / total:.0%})" if total else ""
+
+
+def _quartiles(numbers: pd.Series) -> str:
+    texts = (
+        np.format_float_positional(value, 3, fractional=abs(value) >= 1000, trim="-")
+        for value in numbers.quantile([0.5, 0.25, 0.75])
+    )
+    return "{} ({} to {})".format(*texts) if numbers.notna().any() else ""
+
+
+def _lines(title: str, cells: pd.Series, parts: Sequence[pd.Index]) -> list[list[str]]:
+    """None for ids and free text."""
+    values = cells.mask(cells.map(is_missing))
+    numbers = pd.to_numeric(values, errors="coerce")
+    name, lines = printable(title), []
+    if _IDS & set(words_of(title)) or not values.count():
+        return []
+    if values.nunique() <= min(_MOST_CATEGORIES, values.count() / 2):
+        for value in sorted(values.dropna().unique()):
+            shares = (_share(int((values[own] == value).sum()), values[own].count()) for own in parts)
+            lines.append([f"{name}: {printable(value)}", *shares])
+    elif 2 * numbers.count() > values.count():
+        lines.append([f"{name}, median (quartiles)", *(_quartiles(numbers[own]) for own in parts)])
+        if (is_text := values.notna() & numbers.isna()).any():
+            lines.append([f"{name}: not one number", *(_share(int(is_text[own].sum()), len(own)) for own in parts)])
+    missing = [f"{name}: missing", *(_share(int(values[own].isna().sum()), len(own)) for own in parts)]
+    return [*lines, missing] if lines else []
+
+
+def _table(key: str, title: str, data: ImageDataModule, rows: pd.DataFrame, parts: Mapping[str, pd.Series]) -> Table:
+    chosen = [rows[own] for own in parts.values()]
+    patients = [own.index[(own["group"] == "") | ~own["group"].duplicated()] for own in chosen]
+    lines = [[data.unit.capitalize(), *(f"{len(own):,}" for own in chosen)]]
+    caption = "No patient ids were found, so each row of the data counts once."
+    if (rows["group"] != "").any():
+        lines.insert(0, ["Patients", *(f"{len(own):,}" for own in patients)])
+        caption = "A patient counts once in a column, with the values of their first row."
+    titles = [own for own in users_titles(rows) if own != REASON]
+    described = list(filter(None, (_lines(own, rows[own], patients) for own in titles)))
+    lines += [line for own in described[:_MOST_COLUMNS] for line in own]
+    caption += (
+        " Shares are of the known values."
+        if described
+        else " Add columns such as age and sex to the table of labels, and they appear here."
+    )
+    caption += f" These are the first {_MOST_COLUMNS} columns." * (len(described) > _MOST_COLUMNS)
+    return Table(key, ["", *map(printable, parts)], lines, caption, private=True, title=title)
+
+
+def add_characteristics(
+    page: Page, data: ImageDataModule, manifest: pd.DataFrame, classes: Sequence[str], splits: Mapping[str, np.ndarray]
+) -> None:
+    """`splits` says of each row of the set whether it is in that part."""
+    rows = data.by_sample(manifest)
+    parts = {title: pd.Series(own[rows.index], rows.index) for title, own in splits.items()}
+    is_used = pd.concat(parts, axis=1).any(axis=1)
+    members = {name: rows[MARK + name] == "1" if data.has_findings else rows["label"] == name for name in classes}
+    by_class = {name: own & is_used for name, own in list(members.items())[:_MOST_PARTS]}
+    kind = "finding" if data.has_findings else "class"
+    tables = [_table("patients", f"Patients by {kind}", data, rows, {"All of them": is_used} | by_class)]
+    tables[0].caption += f" These are the first {_MOST_PARTS} of {len(classes)}." * (len(classes) > _MOST_PARTS)
+    if len(parts := {title: own for title, own in parts.items() if own.any()}) > 1:
+        tables.append(
+            _table("patients_by_split", "Patients by split", data, rows, dict(list(parts.items())[:_MOST_PARTS]))
+        )
+        counts = [
+            [
+                f"{kind.capitalize()}: {printable(name)}",
+                *(_share(int((own & part).sum()), int(part.sum())) for part in list(parts.values())[:_MOST_PARTS]),
+            ]
+            for name, own in by_class.items()
+        ]
+        tables[1].rows = [*tables[1].rows, *counts]
+    page.add("The patients", *tables)
+
+
+def parts_of(data: ImageDataModule, manifest: pd.DataFrame) -> dict[str, np.ndarray]:
+    split = manifest["split"].reindex(data.listing.index).to_numpy()
+    return {title: split == name for name, title in SPLITS.items()}
