@@ -16,6 +16,7 @@ from capsnets.uncertainty.calibrating import Batches
 from capsnets.uncertainty.risk import Answers, risk_threshold
 from capsnets.uncertainty.shift import Signatures, known_signatures, measure_shift
 from capsnets.uncertainty.thresholds import risk_answers
+from datamodules.sample_batch import altered
 from datamodules.unfamiliar import load_unfamiliar
 from experiments.config.tree import defaults, to_config
 from experiments.runs.trained import load_trained
@@ -86,8 +87,8 @@ def main() -> None:
     generator = torch.Generator().manual_seed(0)
     some = images.sample(_CHANGED_IMAGES)
     sources: dict[str, Batches] = {
-        "gamma 1.5 or its inverse": [(change_gamma(x, 0.5, generator), y) for x, y in some],
-        "half the resolution": [(resample(x, 0.5, generator), y) for x, y in some],
+        "gamma 1.5 or its inverse": [(altered(x, lambda own: change_gamma(own, 0.5, generator)), y) for x, y in some],
+        "half the resolution": [(altered(x, lambda own: resample(own, 0.5, generator)), y) for x, y in some],
         **load_unfamiliar(arguments.folders, trained.data, images.size, trained.config.eval.ood_images),
     }
     for name, batches in sources.items():

@@ -87,8 +87,8 @@ def _folds(study: Study, flow: Flow) -> str:
         repeated = f", repeated {plan.repeats} times" if plan.repeats > 1 else ""
         design = f"We used stratified {flow.folds // plan.repeats}-fold cross-validation{repeated}"
     text = (
-        f"{design}, with the same folds for all models. Each fold had {flow.parts['Training']} {flow.unit} for training, "
-        f"{flow.parts['Validation']} for validation and {flow.parts['Calibration']} for calibration."
+        f"{design}, with the same folds for all models. Each fold had {flow.parts['Training']} {flow.unit} for "
+        f"training, {flow.parts['Validation']} for validation and {flow.parts['Calibration']} for calibration."
     )
     if flow.leaks:
         text += (
@@ -167,8 +167,8 @@ def _calibration(study: Study) -> str:
     )
     if options.flatten:
         text += (
-            f" Probabilities were mixed with the {'prevalences' if are_findings else 'uniform distribution'} by a weight "
-            "that grows with the distance of an image's hidden features from those of the training images."
+            f" Probabilities were mixed with the {'prevalences' if are_findings else 'uniform distribution'} by a "
+            "weight that grows with the distance of an image's hidden features from those of the training images."
         )
     if options.risk is not None:
         text += (
@@ -185,8 +185,8 @@ def _final(study: Study, flow: Flow) -> str:
     text = f"The final model averages the {len(predictor.models)} networks of {name} from the folds."
     if len(predictor.models) == 1:
         text = (
-            f"The final model is {name}, trained anew on {counts['train']:,} of the {flow.included:,} {flow.unit}, with "
-            f"{counts['val'] + counts['calibration']:,} for validation and calibration."
+            f"The final model is {name}, trained anew on {counts['train']:,} of the {flow.included:,} {flow.unit}, "
+            f"with {counts['val'] + counts['calibration']:,} for validation and calibration."
         )
     text += " Its prediction sets were calibrated on the out-of-fold predictions, so their guarantee is approximate."
     if (point := predictor.thresholds.operating_point) and not predictor.target.are_findings:
@@ -230,7 +230,8 @@ def external_methods_text(result: Evaluation) -> str:
     excluded += [f"{unseen:,} {data.unit} without a label that the model knows"] * bool(unseen)
     members = f"averages {len(predictor.models)} networks. The first" if len(predictor.models) > 1 else ""
     parts = [
-        f"We validated the model {predictor.name} on {len(table):,} {data.unit} of {data.title}: {cases}.{_frames(data)}",
+        f"We validated the model {predictor.name} on {len(table):,} {data.unit} of {data.title}: {cases}."
+        + _frames(data),
         *[f"We left out {listed(excluded)}."] * bool(excluded),
         data.anonymous_grouping,
         f"The model {members} is {describe_network(model, 0)}.".replace("  ", " "),

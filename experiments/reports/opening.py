@@ -50,8 +50,8 @@ def _how_well(metrics: Metrics, table: pd.DataFrame, predictor: Predictor, unit:
             return "No finding had enough cases to be scored."
         worst, best = (choose(scored, key=scored.__getitem__) for choose in (min, max))
         return (
-            f"The mean AUROC of the findings was {said('macro_auroc', number)}, from {scored[worst]:.2f} for {worst} to "
-            f"{scored[best]:.2f} for {best}. An AUROC of 0.5 is guessing, and 1 is perfect."
+            f"The mean AUROC of the findings was {said('macro_auroc', number)}, from {scored[worst]:.2f} for {worst} "
+            f"to {scored[best]:.2f} for {best}. An AUROC of 0.5 is guessing, and 1 is perfect."
         )
     disease = disease_of(table, predictor.calibration.options.positive)
     if disease and said(f"auroc/{disease}"):
