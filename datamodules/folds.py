@@ -15,7 +15,7 @@ from datamodules.manifest import with_splits
 from datamodules.module import ImageDataModule
 from datamodules.options import DataOptions
 from datamodules.reading.files import natural_order
-from datamodules.source import SPLIT_NAMES
+from datamodules.source import SPLIT_NAMES, Source
 from datamodules.splits import allocate, divide, label_keys
 
 
@@ -64,10 +64,20 @@ def split_around(data: ImageDataModule, test: np.ndarray, what: str) -> np.ndarr
     return split
 
 
+def _strata(source: Source, rows: np.ndarray) -> np.ndarray:
+    """Findings are stratified by the rarest one, and within that by the next."""
+    labels = source.labels[rows]
+    if source.marks is None:
+        return labels
+    others = np.where(np.arange(len(source.findings)) == labels[:, None], 0, source.marks[rows])
+    second = source.with_findings(source.findings, others).labels
+    return np.unique(np.stack([labels, second]), axis=1, return_inverse=True)[1].ravel()
+
+
 def stratified_folds(data: ImageDataModule, count: int, repeats: int = 1) -> Iterator[Fold]:
     """Each image is tested once in each repeat."""
     rows = _included(data)
-    labels, units = data.source.labels[rows], data.units[rows]
+    labels, units = _strata(data.source, rows), data.units[rows]
     most = min(len(np.unique(units)), np.bincount(labels).max())
     if most < count:
         raise ValueError(f"These images and their groups allow only {most} folds. Lower study.folds.")

@@ -123,7 +123,7 @@ class ImageDataModule(LightningDataModule):
         columns |= {} if reasons is None else {REASON: list(reasons)}
         changes: dict[str, Any] = {"splits": pd.Index(SPLIT_NAMES).get_indexer(names), "from_run": True}
         changes["columns"] = columns
-        other = self._without("copies", "units", "samples")
+        other = self._without("copies", "units")
         other.source = replace(self.source, **changes)
         other._load = partial(_load_with, self._load, changes)
         return other

@@ -11,12 +11,14 @@ import torch
 
 import capsnets
 from capsnets.evaluation.ood import score_ood
+from capsnets.targets import Target
 from capsnets.uncertainty import Predictor, measure_uncertainty
 from capsnets.uncertainty.calibration import Calibration, ConformalScores, Novelty
 from capsnets.uncertainty.cautions import cautions
 from capsnets.uncertainty.conformal import conformal_quantile, least_coverage, prediction_sets, set_bounds
 from capsnets.uncertainty.export import OUTPUTS, predictor_to_onnx
 from capsnets.uncertainty.flattening import NLL_BUDGET, familiarity_at, fit_ramp, flatten, flatten_uncertainty
+from capsnets.uncertainty.questions import questions_of
 from capsnets.uncertainty.risk import Answers, risk_threshold
 from capsnets.uncertainty.shift import MOST_IMAGES, ShiftTest, Signatures, measure_shift
 from capsnets.uncertainty.tabulate import AMBIGUOUS, TOO_RISKY, UNFAMILIAR
@@ -150,7 +152,7 @@ def test_a_thin_class_is_named_and_does_not_join_every_default_set():
         conformal=ConformalScores(scores, labels), novelty=Novelty(ood_scores={"density": scores, "neighbours": scores})
     )
     assert bounds_of_sets(calibration, 2).tolist() == pytest.approx([0.1, 0.7])
-    (caution,) = cautions(calibration, ["common", "rare"])
+    (caution,) = cautions(questions_of(calibration, Target(["common", "rare"])), calibration.options)
     assert "as little as 37% for rare (3)." in caution
 
 
@@ -178,7 +180,7 @@ def test_a_risk_decides_the_referral_or_is_refused_with_the_reason(predictor, tr
     assert answers(lenient, batches).eval("refer == ood").all()
     strict = with_settings(predictor, unflagged, risk=0.001)
     assert (answers(strict, batches)["reason"] == TOO_RISKY).all()
-    assert "2,302 accepted images" in cautions(strict.calibration, strict.classes)[-1]
+    assert "2,302 accepted images" in strict.cautions()[-1]
     model = loaded(trained, risk=0.001)
     with pytest.raises(ValueError, match=r"cannot support an error rate of 0\.1%"):
         model.require_supported_risk()

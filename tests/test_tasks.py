@@ -188,14 +188,14 @@ def test_predict_does_the_rest_when_one_file_is_unreadable(trained, inbox, tmp_p
 
 
 def test_predict_reads_one_batch_at_a_time(trained, pictures, monkeypatch):
+    from capsnets.uncertainty.predicting import list_samples, predict_batches
     from capsnets.uncertainty.shift import ShiftTest
-    from datamodules.inputs import list_inputs
 
     read = []
     original = ImageReader.decode
     monkeypatch.setattr(ImageReader, "decode", lambda *arguments: read.append(1) or original(*arguments))
     predictor = capsnets.Predictor.load(trained / "checkpoints/best.ckpt")
-    next(predictor.predict_batches(list_inputs(pictures), ShiftTest(predictor.calibration)))
+    next(predict_batches(predictor, list_samples(predictor, pictures), ShiftTest(predictor.calibration)))
     assert len(read) == 64
 
 

@@ -17,8 +17,9 @@ from capsnets.evaluation.bootstrap import RESAMPLES, reweighted, scorer_of
 from capsnets.evaluation.intervals import ALPHA, effective_patients, patients_behind, percentiles
 from capsnets.evaluation.metrics import Replicates, Scorer
 from capsnets.evaluation.scores import ranks_for
-from capsnets.evaluation.table import decisions_of, independent_units, probabilities_of, scorable
+from capsnets.evaluation.table import decisions_of, has_findings, independent_units, probabilities_of, scorable
 from capsnets.targets import Target, target_of_table
+from datamodules.source import MARK
 
 # For speed, the patients of a large table are dealt into blocks, which are swapped whole. That costs almost no power.
 _LEAST_BLOCKS = 100
@@ -47,8 +48,9 @@ def _aligned(predictions: pd.DataFrame) -> dict[str, pd.DataFrame]:
     models = scorable(predictions).groupby("model", sort=False)
     tables = {str(name): rows.sort_values(keys, kind="stable", ignore_index=True) for name, rows in models}
     first, *others = tables
+    keys += [name for name in predictions if name == "label" or (has_findings(predictions) and name.startswith(MARK))]
     for name in others:
-        if not tables[name][[*keys, "label"]].equals(tables[first][[*keys, "label"]]):
+        if not tables[name][keys].equals(tables[first][keys]):
             raise ValueError(f"{name} and {first} were not tested on the same images, so they cannot be paired.")
     return tables
 

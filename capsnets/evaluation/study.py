@@ -12,6 +12,7 @@ from capsnets.evaluation.decisions import anonymous_answers, decided_at
 from capsnets.evaluation.result import ShowsItself, rare_findings_note, score_with_subgroups, summary
 from capsnets.evaluation.scores import Metrics, score, score_groups
 from capsnets.evaluation.table import question_tables
+from capsnets.models import covariates
 from capsnets.provenance import FITTED
 from capsnets.targets import target_of_table
 from capsnets.uncertainty.calibration import HeldOut
@@ -99,7 +100,9 @@ class Study(ShowsItself):
         self.predictions = self._joined(tables)
         self.folds = self._joined({key: self._fold_scores(results[key], own, order) for key, own in tables.items()})
         self.folds = self.folds[[*_WHERE, *self.folds.columns.drop(_WHERE)]]
-        frames = {key: own.frames for key, own in results.items() if own.frames is not None}
+        frames = {
+            key: own.frames for key, own in results.items() if own.frames is not None and key[0] != covariates.NAME
+        }
         self.frames = self._joined(frames) if frames else None
         self.group_predictions = None
         if has_group_answers(predictor, tested.drop_duplicates("path")):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pandas as pd
 
 from capsnets.formats.atomic import write_atomically
-from capsnets.formats.tables import write_table
+from capsnets.formats.tables import to_csv
 from experiments.reports.markup import to_latex, to_markdown
 from experiments.reports.page import Checklist, Page, Picture, Table
 from experiments.runs.files import write_text
@@ -41,14 +41,17 @@ _OF_A_VALIDATION = (
 def write_for_paper(page: Page, folder: Path, methods: str, is_external: bool) -> None:
     """From the page's tables and figures so far. It gains the methods and the authors' list."""
     items = [(section, item) for section, own in page.sections.items() for item in own]
-    tables = {item.title or section: item for section, item in items if isinstance(item, Table)}
+    tables: dict[str, Table] = {}
+    for section, item in items:
+        if isinstance(item, Table):
+            title = item.title or section
+            tables[f"{title}: {item.key}" if title in tables else title] = item
     write_text(folder / "methods.txt", methods + "\n")
     write_text(folder / "tables.md", to_markdown(tables, methods))
     write_text(folder / "tables.tex", to_latex(tables, methods))
     for table in tables.values():
-        write_table(
-            folder / "tables" / f"{table.key}.csv", pd.DataFrame(table.rows, columns=table.header, dtype=object)
-        )
+        cells = pd.DataFrame([table.header, *table.rows], dtype=object)  # two columns may have one title
+        write_atomically(folder / "tables" / f"{table.key}.csv", to_csv(cells, header=False))
     for _, item in items:
         if isinstance(item, Picture) and item.drawing:
             for format in "pdf", "svg":
