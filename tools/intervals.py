@@ -11,7 +11,7 @@ from scipy import special
 from capsnets import evaluation
 from capsnets.evaluation.bootstrap import scorer_of
 from capsnets.evaluation.intervals import ALPHA, intervals
-from capsnets.evaluation.table import format_sets
+from capsnets.predictions.table import format_sets
 
 _OF_RARE_CLASS = "sensitivity", "specificity", "ppv", "npv"
 _SCORES = "accuracy", "balanced_accuracy", "macro_auroc", *(f"{name}/b" for name in _OF_RARE_CLASS), "macro_f1"

@@ -1,6 +1,6 @@
 """`python -m tools.spots write FOLDER`, `python -m tools.spots rank RUN`: a small lesion in one frame of many.
 
-`write` makes 300 patients from the normal X-rays of data=covid, each with 5 to 30 frames that no other patient has. In
+`write` makes 300 patients from the X-rays of data=covid, each with 5 to 30 frames that no other patient has. In
 half of them, one frame gets a dark spot. `rank` says how often a run or a study gives that frame the largest share.
 """
 
@@ -22,11 +22,11 @@ _SIDE = 64
 def write(folder: Path) -> None:
     data = ImageDataModule(DataOptions(name="covid", image_size=_SIDE, channels=1))
     random, generator = np.random.default_rng(0), torch.Generator().manual_seed(0)
-    normal = data.listing[(data.listing["label"] == "Normal") & ~pd.Series(data.copies).duplicated()].index
-    counts = np.rint(np.exp(random.uniform(np.log(5), np.log(30), _PATIENTS))).astype(int)
+    scans = np.unique(data.copies, return_index=True)[1]
+    counts = random.integers(5, 31, _PATIENTS)
     folder.mkdir(parents=True)
     rows = []
-    for patient, own in enumerate(np.split(random.choice(normal, counts.sum(), replace=False), counts.cumsum()[:-1])):
+    for patient, own in enumerate(np.split(random.choice(scans, counts.sum(), replace=False), counts.cumsum()[:-1])):
         kinds = torch.zeros(len(own), dtype=torch.long)
         kinds[random.integers(len(own))] = KINDS.index("dark") * (patient % 2)
         frames = Lesions().plant(torch.from_numpy(data.source.images[own]) / 255, kinds, generator).images

@@ -5,6 +5,6 @@ from .curves import roc_curve as roc_curve
 from .methods import describe_statistics as describe_statistics
 from .mistakes import confident_mistakes as confident_mistakes
 from .mistakes import likely_wrong_labels as likely_wrong_labels
+from .reading import read_predictions as read_predictions
 from .scores import score as score
 from .subgroups import score_subgroups as score_subgroups
-from .table import read_predictions as read_predictions

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from capsnets.evaluation.metrics import FindingsScorer, Replicates, Scorer
-from capsnets.evaluation.table import (
+from capsnets.predictions.table import (
     classes_of,
     has_findings,
     independent_units,

@@ -17,7 +17,7 @@ from capsnets.evaluation.bootstrap import RESAMPLES, reweighted, scorer_of
 from capsnets.evaluation.intervals import ALPHA, effective_patients, patients_behind, percentiles
 from capsnets.evaluation.metrics import Replicates, Scorer
 from capsnets.evaluation.scores import ranks_for
-from capsnets.evaluation.table import decisions_of, has_findings, independent_units, probabilities_of, scorable
+from capsnets.predictions.table import decisions_of, has_findings, independent_units, probabilities_of, scorable
 from capsnets.targets import Target, target_of_table
 from datamodules.source import MARK
 

@@ -5,7 +5,7 @@ import pandas as pd
 
 from capsnets.checks import require_choice
 from capsnets.evaluation.metrics import CALIBRATION_BINS
-from capsnets.evaluation.table import against_rest, classes_of, labels_of, probabilities_of, scorable
+from capsnets.predictions.table import against_rest, classes_of, labels_of, probabilities_of, scorable
 
 
 def _against_rest(predictions: pd.DataFrame, positive: str) -> pd.DataFrame:

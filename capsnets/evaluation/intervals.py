@@ -13,7 +13,7 @@ import pandas as pd
 
 from capsnets.evaluation.bootstrap import resample, scored_findings, scorer_of
 from capsnets.evaluation.metrics import ECE_NOISE
-from capsnets.evaluation.table import (
+from capsnets.predictions.table import (
     classes_of,
     has_findings,
     independent_units,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 
-from capsnets.evaluation.table import classes_of, has_findings, labels_of, probabilities_of, question_tables, scorable
+from capsnets.predictions.table import classes_of, has_findings, labels_of, probabilities_of, question_tables, scorable
 
 
 def _for_each_finding(find: Callable[[pd.DataFrame], pd.DataFrame], predictions: pd.DataFrame) -> pd.DataFrame:

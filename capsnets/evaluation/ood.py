@@ -3,26 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from capsnets.evaluation.table import SCORE_COLUMNS, probabilities_of
-from capsnets.targets import target_of_table
-
-
-def ood_scores(table: pd.DataFrame) -> dict[str, np.ndarray]:
-    """Higher is stranger."""
-    target = target_of_table(table.columns)
-    questions = target.split_table(table).values()
-    scores = {
-        "max_probability": np.mean([1 - probabilities_of(own).max(1) for own in questions], 0),
-        "entropy": table["aleatoric"] + table["epistemic"],
-        "mutual_information": table["epistemic"],
-        **{name: table[f"ood_{name}"] for name in SCORE_COLUMNS if f"ood_{name}" in table},
-        "default": table["ood_score"],
-    }
-    if "paper_epistemic" in table and not target.are_findings:
-        scores["paper_max_probability"] = 1 - probabilities_of(table, "paper_p_").max(1)
-        scores["paper_entropy"] = table["paper_aleatoric"] + table["paper_epistemic"]
-        scores["paper_mutual_information"] = table["paper_epistemic"]
-    return {name: np.asarray(values) for name, values in scores.items() if np.isfinite(values).all()}
+from capsnets.predictions.table import ood_scores
 
 
 def separation(known: np.ndarray, strange: np.ndarray) -> dict[str, float]:

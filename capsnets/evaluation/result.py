@@ -11,12 +11,12 @@ import numpy as np
 import pandas as pd
 
 from capsnets.evaluation.bootstrap import LEAST_CASES
-from capsnets.evaluation.decisions import RULE_FREE, table_of
 from capsnets.evaluation.scores import Metrics, ranks_for, score, score_groups, too_rare
 from capsnets.evaluation.subgroups import score_subgroups, subgroup_column
-from capsnets.evaluation.table import own_column, with_manifest
 from capsnets.features import cached_features
 from capsnets.leaks import find_leaks
+from capsnets.predictions.decisions import RULE_FREE, table_of
+from capsnets.predictions.table import own_column, with_manifest
 from capsnets.targets import Target
 from capsnets.uncertainty.groups import answer_groups, has_group_answers
 from capsnets.uncertainty.tabulate import tabulate, tabulate_frames

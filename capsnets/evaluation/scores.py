@@ -12,7 +12,7 @@ from capsnets.evaluation.calibration_line import calibration_line
 from capsnets.evaluation.curves import risk_curve
 from capsnets.evaluation.intervals import intervals
 from capsnets.evaluation.metrics import Scorer, prefixed
-from capsnets.evaluation.table import (
+from capsnets.predictions.table import (
     against_rest,
     classes_of,
     has_findings,

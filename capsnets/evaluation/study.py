@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import pandas as pd
 
 from capsnets.evaluation.comparison import compare_models, compared_scores
-from capsnets.evaluation.decisions import anonymous_answers, decided_at
 from capsnets.evaluation.result import ShowsItself, rare_findings_note, score_with_subgroups, summary
 from capsnets.evaluation.scores import Metrics, score, score_groups
-from capsnets.evaluation.table import question_tables
 from capsnets.models import covariates
+from capsnets.predictions.decisions import anonymous_answers, decided_at
+from capsnets.predictions.table import question_tables
 from capsnets.provenance import FITTED
 from capsnets.targets import target_of_table
 from capsnets.uncertainty.calibration import HeldOut

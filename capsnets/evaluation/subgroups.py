@@ -9,7 +9,7 @@ import pandas as pd
 
 from capsnets.evaluation.bootstrap import scored_findings
 from capsnets.evaluation.scores import score
-from capsnets.evaluation.table import against_rest, has_findings, independent_units, own_column, scorable
+from capsnets.predictions.table import against_rest, has_findings, independent_units, own_column, scorable
 
 MISSING = "(missing)"
 LEAST_PATIENTS = 10  # for a subgroup to have any score

@@ -14,8 +14,6 @@ import torch
 from torch import Tensor
 
 from capsnets.checks import require_choice
-from capsnets.evaluation.decisions import describe_answer, describe_frame
-from capsnets.evaluation.table import probabilities_of
 from capsnets.explain.assessment import BATCH, main_method
 from capsnets.explain.diagnosis import diagnose
 from capsnets.explain.explanation import Explanation
@@ -24,6 +22,8 @@ from capsnets.explain.relevance import DEFAULT_RULE, Level, relevance_path
 from capsnets.explain.trace import has_capsules
 from capsnets.formats.atomic import write_atomically
 from capsnets.models import Classifier
+from capsnets.predictions.decisions import describe_answer, describe_frame
+from capsnets.predictions.table import probabilities_of
 from capsnets.uncertainty.predicting import answer_batch, prediction_columns
 from capsnets.uncertainty.tabulate import tabulate
 from datamodules.batches import Split

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 from torch import Tensor
 
-from capsnets.evaluation.decisions import describe_answer, describe_frame
+from capsnets.predictions.decisions import describe_answer, describe_frame
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -14,7 +14,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from capsnets.evaluation.table import is_users_column, probabilities_of
+from capsnets.predictions.table import is_users_column, probabilities_of
 from capsnets.uncertainty.calibration import Calibration, ConformalScores, HeldOut
 from capsnets.uncertainty.questions import Question, known_with_flags
 from capsnets.uncertainty.tabulate import UNREADABLE, decisions

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pandas as pd
 
-from capsnets.evaluation.table import answer_columns, own_column
+from capsnets.predictions.table import answer_columns, own_column
 from capsnets.uncertainty.shift import ShiftTest
 from capsnets.uncertainty.tabulate import tabulate, tabulate_frames, with_unreadable
 from datamodules.input_frames import ReadSample, as_inputs, read_batches

@@ -12,13 +12,12 @@ import torch
 from torch import Tensor
 
 from capsnets.checks import require_choice, require_count
-from capsnets.evaluation.decisions import anonymous_answers
-from capsnets.evaluation.ood import ood_scores
-from capsnets.evaluation.table import scorable
 from capsnets.features import cached_features
 from capsnets.formats import checkpoint as files
 from capsnets.layers.backbone import Backbone
 from capsnets.models import Classifier
+from capsnets.predictions.decisions import anonymous_answers
+from capsnets.predictions.table import ood_scores, scorable
 from capsnets.provenance import Provenance
 from capsnets.samples import covariates_of, is_pooled
 from capsnets.targets import target_of

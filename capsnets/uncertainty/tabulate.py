@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from capsnets.evaluation.table import SCORE_COLUMNS, format_sets
+from capsnets.predictions.table import SCORE_COLUMNS, format_sets
 from capsnets.targets import Target
 from capsnets.uncertainty.conformal import prediction_sets
 from capsnets.uncertainty.drawing import Draws

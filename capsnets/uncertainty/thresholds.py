@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from capsnets.evaluation.decisions import decide
+from capsnets.predictions.decisions import decide
 from capsnets.targets import Target
 from capsnets.uncertainty import risk
 from capsnets.uncertainty.calibration import Calibration, HeldOut, require_operating_point

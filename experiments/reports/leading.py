@@ -4,7 +4,7 @@ import re
 
 import pandas as pd
 
-from capsnets.evaluation.table import classes_of, has_findings
+from capsnets.predictions.table import classes_of, has_findings
 
 _HEALTHY = re.compile(
     r"(^|[^a-z])(normal|healthy|benign|negative|neg|absent|controls?|clear|uninfected|false|no|non|not|none|without)([^a-z]|$)"

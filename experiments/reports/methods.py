@@ -9,10 +9,10 @@ import capsnets
 from capsnets.evaluation.methods import describe_statistics
 from capsnets.evaluation.result import Evaluation, rare_findings_note
 from capsnets.evaluation.study import Study
-from capsnets.evaluation.table import against_rest, scorable
 from capsnets.layers.stochastic import Dropout, Matrices
 from capsnets.models import covariates
 from capsnets.models.base import Classifier
+from capsnets.predictions.table import against_rest, scorable
 from capsnets.recipe import Recipe
 from capsnets.samples import covariates_of
 from capsnets.targets import target_of

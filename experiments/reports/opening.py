@@ -7,7 +7,7 @@ import pandas as pd
 
 from capsnets.evaluation.result import Evaluation, rare_findings_note
 from capsnets.evaluation.study import Study
-from capsnets.evaluation.table import against_rest, scorable
+from capsnets.predictions.table import against_rest, scorable
 from capsnets.uncertainty.predictor import Predictor
 from experiments.reports.leading import disease_of
 from experiments.reports.networks import listed

@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from capsnets.evaluation import curves
-from capsnets.evaluation.table import classes_of, has_findings
+from capsnets.predictions.table import classes_of, has_findings
 from experiments.reports.canvas import GREY, as_drawing, grid, legend_below, short
 
 Tables = Mapping[str, pd.DataFrame]

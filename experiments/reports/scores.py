@@ -9,7 +9,7 @@ import pandas as pd
 from capsnets.evaluation.curves import reliability, risk_curve
 from capsnets.evaluation.result import Evaluation, rare_findings_note
 from capsnets.evaluation.subgroups import LEAST_OF_CLASS
-from capsnets.evaluation.table import against_rest, scorable
+from capsnets.predictions.table import against_rest, scorable
 from capsnets.targets import target_of_table
 from capsnets.uncertainty.calibration import Calibration
 from capsnets.uncertainty.predictor import Predictor

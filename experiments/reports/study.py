@@ -10,8 +10,8 @@ import pandas as pd
 from capsnets.evaluation.curves import reliability, risk_curve
 from capsnets.evaluation.mistakes import confident_mistakes, likely_wrong_labels
 from capsnets.evaluation.study import Pooled, Study
-from capsnets.evaluation.table import scorable
 from capsnets.formats.tables import write_table
+from capsnets.predictions.table import scorable
 from experiments.reports import gallery, opening, score_plots, scores
 from experiments.reports.characteristics import add_characteristics
 from experiments.reports.flow import Flow, flow_chart, flow_of, flow_table

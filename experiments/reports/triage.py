@@ -9,8 +9,8 @@ from typing import Any
 
 import pandas as pd
 
-from capsnets.evaluation.decisions import describe_answer, describe_frame
-from capsnets.evaluation.table import parse_set
+from capsnets.predictions.decisions import describe_answer, describe_frame
+from capsnets.predictions.table import parse_set
 from capsnets.targets import DOUBTFUL_FINDING, Target
 from capsnets.uncertainty.predictor import Predictor
 from capsnets.uncertainty.shift import FALSE_ALARMS, FEWEST_IMAGES, Shift

@@ -8,7 +8,7 @@ from capsnets.evaluation.external import open_external
 from capsnets.evaluation.ood import score_ood
 from capsnets.evaluation.result import Evaluation, TestSet, rare_findings_note, require_scorable, score_test_set
 from capsnets.evaluation.robustness import measure_robustness, scanner_warnings
-from capsnets.evaluation.table import scorable
+from capsnets.predictions.table import scorable
 from capsnets.targets import Target
 from capsnets.uncertainty.predictor import Predictor
 from datamodules.batches import Split

@@ -8,9 +8,9 @@ from typing import Any
 
 import pandas as pd
 
-from capsnets.evaluation.decisions import describe_answer
-from capsnets.evaluation.table import parse_set
 from capsnets.formats.tables import escape, to_csv, write_table
+from capsnets.predictions.decisions import describe_answer
+from capsnets.predictions.table import parse_set
 from capsnets.uncertainty.groups import answer_groups, has_group_answers
 from capsnets.uncertainty.predicting import list_samples, predict_batches
 from capsnets.uncertainty.predictor import Predictor

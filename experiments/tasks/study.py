@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pandas as pd
 
+from capsnets.evaluation.reading import read_predictions
 from capsnets.evaluation.result import rare_findings_note, require_scorable
 from capsnets.evaluation.study import FoldResult, Study, first_models_folds
-from capsnets.evaluation.table import read_predictions
 from capsnets.formats.tables import read_table, write_table
 from capsnets.formats.upgrade import upgrade_config
 from capsnets.targets import target_of_data

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from capsnets.evaluation.table import (
+from capsnets.predictions.table import (
     classes_of,
     format_sets,
     independent_units,

@@ -3,22 +3,20 @@
 import json
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from capsnets.formats.tables import read_table
 from capsnets.targets import PRESENT, Target, target_of_table
 from datamodules.source import MARK
 
 _OF_PAPER = "paper_confidence", "paper_aleatoric", "paper_epistemic"
 SCORE_COLUMNS = "variance", "evidence", "density", "neighbours"
 _OOD_SCORES = "ood_score", *(f"ood_{name}" for name in SCORE_COLUMNS)
-_NUMBERS = "confidence", "threshold", "aleatoric", "epistemic", "familiarity", *_OF_PAPER, *_OOD_SCORES
-_FLAGS = "ood", "refer"
+NUMBERS = "confidence", "threshold", "aleatoric", "epistemic", "familiarity", *_OF_PAPER, *_OOD_SCORES
+FLAGS = "ood", "refer"
 _TEXTS = "prediction", "prediction_set", "marginal_set", "per_class_set", "error", "reason", "model", "fold", "repeat"
-_PER_CLASS = "p_", "paper_p_", "uncalibrated_"
+PER_CLASS = "p_", "paper_p_", "uncalibrated_"
 _SET_MEMBER = re.compile(r'"(?:[^"\\]|\\.)*"|[^|]+')
 
 
@@ -31,7 +29,7 @@ def answer_columns(target: Target) -> list[str]:
 
 def own_column(name: str) -> str:
     """The name in the predictions of a user's column, which may be that of one of ours."""
-    return f"table_{name}" if name in (*_NUMBERS, *_FLAGS, *_TEXTS) or name.startswith(_PER_CLASS) else name
+    return f"table_{name}" if name in (*NUMBERS, *FLAGS, *_TEXTS) or name.startswith(PER_CLASS) else name
 
 
 def is_users_column(name: str, target: Target) -> bool:
@@ -125,6 +123,24 @@ def decisions_of(table: pd.DataFrame) -> np.ndarray:
     return np.stack([labels_of(own, "prediction") for own in tables], 1)
 
 
+def ood_scores(table: pd.DataFrame) -> dict[str, np.ndarray]:
+    """Higher is stranger."""
+    target = target_of_table(table.columns)
+    questions = target.split_table(table).values()
+    scores = {
+        "max_probability": np.mean([1 - probabilities_of(own).max(1) for own in questions], 0),
+        "entropy": table["aleatoric"] + table["epistemic"],
+        "mutual_information": table["epistemic"],
+        **{name: table[f"ood_{name}"] for name in SCORE_COLUMNS if f"ood_{name}" in table},
+        "default": table["ood_score"],
+    }
+    if "paper_epistemic" in table and not target.are_findings:
+        scores["paper_max_probability"] = 1 - probabilities_of(table, "paper_p_").max(1)
+        scores["paper_entropy"] = table["paper_aleatoric"] + table["paper_epistemic"]
+        scores["paper_mutual_information"] = table["paper_epistemic"]
+    return {name: np.asarray(values) for name, values in scores.items() if np.isfinite(values).all()}
+
+
 def independent_units(table: pd.DataFrame) -> np.ndarray:
     """A number for each row, shared by all that are tied by a group, by being copies, or by being one image."""
     from scipy.sparse import coo_array
@@ -139,25 +155,3 @@ def independent_units(table: pd.DataFrame) -> np.ndarray:
         links.append(np.stack([known, known[first][which]]))
     ends = np.concatenate(links, axis=1)
     return connected_components(coo_array((np.ones(ends.shape[1]), tuple(ends))), directed=False)[1]
-
-
-def read_predictions(path: str | Path) -> pd.DataFrame:
-    """Read a run's predictions.
-
-    Args:
-        path: The file predictions.csv.
-
-    Returns:
-        The table. Labels, groups and the user's columns are text.
-    """
-    table = read_table(Path(path).expanduser())
-    of_findings = target_of_table(table.columns).columns
-    for name in table.columns:
-        kind = name.partition("_")[0] if name in of_findings else name
-        if kind in _NUMBERS or name.startswith(_PER_CLASS):
-            table[name] = table[name].replace("", "nan").astype(np.float32)
-        elif kind == "prediction" != name:
-            table[name] = pd.to_numeric(table[name]).astype("Int8")
-        elif kind in _FLAGS:
-            table[name] = table[name].str.lower() == "true"
-    return table
