@@ -1,5 +1,7 @@
 """Scores, intervals and tests, against scikit-learn, SciPy and simulation."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -17,7 +19,7 @@ from capsnets.evaluation.ood import separation
 from capsnets.formats.tables import read_table, write_table
 from capsnets.uncertainty.calibration import Calibration, HeldOut
 from capsnets.uncertainty.thresholds import find_thresholds
-from experiments.reports.score_plots import curves_caption
+from experiments.reports.scores import add_curves
 from tools.intervals import STUDIES, difference_trials, score_trials, simulated
 
 
@@ -266,8 +268,11 @@ def test_text_comes_back_from_a_csv_as_it_was(tmp_path):
     assert (tmp_path / "t.csv").read_bytes().startswith(b"'@name,n\n'=SUM(A1),0\n")
 
 
-@pytest.mark.parametrize(("classes", "said"), [(8, "Each class against"), (10, "Each of the 8 commonest classes")])
-def test_a_caption_says_when_classes_have_no_curve(classes, said):
+@pytest.mark.parametrize("classes", [8, 10])
+def test_a_caption_says_when_classes_have_no_curve(classes):
     names = [str(k) for k in range(classes)]
-    table = pd.DataFrame(np.eye(classes), columns=[f"p_{name}" for name in names]).assign(label=names)
-    assert curves_caption(table).startswith(said)
+    table = pd.DataFrame(np.eye(classes), columns=[f"p_{name}" for name in names])
+    added = []
+    page = SimpleNamespace(add=lambda title, *pictures: added.extend(pictures))
+    add_curves(page, {"cnn": table.assign(label=names, prediction=names)}, None, "")
+    assert [own.caption.startswith("These are the 8 commonest") for own in added] == [classes > 8] * 4

@@ -24,8 +24,6 @@ from capsnets.formats.atomic import write_atomically
 from capsnets.models import Classifier
 from capsnets.predictions.decisions import describe_answer, describe_frame
 from capsnets.predictions.table import probabilities_of
-from capsnets.uncertainty.predicting import answer_batch, prediction_columns
-from capsnets.uncertainty.tabulate import tabulate
 from datamodules.batches import Split
 from datamodules.input_frames import ReadSample, as_inputs, read_batches
 from datamodules.input_samples import InputSample
@@ -59,7 +57,7 @@ class Cases:
         form, reader = predictor.form, predictor.reader
         if not (form.is_pooled or form.covariates):
             return cls(cast(Tensor, as_inputs(samples, form)), [own.sample.scans[0] for own in samples], reader)
-        answers, frames = answer_batch(predictor, samples)
+        answers, frames = predictor.answer_samples(samples)
         places = [0] * len(samples)
         if frames is not None:
             shares = frames["share" if target is None else f"share_{predictor.classes[target]}"].to_numpy()
@@ -94,10 +92,7 @@ class Cases:
     def answered_by(self, predictor: "Predictor") -> pd.DataFrame:
         if self.answers is not None:
             return self.answers
-        table = tabulate(predictor, predictor.draw(self.images))
-        return table.assign(path=pd.Series([own.name for own in self.inputs], dtype=object))[
-            prediction_columns(predictor)
-        ]
+        return predictor.answer_images(self.images, [own.name for own in self.inputs])
 
     def original(self, index: int) -> tuple[Tensor, tuple[slice, slice]]:
         """The picture as stored, at a size fit for a report, and the part of the model's square that it fills."""

@@ -14,7 +14,6 @@ from capsnets.explain.assessment import BATCH
 from capsnets.explain.cases import Case, Cases, explain_batch, study_case, target_index
 from capsnets.explain.pointing import FocusTally
 from capsnets.formats.arrays import ArrayStream
-from capsnets.uncertainty.predicting import list_samples
 from datamodules.input_frames import read_batches
 from datamodules.progress import progress
 
@@ -29,7 +28,7 @@ class InputImages:
 
     def __init__(self, predictor: "Predictor", data: Any, target: int | None) -> None:
         self.predictor, self.target = predictor, target
-        self.inputs = list(list_samples(predictor, data))
+        self.inputs = list(predictor.list_samples(data))
         self.problems: dict[str, str] = {}
 
     def __iter__(self) -> Iterator[Cases]:

@@ -39,12 +39,16 @@ def _groups(batches: Batches, count: int, first: int) -> Tensor:
     return first + torch.from_numpy(batches.units[batches.rows]).unique(return_inverse=True)[1]
 
 
-def _finding_scales(logits: Tensor, labels: Tensor, train_labels: Sequence[Tensor]) -> dict[str, Any]:
-    temperatures, offsets = fit_finding_scales(logits, labels)
+def _finding_scales(
+    logits: Tensor, labels: Tensor, train_labels: Sequence[Tensor], earlier: FindingScales | None
+) -> dict[str, Any]:
+    """A finding that a new site does not label keeps its `earlier` scales."""
     every = torch.cat([labels, *train_labels])
-    prevalences = ((every > 0).sum(0) + 0.5) / ((every >= 0).sum(0) + 1)
-    scales = FindingScales(temperatures, offsets, prevalences)
-    return {"scales": scales, "temperature": float(temperatures.log().mean().exp())}
+    parts = [*fit_finding_scales(logits, labels), ((every > 0).sum(0) + 0.5) / ((every >= 0).sum(0) + 1)]
+    if earlier is not None:
+        is_labelled = (every >= 0).any(0)
+        parts = [new.where(is_labelled, old) for new, old in zip(parts, vars(earlier).values(), strict=True)]
+    return {"scales": FindingScales(*parts), "temperature": float(parts[0].log().mean().exp())}
 
 
 def fit_calibration(
@@ -63,7 +67,7 @@ def fit_calibration(
         density = [fit_gaussian(features, classes) for features in draws.features]
         neighbours = list(map(fit_neighbours, density, draws.features, val_draws.features))
     if target.are_findings:
-        scales = _finding_scales(val_draws.logits, val_labels, train_labels)
+        scales = _finding_scales(val_draws.logits, val_labels, train_labels, predictor.calibration.scales)
     else:
         scales = {"temperature": fit_temperature(val_draws.logits, val_labels)}
     # An operating point and a risk rest on what is fitted here, so they come last.

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pandas as pd
+from torch import Tensor
 
 from capsnets.predictions.table import answer_columns, own_column
 from capsnets.uncertainty.shift import ShiftTest
@@ -54,6 +55,11 @@ def answer_batch(predictor: "Predictor", read: Sequence[ReadSample], shift: Shif
         return Answered(table, None)
     names, places = [own.sample.name for own in read], [own.places for own in read]
     return Answered(table, tabulate_frames(predictor.target, table, draws.shares, names, places))
+
+
+def answer_images(predictor: "Predictor", images: Tensor, paths: Sequence[str]) -> pd.DataFrame:
+    table = tabulate(predictor, predictor.draw(images)).assign(path=pd.Series(paths, dtype=object))
+    return table[prediction_columns(predictor)]
 
 
 def prediction_columns(predictor: "Predictor") -> list[str]:

@@ -1,7 +1,7 @@
 """One or more models, sampled and calibrated."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import is_dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -27,13 +27,14 @@ from capsnets.uncertainty.cautions import cautions, decision_rule, referral_rule
 from capsnets.uncertainty.drawing import Draws, draw, joined_draws
 from capsnets.uncertainty.groups import GroupPooling, answer_groups, for_groups
 from capsnets.uncertainty.options import CalibrationOptions
-from capsnets.uncertainty.predicting import list_samples, predict_batches
+from capsnets.uncertainty.predicting import Answered, answer_batch, answer_images, list_samples, predict_batches
 from capsnets.uncertainty.prediction import Prediction, interpret
 from capsnets.uncertainty.questions import Question, questions_of
 from capsnets.uncertainty.shift import ShiftTest
 from capsnets.uncertainty.tabulate import tabulate
 from capsnets.uncertainty.thresholds import Thresholds, least_coverages
-from datamodules.input_frames import Form, as_inputs, read_sample
+from datamodules.input_frames import Form, ReadSample, as_inputs, read_sample
+from datamodules.input_samples import InputSample
 from datamodules.options import BY_SERIES, NO_COLUMN, READING_SETTINGS
 from datamodules.progress import progress
 from datamodules.reading.image import ImageReader
@@ -192,6 +193,15 @@ class Predictor:
     def answers(self, batches: Batches) -> pd.DataFrame:
         """A row for each sample, with all that the scores are computed from."""
         return tabulate(self, self.draw_all(batches)[0])
+
+    def list_samples(self, data: Any) -> Iterable[InputSample]:
+        return list_samples(self, data)
+
+    def answer_samples(self, read: Sequence[ReadSample]) -> Answered:
+        return answer_batch(self, read)
+
+    def answer_images(self, images: Tensor, paths: Sequence[str]) -> pd.DataFrame:
+        return answer_images(self, images, paths)
 
     def __call__(self, images: Any) -> Prediction:
         """The answer as tensors, for floats [batch, channels, size, size] in [0, 1] or what `predict` takes."""
