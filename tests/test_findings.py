@@ -134,6 +134,22 @@ def test_each_finding_has_its_own_calibration():
     assert offsets.tolist() == pytest.approx([0, -1], abs=0.2)
 
 
+def test_findings_do_not_compete_for_parts():
+    def logits(changed, **options):
+        torch.manual_seed(0)
+        model = capsnets.create_model("vmg_plus", num_classes=3, **options).eval()
+        with torch.no_grad():
+            model.head.matrices.mean[:, 0] *= changed
+            return model(torch.rand(4, 1, 32, 32))
+
+    first, second = (logits(changed, findings=True) for changed in (1, 3))
+    assert not torch.allclose(first[:, 0], second[:, 0])
+    torch.testing.assert_close(first[:, 1:], second[:, 1:])
+    assert not torch.allclose(logits(1)[:, 1:], logits(3)[:, 1:])
+    with pytest.raises(ValueError, match="iterations has no effect"):
+        logits(1, findings=True, iterations=5)
+
+
 def test_a_run_learns_each_finding_and_names_the_rare_one(run):
     metrics, table = read_json(run / "metrics.json"), read_predictions(run / "predictions.csv")
     assert min(metrics[f"test/auroc/{name}"] for name in NAMES) > 0.95

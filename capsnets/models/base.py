@@ -62,6 +62,9 @@ class Classifier(nn.Module):
         border = border_mask(self.input.size).to(next(self.parameters()).device)
         self.visible = {"all": None, "border": border, "centre": ~border}[region]
 
+    def separate_classes(self) -> None:
+        """Called where the classes are findings, of which an image may have several."""
+
     def mask(self, images: Tensor) -> Tensor:
         return images if self.visible is None else images * self.visible
 

@@ -48,6 +48,10 @@ class StemCapsNet(Classifier):
         classes = self.head(capsules)
         return Output(self._logits(classes), classes.activations, classes.poses, layers)
 
+    def separate_classes(self) -> None:
+        # Routing would make the findings compete for each part. Alone, a parent is fitted in one iteration.
+        self.head.routing.iterations = 1
+
     def _logits(self, classes: Capsules) -> Tensor:
         logits = classes.logits * self.log_sharpness.exp()
         return logits if self.readout is None else logits + self.readout(classes.poses)

@@ -14,6 +14,7 @@ from capsnets.layers.backbone_weights import PUBLISHED, RANDOM
 from capsnets.layers.pooling import Pooling
 from capsnets.layers.sample_head import SampleHead
 from capsnets.models.base import Classifier, Input
+from capsnets.routing.base import Routing
 
 Builder = TypeVar("Builder", bound=Callable[..., Classifier])
 
@@ -92,12 +93,22 @@ def _pose_dimensions(model: Classifier) -> int:
     return 0 if poses is None else poses.shape[-1]
 
 
+def _separate_classes(model: Classifier) -> None:
+    model.separate_classes()
+    iterations = {layer.iterations for layer in model.modules() if isinstance(layer, Routing)}
+    usual = default_options(model.spec["name"]).get("iterations")
+    if iterations == {1} and model.spec.get("iterations") not in (1, usual):
+        raise ValueError("model.iterations has no effect here: findings do not compete for parts. Leave it out.")
+
+
 def _add_sample_head(
     model: Classifier, pooling: str | None = None, covariates: Any = None, findings: bool = False
 ) -> None:
     require_flag("findings", findings)
     if not isinstance(covariates, Mapping | None):
         raise ValueError("covariates is a dict from each name to its categories, or to None for a number.")
+    if findings:
+        _separate_classes(model)
     layer = None
     if pooling is not None:
         dimensions = _pose_dimensions(model)

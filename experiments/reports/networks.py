@@ -61,6 +61,8 @@ def describe_network(model: Classifier, finetuned: float) -> str:
     if routed:
         routing = type(routed[0].routing).__name__
         head = f"{len(routed)} routed layer{'s' * (len(routed) > 1)} of 4 by 4 matrix capsules on {routed[0].in_types} "
+        if spec.get("findings") and not spec.get("uniform_coupling"):
+            coupling = f"{coupling} in the hidden layers, and " * (len(routed) > 1) + "uniform coupling to the findings"
         head += f"types of primary capsules, with {coupling.format(_ROUTINGS.get(routing, routing))}"
     elif any(isinstance(layer, VectorClassCapsules) for layer in model.modules()):
         head = f"vector capsules, with {coupling.format('k-means' if spec['name'] == 'multilane' else 'dynamic')}"
