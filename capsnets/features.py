@@ -100,7 +100,6 @@ class FeatureCache:
         keys = [self._keys_by_position[position] for position in positions]
         return self._stacked(read, keys).to(self.backbone.mean.device).permute(0, 3, 1, 2)
 
-    @torch.autocast("cpu", enabled=False)
     def _compute(self, read: Read, places: dict[str, int]) -> dict[str, Tensor]:
         images = read(list(places.values()))
         with torch.autocast(images.device.type, enabled=False):
@@ -110,6 +109,7 @@ class FeatureCache:
             self._write(key, self._remember(key, own))
         return dict(zip(places, stored, strict=True))
 
+    @torch.autocast("cpu", enabled=False)
     def _stacked(self, read: Read, keys: list[str]) -> Tensor:
         found = {key: own for key in keys if (own := self._read(key)) is not None}
         if missing := {key: place for place, key in enumerate(keys) if key not in found}:

@@ -1,6 +1,6 @@
 """Samples of several frames: which rows of a set form each, and what they share."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -8,37 +8,15 @@ import numpy as np
 import pandas as pd
 
 from datamodules.copies import connect
+from datamodules.layouts.sharing import require_one_split, shared_label, shared_marks
 from datamodules.layouts.words import spelling
 from datamodules.options import BY_GROUP, BY_SERIES, DataOptions
 from datamodules.reading.frames import MOST_FRAMES, PLANES
 from datamodules.remarks import some
-from datamodules.source import SPLIT_NAMES, Source
+from datamodules.source import Source
 
 _LEAST_SHARED = 0.25  # of the smaller sample's files, for two samples to be copies of each other
 _MOST_SHARING = 100  # samples; a picture that more have is a blank tile or the like
-
-
-def shared_label(labels: Collection[str], name: str, options: DataOptions) -> str:
-    if len(labels) > 1 and options.finding is None:
-        raise ValueError(
-            f"{name} has files with different labels: {some(sorted(labels))}. Give them one label, or choose another "
-            "data.sample. With a table, data.finding=NAME makes a sample positive if any of its files is."
-        )
-    return max(labels)  # a finding's `present` comes after its `absent`
-
-
-def shared_marks(marks: Sequence[Sequence[int]] | np.ndarray) -> np.ndarray:
-    """A finding is present if any file has it, and absent only if all are known to lack it."""
-    marks = np.asarray(marks, np.int8)
-    return np.where(marks.max(0) > 0, 1, marks.min(0))
-
-
-def require_one_split(splits: Collection[int], name: str) -> None:
-    if len(splits) > 1:
-        raise ValueError(
-            f"{name} has files in the splits {some(SPLIT_NAMES[part] for part in sorted(splits))}. Put them in one, "
-            "or pass data.columns.split=none for a new split."
-        )
 
 
 def require_one_series(count: int, name: str) -> None:

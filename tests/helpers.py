@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import capsnets
+
 ROOT = Path(__file__).parents[1]
 SMALL_VMG = "model.widths=[8,2,4,4]", "uncertainty.samples=4"
 QUICK = *SMALL_VMG, "data.train_size=96", "data.test_fraction=0.05", "data.val_fraction=0.05"
@@ -26,6 +28,7 @@ SMALL_WIDTHS = {
 TINY_BACKBONE = {"backbone": "test_resnet", "weights": "random", "bfloat16": False}
 ON_BACKBONES = "pretrained", "vmg_pretrained"
 WITHOUT_CAPSULES = "cnn", "pretrained"
+IMAGE_MODELS = [name for name in capsnets.list_models() if name != "covariates"]
 
 
 def small_options(name):

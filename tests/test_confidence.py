@@ -18,6 +18,7 @@ from capsnets.uncertainty.cautions import cautions
 from capsnets.uncertainty.conformal import conformal_quantile, least_coverage, prediction_sets, set_bounds
 from capsnets.uncertainty.export import OUTPUTS, predictor_to_onnx
 from capsnets.uncertainty.flattening import NLL_BUDGET, familiarity_at, fit_ramp, flatten, flatten_uncertainty
+from capsnets.uncertainty.predicting import list_samples
 from capsnets.uncertainty.questions import questions_of
 from capsnets.uncertainty.risk import Answers, risk_threshold
 from capsnets.uncertainty.shift import MOST_IMAGES, ShiftTest, Signatures, measure_shift
@@ -85,10 +86,10 @@ def test_flattening_turns_confidence_into_epistemic_uncertainty_and_keeps_the_or
 def test_the_ramp_spends_its_budget_and_one_junk_image_does_not_undo_it():
     sure = torch.eye(4)[:1].expand(20_000, 4)
     distances = torch.randn(2, 20_000)
-    ramp = fit_ramp(distances[0], sure)
+    ramp = fit_ramp(distances[0], [(sure, None)])
     cost = -flatten(sure, familiarity_at(distances[1], ramp))[:, 0].log().mean()
     assert cost == pytest.approx(NLL_BUDGET, rel=0.3)
-    assert fit_ramp(torch.cat([distances[0, :30], torch.tensor([50.0])]), sure[:31])[1] < 10
+    assert fit_ramp(torch.cat([distances[0, :30], torch.tensor([50.0])]), [(sure[:31], None)])[1] < 10
 
 
 def test_unfamiliar_images_get_flat_probabilities_and_the_papers_measure_stays(predictor):
@@ -232,10 +233,10 @@ def test_the_triage_page_shows_the_most_doubtful_first_and_names_as_text(trained
     table[["ood", "refer", "reason"]] = False, True, AMBIGUOUS
     table["confidence"] = np.linspace(0.9, 0.4, 60)
     table.loc[[3, 4], ["ood", "ood_score", "reason"]] = [[True, 5.0, UNFAMILIAR], [True, 7.0, UNFAMILIAR]]
-    triage = Triage()
-    triage.add(table[:30])
-    triage.add(table[30:])
-    fill_page(page := Page(), triage, model.predictor.classes, "", None, model.predictor.reader)
+    triage, samples = Triage(model.predictor.target), list(list_samples(model.predictor, pictures / "right <b>&"))
+    triage.add(table[:30], samples[:30], None)
+    triage.add(table[30:], samples[30:], None)
+    fill_page(page := Page(), triage, model.predictor, None, None)
     html = page.render()
     places = [html.index(table["path"][row].rpartition("/")[2]) for row in (4, 3, 59, 58, 10)]
     assert places == sorted(places)

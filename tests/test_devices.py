@@ -20,7 +20,7 @@ from lightning import Callback
 import capsnets
 from capsnets import explain
 from tests import simulated_device
-from tests.helpers import ROOT, capsnets_cli, read_json, small_options, write_classes
+from tests.helpers import IMAGE_MODELS, ROOT, capsnets_cli, read_json, small_options, write_classes
 
 CAPSULES = "model=vmg_plus", "model.widths=[4,4,4,4,4,16,2]"
 METHODS = "relevance_path", "edges", "intensity", "integrated_gradients", "integrated_gradients_blur"
@@ -83,7 +83,7 @@ def check_the_device_refuses_what_cuda_refuses(device):
     assert torch.rand(3, device=device, generator=torch.Generator(device)).device == device
 
 
-@pytest.mark.parametrize("name", capsnets.list_models())
+@pytest.mark.parametrize("name", IMAGE_MODELS)
 def check_fit_leaves_each_model_on_the_device_with_the_cpus_answers(name, device, tmp_path):
     model = capsnets.create_model(name, num_classes=2, image_size=32, **small_options(name))
     predictor = capsnets.fit(model, batch(12), max_steps=1, samples=2)

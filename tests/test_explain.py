@@ -13,11 +13,11 @@ from capsnets.explain.receptive_field import receptive_field
 from capsnets.explain.relevance import EVERY_RULE, RULES
 from capsnets.explain.trace import Link, trace
 from capsnets.recipe import Recipe
-from tests.helpers import WITHOUT_CAPSULES
+from tests.helpers import IMAGE_MODELS, WITHOUT_CAPSULES
 from tests.test_formats import RAMP, STORED
 from tests.test_models import settled, small
 
-CAPSULE_MODELS = [name for name in capsnets.list_models() if name not in WITHOUT_CAPSULES]
+CAPSULE_MODELS = [name for name in IMAGE_MODELS if name not in WITHOUT_CAPSULES]
 
 
 @pytest.mark.parametrize("name", CAPSULE_MODELS)

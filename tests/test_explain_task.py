@@ -36,7 +36,7 @@ def test_explain_on_test_images(best, pictures, tmp_path):
     assert arrays["heatmaps"].sum((1, 2)) == pytest.approx(np.ones(4), abs=1e-4)
     assert arrays["classes"][arrays["targets"]].tolist() == ["left"] * 4
     assert metrics["explain/border_area"] == 0.4375
-    assert "Parts agree" in (tmp_path / "report.html").read_text()
+    assert "Signs that fit together" in (tmp_path / "report.html").read_text()
 
     model = capsnets.load(best).requires_grad_(False)
     images = load_folder(pictures, val_fraction=0.3).splits["test"].sample(4).take(slice(None))[0]

@@ -9,11 +9,10 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 
 import capsnets
 from capsnets.evaluation import compare_models, read_predictions, score
-from capsnets.models.registry import list_models
 from capsnets.targets import Findings
 from capsnets.uncertainty.temperature import fit_finding_scales
 from datamodules.folds import plan_folds
-from tests.helpers import capsnets_cli, load_folder, read_csv, read_json, refusal, small_options
+from tests.helpers import IMAGE_MODELS, capsnets_cli, load_folder, read_csv, read_json, refusal, small_options
 
 NAMES = ["left", "right", "top"]
 PLACES = {"left": (16, 4), "right": (16, 26), "top": (3, 15)}
@@ -137,7 +136,7 @@ def test_each_finding_has_its_own_calibration():
 def test_findings_do_not_compete_for_parts():
     def logits(changed, **options):
         torch.manual_seed(0)
-        model = capsnets.create_model("vmg_plus", num_classes=3, **options).eval()
+        model = capsnets.create_model("vmg_plus", num_classes=3, init_scale=1.0, **options).eval()
         with torch.no_grad():
             model.head.matrices.mean[:, 0] *= changed
             return model(torch.rand(4, 1, 32, 32))
@@ -220,7 +219,7 @@ def test_a_study_chooses_each_findings_threshold_on_other_folds(root, tmp_path):
     assert len(capsnets.Predictor.load(tmp_path / "checkpoints/best.ckpt").predict(root)) == 200
 
 
-@pytest.mark.parametrize("name", [name for name in list_models() if name != "covariates"])
+@pytest.mark.parametrize("name", IMAGE_MODELS)
 def test_every_model_takes_a_step_on_findings(name):
     model = capsnets.create_model(name, 1, 3, findings=True, image_size=32, **small_options(name))
     module = capsnets.ClassifierModule(model, train_size=4)

@@ -281,8 +281,8 @@ def test_medmnist_keeps_its_splits(tmp_path):
 @pytest.mark.parametrize(
     ("change", "said"),
     [
-        ({"train_labels": np.zeros((12, 14))}, "exactly one label"),
-        ({"train_images": np.zeros((12, 8, 8, 8))}, "only 2-D"),
+        ({"train_labels": np.zeros((12, 14))}, "different numbers of labels"),
+        ({"train_images": np.zeros((12, 8, 8, 8))}, "mixes images and volumes"),
         ({"train_labels": np.array([pickle.loads] * 12)}, "not an array of numbers"),
     ],
 )

@@ -47,7 +47,7 @@ def test_inspect_shows_what_was_understood_and_trains_nothing(tmp_path):
     assert [row["group"] for row in read_csv(out / "splits.csv")] == [f"P{i}" for i in range(39)]
     assert sorted(row["reason"] for row in read_csv(out / "left_out.csv")) == ["mask", "unreadable"]
     facts = {"data/images": 39, "data/classes": 2, "data/groups": 39, "data/copies": 2, "data/left_out": 2}
-    assert read_json(out / "metrics.json") == facts
+    assert read_json(out / "metrics.json") == facts | {"data/samples": 39}
     page = (out / "report.html").read_text(encoding="utf-8")
     for words in (
         "The column &#39;site&#39; predicts the label by itself, with a balanced accuracy of 100%",

@@ -156,8 +156,9 @@ def test_one_of_several_findings_in_a_cell_with_a_published_test_list(tmp_path, 
     write_lines(tmp_path / "Data_Entry.csv", "Image Index,Finding Labels,Patient ID", rows)
     write_lines(tmp_path / "BBox_List.csv", "Image Index,Finding Label,x", ["1_0.png,Effusion,3", "2_0.png,Mass,4"])
     write_lines(tmp_path / "test_list.txt", None, [f"{i}_0.png" for i in range(5)])
-    assert "data.finding= one of: Effusion (12), Mass (12), No Finding (4)" in refusal(tmp_path)
-    assert "no finding 'Hernia'" in refusal(tmp_path, finding="Hernia")
+    assert read(tmp_path).classes == ["Effusion", "Mass"]
+    assert "no finding 'Hernia'" in (said := refusal(tmp_path, finding="Hernia"))
+    assert "one of: Effusion (12), Mass (12), No Finding (4)" in said
     data = read(tmp_path, finding="mass")
     assert data.classes == ["Mass absent", "Mass present"]
     assert data.source.labels.tolist() == [0, 0, 1, 1, 1] * 4
@@ -171,7 +172,8 @@ def test_a_column_for_each_finding_with_uncertain_marks(tmp_path):
         write_images(tmp_path, names)
         rows = [f"CheXpert-small/{name},F,{i % 2}.0,{marks[i % 4]}" for i, name in enumerate(names)]
         write_lines(tmp_path / f"{split}.csv", "Path,Sex,Cardiomegaly,Edema", rows)
-    assert "data.finding= one of: Cardiomegaly (8), Edema (4)" in refusal(tmp_path)
+    assert read(tmp_path).source.marks.tolist() == [[0, 1], [1, 0], [0, -1], [1, -1]] * 4
+    assert read(tmp_path, blank="absent").source.marks.tolist() == [[0, 1], [1, 0], [0, 0], [1, -1]] * 4
     assert read(tmp_path, finding="Cardiomegaly").source.labels.tolist() == [0, 1] * 8
     assert "uncertain in 4 images. Say what that means with data.uncertain=" in refusal(tmp_path, finding="Edema")
     for meaning, labels in ("positive", [1, 0, 0, 1]), ("negative", [1, 0, 0, 0]), ("skip", [1, 0, 0]):

@@ -13,7 +13,7 @@ from capsnets.evaluation import read_predictions
 from capsnets.models import registry
 from datamodules import Augmentation, DataOptions, ImageDataModule
 from datamodules.unfamiliar import load_unfamiliar
-from tests.helpers import CNN, capsnets_cli, read_csv, read_json, small_options, write_classes
+from tests.helpers import CNN, IMAGE_MODELS, capsnets_cli, read_csv, read_json, small_options, write_classes
 from tests.test_study import write_scans
 
 QUICK = {"max_steps": 2, "samples": 2}
@@ -46,7 +46,7 @@ def weights(predictor):
     return predictor.models[0].state_dict()
 
 
-@pytest.mark.parametrize("name", capsnets.list_models())
+@pytest.mark.parametrize("name", IMAGE_MODELS)
 def test_the_same_seed_gives_the_same_weights_from_python_and_the_command_line(name, shrink, tmp_path, monkeypatch):
     shrink(name)
     monkeypatch.setattr("experiments.tasks.train.conclude", lambda *_: None)

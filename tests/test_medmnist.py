@@ -31,9 +31,9 @@ def served(served, monkeypatch):
     return folder
 
 
-def test_eleven_sets_come_in_four_sizes():
-    assert len([name for name in list_sets() if name.partition("_")[0] in medmnist.PUBLISHED]) == 44
-    assert len({md5 for facts in medmnist.PUBLISHED.values() for md5 in facts["md5"].values()}) == 44
+def test_twelve_sets_of_images_come_in_four_sizes_and_six_of_volumes_in_two():
+    assert len([name for name in list_sets() if name.partition("_")[0] in medmnist.PUBLISHED]) == 12 * 4 + 6 * 2
+    assert len({md5 for facts in medmnist.PUBLISHED.values() for md5 in facts["md5"].values()}) == 12 * 4 + 6 * 2
 
 
 @pytest.mark.parametrize(("name", "size"), [("pneumoniamnist", 28), ("pneumoniamnist_64", 64)])

@@ -17,9 +17,9 @@ from capsnets.models.registry import default_options
 from capsnets.module import ClassifierModule
 from capsnets.recipe import Recipe, total_kl
 from datamodules import DataOptions, ImageDataModule
-from tests.helpers import ON_BACKBONES, WITHOUT_CAPSULES, capsnets_cli, small_options
+from tests.helpers import IMAGE_MODELS, ON_BACKBONES, WITHOUT_CAPSULES, capsnets_cli, small_options
 
-every_model = pytest.mark.parametrize("name", capsnets.list_models())
+every_model = pytest.mark.parametrize("name", IMAGE_MODELS)
 
 
 def small(name, channels=1, classes=10, **options):
@@ -101,7 +101,7 @@ def test_other_image_sizes_cost_routing_no_more(name, size):
     assert all(parts[0].shape[1] <= 20 for parts in output.layers.values())
 
 
-@pytest.mark.parametrize("name", [name for name in capsnets.list_models() if name not in WITHOUT_CAPSULES])
+@pytest.mark.parametrize("name", [name for name in IMAGE_MODELS if name not in WITHOUT_CAPSULES])
 def test_uniform_coupling_treats_all_parents_alike_and_routing_does_not(name):
     for uniform in True, False:
         model = settled(small(name, uniform_coupling=uniform))
@@ -110,7 +110,7 @@ def test_uniform_coupling_treats_all_parents_alike_and_routing_does_not(name):
         assert alike == uniform
 
 
-@pytest.mark.parametrize("name", [name for name in capsnets.list_models() if "backend" in default_options(name)])
+@pytest.mark.parametrize("name", [name for name in IMAGE_MODELS if "backend" in default_options(name)])
 def test_a_whole_network_on_the_kernel_matches_the_float64_reference(name):
     options = {"posterior": False} if "posterior" in default_options(name) else {}
     options |= {"grid": None, "depths": 1} if "grid" in default_options(name) else {}  # a grid is rounded to 16 bits

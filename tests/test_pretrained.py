@@ -211,7 +211,8 @@ def test_a_backbone_learns_more_slowly_than_its_head_and_a_transformer_most(tmp_
 
 def test_only_classes_beyond_the_imbalance_are_weighed_up():
     counts = torch.tensor([1000, 400, 10])
-    data = SimpleNamespace(class_counts=lambda split: counts, options=SimpleNamespace(class_weighting=False))
+    splits = {"train": SimpleNamespace(labels=torch.arange(3).repeat_interleave(counts))}
+    data = SimpleNamespace(splits=splits, options=DataOptions(), classes=list("abc"), has_findings=False)
     shares = Recipe(imbalance=5).class_weights(data) * counts
     torch.testing.assert_close(shares, torch.tensor([1000, 400, 200]) * 1410 / 1600)
     with pytest.raises(ValueError, match=r"recipe\.imbalance"):

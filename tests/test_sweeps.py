@@ -12,7 +12,6 @@ import yaml
 from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 
-import capsnets
 from experiments.config.composing import CONF
 from experiments.config.tree import flatten, to_config
 from experiments.runs.ledger import add_to_ledger
@@ -21,6 +20,7 @@ from experiments.runs.training import procedure_of
 from experiments.tasks.dashboard import build_workspace
 from tests.helpers import (
     CNN,
+    IMAGE_MODELS,
     ON_BACKBONES,
     QUICK,
     capsnets_cli,
@@ -225,7 +225,7 @@ def test_a_later_eval_joins_its_training_run(trained, tmp_path):
 def test_the_smoke_preset_trains_every_model_that_needs_no_download(tmp_path):
     capsnets_cli("experiment=smoke", f"out={tmp_path}")
     trained = [row["model"] for row in cells(tmp_path, "accuracy")]
-    assert sorted([*trained, *ON_BACKBONES]) == capsnets.list_models()
+    assert sorted([*trained, *ON_BACKBONES]) == IMAGE_MODELS
 
 
 def test_the_shortcut_audit_exposes_a_class_that_shows_in_the_border(tmp_path):
@@ -258,7 +258,7 @@ def test_every_preset_composes_into_a_valid_job(preset):
     with initialize_config_dir(str(CONF), version_base="1.3"):
         model = ["model=vmg_plus"] * (preset == "ablation=no_capsules")
         config = OmegaConf.to_container(compose("config", [preset, *model, "out=unused"]), resolve=True)
-    name = config["model"]["name"] or ("vmg_pretrained" if preset == "data=folder" else "vmg")
+    name = config["model"]["name"] or ("vmg_pretrained" if preset == "data=folder" or "mnist3d" in preset else "vmg")
     assert procedure_of(to_config(config)).create_model(1, ["a", "b"], blank=True).spec["name"] == name
     params = (yaml.safe_load((CONF / f"{preset.replace('=', '/')}.yaml").read_text()).get("hydra") or {}).get(
         "sweeper", {}

@@ -192,10 +192,12 @@ def test_predict_reads_one_batch_at_a_time(trained, pictures, monkeypatch):
     from capsnets.uncertainty.shift import ShiftTest
 
     read = []
-    original = ImageReader.decode
-    monkeypatch.setattr(ImageReader, "decode", lambda *arguments: read.append(1) or original(*arguments))
+    original = ImageReader.scan
+    monkeypatch.setattr(ImageReader, "scan", lambda *arguments: read.append(1) or original(*arguments))
     predictor = capsnets.Predictor.load(trained / "checkpoints/best.ckpt")
-    next(predict_batches(predictor, list_samples(predictor, pictures), ShiftTest(predictor.calibration)))
+    samples = list_samples(predictor, pictures)
+    read.clear()  # the search for patients looks at some thumbnails
+    next(predict_batches(predictor, samples, ShiftTest(predictor.calibration)))
     assert len(read) == 64
 
 

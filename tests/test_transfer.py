@@ -8,7 +8,7 @@ import capsnets
 from capsnets.formats.checkpoint import pack, read_checkpoint
 from capsnets.training.transfer import start_from
 from datamodules import DataOptions, ImageDataModule
-from tests.helpers import capsnets_cli, refusal
+from tests.helpers import IMAGE_MODELS, capsnets_cli, refusal
 from tests.test_models import every_model, settled, small
 
 FEW = {"train_size": 64, "val_fraction": 0.04, "test_fraction": 0.05}
@@ -31,7 +31,7 @@ def test_the_same_classes_keep_the_head_and_others_get_a_new_one(name):
         assert all(map(torch.equal, head, other.head.parameters()))
 
 
-@pytest.mark.parametrize("name", sorted(set(capsnets.list_models()) - {"multilane"}))
+@pytest.mark.parametrize("name", sorted(set(IMAGE_MODELS) - {"multilane"}))
 def test_a_grey_checkpoint_starts_a_colour_model_that_sees_grey_alike(name):
     source = settled(small(name))
     colour = small(name, channels=3).eval()

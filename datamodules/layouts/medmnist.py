@@ -35,9 +35,13 @@ def _header(archive: zipfile.ZipFile, name: str) -> tuple[tuple[int, ...], bool,
         return shape, fortran, dtype, stream.tell()
 
 
+def _are_volumes(shape: Sequence[int]) -> bool:
+    return len(shape) == 4 and shape[3] > 4
+
+
 def _labels(archive: zipfile.ZipFile, split: str) -> np.ndarray:
     shape, images = _header(archive, f"{split}_labels")[0], _header(archive, f"{split}_images")[0]
-    is_volume = len(images) == 4 and images[3] > 4
+    is_volume = _are_volumes(images)
     if not is_volume and (len(images) < 3 or images[3:] not in ((), (1,), (3,))):
         raise ValueError(f"{split}_images has the shape {images}, and is neither grey or RGB images nor volumes")
     if not 0 < math.prod(images[1 : 3 + is_volume]) <= MOST_PIXELS:
@@ -56,8 +60,8 @@ def _labels(archive: zipfile.ZipFile, split: str) -> np.ndarray:
 def holds_volumes(path: Path) -> tuple[int, ...]:
     """Their shape, if it does."""
     with open_zip(path) as archive:
-        shape = _header(archive, "train_images")[0][1:]
-    return shape if len(shape) == 3 and shape[2] > 4 else ()
+        shape = _header(archive, "train_images")[0]
+    return shape[1:] if _are_volumes(shape) else ()
 
 
 def _images(archive: zipfile.ZipFile, name: str) -> Iterator[np.ndarray]:
@@ -87,6 +91,10 @@ def read_medmnist(path: Path, options: DataOptions) -> Source:
         present = [split for split in _SPLITS if split == "train" or f"{split}_images.npy" in archive.namelist()]
         try:
             labels = {split: _labels(archive, split) for split in present}
+            if len({own.shape[1] for own in labels.values()}) > 1:
+                raise ValueError("its splits have different numbers of labels for an image")
+            if len({_are_volumes(_header(archive, f"{own}_images")[0]) for own in present}) > 1:
+                raise ValueError("it mixes images and volumes")
         except ValueError as error:
             raise ValueError(f"{path} is not a MedMNIST set: {error}. Use another.") from None
         marks = np.concatenate(list(labels.values()))

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from datamodules.layouts.listing import Sample
+from datamodules.layouts.sharing import require_one_split, shared_label, shared_marks
 from datamodules.options import BY_SERIES, DataOptions
 from datamodules.reading.files import natural_order
 from datamodules.reading.headers import read_header
-from datamodules.samples import require_one_split, shared_label, shared_marks
 
 
 def _as_one(slices: list[Sample], options: DataOptions) -> Sample:
