@@ -38,7 +38,7 @@ def with_autogluon(fitted: pd.DataFrame, test: pd.DataFrame, arguments: argparse
     settings = {"model.timm_image.checkpoint_name": arguments.backbone}
     with tempfile.TemporaryDirectory() as folder:
         predictor = MultiModalPredictor(label="label", path=f"{folder}/model", enable_progress_bar=False)
-        predictor.fit(train, tuning_data=val, hyperparameters=settings)
+        predictor.fit(train, tuning_data=val, hyperparameters=settings, time_limit=arguments.seconds)
         return predictor.predict_proba(test[["path"]]).sort_index(axis=1).to_numpy()
 
 
@@ -53,7 +53,10 @@ def main() -> None:
     parser.add_argument("library", choices=libraries)
     parser.add_argument("study", type=Path)
     parser.add_argument("--backbone", default="convnext_tiny.in12k_ft_in1k")
+    parser.add_argument("--seconds", type=int, help="AutoGluon's time limit for a fold; by default it has none")
     arguments = parser.parse_args()
+    if arguments.seconds and arguments.library != "autogluon":
+        parser.error("Only AutoGluon has a time limit.")
     torch.set_num_threads(1)
     torch.set_float32_matmul_precision("medium")  # bfloat16 products, which capsnets trains with too
     labels, probabilities = [], []

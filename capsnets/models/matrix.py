@@ -18,6 +18,7 @@ from capsnets.routing import Routing
 
 _ROWS_AT_ONCE = 256  # images times draws; more would leave the cache
 _COST_OF_A_DRAW_A_LANE = 0.9  # against an image in each, which takes more and smaller calls
+_READOUT_OF_FINDINGS = 4.0  # times its usual first size, at which a short run leaves the subtler findings unlearned
 _SMALLEST_GRID = 7  # what the two 3x3 capsule layers need to leave one position
 
 
@@ -51,6 +52,8 @@ class StemCapsNet(Classifier):
     def separate_classes(self) -> None:
         # Routing would make the findings compete for each part. Alone, a parent is fitted in one iteration.
         self.head.routing.iterations = 1
+        if self.readout is not None:
+            self.readout.weight.data *= _READOUT_OF_FINDINGS
 
     def _logits(self, classes: Capsules) -> Tensor:
         logits = classes.logits * self.log_sharpness.exp()

@@ -55,7 +55,7 @@ def fit_ramp(distances: Tensor, questions: Sequence[tuple[Tensor, float | None]]
     """The nearest ramp that familiar images can afford. No unfamiliar image has a say.
 
     The cost is the NLL that the model itself expects to lose, which is steadier than a count of a few errors.
-    `questions` has the probabilities of each and, for a finding, its prevalence.
+    `questions` has the probabilities of each and, for a finding, its prevalence. They share one budget.
     """
     median, deviation = median_and_deviation(distances)
     ramps = [(median + start * deviation, median + (start + _WIDTH) * deviation) for start in _STARTS.tolist()]
@@ -63,6 +63,6 @@ def fit_ramp(distances: Tensor, questions: Sequence[tuple[Tensor, float | None]]
     def cost(ramp: Ramp) -> float:
         familiarity = familiarity_at(distances, ramp)
         losses = [(p.xlogy(p) - p.xlogy(flatten(p, familiarity, prevalence))).sum(1) for p, prevalence in questions]
-        return float(torch.stack(losses).mean())
+        return float(torch.stack(losses).sum(0).mean())
 
     return next((ramp for ramp in ramps if cost(ramp) <= NLL_BUDGET), ramps[-1])
