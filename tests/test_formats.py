@@ -9,6 +9,7 @@ import torch
 
 import capsnets
 from capsnets.formats.checkpoint import FORMAT_VERSION
+from datamodules.sample_batch import SampleBatch
 from tests.helpers import ROOT, capsnets_cli, read_csv, read_json, refusal
 
 STORED = ROOT / "tests" / "stored"
@@ -22,6 +23,17 @@ def test_a_stored_checkpoint_gives_its_stored_answers(version):
     prediction = capsnets.Predictor.load(path)(RAMP)
     assert prediction.probabilities[0].tolist() == pytest.approx(expected["probabilities"], abs=0.01)
     assert prediction.ood_scores["default"].item() == pytest.approx(expected["ood_score"], abs=1e-2)
+
+
+def answer_for_two_ramps(predictor):
+    frames = (255 * torch.cat([RAMP, RAMP.mT])).byte().numpy()
+    prediction = predictor(SampleBatch.of([frames], {"age": ["61"], "sex": ["f"]}))
+    return [*prediction.paper.probabilities[0].tolist(), *prediction.probabilities[0].tolist()]
+
+
+def test_a_stored_model_of_frames_findings_and_covariates_gives_its_stored_answers():
+    answers = answer_for_two_ramps(capsnets.Predictor.load(STORED / "v4-samples.ckpt"))
+    assert answers == pytest.approx(read_json(STORED / "v4-samples.json"), abs=2e-3)
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
