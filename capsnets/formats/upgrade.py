@@ -70,6 +70,7 @@ def upgrade_config(stored: Mapping[str, Any]) -> dict[str, Any]:
         data["format1_pixels"] = data.pop("reader_version") == 1
     elif "sample" not in data:
         config.setdefault("started_in", 3)
+    config.setdefault("study", {}).setdefault("search", False)  # before format 3, a study could not tune
     for key, value in earlier_defaults(config).items():
         *groups, name = key.split(".")
         node = config

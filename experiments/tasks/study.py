@@ -71,7 +71,7 @@ def _job(config: Config, model: Tree, table: Path, folder: Path) -> Tree:
         ["uncertainty.positive", "uncertainty.sensitivity", "uncertainty.specificity"]
     )  # the study's
     own |= {
-        "task": "search" if model["study"].get("search") else "train",
+        "task": "search" if model["study"]["search"] else "train",
         "out": str(folder),
         "resume": None,
         "data.csv": str(table),
