@@ -33,6 +33,10 @@ from datamodules.covariates import describe_covariates
 from datamodules.module import ImageDataModule
 from datamodules.options import Augmentation
 
+# Among many frames, differences between whole frames drown a small lesion's gradient. With few, they are the signal.
+_MANY_FRAMES = 8
+_CONTRAST = 0.9
+
 
 @dataclass(frozen=True, kw_only=True)
 class Procedure:
@@ -78,6 +82,9 @@ class Procedure:
         if not data.has_frames and self.init is None:
             data.options.refuse(["window", "planes"], "the data set has no volumes.")
         model |= {"pooling": pooling or AUTO} if data.has_frames else {}
+        own = {**default_options(model["name"]), **model} if "name" in model else {}
+        if own.get("contrast", 0) is None and own.get("hidden") and data.splits["train"].mean_frames > _MANY_FRAMES:
+            model["contrast"] = _CONTRAST
         if data.has_findings:
             model["findings"] = True
             recipe = replace(recipe, monitor="auroc") if recipe.monitor == "accuracy" else recipe  # they have none

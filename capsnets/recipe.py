@@ -52,6 +52,7 @@ class Recipe:
     lr: Number = setting(3e-3, "The peak learning rate", gt=0)
     weight_decay: Number = setting(0.0, "AdamW's decay of filters and matrices")
     muon: Number = setting(0.0, "Above 0, hidden convolutions learn by Muon at this multiple of lr")
+    matrix_muon: Number = setting(0.0, "Above 0, the capsules' matrices learn by Muon at this multiple of lr")
     stem_rate: Number = setting(1.0, "The stem or backbone learns at this multiple of lr", gt=0)
     finetune: Annotated[Number, Field(lt=1)] | Literal["auto"] = setting(
         "auto", "The last share of the run, in which a frozen backbone learns too; auto is a third from 10,000 images"
@@ -121,10 +122,10 @@ class Recipe:
         return self.finetune
 
     def optimizer(self, model: "nn.Module", fused: bool = True) -> "Optimizer":
-        """AdamW, with Muon for hidden convolutions if `muon` is set."""
+        """AdamW, with Muon where `muon` and `matrix_muon` ask for it."""
         from capsnets.training.optimizers import adamw
 
-        return adamw(model, self.lr, self.weight_decay, self.muon, fused, self.stem_rate)
+        return adamw(model, self.lr, self.weight_decay, self.muon, fused, self.stem_rate, self.matrix_muon)
 
     def learning_rate(self, progress: float) -> float:
         if self.schedule == "constant":

@@ -19,7 +19,7 @@ from datamodules.layouts.locator import Locator
 from datamodules.options import DataOptions
 from datamodules.reading.depth import check_size
 from datamodules.reading.files import find_images
-from datamodules.reading.frames import Frame
+from datamodules.reading.frames import Cutting, Frame
 from datamodules.reading.image import ImageReader, Scan
 from datamodules.reading.sheets import JSON_SUFFIXES, TEXT_SUFFIXES, WORKBOOK_SUFFIXES, format_of, read_sheets
 from datamodules.source import Source
@@ -97,7 +97,7 @@ class InputImage(NamedTuple):
     def scan(self, reader: ImageReader) -> Scan:
         if self.path:
             return reader.scan(self.path, self.series)
-        return self.content if isinstance(self.content, Scan) else as_scan(self.content, reader.window, reader.planes)
+        return self.content if isinstance(self.content, Scan) else as_scan(self.content, Cutting.of(reader))
 
     def picture(self, reader: ImageReader) -> Image.Image:
         scan = self.scan(reader)

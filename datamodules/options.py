@@ -17,7 +17,10 @@ BY_GROUP, BY_SERIES = "group", "series"  # what `sample` may be, beside a column
 TABLE_SETTINGS = "columns", "finding", "findings", "uncertain", "blank", "skip_unlabelled"
 FOLDER_SETTINGS = "use_tables", "class_level", "find_groups", "group_level", "group_pattern"
 # A model needs new images read alike.
-READING_SETTINGS = "bit_depth", "guessed_depth", "resize", "window", "planes", "format1_pixels", "format2_depth"
+READING_SETTINGS = (
+    *("bit_depth", "guessed_depth", "resize", "window", "planes"),
+    *("format1_pixels", "format2_depth", "format4_frames"),
+)
 _TEXT = ("text",)
 _TEXTS = "text", "list"
 _INCIDENTAL = ("incidental",)
@@ -118,6 +121,7 @@ class DataOptions:
     format1_listing: Flag = setting(False, None)
     format1_pixels: Flag = setting(False, None)
     format2_depth: Flag = setting(False, None)
+    format4_frames: Flag = setting(False, None)
 
     def __post_init__(self) -> None:
         if (self.val_fraction or 0) + self.test_fraction > 0.99:

@@ -14,7 +14,7 @@ from datamodules.decoded import Decoded, decode_once
 from datamodules.frames import FrameStore
 from datamodules.options import DataOptions
 from datamodules.reading.depth import darkness_fault
-from datamodules.reading.frames import frames_of_stack
+from datamodules.reading.frames import Cutting, frames_of_stack
 from datamodules.reading.image import ImageReader, Scan, UnreadableImage
 from datamodules.remarks import Remarks
 
@@ -179,7 +179,7 @@ def source_from_files(
 def scan_of_array(pixels: np.ndarray, options: DataOptions) -> Scan:
     """uint8 [height, width], [height, width, 3], or a volume [slices, height, width]."""
     if pixels.ndim == 3 and pixels.shape[-1] > 4:
-        return Scan.of(frames_of_stack(pixels, options.window, options.planes))
+        return Scan.of(frames_of_stack(pixels, Cutting.of(options)))
     return Scan(Image.fromarray(pixels))
 
 

@@ -1,14 +1,14 @@
 """Checkpoints and configurations of earlier formats, brought to today's as they are opened.
 
 Format 2 added keys to format 1. Format 3 divides the calibration into parts, and keeps paths out of checkpoints.
-Format 4 adds samples of several frames, covariates and findings.
+Format 4 adds samples of several frames, covariates and findings. Format 5 adds balanced routing.
 """
 
 import copy
 from collections.abc import Mapping
 from typing import Any
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 _ACQUISITION = "blur", "sharpen", "resolution", "gamma", "contrast", "noise"
 _FORMAT1_DEFAULTS: dict[str, Any] = {
     **{f"data.augment.{kind}": 0.0 for kind in _ACQUISITION},
@@ -21,6 +21,13 @@ _PRETRAINED = "vmg_pretrained", "pretrained"
 _FORMAT2_HEAD = {"depths": 1, "grid": None, "hidden": 0}
 _FORMAT2_AUGMENT = {"shift": 6, "rotate": 12, "scale": 0.18, "flip": True, "blur": 0.7, "sharpen": 0.8}
 _FORMAT2_AUGMENT |= {"resolution": 0.25, "gamma": 0.25, "contrast": 0.15, "noise": 0.01}
+_FORMAT4_MODELS: dict[str, dict[str, Any]] = {
+    "vmg": {"balanced": False, "readout": False, "whiten": False, "iterations": 3},
+    **{name: {"balanced": False} for name in ("vmg_plus", "vb")},
+    "vmg_pretrained": {"balanced": False, "contrast": 0.0},
+    "pretrained": {"contrast": 0.0},
+}
+_FORMAT4_VMG_RECIPE = {"recipe.lr": 0.006, "recipe.schedule": "cosine", "recipe.spread": 0.3}
 
 
 def _format2_pretrained(model: str, data: str) -> dict[str, Any]:
@@ -41,6 +48,11 @@ def earlier_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
     """What the release that started this run took, wherever today's takes something else."""
     started_in = config.get("started_in") or FORMAT_VERSION
     values = dict(_FORMAT1_DEFAULTS) if started_in == 1 else {}
+    model = config.get("model", {}).get("name")
+    if started_in <= 4:
+        values |= {"data.format4_frames": True, "recipe.matrix_muon": 0.0}
+        values |= {f"model.{name}": value for name, value in _FORMAT4_MODELS.get(model, {}).items()}
+        values |= _FORMAT4_VMG_RECIPE if model == "vmg" else {}
     if started_in <= 3:
         values["data.sample"] = "none"
     if started_in <= 2:
@@ -53,7 +65,7 @@ def earlier_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
             "planted.images": 100,
             "uncertainty.ood_score": "density",
         }
-    if started_in <= 2 and (model := config.get("model", {}).get("name")) in _PRETRAINED:
+    if started_in <= 2 and model in _PRETRAINED:
         values |= _format2_pretrained(model, config["data"]["name"])
     return values
 
@@ -70,6 +82,8 @@ def upgrade_config(stored: Mapping[str, Any]) -> dict[str, Any]:
         data["format1_pixels"] = data.pop("reader_version") == 1
     elif "sample" not in data:
         config.setdefault("started_in", 3)
+    elif "format4_frames" not in data:
+        config["started_in"] = config.get("started_in") or 4
     config.setdefault("study", {}).setdefault("search", False)  # before format 3, a study could not tune
     for key, value in earlier_defaults(config).items():
         *groups, name = key.split(".")
@@ -99,9 +113,13 @@ def _calibration(flat: dict[str, Any]) -> dict[str, Any]:
 def upgrade_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
     if checkpoint["format_version"] == FORMAT_VERSION:
         return checkpoint
-    if checkpoint["format_version"] == 3:
-        if "name" in checkpoint.get("data", {}):
-            checkpoint["data"]["sample"] = "none"
+    for member in checkpoint, *checkpoint.get("other_members", ()):
+        member["model"] = _FORMAT4_MODELS.get(member["model"].get("name"), {}) | member["model"]
+    if checkpoint["format_version"] == 4:
+        checkpoint.setdefault("data", {})["format4_frames"] = True
+    if checkpoint["format_version"] == 3 and "name" in checkpoint.get("data", {}):
+        checkpoint["data"] |= {"sample": "none", "format4_frames": True}
+    if checkpoint["format_version"] >= 3:
         return checkpoint | {"format_version": FORMAT_VERSION}
     for member in checkpoint, *checkpoint.get("other_members", ()):
         if member["model"].get("name") in _PRETRAINED:

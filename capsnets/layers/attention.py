@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from capsnets.checks import require_number
 from capsnets.layers.backbone import has_fast_bfloat16
 from capsnets.layers.matrix import Capsules
 
@@ -28,12 +29,13 @@ class Attention(nn.Module):
     of the distributions [batch, height, width, heads].
 
     In training, it sees a few random cells of each image, as one column. That does the work of augmentation, and
-    leaves the features the same in each epoch.
+    leaves the features the same in each epoch. `contrast` is the share of an image's mean that is taken from each cell.
     """
 
-    def __init__(self, channels: int, hidden: int, heads: int, bfloat16: bool) -> None:
+    def __init__(self, channels: int, hidden: int, heads: int, bfloat16: bool, contrast: float = 0.0) -> None:
         super().__init__()
-        self.learns_in_bfloat16 = bfloat16
+        require_number("contrast", contrast, least=0, below=1)
+        self.learns_in_bfloat16, self.contrast = bfloat16, contrast
         self.hidden = nn.Linear(channels, hidden)
         self.scores = nn.Linear(hidden, heads, bias=False)
 
@@ -46,6 +48,8 @@ class Attention(nn.Module):
             hidden = nn.functional.linear(cells, weight.to(cells.dtype), bias.to(cells.dtype)).to(weight.dtype)
         else:
             hidden = self.hidden(cells.to(weight.dtype))
+        if self.contrast:
+            hidden = hidden - self.contrast * (hidden.mean((1, 2), keepdim=True) - bias)
         hidden = nn.functional.gelu(hidden)
         scores = self.scores(hidden)
         dtype = torch.promote_types(scores.dtype, torch.float32)
@@ -59,9 +63,9 @@ class AttendingCapsules(nn.Module):
     tissue would outvote a lesion.
     """
 
-    def __init__(self, channels: int, hidden: int, types: int, bfloat16: bool) -> None:
+    def __init__(self, channels: int, hidden: int, types: int, bfloat16: bool, contrast: float = 0.0) -> None:
         super().__init__()
-        self.attention = Attention(channels, hidden, types, bfloat16)
+        self.attention = Attention(channels, hidden, types, bfloat16, contrast)
         self.poses = nn.Linear(hidden, 16 * types)
         nn.init.normal_(self.poses.weight, std=_FIRST_POSES * hidden**-0.5)
         nn.init.zeros_(self.poses.bias)

@@ -7,11 +7,11 @@ _GAIN = 3.0  # poses are small, and a short run could not grow the weights to ma
 
 
 class PoseReadout(nn.Module):
-    """A linear function of each class's own pose: [batch, classes, 16] to [batch, classes]. It starts at zero."""
+    """A linear function of each class's own pose: [batch, classes, 16] to [batch, classes]."""
 
-    def __init__(self, num_classes: int) -> None:
+    def __init__(self, num_classes: int, init_scale: float) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.zeros(num_classes, 16))
+        self.weight = nn.Parameter(torch.empty(num_classes, 16).normal_(std=init_scale))
         self.bias = nn.Parameter(torch.zeros(num_classes))
 
     @property

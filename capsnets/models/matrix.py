@@ -13,6 +13,7 @@ from capsnets.layers.decoder import Decoder
 from capsnets.layers.readout import PoseReadout
 from capsnets.layers.stem import downsampler, first_block, reduced_side
 from capsnets.layers.stochastic import draw_matrices, is_stochastic
+from capsnets.layers.whitening import whiten_first
 from capsnets.models.base import Classifier, Input, Output
 from capsnets.routing import Routing
 
@@ -47,7 +48,9 @@ class StemCapsNet(Classifier):
         for depth, layer in enumerate(self.hidden, 1):
             layers[f"capsules{depth}"] = capsules = layer(capsules)
         classes = self.head(capsules)
-        return Output(self._logits(classes), classes.activations, classes.poses, layers)
+        logits = self._logits(classes)
+        # The spread and margin losses must teach the readout too.
+        return Output(logits, classes.activations if self.readout is None else logits.sigmoid(), classes.poses, layers)
 
     def separate_classes(self) -> None:
         # Routing would make the findings compete for each part. Alone, a parent is fitted in one iteration.
@@ -100,6 +103,7 @@ class MatrixCapsNet(StemCapsNet):
         *,
         widths: Sequence[int] = (32, 4, 8, 8),
         stem_kernel: int = 5,
+        whiten: bool = False,
         coordinate_addition: bool = False,
         normalise_poses: bool = True,
         init_scale: float = 0.01,
@@ -117,6 +121,8 @@ class MatrixCapsNet(StemCapsNet):
                 f"Use an image_size of at least {stem_kernel + 2 * _SMALLEST_GRID - 2}, or a smaller kernel."
             )
         stem = nn.Sequential(*reduce, first_block(channels, features, stem_kernel, stride=2))
+        if whiten:
+            whiten_first(stem)
         primary_capsules = PrimaryCapsules(features, primary)
         hidden = [
             ConvCapsules(

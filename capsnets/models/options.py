@@ -7,6 +7,8 @@ Widths = Annotated[Sequence[int], "Channels and capsule types, layer by layer"]
 StemKernel = Annotated[int, "The side of the first convolution's filters"]
 Iterations = Annotated[int, "Iterations of routing"]
 UniformCoupling = Annotated[bool, "The control without routing: a child counts alike for every parent"]
+Balanced = Annotated[bool, "A parent gains no children by its mass, so routing converges; false is the paper's rule"]
+Readout = Annotated[bool, "A class capsule's pose adds to its logit, beside its votes' agreement"]
 PriorValues = Annotated[
     Mapping[str, float] | None, "The Dirichlet's alpha0; the Gaussian-Wishart's m0, beta0, psi0, nu0"
 ]
@@ -27,5 +29,8 @@ Grid = Annotated[
 ]
 Frozen = Annotated[int | str | None, "How many stages never learn, or all; auto leaves it to recipe.finetune"]
 Hidden = Annotated[int, "The width of the head's hidden layer; with 0 it has neither that nor attention"]
+Contrast = Annotated[
+    float | None, "The share of a frame's mean that the head takes from each cell; by default 0.9 if samples have many"
+]
 Mirror = Annotated[bool, "Predict from an image and its mirror image; the default is data.augment.flip"]
 Bfloat16 = Annotated[bool, "The backbone and the hidden layer learn in bfloat16, where the hardware has that"]

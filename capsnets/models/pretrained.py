@@ -15,7 +15,7 @@ from capsnets.layers.stochastic import Dropout
 from capsnets.models.base import Classifier, Input, Output
 from capsnets.models.matrix import StemCapsNet
 from capsnets.models.registry import register_model
-from capsnets.models.vmg import PRIORS
+from capsnets.models.vmg import PRIORS, vmg_routing_for
 from capsnets.models.vmg_plus import class_capsules
 
 BACKBONE = "vit_small_patch14_dinov2.lvd142m"
@@ -36,6 +36,13 @@ _LOG_SHARPNESS = -3.0
 _LOG_SHARPNESS_WITHOUT_ATTENTION = -1.0
 
 
+def _checked_contrast(hidden: int, contrast: float | None) -> float:
+    require_count("hidden", hidden, least=0)
+    if contrast and not hidden:
+        raise ValueError("model.contrast is for the hidden layer, and model.hidden is 0. Leave one of them out.")
+    return contrast or 0.0
+
+
 @register_model("vmg_pretrained", _RECIPE)
 def vmg_pretrained(
     input: Input,
@@ -49,10 +56,12 @@ def vmg_pretrained(
     mirror: options.Mirror = False,
     bfloat16: options.Bfloat16 = True,
     hidden: options.Hidden = _HIDDEN,
+    contrast: options.Contrast = None,
     types: Annotated[int, "Types of primary capsules"] = _HEADS,
-    readout: Annotated[bool, "A class capsule's pose adds to its logit, beside its votes' agreement"] = True,
+    readout: options.Readout = True,
     iterations: options.Iterations = 3,
     uniform_coupling: options.UniformCoupling = False,
+    balanced: options.Balanced = True,
     priors: options.PriorValues = PRIORS,
     init_scale: options.InitScale = 0.5,
     posterior: options.Posterior = True,
@@ -60,18 +69,20 @@ def vmg_pretrained(
     backend: str = "auto",
 ) -> StemCapsNet:
     require_count("types", types)
-    require_count("hidden", hidden, least=0)
+    contrast = _checked_contrast(hidden, contrast)
     stem = Backbone(backbone, *input, stage, depths, grid, frozen, weights, mirror, bfloat16)
     scale = posterior_scale if posterior else None
-    head = class_capsules(types, num_classes, iterations, uniform_coupling, priors, init_scale, scale, backend)
+    routing = vmg_routing_for(iterations, uniform_coupling, balanced, priors)
+    head = class_capsules(types, num_classes, routing, init_scale, scale, backend)
     channels = stem.channels
-    primary = AttendingCapsules(channels, hidden, types, bfloat16) if hidden else PrimaryCapsules(channels, types)
+    primary = (
+        AttendingCapsules(channels, hidden, types, bfloat16, contrast) if hidden else PrimaryCapsules(channels, types)
+    )
     head.coordinate_addition = not hidden  # attention trains on cells that are drawn at random
     model = StemCapsNet(input, stem, primary, [], head, decoder=False)
     model.takes_half_precision = bool(hidden)
     if readout:
-        model.readout = PoseReadout(num_classes)
-        nn.init.normal_(model.readout.weight, std=_FIRST_READOUT if hidden else 0.0)
+        model.readout = PoseReadout(num_classes, _FIRST_READOUT if hidden else 0.0)
         nn.init.constant_(model.log_sharpness, _LOG_SHARPNESS if hidden else _LOG_SHARPNESS_WITHOUT_ATTENTION)
     return model
 
@@ -91,12 +102,13 @@ class PoolingOnBackbone(Classifier):
         mirror: options.Mirror = False,
         bfloat16: options.Bfloat16 = True,
         hidden: options.Hidden = _HIDDEN,
+        contrast: options.Contrast = None,
         dropout: options.DropoutRate = 0.0,
     ) -> None:
         super().__init__(input, num_classes)
-        require_count("hidden", hidden, least=0)
+        contrast = _checked_contrast(hidden, contrast)
         self.stem = stem = Backbone(backbone, *input, stage, depths, grid, frozen, weights, mirror, bfloat16)
-        self.attention = Attention(stem.channels, hidden, _HEADS, bfloat16) if hidden else None
+        self.attention = Attention(stem.channels, hidden, _HEADS, bfloat16, contrast) if hidden else None
         self.takes_half_precision = bool(hidden)
         self.head = nn.Sequential(Dropout(dropout), nn.Linear(_HEADS * hidden or stem.channels, num_classes))
         if hidden:

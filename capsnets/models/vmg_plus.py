@@ -1,8 +1,7 @@
 """Our best VMG network under 50,000 parameters: a deeper stem, and few primary capsules routed straight to classes."""
 
 import math
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Annotated
 
@@ -15,8 +14,8 @@ from capsnets.layers.stem import LARGEST_SIDE, conv_block, downsampler, first_bl
 from capsnets.models.base import Classifier, Input, Output
 from capsnets.models.matrix import StemCapsNet
 from capsnets.models.registry import register_model
-from capsnets.models.vmg import PRIORS
-from capsnets.routing import Priors, VMGRouting
+from capsnets.models.vmg import PRIORS, vmg_routing_for
+from capsnets.routing import Routing
 
 _POOLED = 1, 3  # the convolutions whose output is halved
 
@@ -34,17 +33,12 @@ def _stem(input: Input, widths: Sequence[int]) -> nn.Sequential:
 def class_capsules(
     types: int,
     num_classes: int,
-    iterations: int,
-    uniform_coupling: bool,
-    priors: Mapping[str, float] | None,
+    routing: Callable[[int], Routing],
     init_scale: float,
     posterior_scale: float | None,
     backend: str,
 ) -> ClassCapsules:
     """VMG routing from a grid of primary capsules straight to the classes."""
-    routing = partial(
-        VMGRouting, iterations=iterations, uniform_coupling=uniform_coupling, priors=Priors.from_options(priors, PRIORS)
-    )
     return ClassCapsules(
         types,
         num_classes,
@@ -78,6 +72,7 @@ def vmg_plus(
     capsules: Annotated[bool, "If false, the control: the stem with a linear head"] = True,
     iterations: options.Iterations = 3,
     uniform_coupling: options.UniformCoupling = False,
+    balanced: options.Balanced = True,
     priors: options.PriorValues = PRIORS,
     init_scale: options.InitScale = 0.03,
     posterior: options.Posterior = True,
@@ -92,5 +87,6 @@ def vmg_plus(
             raise ValueError("With capsules=false there is no decoder, coupling or kernel. Leave those options out.")
         return StemOnly(input, num_classes, _stem(input, channels), channels[-1])
     scale = posterior_scale if posterior else None
-    head = class_capsules(types, num_classes, iterations, uniform_coupling, priors, init_scale, scale, backend)
+    routing = vmg_routing_for(iterations, uniform_coupling, balanced, priors)
+    head = class_capsules(types, num_classes, routing, init_scale, scale, backend)
     return StemCapsNet(input, _stem(input, channels), PrimaryCapsules(channels[-1], types), [], head, decoder)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from capsnets.checks import require_choice, require_number
 from capsnets.routing.base import Normalise
-from capsnets.routing.rule import BAYES, Parents, Rule
+from capsnets.routing.rule import BALANCED, BAYES, TEMPER, Parents, Rule
 
 COVARIANCES = ("diag", "full")
 
@@ -45,8 +45,9 @@ class Priors:
         require_number("priors.nu0", self.nu0, above=dimensions - 1)
         return self.nu0
 
-    def rule(self, evidence: bool) -> Rule:
-        return Rule(BAYES, self.beta0, self.psi0, self.m0, self.alpha0, self.degrees(16), evidence=evidence)
+    def rule(self, evidence: bool, balanced: bool = False) -> Rule:
+        kind = BALANCED if balanced else BAYES
+        return Rule(kind, self.beta0, self.psi0, self.m0, self.alpha0, self.degrees(16), evidence=evidence)
 
 
 def half_steps(nu: Tensor, dimensions: int) -> Tensor:
@@ -85,24 +86,42 @@ def parent_bias(q: Parents, priors: Priors) -> Tensor:
     return alpha.digamma() + (log_lambda - dimensions / beta) / 2
 
 
-def log_rho(x: Tensor, q: Parents, psi: Tensor, priors: Priors) -> Tensor:
+def log_density(q: Parents, priors: Priors, balanced: bool) -> tuple[Tensor, Tensor]:
+    """Equation 27 is the first of these, less the second times a vote's squared distance under Psi. Both are [b, k].
+
+    The paper's bias rises with a parent's mass, so each iteration widens a lead until one parent has every child.
+    Balanced parents do without those terms, and their log-densities are tempered.
+    """
+    half_nu = (priors.degrees(q.mean.shape[-1]) + q.mass) / 2
+    return (-TEMPER / 2 * q.log_det, TEMPER * half_nu) if balanced else (parent_bias(q, priors), half_nu)
+
+
+def log_rho(x: Tensor, q: Parents, psi: Tensor, priors: Priors, balanced: bool = False) -> Tensor:
     """Equation 27, [b, n, k]."""
-    offset, nu = x - q.mean[:, None], priors.degrees(x.shape[-1]) + q.mass
+    offset = x - q.mean[:, None]
     if psi.ndim == 3:
         distance = (offset.square() / psi[:, None]).sum(-1)
     else:
         columns = offset.permute(0, 2, 3, 1).double()  # [b, k, d, n]
         distance = (columns * torch.linalg.solve(psi, columns)).sum(2).transpose(1, 2).to(x.dtype)
-    return parent_bias(q, priors)[:, None] - nu[:, None] * distance / 2
+    bias, slope = log_density(q, priors, balanced)
+    return bias[:, None] - slope[:, None] * distance
 
 
 def fit_mixture(
-    x: Tensor, a: Tensor, log_r: Tensor, iterations: int, priors: Priors, covariance: str, normalise: Normalise
+    x: Tensor,
+    a: Tensor,
+    log_r: Tensor,
+    iterations: int,
+    priors: Priors,
+    covariance: str,
+    normalise: Normalise,
+    balanced: bool = False,
 ) -> tuple[Parents, Tensor, Tensor]:
     """Algorithm 1's loop from the first log responsibilities. Returns the parents, Psi, and the log r behind them."""
     require_choice("covariance", covariance, COVARIANCES)
     q, psi = update_parameters(x, a[..., None] * log_r.exp(), priors, covariance)
     for _ in range(iterations - 1):
-        log_r = normalise(log_rho(x, q, psi, priors))
+        log_r = normalise(log_rho(x, q, psi, priors, balanced))
         q, psi = update_parameters(x, a[..., None] * log_r.exp(), priors, covariance)
     return q, psi, log_r

@@ -4,7 +4,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-BAYES, EM = 0, 1
+BAYES, EM, BALANCED = 0, 1, 2
+# A balanced parent's log-density falls by at most D / 2 = 8 for each unit of its log mass. At this inverse temperature,
+# a parent that has too many children cannot shed more than its excess, so the masses settle and do not swing.
+TEMPER = 1 / 8
 
 
 class Rule(NamedTuple):

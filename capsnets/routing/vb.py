@@ -17,11 +17,12 @@ def vb_routing(
     iterations: int = 3,
     priors: Priors | None = None,
     normalise: Normalise = over_parents,
+    balanced: bool = False,
 ) -> Parents:
     """VMG's updates, with `normalise` deciding which parents compete for a child."""
     check_votes(votes, activations, iterations)
     log_r = normalise(torch.zeros_like(votes[..., 0]))
-    q, _, log_r = fit_mixture(votes, activations, log_r, iterations, priors or Priors(), "diag", normalise)
+    q, _, log_r = fit_mixture(votes, activations, log_r, iterations, priors or Priors(), "diag", normalise, balanced)
     return Parents(q.mean, q.mass, q.log_det, responsibilities=log_r.exp())
 
 
@@ -38,15 +39,20 @@ class VBRouting(Routing):
     overlapping = True
 
     def __init__(
-        self, types: int, iterations: int = 3, uniform_coupling: bool = False, priors: Priors | None = None
+        self,
+        types: int,
+        iterations: int = 3,
+        uniform_coupling: bool = False,
+        priors: Priors | None = None,
+        balanced: bool = False,
     ) -> None:
         super().__init__(types, iterations, uniform_coupling)
         self.priors = priors or Priors()
-        self.rule = self.priors.rule(evidence=False)
+        self.balanced, self.rule = balanced, self.priors.rule(evidence=False, balanced=balanced)
         self.norm = ScoreNorm(types)
 
     def fit(self, votes: Tensor, activations: Tensor, normalise: Normalise, load: float) -> Parents:
-        return vb_routing(votes, activations, self.iterations, self.priors, normalise)
+        return vb_routing(votes, activations, self.iterations, self.priors, normalise, self.balanced)
 
     def activate(self, parents: Parents, load: float) -> Tensor:
         return self.norm(negative_entropy(parents, self.priors))

@@ -46,10 +46,12 @@ def vmg_routing(
     covariance: str = "diag",
     responsibilities: Tensor | None = None,
     priors: Priors | None = None,
+    balanced: bool = False,
 ) -> VMGFit:
     """Route votes [batch, children, parents, D] from children with activations [batch, children].
 
-    `responsibilities` [batch, children, parents] are those to start from; the default is uniform.
+    `responsibilities` [batch, children, parents] are those to start from; the default is uniform. With `balanced`,
+    a parent gains no children by its mass, and any number of iterations is safe.
     """
     check_votes(votes, activations, iterations)
     priors = priors or Priors()
@@ -60,7 +62,7 @@ def vmg_routing(
     else:
         log_r = responsibilities.to(votes.dtype).clamp_min(torch.finfo(votes.dtype).tiny).log()
 
-    q, psi, log_r = fit_mixture(votes, activations, log_r, iterations, priors, covariance, over_parents)
+    q, psi, log_r = fit_mixture(votes, activations, log_r, iterations, priors, covariance, over_parents, balanced)
 
     r = log_r.exp()
     evidence = elbo_shares(q, -(activations[..., None] * (r * log_r)).sum(1), priors)
@@ -79,16 +81,17 @@ class VMGRouting(Routing):
         covariance: str = "diag",
         activation: str = "mean_elbo",
         priors: Priors | None = None,
+        balanced: bool = False,
     ) -> None:
         super().__init__(types, iterations, uniform_coupling)
         require_choice("covariance", covariance, COVARIANCES)
         require_choice("activation", activation, ("mean_elbo", "elbo", "entropy"))
         self.covariance, self.activation, self.priors = covariance, activation, priors or Priors()
-        self.rule = self.priors.rule(evidence=activation != "entropy")
+        self.balanced, self.rule = balanced, self.priors.rule(activation != "entropy", balanced)
         self.norm = ScoreNorm(types)  # its bias is the paper's beta_a - beta_u
 
     def fit(self, votes: Tensor, activations: Tensor, normalise: Normalise, load: float) -> Parents:
-        fit = vmg_routing(votes, activations, self.iterations, self.covariance, priors=self.priors)
+        fit = vmg_routing(votes, activations, self.iterations, self.covariance, None, self.priors, self.balanced)
         return Parents(fit.mean, fit.mass, fit.log_det, fit.evidence, fit.responsibilities)
 
     def activate(self, parents: Parents, load: float) -> Tensor:

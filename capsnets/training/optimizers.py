@@ -1,4 +1,4 @@
-"""Muon (Jordan et al., 2024) for convolution filters, beside AdamW for the rest.
+"""Muon (Jordan et al., 2024) for convolution filters and transformation matrices, beside AdamW for the rest.
 
 PyTorch's own Muon takes only 2-D parameters, and works in bfloat16, which most CPUs emulate.
 """
@@ -26,6 +26,14 @@ def orthogonalise(filters: Tensor) -> Tensor:
     return matrix.view_as(filters)
 
 
+def orthogonalise_matrices(matrices: Tensor) -> Tensor:
+    """The same for [children, parents, 4, 4], which together map a row of each child's pose to one of each parent's."""
+    children, parents = matrices.shape[:2]
+    whole = matrices.permute(1, 3, 0, 2).reshape(4 * parents, 4 * children)
+    whole = orthogonalise(whole) if parents <= children else orthogonalise(whole.T).T
+    return whole.reshape(parents, 4, children, 4).permute(2, 0, 3, 1)
+
+
 class MuonAdamW(torch.optim.AdamW):
     """A parameter group with the key `muon` takes orthogonalised steps, at that multiple of its rate."""
 
@@ -46,6 +54,7 @@ class MuonAdamW(torch.optim.AdamW):
 
     def _step_filters(self, group: dict[str, Any]) -> None:
         rate = group["lr"] * group["muon"]
+        straighten = orthogonalise_matrices if group.get("of_capsules") else orthogonalise
         for filters in group["params"]:
             if filters.grad is None:
                 continue
@@ -53,7 +62,7 @@ class MuonAdamW(torch.optim.AdamW):
             if not state:  # AdamW looks for `step` in every state that it loads
                 state.update(step=torch.zeros(()), momentum=torch.zeros_like(filters))
             momentum = state["momentum"].lerp_(filters.grad, 1 - _MOMENTUM)
-            direction = orthogonalise(filters.grad.lerp(momentum, _MOMENTUM))
+            direction = straighten(filters.grad.lerp(momentum, _MOMENTUM))
             filters.mul_(1 - rate * group["weight_decay"]).sub_(direction, alpha=rate)
 
 
@@ -64,10 +73,17 @@ def _with_own_rate(groups: list[dict[str, Any]], part: nn.Module, lr: float) -> 
 
 
 def adamw(
-    model: nn.Module, lr: float, weight_decay: float, muon: float, fused: bool, stem_rate: float = 1.0
+    model: nn.Module,
+    lr: float,
+    weight_decay: float,
+    muon: float,
+    fused: bool,
+    stem_rate: float = 1.0,
+    matrix_muon: float = 0.0,
 ) -> torch.optim.Optimizer:
     """Biases, normalisation, posterior scales and Gabor parameters are not decayed."""
     filters: list[Tensor] = []
+    matrices: list[Tensor] = []
     decayed: list[Tensor] = []
     others: list[Tensor] = []
     for name, parameter in model.named_parameters():
@@ -75,17 +91,23 @@ def adamw(
         is_hidden_filter = name.endswith("weight") and parameter.ndim == 4 and parameter.shape[1] > 3
         if muon and is_hidden_filter and parameter.shape[2] > 1:
             filters.append(parameter)
+        elif matrix_muon and name.endswith("matrices.mean"):
+            matrices.append(parameter)
         else:
             (decayed if is_matrix else others).append(parameter)
     groups: list[dict[str, Any]] = [{"params": decayed}, {"params": others, "weight_decay": 0.0}]
     if filters:
         groups.append({"params": filters, "muon": muon})
+    if matrices:
+        groups.append({"params": matrices, "muon": matrix_muon, "of_capsules": True})
+    elif matrix_muon:
+        raise ValueError("recipe.matrix_muon is for matrix capsules, and this model has none. Leave it out.")
     stem = getattr(model, "stem", None)
     if isinstance(stem, Backbone):
         stem_rate *= stem.rate
     if stem_rate != 1:
         groups = _with_own_rate(groups, model.get_submodule("stem"), lr * stem_rate)
-    if filters:
+    if filters or matrices:
         # Never fused: a fused optimiser is handed gradients that mixed precision has yet to unscale.
         return MuonAdamW(groups, lr=lr, weight_decay=weight_decay, foreach=True)
     return torch.optim.AdamW(groups, lr=lr, weight_decay=weight_decay, fused=fused, foreach=None if fused else True)

@@ -14,6 +14,8 @@ from capsnets.uncertainty.measures import Uncertainty
 Ramp = tuple[float, float]  # the distances at which flattening starts, and at which it is complete
 
 NLL_BUDGET = 0.01  # nats an image that flattening may cost on validation images
+# An unsure model loses little NLL by flattening, but the images that go flat still lose their place in the ranking.
+SHARE_BUDGET = 0.01  # of the validation images' familiarity
 _LEAST_FAMILIARITY = 1e-3  # keeps the classes in their order
 # In standard deviations above the median distance. The limits hold where a few validation images would mislead.
 _STARTS = torch.linspace(2, 5, 61)
@@ -60,9 +62,9 @@ def fit_ramp(distances: Tensor, questions: Sequence[tuple[Tensor, float | None]]
     median, deviation = median_and_deviation(distances)
     ramps = [(median + start * deviation, median + (start + _WIDTH) * deviation) for start in _STARTS.tolist()]
 
-    def cost(ramp: Ramp) -> float:
+    def is_affordable(ramp: Ramp) -> bool:
         familiarity = familiarity_at(distances, ramp)
         losses = [(p.xlogy(p) - p.xlogy(flatten(p, familiarity, prevalence))).sum(1) for p, prevalence in questions]
-        return float(torch.stack(losses).sum(0).mean())
+        return bool(torch.stack(losses).sum(0).mean() <= NLL_BUDGET and familiarity.mean() >= 1 - SHARE_BUDGET)
 
-    return next((ramp for ramp in ramps if cost(ramp) <= NLL_BUDGET), ramps[-1])
+    return next(filter(is_affordable, ramps), ramps[-1])

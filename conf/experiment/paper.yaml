@@ -1,6 +1,7 @@
 # @package _global_
 # The VMG paper's protocol, for every row of its tables and for a CNN. It takes weeks on two cores.
 name: paper
+as_published: true
 trainer: {max_epochs: 100}
 recipe: {lr: 0.001, schedule: constant, weight_decay: 0.0}
 data:

@@ -13,7 +13,7 @@ from PIL import Image
 
 from datamodules.decoded import decode_once
 from datamodules.options import FOLDER_SETTINGS, TABLE_SETTINGS, DataOptions
-from datamodules.reading.frames import frames_of_stack
+from datamodules.reading.frames import Cutting, frames_of_stack
 from datamodules.reading.image import Scan, flatten
 from datamodules.source import TRAIN, VAL, Source, source_of
 
@@ -51,9 +51,9 @@ def volume_in(image: Any) -> np.ndarray | None:
     return _as_array(image).reshape(shape) if len(shape) == 3 and shape[0] > 3 and shape[2] > 4 else None
 
 
-def as_scan(image: Any, window: Sequence[float] = (), planes: int | None = None) -> Scan:
+def as_scan(image: Any, cutting: Cutting) -> Scan:
     volume = volume_in(image)
-    return Scan(as_picture(image)) if volume is None else Scan.of(frames_of_stack(volume, window, planes))
+    return Scan(as_picture(image)) if volume is None else Scan.of(frames_of_stack(volume, cutting))
 
 
 def is_pair(data: Any) -> bool:
@@ -129,7 +129,7 @@ def read_arrays(options: DataOptions, data: Any, val: Any, groups: Any, names: S
         for split, part in parts.items():
             for image, label in _samples(part):
                 labels.append(_plain(label))
-                yield as_scan(image, options.window, options.planes), split
+                yield as_scan(image, Cutting.of(options)), split
 
     decoded = decode_once(replace(options, root="/"), uuid.uuid4().hex, scans)  # they may have changed since
     if not labels:

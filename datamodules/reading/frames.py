@@ -31,6 +31,18 @@ class Frame(NamedTuple):
     file: int = 0  # among the files of a series
 
 
+class Cutting(NamedTuple):
+    """The options that decide a scan's frames."""
+
+    window: Sequence[float] = ()
+    planes: int | None = None
+    format4_frames: bool = False
+
+    @classmethod
+    def of(cls, options: object) -> "Cutting":
+        return cls(*(getattr(options, name) for name in cls._fields))
+
+
 @dataclass(frozen=True)
 class Volume:
     voxels: np.ndarray  # [i, j, k], in the scanner's units
@@ -83,11 +95,12 @@ def _mean(slices: np.ndarray, run: np.ndarray) -> np.ndarray:
     return np.rint(slices[run[0] : run[-1] + 1].mean(0, dtype=np.float32)).astype(np.uint8)
 
 
-def _colour_runs(positions: np.ndarray) -> list[list[np.ndarray]]:
-    """Three slabs for each frame. The first frame holds the whole depth, and the others a part of it each."""
+def _colour_runs(positions: np.ndarray, everywhere: bool) -> list[list[np.ndarray]]:
+    """Three slabs for each frame. The first frame holds the whole depth, and the others the middle in more detail."""
     frames = min(len(positions) // (3 * _SLICES_IN_A_SLAB), MOST_SLABS // 4)
     parts = _runs(positions, 3 * frames) if frames > 1 else []
-    return [_runs(positions, 3), *(parts[start : start + 3] for start in range(0, len(parts), 3))]
+    outer = 0 if everywhere else 3 * (frames // 3)
+    return [_runs(positions, 3), *(parts[start : start + 3] for start in range(outer, len(parts) - outer, 3))]
 
 
 def _main_axis(shape: Sequence[int], spacing: np.ndarray) -> int:
@@ -97,10 +110,11 @@ def _main_axis(shape: Sequence[int], spacing: np.ndarray) -> int:
     return int(np.argmin(shape)) if 2 * min(shape) <= np.median(shape) else 2
 
 
-def frames_of_volume(volume: Volume, window: Sequence[float] = (), planes: int | None = None) -> list[Frame]:
+def frames_of_volume(volume: Volume, cutting: Cutting) -> list[Frame]:
     """As a radiologist sees it, however it was stored. `Frame.file` is the slice along k."""
     from nibabel import orientations
 
+    window, planes, _ = cutting
     turn = orientations.io_orientation(volume.affine)
     if np.isnan(turn).any():
         raise UnreadableImage("its header gives a spacing of zero; export it again")
@@ -108,8 +122,9 @@ def frames_of_volume(volume: Volume, window: Sequence[float] = (), planes: int |
     spacing = np.linalg.norm(volume.affine[:3, :3], axis=0)[stored_axis]
     # Every axis runs to the patient's left, back or feet, as the rows and columns of a picture do.
     voxels = grey_levels(orientations.apply_orientation(volume.voxels, turn * [1, -1]), window)
-    if planes is None:
-        planes = 3 if is_small_cube(voxels.shape) and spacing.max() <= _EQUAL_SPACING * spacing.min() else 1
+    is_crop = is_small_cube(voxels.shape) and spacing.max() <= _EQUAL_SPACING * spacing.min()
+    planes = planes or (3 if is_crop else 1)
+    everywhere = cutting.format4_frames or not is_crop  # a crop has its object in the middle
 
     frames = []
     for axis in range(3) if planes == 3 else [_main_axis(voxels.shape, spacing)]:
@@ -121,7 +136,7 @@ def frames_of_volume(volume: Volume, window: Sequence[float] = (), planes: int |
         if is_k and volume.positions is not None:
             positions = np.abs(volume.positions[numbers] - volume.positions[numbers[0]])
         single = _runs(positions, MOST_SLABS) if count > MOST_SLABS else np.arange(count)[:, None]
-        for runs in _colour_runs(positions) if planes == 3 else ([run] for run in single):
+        for runs in _colour_runs(positions, everywhere) if planes == 3 else ([run] for run in single):
             pixels = np.stack([_mean(slices, run) for run in runs], -1)
             shown = numbers[runs[0][0] : runs[-1][-1] + 1]
             middle = int(np.sort(shown)[len(shown) // 2])
@@ -138,8 +153,8 @@ def frames_of_clip(pages: np.ndarray, window: Sequence[float] = ()) -> list[Fram
     return [Frame(page, number) for number, page in enumerate(pages)]
 
 
-def frames_of_stack(pages: np.ndarray, window: Sequence[float] = (), planes: int | None = None) -> list[Frame]:
+def frames_of_stack(pages: np.ndarray, cutting: Cutting) -> list[Frame]:
     """Pages that say nothing of their place. A small cube of them is a volume, with the pages from top to bottom."""
-    if pages.ndim == 3 and (planes == 3 or (planes is None and is_small_cube(pages.shape))):
-        return frames_of_volume(Volume(pages.T, np.diag([-1.0, -1, -1, 1])), window, 3)
-    return frames_of_clip(pages, window)
+    if pages.ndim == 3 and (cutting.planes == 3 or (cutting.planes is None and is_small_cube(pages.shape))):
+        return frames_of_volume(Volume(pages.T, np.diag([-1.0, -1, -1, 1])), cutting._replace(planes=3))
+    return frames_of_clip(pages, cutting.window)

@@ -15,7 +15,7 @@ from PIL import ExifTags, Image, ImageOps
 from datamodules.options import READING_SETTINGS
 from datamodules.reading.deep import read_deep_png, read_deep_tiff
 from datamodules.reading.depth import MOST_PIXELS, STRIP_PIXELS, Scaler, SeveralFrames, UnreadableImage, check_size
-from datamodules.reading.frames import Frame, frames_of_clip, frames_of_stack, frames_of_volume
+from datamodules.reading.frames import Cutting, Frame, frames_of_clip, frames_of_stack, frames_of_volume
 from datamodules.reading.volumes import is_volume_file, read_animation, read_tiff_stack, read_volume
 
 # A fixed list: for some other formats, such as EPS, Pillow runs an interpreter on the file.
@@ -197,6 +197,7 @@ class ImageReader:
     format2_depth: bool = False
     window: Sequence[float] = ()
     planes: int | None = None
+    format4_frames: bool = False
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "ImageReader":
@@ -219,9 +220,9 @@ class ImageReader:
         if (kind := sniff(path)) == "dicom":
             from datamodules.reading.series import read_multiframe
 
-            return Scan.of(*read_multiframe(path, self.window, self.planes))
+            return Scan.of(*read_multiframe(path, Cutting.of(self)))
         if kind == "tiff":
-            return Scan.of(frames_of_stack(read_tiff_stack(path), self.window, self.planes))
+            return Scan.of(frames_of_stack(read_tiff_stack(path), Cutting.of(self)))
         return Scan.of(frames_of_clip(read_animation(path)))
 
     def scan(self, path: Path, series: Sequence[Path] = ()) -> Scan:
@@ -230,9 +231,9 @@ class ImageReader:
             if series:
                 from datamodules.reading.series import read_series
 
-                return Scan.of(*read_series(series, self.window, self.planes))
+                return Scan.of(*read_series(series, Cutting.of(self)))
             if is_volume_file(path):
-                return Scan.of(frames_of_volume(read_volume(path), self.window, self.planes))
+                return Scan.of(frames_of_volume(read_volume(path), Cutting.of(self)))
             try:
                 return self._picture(path)
             except SeveralFrames:

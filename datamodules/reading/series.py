@@ -10,7 +10,7 @@ from pydicom import Dataset, pixels
 
 from datamodules.reading.depth import UnreadableImage
 from datamodules.reading.dicom import ids_of, stored_values
-from datamodules.reading.frames import Frame, Volume, check_scan_size, frames_of_clip, frames_of_volume
+from datamodules.reading.frames import Cutting, Frame, Volume, check_scan_size, frames_of_clip, frames_of_volume
 from datamodules.reading.volumes import FROM_DICOM_AXES
 
 _SAME_PLACE = 0.01  # millimetres
@@ -65,9 +65,7 @@ def _require_whole(positions: np.ndarray) -> None:
             )
 
 
-def _frames(
-    slices: Sequence[_Slice], read: Callable[[int], np.ndarray], window: Sequence[float], planes: int | None
-) -> list[Frame]:
+def _frames(slices: Sequence[_Slice], read: Callable[[int], np.ndarray], cutting: Cutting) -> list[Frame]:
     """`Frame.file` is the slice's place in `slices`. A tilted gantry's slices are taken as they are."""
     along, down = slices[0].orientation.reshape(2, 3)
     if any(not np.allclose(own.orientation, slices[0].orientation, atol=0.01) for own in slices):
@@ -89,7 +87,7 @@ def _frames(
     affine = np.eye(4)
     affine[:3, :3] = np.stack([along * slices[0].spacing[1], down * slices[0].spacing[0], normal * steps.mean()], 1)
     volume = Volume(voxels.T, FROM_DICOM_AXES @ affine, positions if np.ptp(steps) > _EVEN * steps.mean() else None)
-    return [frame._replace(file=int(order[frame.file])) for frame in frames_of_volume(volume, window, planes)]
+    return [frame._replace(file=int(order[frame.file])) for frame in frames_of_volume(volume, cutting)]
 
 
 def _as_shown(frames: list[Frame], data: Dataset) -> list[Frame]:
@@ -97,9 +95,7 @@ def _as_shown(frames: list[Frame], data: Dataset) -> list[Frame]:
     return [frame._replace(pixels=255 - frame.pixels) for frame in frames] if is_inverse else frames
 
 
-def read_series(
-    files: Sequence[Path], window: Sequence[float], planes: int | None
-) -> tuple[list[Frame], tuple[str, ...]]:
+def read_series(files: Sequence[Path], cutting: Cutting) -> tuple[list[Frame], tuple[str, ...]]:
     """The frames, numbered in the order of their positions, and the ids of the patient, study and series."""
     headers = [pydicom.dcmread(file, force=True, stop_before_pixels=True) for file in files]
     if any("MOSAIC" in str(header.get("ImageType")) for header in headers):
@@ -108,10 +104,10 @@ def read_series(
     def read(index: int) -> np.ndarray:
         return stored_values(pydicom.dcmread(files[index], force=True))
 
-    return _as_shown(_frames(list(map(_slice, headers)), read, window, planes), headers[0]), ids_of(headers[0])
+    return _as_shown(_frames(list(map(_slice, headers)), read, cutting), headers[0]), ids_of(headers[0])
 
 
-def read_multiframe(path: Path, window: Sequence[float], planes: int | None) -> tuple[list[Frame], tuple[str, ...]]:
+def read_multiframe(path: Path, cutting: Cutting) -> tuple[list[Frame], tuple[str, ...]]:
     """A volume if its frames have different positions, and else a clip."""
     data = pydicom.dcmread(path, force=True, defer_size="1 MB")
     count = int(data.NumberOfFrames)
@@ -119,7 +115,7 @@ def read_multiframe(path: Path, window: Sequence[float], planes: int | None) -> 
     slices = [_slice(data, frame) for frame in range(count)]
     pages = stored_values(data)
     if len({own.position.tobytes() for own in slices}) > 1:
-        frames = _frames(slices, pages.__getitem__, window, planes)
+        frames = _frames(slices, pages.__getitem__, cutting)
         has_stored_slices = len({frame.plane for frame in frames}) == 1 and len({own.file for own in frames}) > 1
         frames = [own._replace(number=own.file if has_stored_slices else own.number, file=0) for own in frames]
     elif data.PhotometricInterpretation == "PALETTE COLOR":
@@ -127,5 +123,5 @@ def read_multiframe(path: Path, window: Sequence[float], planes: int | None) -> 
     else:
         slope, intercept = slices[0].slope, slices[0].intercept
         rescaled = pages if (slope, intercept) == (1, 0) else pages * np.float32(slope) + np.float32(intercept)
-        frames = frames_of_clip(rescaled, window)
+        frames = frames_of_clip(rescaled, cutting.window)
     return _as_shown(frames, data), ids_of(data)

@@ -176,6 +176,9 @@ class Config:
     then: OneOrMore[Literal["eval", "explain", "export"]] = setting(list, "eval, explain or export, after training")
     backend: Backend = setting("auto", "auto, reference, numba or triton", facts=_INCIDENTAL)
     name: Name | None = setting(None, "The experiment's name, for tags and runs.csv", facts=_INCIDENTAL)
+    as_published: Flag = setting(
+        False, "The VMG paper's routing rule and, for vmg, its network and loss", facts=_INCIDENTAL
+    )
     model: ModelSettings = setting(ModelSettings, "The network")
     recipe: Recipe = setting(Recipe, "How it is trained; each model has its own values")
     data: DataSettings = setting(DataSettings, "The images, their split and their batches")

@@ -89,10 +89,14 @@ def model_name(tree: Tree) -> str:
 
 def resolve(tree: Tree) -> Tree:
     """With nothing left to the model, and the folder of images absolute, so that a run resumes from anywhere."""
+    from capsnets.models.published import as_published
     from capsnets.models.registry import default_options
 
-    flat = flatten(tree)
     name = model_name(tree)
+    if tree.get("as_published"):
+        chosen = {key for key, value in flatten(tree).items() if value is not None}
+        tree = with_values(tree, {key: value for key, value in as_published(name).items() if key not in chosen})
+    flat = flatten(tree)
     data = DataOptions(name=flat["data.name"], root=flat.get("data.root"))
     recipe = Recipe.for_model(name).completed(name, data)
     of_data = {"image_size": recipe.image_size, "augment": recipe.augment, "epochs": recipe.epochs}

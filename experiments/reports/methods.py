@@ -136,7 +136,8 @@ def _model(study: Study, name: str) -> str:
         f"It was trained{' from an earlier checkpoint' * bool(procedure.init)} on "
         f"{span([fit.metrics['images_seen'] for fit in fits])} {fits[0].predictor.unit} presentations in batches of "
         f"{span([fit.metrics.get('batch_size', options.batch_size) for fit in fits])}, by AdamW"
-        f"{' and Muon' * any(own.muon for own in recipes)} (peak learning rate {_range(own.lr for own in recipes)}, "
+        f"{' and Muon' * any(own.muon or own.matrix_muon for own in recipes)} "
+        f"(peak learning rate {_range(own.lr for own in recipes)}, "
         f"{listed(sorted({own.schedule for own in recipes}))} schedule, weight decay "
         f"{_range(own.weight_decay for own in recipes)}), "
         + (f"with random {listed(changes)}." if changes else "without augmentation."),

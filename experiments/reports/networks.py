@@ -24,7 +24,9 @@ def _stem(model: Classifier, finetuned: float) -> str:
     stem = model.stem
     if not isinstance(stem, Backbone):
         convolutions = sum(isinstance(layer, nn.Conv2d) for layer in model.modules())
-        return f"a network of {convolutions} convolutional layers"
+        return f"a network of {convolutions} convolutional layers" + " on whitened patches" * bool(
+            model.spec.get("whiten")
+        )
     frozen = "all frozen" if stem.is_frozen else f"the first {stem.frozen} frozen" if stem.frozen else "none frozen"
     if finetuned:
         frozen = f"all frozen until the last {finetuned:.0%} of the steps, and then the first {stem.frozen}"
@@ -60,10 +62,13 @@ def describe_network(model: Classifier, finetuned: float) -> str:
     )
     if routed:
         routing = type(routed[0].routing).__name__
+        if getattr(routed[0].routing, "balanced", False) and not spec.get("uniform_coupling"):
+            coupling += " (tempered, and without the terms that favour a parent for its mass)"
         head = f"{len(routed)} routed layer{'s' * (len(routed) > 1)} of 4 by 4 matrix capsules on {routed[0].in_types} "
         if spec.get("findings") and not spec.get("uniform_coupling"):
             coupling = f"{coupling} in the hidden layers, and " * (len(routed) > 1) + "uniform coupling to the findings"
         head += f"types of primary capsules, with {coupling.format(_ROUTINGS.get(routing, routing))}"
+        head += ", and a linear readout of each class's pose" * bool(getattr(model, "readout", None))
     elif any(isinstance(layer, VectorClassCapsules) for layer in model.modules()):
         head = f"vector capsules, with {coupling.format('k-means' if spec['name'] == 'multilane' else 'dynamic')}"
     else:
@@ -73,7 +78,8 @@ def describe_network(model: Classifier, finetuned: float) -> str:
             head = (
                 f"a hidden layer of {layer.hidden.out_features} units on each cell (trained on at most "
                 f"{TRAINING_CELLS} random cells of each image, with half of the features dropped), "
-                f"{layer.scores.out_features} heads of attention over the cells, and {head}"
+                + f"from which {layer.contrast:.0%} of the frame's mean was subtracted, " * bool(layer.contrast)
+                + f"{layer.scores.out_features} heads of attention over the cells, and {head}"
             )
     shown = "" if model.visible is None else f", and sees only the images' {spec['region']}"
     return f"{_stem(model, finetuned)}, followed by {head}{shown}{_of_samples(model)}"

@@ -25,7 +25,7 @@ _TRAINING_GROUPS = "model", "recipe", "trainer", "callbacks", "data", "uncertain
 _IMPLIED = (  # by the number of images seen, and by the data's fingerprint
     *("data.epochs", "trainer.max_epochs", "trainer.max_steps", "data.root", "data.csv"),
     *("data.near_copies", "data.dicom_groups", "data.keep_leaks", "data.format1_listing", "data.format1_pixels"),
-    *("data.format2_depth", "data.sample", "trainer.sparse_validation"),
+    *("data.format2_depth", "data.format4_frames", "data.sample", "trainer.sparse_validation"),
 )
 _LATER_METRICS = "ood/", "explain/"  # what eval and explain runs add to their training run
 

@@ -36,7 +36,7 @@ from capsnets.kernels.cpu.special import (
     wishart_log_ratio,
     wishart_slope,
 )
-from capsnets.routing.rule import EM, Rule
+from capsnets.routing.rule import BALANCED, EM, TEMPER, Rule
 
 _LN_PI = math.log(math.pi)
 TINY = 1e-30
@@ -49,12 +49,17 @@ def _em_cost(rule: Rule, costs: Array, log_det: Vector) -> Vector:
 
 
 @compiled
+def _temper(rule: Rule) -> Vector:
+    return full(TEMPER if rule.kind == BALANCED else 1.0, 1)
+
+
+@compiled
 def update_parent(rule: Rule, costs: Array, sharpness: float, centre: Array, parent: Array, is_last: bool) -> None:
     """Replace one parent's sums, taken about `centre`, by its Gaussian."""
     y = load(parent, (CONSTANT,), 1)
     per_mass, per_beta = 1 / maximum(y, TINY), 1 / (rule.beta0 + y)
     scatter_scale = per_beta if rule.kind == EM else full(1, 1)
-    confidence = full(1, 1) if rule.kind == EM else rule.nu0 + y
+    confidence = full(1, 1) if rule.kind == EM else _temper(rule) * (rule.nu0 + y)
     per_psi0 = 1 / full(rule.psi0, 1)
     # |Psi| / |Psi0|, as a mantissa and a power of two: it would overflow, and a logarithm of each factor is slow.
     mantissa = full(1, 1)
@@ -72,13 +77,13 @@ def update_parent(rule: Rule, costs: Array, sharpness: float, centre: Array, par
         store(parent, (SQUARE + d,), -0.5 * per_psi0 * confidence / ratio)
     growth = log(mantissa) + power * LN2  # small, and would lose digits in the whole
     log_det = growth + D * math.log(rule.psi0)
-    if is_last:  # no child chooses again
+    if is_last or rule.kind == BALANCED:  # after the last, no child chooses again
         bias = full(0, 1)
     elif rule.kind == EM:
         bias = log_sigmoid(sharpness * (costs[0] - y * _em_cost(rule, costs, log_det)))
     else:
         bias = digamma(rule.alpha0 + y) + wishart_slope(confidence) - D / 2 * per_beta
-    store(parent, (CONSTANT,), bias - 0.5 * log_det)
+    store(parent, (CONSTANT,), bias - 0.5 * _temper(rule) * log_det)
     store(parent, (MASS,), y)
     store(parent, (LOG_DET,), log_det)
     store(parent, (EVIDENCE,), growth)
@@ -101,11 +106,12 @@ def _pull_back_gaussian(rule: Rule, parent: Array, adjoint: Array, by_y: Vector,
     y = load(parent, (MASS,), 1)
     per_beta = 1 / (rule.beta0 + y)
     per_confidence = full(1, 1) if rule.kind == EM else 1 / (rule.nu0 + y)
+    untempered = per_confidence / _temper(rule)
     for d in range(D):
         precision = -2 * load(parent, (SQUARE + d,), 1)
         by_log_precision = -0.5 * load(adjoint, (SQUARE + d,), 1) * precision
         by_log_spread = by_det - by_log_precision
-        by_scatter = by_log_spread * precision * per_confidence
+        by_scatter = by_log_spread * precision * untempered
         if rule.kind == EM:
             by_y -= by_log_spread * (1 - rule.psi0 * precision) * per_beta
             by_scatter *= per_beta
@@ -140,7 +146,7 @@ def pull_back_logits(
 ) -> None:
     """An earlier iteration's adjoint, from the moments of the gradients by the logits that it produced."""
     y, by_bias = load(parent, (MASS,), 1), load(adjoint, (CONSTANT,), 1)
-    by_det = -0.5 * by_bias
+    by_det = -0.5 * _temper(rule) * by_bias
     if rule.kind == EM:
         cost = _em_cost(rule, costs, load(parent, (LOG_DET,), 1))
         by_beta_a = by_bias * sharpness * exp(log_sigmoid(sharpness * (y * cost - costs[0])))
@@ -148,6 +154,8 @@ def pull_back_logits(
         by_det -= 0.5 * rule.cost_scale * by_beta_a * y
         store(by_costs, (0,), load(by_costs, (0,), 1) + by_beta_a)
         store(by_costs, (1,), load(by_costs, (1,), 1) - D * rule.cost_scale * by_beta_a * y)
+    elif rule.kind == BALANCED:
+        by_y = full(0, 1)
     else:
         beta = rule.beta0 + y
         by_y = by_bias * (trigamma(rule.alpha0 + y) + wishart_curvature(rule.nu0 + y) + D / 2 / (beta * beta))
