@@ -9,7 +9,7 @@ from functools import reduce
 import torch
 from torch import Tensor, nn
 
-_CORRELATION = 0.9  # of neighbouring pixels, and of colours. It is fixed, so that a model needs no data to be built
+_CORRELATION = 0.95  # of neighbouring pixels, and of colours. It is fixed, so that a model needs no data to be built
 _FLOOR = 1e-3  # of a variance; the directions below it are mostly noise
 
 
