@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,19 +17,11 @@ from datamodules.sample_batch import Inputs, SampleBatch, as_floats
 from datamodules.samples import SampleIndex
 
 Batch = tuple[Inputs, Tensor]
+_FRAMES_IN_A_STEP = 128  # on average, unless the user chooses the batch size
+_FEWEST_SAMPLES_IN_A_STEP = 4
 _MOST_FRAMES_SEEN = 256  # of a sample in one step
 _RESIDENT_SHARE = 0.25  # of a GPU's free memory
 _AUGMENTED_AT_ONCE = 2**18  # values; for one batch of small images, the calls cost more than the arithmetic
-
-
-class StepSize(NamedTuple):
-    """Unless the user chooses the batch size."""
-
-    frames: int = 64  # on average
-    fewest_samples: int = 3
-
-
-FORMAT4_STEP = StepSize(128, 4)
 
 
 @dataclass(frozen=True)
@@ -43,7 +34,6 @@ class Split:
     units: np.ndarray | None = None  # for the whole set: equal for the images of a patient, and for copies
     samples: SampleIndex | None = None  # where a sample is more than one picture
     covariates: Cells = field(default_factory=dict)  # for the whole set
-    step: StepSize = field(default_factory=StepSize)
 
     @property
     def size(self) -> int:
@@ -72,7 +62,7 @@ class Split:
 
     def samples_in_a_step(self, batch_size: int) -> int:
         """Samples of many frames need more and smaller steps to learn which frame counts."""
-        fitting = max(self.step.fewest_samples, round(self.step.frames / self.mean_frames))
+        fitting = max(_FEWEST_SAMPLES_IN_A_STEP, round(_FRAMES_IN_A_STEP / self.mean_frames))
         return min(batch_size, fitting) if batch_size == DataOptions().batch_size else batch_size
 
     def select(self, positions: np.ndarray) -> "Split":

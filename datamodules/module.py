@@ -14,7 +14,7 @@ import torch
 from lightning import LightningDataModule
 
 from datamodules.audit import audit_classes, audit_findings, audit_shares, audit_ties, crossing_rows, describe_leaks
-from datamodules.batches import FORMAT4_STEP, Split, StepSize, TrainingBatches
+from datamodules.batches import Split, TrainingBatches
 from datamodules.copies import find_copies
 from datamodules.covariates import Cells, find_covariates
 from datamodules.groups.finding import describe_groups
@@ -287,8 +287,7 @@ class ImageDataModule(LightningDataModule):
 
     def split_of(self, leads: np.ndarray, labels: np.ndarray) -> Split:
         samples = self.samples if self.has_frames or self.covariates else None
-        step = FORMAT4_STEP if self.options.format4_frames else StepSize()
-        return Split(self.source.images, leads, torch.tensor(labels).long(), self.units, samples, self.covariates, step)
+        return Split(self.source.images, leads, torch.tensor(labels).long(), self.units, samples, self.covariates)
 
     @property
     def channels(self) -> int:

@@ -12,6 +12,7 @@ DEGENERATE = ["zero poses", "zero activations", "identical", "huge", "huge and i
 ROUTINGS = {
     "vmg": VMGRouting,
     "vmg_priors": partial(VMGRouting, priors=Priors(alpha0=0.3, beta0=0.2, m0=0.1, psi0=2, nu0=15.5)),
+    "vmg_balanced": partial(VMGRouting, balanced=True),
     "vb": VBRouting,
     "em": EMRouting,
 }

@@ -92,6 +92,12 @@ def test_the_ramp_spends_its_budget_and_one_junk_image_does_not_undo_it():
     assert fit_ramp(torch.cat([distances[0, :30], torch.tensor([50.0])]), [(sure[:31], None)])[1] < 10
 
 
+def test_an_unsure_model_flattens_as_few_familiar_images_as_a_sure_one():
+    distances = torch.randn(2, 20_000).exp()  # with a long tail, as of poor photographs
+    ramp = fit_ramp(distances[0] ** 0.4, [(torch.tensor([0.6, 0.4]).expand(20_000, 2), None)])
+    assert 0.985 < familiarity_at(distances[1] ** 0.4, ramp).mean() < 0.995
+
+
 def test_unfamiliar_images_get_flat_probabilities_and_the_papers_measure_stays(predictor):
     known, strange = (answers(predictor, batches) for batches in (squares(90, 3), [(STRANGE, torch.zeros(3))]))
     plain = answers(with_settings(predictor, {"ramp": None}), [(STRANGE, torch.zeros(3))])

@@ -22,6 +22,15 @@ def composed(*overrides):
     return resolve(as_tree(compose_with([for_hydra(text, False) for text in overrides])))
 
 
+def test_the_papers_experiment_has_the_papers_algorithm():
+    paper = composed("experiment=paper", "model=vmg")
+    assert [paper["model"][key] for key in ("balanced", "iterations", "readout", "whiten")] == [False, 3, False, False]
+    assert [paper["recipe"][key] for key in ("lr", "schedule", "spread", "matrix_muon")] == [0.001, "constant", 0.3, 0]
+    assert composed("experiment=paper", "model=vb", "model.iterations=5")["model"]["balanced"] is False
+    assert composed("as_published=true", "model.iterations=2")["model"]["iterations"] == 2
+    assert composed()["model"]["balanced"]
+
+
 def test_help_explains_every_key(capsys):
     capsnets_cli("--help", "model=cnn")
     text = " ".join(capsys.readouterr().out.split())

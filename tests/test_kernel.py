@@ -12,7 +12,7 @@ import torch
 
 from capsnets.layers import Capsules, ConvCapsules, PrimaryCapsules
 from capsnets.models import Classifier
-from capsnets.routing import VMGRouting
+from capsnets.routing import VBRouting, VMGRouting
 from tests.kernel_checks import (
     DEGENERATE,
     ROUTINGS,
@@ -36,6 +36,12 @@ def test_outputs_and_gradients_match_the_reference(routing, kind, batch):
 @pytest.mark.parametrize("iterations", [1, 2, 4])
 def test_any_number_of_iterations(routing, iterations):
     assert_matches_reference(make_layer(routing, iterations=iterations), random_capsules(3))
+
+
+def test_balanced_parents_that_compete_across_windows():
+    assert_matches_reference(
+        ConvCapsules(3, 5, 3, 1, partial(VBRouting, balanced=True), init_scale=0.2), random_capsules(3)
+    )
 
 
 def test_large_and_alike_votes_do_not_cancel():

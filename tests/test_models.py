@@ -2,12 +2,10 @@
 
 import copy
 import json
-from contextlib import suppress
 
 import onnxruntime
 import pytest
 import torch
-import yaml
 from lightning import Trainer
 
 import capsnets
@@ -17,7 +15,7 @@ from capsnets.models.registry import default_options
 from capsnets.module import ClassifierModule
 from capsnets.recipe import Recipe, total_kl
 from datamodules import DataOptions, ImageDataModule
-from tests.helpers import IMAGE_MODELS, ON_BACKBONES, WITHOUT_CAPSULES, capsnets_cli, small_options
+from tests.helpers import IMAGE_MODELS, ON_BACKBONES, WITHOUT_CAPSULES, small_options
 
 every_model = pytest.mark.parametrize("name", IMAGE_MODELS)
 
@@ -239,16 +237,42 @@ def test_the_modules_work_under_a_users_own_trainer(tmp_path):
     assert torch.equal(capsnets.load(trainer.checkpoint_callback.best_model_path)(images), module.eval()(images))
 
 
-def test_many_iterations_collapse_under_the_default_priors_and_the_warnings_cure_holds_them(caplog, capsys):
-    def largest_share(**options):
-        model = small("vmg", iterations=8, **options)
-        mass = model.hidden[0].route(model.primary(model.encode(torch.rand(8, 1, 32, 32))))[0].mass
-        return (mass.amax(1) / mass.sum(1)).mean()
+@torch.no_grad()
+def first_parents(name, **options):
+    torch.manual_seed(0)
+    model = small(name, **options)
+    layer = [*model.hidden, model.head][0]
+    return layer.route(model.primary(model.encode(torch.rand(8, 1, 32, 32))))[0]
 
-    assert largest_share() > 0.8
-    (warning,) = caplog.messages
-    with suppress(SystemExit):
-        capsnets_cli(warning.split("'")[1], "--cfg", "job")
-    cure = yaml.safe_load(capsys.readouterr().out)["model"]["priors"]
-    assert largest_share(priors=cure) < 0.3  # of four parents
-    assert len(caplog.messages) == 1
+
+@pytest.mark.parametrize("name", ["vmg", "vmg_plus", "vmg_pretrained", "vb"])
+def test_routing_settles_by_default_and_no_parent_takes_every_child(name, caplog):
+    settled, later = (first_parents(name, iterations=count).mass for count in (9, 10))
+    torch.testing.assert_close(later, settled, rtol=1e-3, atol=1e-4)
+    assert (later.amax(1) < 1.5 * later.mean(1)).all()
+    assert not caplog.messages
+
+
+def test_the_papers_rule_collapses_and_says_the_cure(caplog):
+    mass = first_parents("vmg", iterations=8, balanced=False).mass
+    assert (mass.amax(1) / mass.sum(1)).mean() > 0.8
+    assert "model.balanced=true" in caplog.messages[0]
+
+
+def test_the_spread_loss_alone_teaches_the_readout():
+    model = small("vmg")
+    module = ClassifierModule(model, Recipe(nll=0, spread=1), train_size=100)
+    module.loss(torch.rand(4, 1, 32, 32), torch.arange(4), 0.5)[0].backward()
+    assert model.readout.weight.grad.any()
+
+
+def test_whitening_evens_out_the_variance_of_patches():
+    from sklearn.datasets import load_digits
+
+    from capsnets.layers.whitening import whitening_matrix
+
+    images = torch.nn.functional.interpolate(torch.tensor(load_digits().images[:50, None]), 32, mode="bilinear")
+    patches = torch.nn.functional.unfold(images, 2, stride=2).mT.flatten(0, 1)
+    before, after = (torch.linalg.eigvalsh(own.T.cov()) for own in (patches, patches @ whitening_matrix(1, 2)))
+    assert before[-1] / before[-2] > 20
+    assert after[-1] / after[-2] < 3

@@ -5,7 +5,7 @@ import torch
 
 from capsnets.norm import refresh_statistics
 from capsnets.recipe import Recipe
-from capsnets.training.optimizers import orthogonalise
+from capsnets.training.optimizers import orthogonalise, orthogonalise_matrices
 from tests.helpers import QUICK, capsnets_cli, read_csv, read_json
 from tests.test_models import settled, small
 
@@ -34,6 +34,16 @@ def test_muon_takes_over_the_hidden_filters_alone():
     pairs = zip(first.named_parameters(), second.parameters(), strict=True)
     differing = [name for (name, own), other in pairs if not torch.allclose(own, other, atol=1e-6)]
     assert differing == ["stem.2.0.weight", "stem.4.0.weight", "hidden.1.0.weight"]
+
+
+@pytest.mark.parametrize("shape", [(9, 2), (2, 9)])
+def test_muon_takes_a_layers_matrices_as_one_map_of_pose_rows(shape):
+    matrices = orthogonalise_matrices(torch.randn(*shape, 4, 4) * torch.linspace(0.3, 3, 4))
+    rows = torch.eye(4 * shape[0]).view(-1, shape[0], 4)
+    gains = torch.linalg.svdvals(torch.einsum("bnm,nkmj->bkj", rows, matrices).flatten(1))
+    assert 0.65 < gains.min() <= gains.max() < 1.25
+    with pytest.raises(ValueError, match="matrix_muon"):
+        Recipe(matrix_muon=1).optimizer(small("cnn"))
 
 
 def test_muon_goes_on_exactly_from_its_saved_state():

@@ -235,3 +235,14 @@ def test_squash_has_a_gradient_at_zero():
     zero = torch.zeros(2, 8, requires_grad=True)
     squash(zero).sum().backward()
     assert zero.grad.isfinite().all()
+
+
+@pytest.mark.parametrize("scale", [0.1, 1, 5])
+def test_balanced_routing_converges_and_favours_the_parent_whose_votes_agree(scale):
+    votes, activations = random_votes(children=200)
+    votes[:, :100, 0] *= 0.1
+    route = partial(vmg_routing, scale * votes, activations, priors=Priors(psi0=10), balanced=True)
+    fit, later = route(iterations=40), route(iterations=41)
+    torch.testing.assert_close(fit.responsibilities, later.responsibilities, atol=5e-3, rtol=0)
+    assert fit.responsibilities[:, :100, 0].mean() > max(1 / 3, fit.responsibilities[:, 100:, 0].mean())
+    assert (fit.mass.amin(1) > 0.5 * fit.mass.mean(1)).all()

@@ -1,5 +1,6 @@
 """Samples of several frames, and covariates."""
 
+import copy
 import json
 import shutil
 import signal
@@ -13,7 +14,9 @@ from lightning import Callback
 from PIL import Image
 
 import capsnets
+from capsnets.fitting import Procedure
 from capsnets.formats.onnx import shared_schema, to_onnx
+from capsnets.layers.attention import Attention
 from capsnets.layers.pooling import POOLINGS
 from capsnets.samples import MOST_FRAMES_LEARNED, frames_to_learn, sample_logits
 from datamodules import DataOptions, ImageDataModule
@@ -203,6 +206,21 @@ def test_another_site_is_scored_and_calibrated_by_sample(run, tmp_path):
     assert set(halves) == {("val",), ("calibration",)}
     calibrated = f"ckpt={tmp_path}/calibrated/checkpoints/best.ckpt"
     assert "fitted on all of these" in refusal("task=eval", calibrated, f"input={site}", f"out={tmp_path}/again")
+
+
+@pytest.mark.parametrize(("frames", "contrast"), [(2, None), (9, 0.9)])
+def test_cells_are_set_against_their_frame_only_among_many_frames(frames, contrast):
+    clips = np.random.default_rng(0).integers(256, size=(12, frames, 32, 32), dtype=np.uint8)
+    data = ImageDataModule(DataOptions(planes=1), data=(clips, np.arange(12) % 2))
+    procedure = Procedure(model={"name": "vmg_pretrained"}, recipe=capsnets.Recipe())
+    assert procedure.for_data(data).model.get("contrast") == contrast
+
+
+def test_contrast_hides_most_of_what_a_whole_frame_shares():
+    layer, cells = Attention(6, 5, 2, False, contrast=0.9).eval(), torch.randn(2, 6, 4, 4)
+    plain = copy.deepcopy(layer)
+    plain.contrast = 0.0
+    torch.testing.assert_close(layer(cells), plain(cells - 0.9 * cells.mean((2, 3), keepdim=True)))
 
 
 def test_inspect_counts_samples(exams, tmp_path):

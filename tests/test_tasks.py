@@ -6,6 +6,7 @@ import shutil
 from html.parser import HTMLParser
 from types import SimpleNamespace
 
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -224,6 +225,10 @@ def test_export(pictures, tmp_path):
     expected = capsnets.Predictor.load(ckpt[5:])(image)
     torch.testing.assert_close(torch.from_numpy(probabilities), expected.probabilities, atol=1e-3, rtol=0)
     assert ood.tolist() == expected.ood.tolist()
+    plain = onnx.load(tmp_path / "model.onnx").graph
+    assert [output.name for output in plain.output] == ["logits"]
+    assert not {"Scan", "TopK", "CastLike"} & {node.op_type for node in plain.node}
+    assert (tmp_path / "model.onnx").stat().st_size < (tmp_path / "predictor.onnx").stat().st_size / 2
 
 
 def test_benchmark_reports_the_model_that_was_asked_for(tmp_path):

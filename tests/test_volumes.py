@@ -9,9 +9,9 @@ import tifffile
 from pydicom import uid
 
 import capsnets
-from datamodules.reading.frames import MOST_SLABS
+from datamodules.reading.frames import MOST_SLABS, Cutting, frames_of_stack
 from datamodules.reading.image import ImageReader, UnreadableImage
-from tests.helpers import capsnets_cli, load_folder, read_csv, refusal
+from tests.helpers import ROOT, capsnets_cli, load_folder, read_csv, refusal
 from tests.test_images import dicom
 
 SPACING = 0.5, 1.0, 4.0  # along a row, down a column, and between slices
@@ -163,3 +163,13 @@ def test_small_cubes_in_memory_are_cut_in_three_planes():
     frames = predictor.predict(volumes[:2], per="frame")
     assert set(frames["plane"]) == {"axial", "coronal", "sagittal"}
     assert frames.groupby("sample")["share"].sum().tolist() == pytest.approx([1, 1])
+
+
+def test_a_crop_is_cut_finely_in_its_middle_and_a_stored_model_keeps_its_frames():
+    cube = np.random.default_rng(0).integers(256, size=(28, 28, 28), dtype=np.uint8)
+    stored = capsnets.Predictor.load(ROOT / "tests/stored/v4-samples.ckpt")
+    assert len(frames_of_stack(cube, Cutting.of(stored.reader))) == 12
+    frames = frames_of_stack(cube, Cutting())
+    assert [frame.slices for frame in frames] == [28, 10] * 3
+    assert {frame.number for frame in frames} == {14}
+    assert len(frames_of_stack(np.tile(cube, (1, 3, 3)), Cutting(planes=3))) == 4 + 2 * 10  # no crop

@@ -54,6 +54,7 @@ def trace(module: nn.Module, inputs: Mapping[str, tuple[Tensor, int | None]], ou
                 input_names=list(inputs),
                 output_names=outputs,
                 custom_translation_table=TRANSLATIONS,
+                optimize=False,  # it takes as long as the tracing, and a runtime does the same as it loads the file
                 verbose=False,
             )
     finally:
@@ -63,7 +64,36 @@ def trace(module: nn.Module, inputs: Mapping[str, tuple[Tensor, int | None]], ou
     proto = exported.model_proto
     for node in proto.graph.node:
         del node.metadata_props[:]  # stack traces, with this machine's paths
+    _name_casts(proto)
+    return without_unused(proto)
+
+
+def _name_casts(proto: "ModelProto") -> None:
+    """Cast for CastLike, about each of which ONNX Runtime would warn."""
+    from onnx import helper, shape_inference
+
+    graph = shape_inference.infer_shapes(proto).graph
+    types = {own.name: own.type.tensor_type.elem_type for own in (*graph.input, *graph.value_info, *graph.output)}
+    types |= {own.name: own.data_type for own in graph.initializer}
+    for node in proto.graph.node:
+        if node.op_type == "CastLike":
+            node.CopyFrom(helper.make_node("Cast", node.input[:1], node.output, node.name, to=types[node.input[1]]))
+
+
+def without_unused(proto: "ModelProto") -> "ModelProto":
+    from onnxscript.optimizer import remove_unused_nodes
+
+    remove_unused_nodes(proto)
     return proto
+
+
+def only_logits(graph: bytes) -> bytes:
+    """What `to_onnx` gives, cut out of a predictor's graph. Nothing of the calibration stays in it."""
+    import onnx
+
+    proto = onnx.load_from_string(graph)
+    del proto.graph.output[1:]
+    return bytes(without_unused(proto).SerializeToString())
 
 
 def serialise(proto: "ModelProto", models: Sequence[Classifier], temperature: float, resize: str) -> bytes:

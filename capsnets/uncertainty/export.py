@@ -1,10 +1,11 @@
 """A calibrated Predictor as one ONNX graph, with the very draws of the weights that it makes in PyTorch.
 
 The heads are traced once with their random numbers as inputs. A Scan node then runs that part for each stored draw, so
-the graph's size and the time to export it do not grow with the number of draws.
+the graph's size and the time to export it do not grow with the number of draws. Where noise of zero gives the mean
+weights, the same trace serves for those too.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -20,9 +21,10 @@ from capsnets.formats.onnx import (
     serialise,
     shared_schema,
     trace,
+    without_unused,
 )
-from capsnets.layers.stochastic import is_stochastic, sampling
-from capsnets.models import Classifier
+from capsnets.layers.stochastic import Matrices, Stochastic, is_stochastic, sampling
+from capsnets.models import Classifier, Output
 from capsnets.models.base import stem_owners
 from capsnets.uncertainty.density import encode_for_all, features_of
 from capsnets.uncertainty.drawing import FrameDraws, as_draws, of_samples
@@ -81,6 +83,8 @@ class _Traced(nn.Module):
         self.models = exportable(nn.ModuleList(predictor.models))
         self.owners = stem_owners(predictor.models)
         self.schema = shared_schema(predictor.models)
+        varying = [layer for layer in self.models.modules() if isinstance(layer, Stochastic) and layer.varies]
+        self.zero_is_mean = all(type(layer) is Matrices for layer in varying)
         self.layers, self.target, self.questions = (
             predictor.calibration.options.layers,
             predictor.target,
@@ -92,9 +96,18 @@ class _Traced(nn.Module):
         covariates, sampled = (more[0], more[1:]) if self.schema else (None, more)
         models: list[Any] = list(self.models)
         encoded = encode_for_all(models, self.owners, images, self.layers)
+        stems = [stem for stem, _ in encoded]
+
+        def classify() -> list[Output]:
+            return [model.classify(stem) for model, stem in zip(models, stems, strict=True)]
+
+        drawn = []
+        if sampled:
+            with sampling(self.models, 0), _RandomNumbers(sampled[1:]):
+                drawn = classify()
+        means = drawn if drawn and self.zero_is_mean else classify()
         members = []
-        for at, (model, (stem, statistics)) in enumerate(zip(models, encoded, strict=True)):
-            mean = model.classify(stem)
+        for at, (model, mean, (_, statistics)) in enumerate(zip(models, means, encoded, strict=True)):
             frames = FrameDraws(
                 mean, features_of(mean, statistics), sampled[0][:, at] if sampled else mean.logits[None]
             )
@@ -102,20 +115,36 @@ class _Traced(nn.Module):
         prediction = interpret(as_draws(members), self.target, self.questions)
         logits = mean_logits(self.target, torch.stack([own.mean.logits for own in members]))
         outputs = logits, *(output(prediction) for output in OUTPUTS.values())
-        if not sampled:
-            return outputs
-        with sampling(self.models, 0), _RandomNumbers(sampled[1:]):
-            return *outputs, torch.stack(
-                [model.classify(own[0]).logits for model, own in zip(models, encoded, strict=True)]
-            )
+        return (*outputs, torch.stack([own.logits for own in drawn])) if drawn else outputs
+
+
+def _draw_graph(graph: "GraphProto", noise: Collection[str]) -> "GraphProto":
+    """A copy of what lies between the noise and the last output, under names of its own."""
+    from onnx import helper
+
+    of_noise, needed, nodes = set(noise), {_ONE_DRAW}, []
+    for node in graph.node:
+        if of_noise.intersection(node.input):
+            of_noise.update(node.output)
+    for node in reversed(graph.node):
+        if needed.intersection(node.output) & of_noise:
+            needed.update(node.input)
+            nodes.append(node)
+    body = helper.make_graph(nodes[::-1], "draw", [own for own in graph.input if own.name in noise], graph.output[-1:])
+    for node in body.node:
+        node.name = f"draw_{node.name}"
+        for names in node.input, node.output:
+            names[:] = [f"draw_{name}" if name in of_noise else name for name in names]
+    for value in *body.input, *body.output:
+        value.name = f"draw_{value.name}"
+    return body
 
 
 def _scan_draws(graph: "GraphProto", noise: dict[str, Tensor]) -> None:
-    """Move all that depends on the noise into a Scan, whose result takes the place of the input `_ALL_DRAWS`."""
+    """A Scan over the draws takes the place of the input `_ALL_DRAWS`. Outside it, the noise is zero."""
     from onnx import helper, numpy_helper
 
-    before, body, after = [], [], []
-    of_noise = set(noise)
+    before, after = [], []
     of_draws = {_ALL_DRAWS}
     for node in graph.node:
         if node.op_type == "Shape" and node.input[0] == _ALL_DRAWS:
@@ -123,19 +152,17 @@ def _scan_draws(graph: "GraphProto", noise: dict[str, Tensor]) -> None:
             if {own.name: own.i for own in node.attribute} != {"start": 2, "end": 3}:
                 raise RuntimeError("The graph takes more than its batch size from the draws.")
             node.CopyFrom(helper.make_node("Shape", ["images"], node.output, node.name, start=0, end=1))
-        if of_noise.intersection(node.input):
-            body.append(node)
-            of_noise.update(node.output)
-        elif of_draws.intersection(node.input):
+        if of_draws.intersection(node.input):
             after.append(node)
             of_draws.update(node.output)
         else:
             before.append(node)
-    one_draw = helper.make_graph(body, "draw", [own for own in graph.input if own.name in noise], graph.output[-1:])
+    body = _draw_graph(graph, noise)
     scan = helper.make_node(
-        "Scan", [f"all_{name}" for name in noise], [_ALL_DRAWS], body=one_draw, num_scan_inputs=len(noise)
+        "Scan", [f"all_{own}" for own in noise], [_ALL_DRAWS], body=body, num_scan_inputs=len(noise)
     )
     stored = [numpy_helper.from_array(values.numpy(), f"all_{name}") for name, values in noise.items()]
+    stored += [numpy_helper.from_array(torch.zeros_like(values[0]).numpy(), name) for name, values in noise.items()]
     given = [own for own in graph.input if own.name not in (_ALL_DRAWS, *noise)]
     graph.CopyFrom(
         helper.make_graph([*before, scan, *after], graph.name, given, graph.output[:-1], [*graph.initializer, *stored])
@@ -160,4 +187,4 @@ def predictor_to_onnx(predictor: Predictor) -> bytes:
     proto = trace(module, inputs, ["logits", *OUTPUTS, *[_ONE_DRAW] * bool(noise)])
     if noise:
         _scan_draws(proto.graph, noise)
-    return serialise(proto, models, predictor.calibration.temperature, predictor.reader.resize)
+    return serialise(without_unused(proto), models, predictor.calibration.temperature, predictor.reader.resize)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from capsnets.formats.atomic import write_atomically
-from capsnets.formats.onnx import mean_logits, shared_schema, to_onnx
+from capsnets.formats.onnx import mean_logits, only_logits, shared_schema, to_onnx
 from capsnets.samples import sample_logits
 from capsnets.uncertainty import Predictor
 from capsnets.uncertainty.export import OUTPUTS, predictor_to_onnx
@@ -48,26 +48,24 @@ def _checked(graph: bytes, predictor: Predictor, expect: Callable[[Inputs], dict
     return float(gap)
 
 
-def _add_logits(run: Run, predictor: Predictor) -> None:
+def _add_logits(run: Run, predictor: Predictor, graph: bytes) -> None:
     def expect(inputs: Inputs) -> dict[str, Tensor]:
         device = next(predictor.models[0].parameters()).device
         logits = torch.stack([sample_logits(model, inputs.to(device)) for model in predictor.models])
         return {"logits": mean_logits(predictor.target, logits).cpu()}
 
-    graph = to_onnx(predictor.models, predictor.calibration.temperature, predictor.reader.resize)
     gap = _checked(graph, predictor, expect)
     write_atomically(path := run.folder / "model.onnx", graph)
     run.add_metrics({"export/relative_difference": gap})
     log.info(f"ONNX model, within {gap:.0e} of PyTorch's logits: {path}")
 
 
-def _add_answers(run: Run, predictor: Predictor) -> None:
+def _add_answers(run: Run, predictor: Predictor, graph: bytes) -> None:
     def expect(inputs: Inputs) -> dict[str, Tensor]:
         prediction = predictor(inputs)
         # Noise has flat probabilities whatever the draws, so those are checked before the flattening too.
         return {name: OUTPUTS[name](prediction) for name in ("probabilities", "paper_probabilities", "ood_score")}
 
-    graph = predictor_to_onnx(predictor)
     gap = _checked(graph, predictor, expect)
     write_atomically(path := run.folder / "predictor.onnx", graph)
     run.add_metrics({"export/predictor_difference": gap})
@@ -75,10 +73,13 @@ def _add_answers(run: Run, predictor: Predictor) -> None:
 
 
 def add_to(run: Run, predictor: Predictor) -> None:
-    _add_logits(run, predictor)
     if predictor.is_calibrated:
-        _add_answers(run, predictor)
+        graph = predictor_to_onnx(predictor)
+        _add_logits(run, predictor, only_logits(graph))
+        _add_answers(run, predictor, graph)
     else:
+        graph = to_onnx(predictor.models, predictor.calibration.temperature, predictor.reader.resize)
+        _add_logits(run, predictor, graph)
         log.warning("This checkpoint has no calibration, so there is no predictor.onnx. Run task=calibrate first.")
 
 
