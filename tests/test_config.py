@@ -77,7 +77,7 @@ def test_a_wrong_value_is_named_in_one_line(override, said, tmp_path):
 
 def test_a_configuration_survives_its_file():
     config = to_config(composed("callbacks=early_stopping", "+trainer.min_epochs=2", "data.columns.label=dx"))
-    assert (config.trainer.others, config.data.columns.label, config.recipe.lr) == ({"min_epochs": 2}, "dx", 0.006)
+    assert (config.trainer.others, config.data.columns.label, config.recipe.lr) == ({"min_epochs": 2}, "dx", 0.02)
     assert to_tree(to_config(yaml.safe_load(yaml.safe_dump(to_tree(config))))) == to_tree(config)
 
 

@@ -208,7 +208,7 @@ def test_another_site_is_scored_and_calibrated_by_sample(run, tmp_path):
     assert "fitted on all of these" in refusal("task=eval", calibrated, f"input={site}", f"out={tmp_path}/again")
 
 
-@pytest.mark.parametrize(("frames", "contrast"), [(2, None), (9, 0.9)])
+@pytest.mark.parametrize(("frames", "contrast"), [(4, None), (9, 0.9)])
 def test_cells_are_set_against_their_frame_only_among_many_frames(frames, contrast):
     clips = np.random.default_rng(0).integers(256, size=(12, frames, 32, 32), dtype=np.uint8)
     data = ImageDataModule(DataOptions(planes=1), data=(clips, np.arange(12) % 2))
