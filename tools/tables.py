@@ -95,6 +95,25 @@ def accuracy(runs: Rows) -> Lines:
 
 
 @table
+def own_recipe(runs: Rows) -> Lines:
+    sets = [data for data in SETS if data != "mnist"]
+    yield ["Test accuracy % after 1,000 steps", *map(SETS.__getitem__, sets)]
+    networks = ("`vmg`", "vmg", ""), ("With uniform coupling", "vmg", "uniform_coupling=true"), ("`cnn`", "cnn", "")
+    for title, model, variant in networks:
+        own = runs.where(experiment="routing", model=model, variant=variant)
+        yield [title, *(own.where(data=data).accuracy() for data in sets)]
+
+
+@table
+def long_runs(runs: Rows) -> Lines:
+    yield ["Test accuracy %", "Images seen", "`vmg`", "`cnn`", "The paper's VMG"]
+    for data in "fashion_mnist", "cifar10":
+        own = [runs.where(experiment="long", data=data, model=model) for model in ("vmg", "cnn")]
+        seen = own[0].number("images_seen", ",.0f")
+        yield [SETS[data], seen, *(one.accuracy() for one in own), _papers("vmg", data, "accuracy")]
+
+
+@table
 def size(runs: Rows) -> Lines:
     yield ["Parameters on Fashion-MNIST", *(f"`{model}`" for model in MODELS)]
     yield ["Ours", *(at_budget(runs, model).number("params", ",.0f") for model in MODELS)]

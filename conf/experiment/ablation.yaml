@@ -1,8 +1,9 @@
 # @package _global_
-# One change at a time to VMG, from conf/ablation.
+# One change at a time to the paper's network, from conf/ablation.
 defaults:
   - override /data: fashion_mnist
 name: ablation
+as_published: true
 trainer: {max_steps: 1000}
 uncertainty: {samples: 5}
 eval: {ood_images: 500}
