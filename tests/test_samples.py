@@ -223,6 +223,16 @@ def test_contrast_hides_most_of_what_a_whole_frame_shares():
     torch.testing.assert_close(layer(cells), plain(cells - 0.9 * cells.mean((2, 3), keepdim=True)))
 
 
+def test_a_runs_split_serves_for_single_files_too(run, exams):
+    joined, apart = (
+        ImageDataModule(DataOptions(csv=str(run / "splits.csv"), sample=sample), data=exams)
+        for sample in (None, "none")
+    )
+    assert joined.has_frames
+    assert not apart.has_frames
+    assert apart.splits["test"].size == joined.splits["test"].mean_frames * joined.splits["test"].size
+
+
 def test_inspect_counts_samples(exams, tmp_path):
     capsnets_cli("task=inspect", *data_of(exams), f"out={tmp_path}")
     assert read_json(tmp_path / "metrics.json")["data/samples"] == 90

@@ -86,8 +86,8 @@ def _is_right(task: Task, network: dict[str, Any], seed: int) -> np.ndarray:
     torch.manual_seed(seed)
     model = capsnets.create_model(**network, num_classes=int(labels.max()) + 1)
     recipe = capsnets.Recipe.for_model(network["name"], augment=Augmentation(), monitor="last")
-    settings = {"recipe": recipe, "seed": seed, "samples": 1, "max_steps": _STEPS, "enable_progress_bar": False}
-    capsnets.fit(model, (images[_VAL:], labels[_VAL:]), val=(images[:_VAL], labels[:_VAL]), **settings)
+    settings: dict[str, Any] = {"recipe": recipe, "seed": seed, "max_steps": _STEPS, "enable_progress_bar": False}
+    capsnets.fit(model, (images[_VAL:], labels[_VAL:]), val=(images[:_VAL], labels[:_VAL]), samples=1, **settings)
     with torch.no_grad():
         first = torch.cat([model.eval()(own) for own in task.test.split(64)]).topk(task.answers.shape[1]).indices
     return (first.sort().values == task.answers.sort().values).all(1).numpy()

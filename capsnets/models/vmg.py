@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from functools import partial
 from types import MappingProxyType
-from typing import Annotated
+from typing import Annotated, Any
 
 import capsnets.models.options as options
 from capsnets.checks import require_count
@@ -25,7 +25,7 @@ _FIRST_READOUT = 0.1
 
 
 def vmg_routing_for(
-    iterations: int, uniform_coupling: bool, balanced: bool, priors: Mapping[str, float] | None, **others: str
+    iterations: int, uniform_coupling: bool, balanced: bool, priors: Mapping[str, float] | None, **others: Any
 ) -> partial[VMGRouting]:
     """The routing of a model's layers, from its options."""
     require_count("iterations", iterations)
@@ -35,8 +35,9 @@ def vmg_routing_for(
             f"In {iterations} iterations of the paper's rule, one parent takes most children and learning suffers. "
             "Pass model.balanced=true."
         )
-    own = {"iterations": iterations, "uniform_coupling": uniform_coupling, "priors": chosen, "balanced": balanced}
-    return partial(VMGRouting, **own, **others)
+    return partial(
+        VMGRouting, iterations=iterations, uniform_coupling=uniform_coupling, priors=chosen, balanced=balanced, **others
+    )
 
 
 @register_model("vmg", recipe={"lr": 0.02, "matrix_muon": 1.5, "weight_decay": 0.05, "schedule": "linear", "kl": 0.01})

@@ -10,7 +10,7 @@ from datamodules.layouts.listing import Sample, source_from_samples
 from datamodules.layouts.locator import Locator, parts_of
 from datamodules.layouts.series import join_series
 from datamodules.layouts.words import split_in_cell
-from datamodules.options import FOLDER_SETTINGS, TABLE_SETTINGS, DataOptions
+from datamodules.options import FOLDER_SETTINGS, NO_COLUMN, TABLE_SETTINGS, DataOptions
 from datamodules.reading.sheets import Sheet, read_sheets
 from datamodules.remarks import Remarks
 from datamodules.source import MANIFEST_COLUMNS, MARK, SAMPLE, UNUSED, Source
@@ -56,7 +56,9 @@ def source_of(sheet: Sheet, locator: Locator, options: DataOptions) -> Source:
     if idle := options.changed([*TABLE_SETTINGS, *FOLDER_SETTINGS]):
         remarks.note(f"That is a run's own table, so {' and '.join(idle)} had no further effect.")
     samples = []
+    keeps_apart = options.sample == NO_COLUMN and not options.format4_frames
     for _, written, sample in _rows(sheet):
+        sample = replace(sample, sample=None) if keeps_apart else sample
         found = locator.find(written, sheet.path.parent)
         samples.append(replace(sample, path=found[0] if len(found) == 1 else locator.root / written))
     return replace(source_from_samples(options, join_series(samples, options), remarks), patients=None, from_run=True)
