@@ -1,4 +1,4 @@
-"""`python -m tools.parts [TASK ...]`: routing against its controls, where parts must be assigned to wholes.
+"""`python -m tools.parts`: routing against its controls, where parts must be assigned to wholes.
 
 Each task trains vmg, vmg with uniform coupling and cnn by their own recipes, with three seeds. It prints their test
 accuracies, and routing's lead with a 95% interval that resamples both the test images and the seeds.
@@ -16,7 +16,7 @@ import capsnets
 from datamodules import Augmentation, DataOptions, ImageDataModule
 
 _SEEDS = range(3)
-_STEPS = 600
+_STEPS = 400
 _TRAIN, _VAL, _TEST = 32 * _STEPS, 300, 2000
 _RESAMPLES = 2000
 _NETWORKS: dict[str, dict[str, Any]] = {
@@ -106,8 +106,8 @@ def lead_interval(leads: np.ndarray, units: np.ndarray) -> np.ndarray:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tasks", nargs="*", choices=TASKS)
-    for name in parser.parse_args().tasks or TASKS:
+    parser.add_argument("--tasks", nargs="+", choices=list(TASKS), default=list(TASKS))
+    for name in parser.parse_args().tasks:
         torch.manual_seed(0)
         task = TASKS[name]()
         right = {
