@@ -23,7 +23,8 @@ _FORMAT2_AUGMENT = {"shift": 6, "rotate": 12, "scale": 0.18, "flip": True, "blur
 _FORMAT2_AUGMENT |= {"resolution": 0.25, "gamma": 0.25, "contrast": 0.15, "noise": 0.01}
 _FORMAT4_MODELS: dict[str, dict[str, Any]] = {
     "vmg": {"balanced": False, "readout": False, "whiten": False, "iterations": 3},
-    **{name: {"balanced": False} for name in ("vmg_plus", "vb")},
+    "vmg_plus": {"balanced": False, "readout": False, "widths": [16, 24, 32, 32, 40, 40, 4]},
+    "vb": {"balanced": False},
     "vmg_pretrained": {"balanced": False, "contrast": 0.0},
     "pretrained": {"contrast": 0.0},
 }

@@ -8,9 +8,13 @@ _VMG = {
     **{"model.iterations": 3, "model.readout": False, "model.whiten": False},
     **{"recipe.lr": 0.006, "recipe.schedule": "cosine", "recipe.spread": 0.3, "recipe.matrix_muon": 0.0},
 }
+_OTHERS: dict[str, dict[str, Any]] = {
+    "vmg": _VMG,
+    "vmg_plus": {"model.readout": False, "model.widths": [16, 24, 32, 32, 40, 40, 4]},
+}
 
 
 def as_published(name: str) -> dict[str, Any]:
     """By their names on the command line. The baselines without `balanced` are as published already."""
     rule = {"model.balanced": False} if "balanced" in default_options(name) else {}
-    return rule | (_VMG if name == "vmg" else {})
+    return rule | _OTHERS.get(name, {})

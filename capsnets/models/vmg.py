@@ -21,7 +21,7 @@ PRIORS = MappingProxyType({"alpha0": 1.0, "beta0": 1.0, "m0": 0.0, "psi0": 10.0,
 # These hold the paper's rule too, at any number of iterations.
 FIRM_PRIORS = MappingProxyType({"alpha0": 30.0, "beta0": 10.0, "m0": 0.0, "psi0": 100.0, "nu0": 170.0})
 MOST_STABLE_ITERATIONS = 3  # of the paper's rule
-_FIRST_READOUT = 0.1
+FIRST_READOUT = 0.1
 
 
 def vmg_routing_for(
@@ -72,5 +72,5 @@ def vmg(
         decoder=decoder,
         backend=backend,
     )
-    model.readout = PoseReadout(num_classes, _FIRST_READOUT) if readout else None
+    model.readout = PoseReadout(num_classes, FIRST_READOUT) if readout else None
     return model

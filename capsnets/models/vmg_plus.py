@@ -10,14 +10,16 @@ from torch import Tensor, nn
 import capsnets.models.options as options
 from capsnets.checks import require_counts
 from capsnets.layers import ClassCapsules, PrimaryCapsules
+from capsnets.layers.readout import PoseReadout
 from capsnets.layers.stem import LARGEST_SIDE, conv_block, downsampler, first_block, quadrant_means, reduced_side
 from capsnets.models.base import Classifier, Input, Output
 from capsnets.models.matrix import StemCapsNet
 from capsnets.models.registry import register_model
-from capsnets.models.vmg import PRIORS, vmg_routing_for
+from capsnets.models.vmg import FIRST_READOUT, PRIORS, vmg_routing_for
 from capsnets.routing import Routing
 
 _POOLED = 1, 3  # the convolutions whose output is halved
+_LOG_SHARPNESS = -1.0  # of the agreement, which a draw of the matrices shifts far more than it does the poses
 
 
 def _stem(input: Input, widths: Sequence[int]) -> nn.Sequential:
@@ -68,11 +70,12 @@ class StemOnly(Classifier):
 def vmg_plus(
     input: Input,
     num_classes: int,
-    widths: options.Widths = (16, 24, 32, 32, 40, 40, 4),
+    widths: options.Widths = (16, 24, 32, 32, 40, 39, 4),
     capsules: Annotated[bool, "If false, the control: the stem with a linear head"] = True,
     iterations: options.Iterations = 3,
     uniform_coupling: options.UniformCoupling = False,
     balanced: options.Balanced = True,
+    readout: options.Readout = True,
     priors: options.PriorValues = PRIORS,
     init_scale: options.InitScale = 0.03,
     posterior: options.Posterior = True,
@@ -89,4 +92,8 @@ def vmg_plus(
     scale = posterior_scale if posterior else None
     routing = vmg_routing_for(iterations, uniform_coupling, balanced, priors)
     head = class_capsules(types, num_classes, routing, init_scale, scale, backend)
-    return StemCapsNet(input, _stem(input, channels), PrimaryCapsules(channels[-1], types), [], head, decoder)
+    model = StemCapsNet(input, _stem(input, channels), PrimaryCapsules(channels[-1], types), [], head, decoder)
+    if readout:
+        model.readout = PoseReadout(num_classes, FIRST_READOUT)
+        nn.init.constant_(model.log_sharpness, _LOG_SHARPNESS)
+    return model
