@@ -10,6 +10,7 @@ import torch
 import capsnets
 from capsnets.formats.checkpoint import FORMAT_VERSION
 from datamodules.sample_batch import SampleBatch
+from experiments.runs.records import read_config
 from tests.helpers import ROOT, capsnets_cli, read_csv, read_json, refusal
 
 STORED = ROOT / "tests" / "stored"
@@ -76,6 +77,13 @@ def test_a_sweep_of_the_first_release_goes_on_by_its_own_command(tmp_path):
     assert [row["settings"] for row in read_csv(sweep / "runs.csv")][:2] == [row["settings"] for row in released]
     assert [row["seeds"] for row in read_csv(sweep / "tables.csv") if row["table"] == "accuracy"] == ["3"]
     assert "flatten: false" in next(sweep.glob("cnn-*-seed2-*/config.yaml")).read_text()
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_stored_configuration_is_known_by_its_format(version):
+    config = read_config(STORED / f"v{version}")
+    assert (config.get("started_in") or FORMAT_VERSION) == version
+    assert config["data"].get("format4_frames", False) == (version <= 4)
 
 
 def test_a_newer_run_folder_is_refused(tmp_path):

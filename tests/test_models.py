@@ -156,7 +156,7 @@ def test_the_series_for_onnx_match_pytorchs_functions():
 @pytest.mark.parametrize(
     ("name", "options", "count", "tolerance"),
     [
-        ("vmg", {"posterior": False}, 17_600, 0.01),
+        ("vmg", {"posterior": False, "readout": False}, 17_600, 0.01),
         ("vb", {}, 68_404, 0.01),
         ("dynamic", {"image_size": 28}, 8_200_000, 0.01),
         ("multilane", {}, 4_100_000, 0.1),

@@ -173,11 +173,11 @@ def test_a_kept_csv_gains_new_runs_and_renews_repeated_ones(trained, tmp_path):
     kept = tmp_path / "results (all)" / "runs.csv"
     for name, seed, accuracy in ("a", 0, 0.1), ("b", 1, 0.2), ("c", 0, 0.3):
         metrics = {"test/accuracy": accuracy, f"only/{name}": 1}
-        variant(trained, tmp_path / name, metrics=metrics, seed=seed, **{"model.iterations": 2, "recipe.nll": seed + 1})
+        variant(trained, tmp_path / name, metrics=metrics, seed=seed, **{"model.iterations": 4, "recipe.nll": seed + 1})
         capsnets_cli("task=report", f"input={tmp_path / name}", f"runs_csv={kept}", f"out={tmp_path}/report-{name}")
     assert [(row["model"], row["variant"], row["test_accuracy"], row["only_b"]) for row in read_csv(kept)] == [
-        ("vmg", "iterations=2, recipe.nll=2", "0.2", "1"),
-        ("vmg", "iterations=2", "0.3", ""),
+        ("vmg", "iterations=4, recipe.nll=2", "0.2", "1"),
+        ("vmg", "iterations=4", "0.3", ""),
     ]
     kept.write_text("path,label\n")
     assert "is not a runs.csv" in refusal("task=report", f"input={trained}", f"runs_csv={kept}", f"out={tmp_path}/no")

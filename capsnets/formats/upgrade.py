@@ -83,7 +83,7 @@ def upgrade_config(stored: Mapping[str, Any]) -> dict[str, Any]:
         data["format1_pixels"] = data.pop("reader_version") == 1
     elif "sample" not in data:
         config.setdefault("started_in", 3)
-    elif "format4_frames" not in data:
+    elif "matrix_muon" not in config["recipe"]:
         config["started_in"] = config.get("started_in") or 4
     config.setdefault("study", {}).setdefault("search", False)  # before format 3, a study could not tune
     for key, value in earlier_defaults(config).items():
