@@ -206,7 +206,8 @@ def test_absent_parts_are_told_from_disagreeing_ones(gaussian):
 
 @pytest.mark.parametrize("name", ["vmg", "vb", "em"])
 def test_a_votes_support_is_the_slope_of_its_class_logit(name):
-    model, images = settled(small(name, uniform_coupling=True)).double(), torch.rand(1, 1, 32, 32).double()
+    options = {"readout": False} if name.startswith("vmg") else {}  # which is no part of the routing
+    model, images = settled(small(name, uniform_coupling=True, **options)).double(), torch.rand(1, 1, 32, 32).double()
     link, routing = trace(model, images)[-1], model.head.routing
     votes, activations = link.votes[:, 0], (10 * link.weights[:, 0, :, 0]).requires_grad_()
     parents = routing.fit(votes, activations, lambda logits: logits.log_softmax(-1), votes.shape[1] / 10)

@@ -38,7 +38,7 @@ from tests.test_tasks import page_text
 GUIDE = (ROOT / "docs/study.md").read_text()
 LIGHT = "uncertainty.samples=2", "data.image_size=32", "data.batch_size=8", "data.val_fraction=0.3"
 SMALL = {  # what makes each of the guide's commands quick, by its folder
-    "study": (*LIGHT, "study.folds=2", "trainer.max_steps=40", *(f"model.{k}={v}" for k, v in TINY_BACKBONE.items())),
+    "study": (*LIGHT, "study.folds=2", "trainer.max_steps=80", *(f"model.{k}={v}" for k, v in TINY_BACKBONE.items())),
     "tuned": (*LIGHT, "search.trials=2", "study.folds=2", "trainer.max_steps=4", "model.widths=[4,4,4,4]"),
     "external": ("eval.robustness_images=4",),
 }
