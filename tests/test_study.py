@@ -111,7 +111,7 @@ def test_a_studys_report_is_the_users_own(outputs):
     assert all(said in text for said in ("The models on scans", "site = south <i>", "0002.png", "Holm"))
     assert not re.search(r"Table \d|paper's|GTX", text + (study / "tables.tex").read_text())
     methods = (study / "methods.txt").read_text()
-    assert all(said in methods for said in ("96 images", "48 patients", "2-fold", "test_resnet", "320 image"))
+    assert all(said in methods for said in ("96 images", "48 patients", "2-fold", "test_resnet", "640 image"))
     accuracy = read_json(study / "metrics.json")["models/cnn/test/accuracy"]
     assert read_csv(study / "tables/comparison.csv")[2]["Accuracy"].startswith(f"{accuracy:.1%} (")
     assert r"south \textless{}i\textgreater{}" in (study / "tables.tex").read_text()

@@ -34,8 +34,13 @@ class WhiteningConv2d(nn.Conv2d):
         self.register_buffer("whitening", whitening_matrix(channels, kernel).to(self.weight), persistent=False)
         self.weight = plain.weight
 
+    @property
+    def filters(self) -> Tensor:
+        """As they act on raw pixels."""
+        return (self.weight.flatten(1) @ self.whitening).view_as(self.weight)
+
     def forward(self, images: Tensor) -> Tensor:
-        return self._conv_forward(images, (self.weight.flatten(1) @ self.whitening).view_as(self.weight), None)
+        return self._conv_forward(images, self.filters, None)
 
 
 def whiten_first(stem: nn.Module) -> None:

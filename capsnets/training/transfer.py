@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from capsnets.formats.checkpoint import restore_models
+from capsnets.layers.whitening import WhiteningConv2d
 from capsnets.models import Classifier
 from capsnets.models.registry import OF_SAMPLES, create_blank_model
 
@@ -28,9 +29,14 @@ def _with_their_layers(names: set[str], weights: Mapping[str, Tensor]) -> set[st
     return {name for name in weights if name.rpartition(".")[0] in layers}
 
 
-def _for_channels(filters: Tensor, channels: int) -> Tensor:
-    """First filters that answer a grey image as they did."""
-    return filters.sum(1, keepdim=True).expand(-1, channels, -1, -1) / channels
+def _for_channels(filters: Tensor, channels: int, source: nn.Module, target: nn.Module) -> Tensor:
+    """First filters of the layer `source`, for the layer `target`, that answer a grey image as they did."""
+    if isinstance(source, WhiteningConv2d):
+        filters = source.filters.detach()
+    filters = filters.sum(1, keepdim=True).expand(-1, channels, -1, -1) / channels
+    if isinstance(target, WhiteningConv2d):
+        return (filters.flatten(1) @ target.whitening.to(filters).inverse()).view(filters.shape)
+    return filters
 
 
 def network_of(spec: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,7 +64,8 @@ def start_from(model: Classifier, checkpoint: Mapping[str, Any]) -> None:
             if key.startswith("decoder."):
                 new.add(key)
             elif key in stored and stored[key].ndim == 4 and key.endswith("weight"):
-                stored[key] = _for_channels(stored[key], model.input.channels)
+                layers = (own.get_submodule(key.rpartition(".")[0]) for own in (source, model))
+                stored[key] = _for_channels(stored[key], model.input.channels, *layers)
 
     kept = {key: stored.get(key) for key in weights if key not in new}
     if any(value is None or value.shape != weights[key].shape for key, value in kept.items()):
