@@ -65,7 +65,7 @@ def test_the_rate_warms_up_and_falls_to_zero(schedule, rates):
 
 
 def test_refreshed_statistics_forget_the_old_weights():
-    model, images = settled(small("vmg_plus", posterior=False)), torch.rand(256, 1, 32, 32)
+    model, images = settled(small("vmg_plus", posterior=False, readout=False)), torch.rand(256, 1, 32, 32)
     model.head.matrices.mean.data *= 3
     expected = copy.deepcopy(model).train()(images)
     assert (model(images) - expected).abs().max() > 5

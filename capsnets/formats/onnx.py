@@ -69,15 +69,19 @@ def trace(module: nn.Module, inputs: Mapping[str, tuple[Tensor, int | None]], ou
 
 
 def _name_casts(proto: "ModelProto") -> None:
-    """Cast for CastLike, about each of which ONNX Runtime would warn."""
+    """Cast for CastLike, and none where the type stays. ONNX Runtime would warn about both."""
     from onnx import helper, shape_inference
 
     graph = shape_inference.infer_shapes(proto).graph
     types = {own.name: own.type.tensor_type.elem_type for own in (*graph.input, *graph.value_info, *graph.output)}
     types |= {own.name: own.data_type for own in graph.initializer}
+    same: dict[str, str] = {}
     for node in proto.graph.node:
+        node.input[:] = [same.get(name, name) for name in node.input]
         if node.op_type == "CastLike":
             node.CopyFrom(helper.make_node("Cast", node.input[:1], node.output, node.name, to=types[node.input[1]]))
+        if node.op_type == "Cast" and types.get(node.input[0]) == helper.get_node_attr_value(node, "to"):
+            same[node.output[0]] = node.input[0]
 
 
 def without_unused(proto: "ModelProto") -> "ModelProto":
