@@ -126,6 +126,11 @@ def _draw_graph(graph: "GraphProto", noise: Collection[str]) -> "GraphProto":
     for node in graph.node:
         if of_noise.intersection(node.input):
             of_noise.update(node.output)
+    constants: set[str] = set()  # ONNX Runtime warns about those that it would have to share with the outer graph
+    for node in graph.node:
+        if node.op_type in ("Constant", "Cast") and constants.issuperset(node.input):
+            constants.update(node.output)
+    of_noise |= constants
     for node in reversed(graph.node):
         if needed.intersection(node.output) & of_noise:
             needed.update(node.input)
