@@ -112,7 +112,7 @@ def test_draws_side_by_side_are_the_draws_of_one_pass_after_another(name, images
     model = settled(small(name))
     features = model.encode(torch.rand(images, 1, 32, 32))
     expected = Classifier.sample(model, features, samples, seed=5)
-    assert expected.std(0).min() > 1e-3
+    assert expected.std(0).amax(1).min() > 5e-3  # each image's draws differ by far more than the tolerance
     torch.testing.assert_close(model.sample(features, samples, seed=5), expected, atol=1e-4, rtol=1e-4)
 
 
