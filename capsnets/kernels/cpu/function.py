@@ -141,6 +141,7 @@ class _Routing(torch.autograd.Function):
             by_weight=by_weight.numpy(),
             by_costs=by_costs.numpy(),
             terms=lanes(workers, 2 * levels, 2 * D),
+            shares=lanes(workers, count, 2 * levels - 1),
         )
         for phase in range(0 if layer.is_local else 2 * levels, -1, -1):
             run_workers(

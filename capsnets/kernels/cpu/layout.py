@@ -26,8 +26,7 @@ FIELDS = CONSTANT + 4
 OUT_MASS, OUT_LOG_DET, OUT_EVIDENCE = D, D + 1, D + 2
 OUT_FIELDS = D + 3
 
-ROWS = 2 if LANES == 16 else 1  # of a vote at a time, so that a pass's sums fit in the registers
-PART = 4 * ROWS
+PART = 8 if LANES == 16 else 4  # entries of a vote at a time, so that a pass's sums fit in the registers
 
 
 class Layer(NamedTuple):
@@ -63,3 +62,4 @@ class Gradients(NamedTuple):
     by_weight: Array  # [s, m, k, 16], no lanes
     by_costs: Array  # [s, k, 2]
     terms: Array  # [s, 2 t, 2 * 16]: working memory for `collect_terms`
+    shares: Array  # [s, n, 2 t - 1]: and for `collect_shares`

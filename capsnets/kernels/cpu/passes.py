@@ -12,6 +12,7 @@ from capsnets.kernels.cpu.parents import elbo_share, pull_back_logits, pull_back
 from capsnets.kernels.cpu.simd import full, load, store
 from capsnets.kernels.cpu.votes import (
     cast,
+    collect_shares,
     collect_terms,
     evaluate_polynomial,
     fetch,
@@ -46,9 +47,9 @@ def _fit_window(layer: Layer, rule: Rule, state: State, votes: Array, t: int, g:
     if len(couplings) > 1 and not is_last:
         fetch(couplings[t + 1, g, w])
     for k in range(types):
-        own = votes[k % len(votes)]
-        if k % len(votes) == 0 and (t == 0 or not layer.is_local):
-            cast(layer, votes, k, min(types, k + len(votes)), g, w)
+        own = votes[k if layer.is_local else 0]
+        if t == 0 or not layer.is_local:
+            cast(layer, own, k, g, w)
         if t == 0:  # sums about a real vote do not cancel when the votes are large and alike
             store(centres, (k, MEAN), load(own, (0,), 16))
         sum_moments(own, children, window, coupling, k, centres[k], parents[k])
@@ -105,9 +106,9 @@ def _pull_back_window(
         fetch(by_logits)
         fetch(gradients.by_logits[min(t + 1, len(layer.sharpness) - 1), g, w])
     for k in range(types):
-        own = votes[k % len(votes)]
-        if k % len(votes) == 0 and (is_last or not layer.is_local):
-            cast(layer, votes, k, min(types, k + len(votes)), g, w)
+        own = votes[k if layer.is_local else 0]
+        if is_last or not layer.is_local:
+            cast(layer, own, k, g, w)
         if is_last:
             pull_back_outputs(rule, parents[k], by_outputs[k], adjoints[k])
         else:
@@ -134,7 +135,7 @@ def _pull_back_children(
     own_g, own_w = (worker, 0) if layer.is_local else (g, w)
     at = g, w, own_g, own_w
     by_children = gradients.by_children[strip, g]
-    terms = gradients.terms[worker]
+    terms, shares = gradients.terms[worker], gradients.shares[worker]
     parents = gaussians[len(couplings), g, w]
     if not layer.is_local:
         fetch(couplings[0, g, w])
@@ -143,11 +144,15 @@ def _pull_back_children(
             fetch(gradients.by_logits[t, g, w])
     for first in range(0, len(parents), len(votes)):
         end = min(len(parents), first + len(votes))
-        if not layer.is_local:
-            cast(layer, votes, first, end, g, w)
         for k in range(first, end):
+            if not layer.is_local:
+                cast(layer, votes[k - first], k, g, w)
             collect_terms(gaussians, gradients.adjoints, at, k, terms)
-            gather_gradients(layer, votes[k - first], parents[k], couplings, gradients.by_logits, at, k, terms)
+            for term in range(shares.shape[1]):
+                t = (term + 1) // 2
+                factors = gradients.by_logits[t, own_g, own_w] if term % 2 else couplings[t, g, w]
+                collect_shares(layer.children[g], layer.windows[w], factors, k, shares, term)
+            gather_gradients(votes[k - first], parents[k], shares, terms)
         pull_back_cast(layer, votes, first, end, g, w, by_children, gradients.by_weight[worker])
     for n in range(layer.windows.shape[1]):
         child = layer.windows[w, n], ACTIVATION

@@ -246,7 +246,7 @@ def _pair_sums(builder: Any, left: Any, right: Any, stage: int) -> Any:
 
 @intrinsic
 def add_lane_sums(typing: Any, array: Any, index: Any, stack: Any) -> Any:
-    """Add each of 16 parts, summed over the images, to 16 consecutive scalars."""
+    """Add each part, summed over the images, to consecutive scalars. The parts are a multiple of `LANES`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         parts = _split(builder, args[2])
@@ -260,8 +260,8 @@ def add_lane_sums(typing: Any, array: Any, index: Any, stack: Any) -> Any:
     return types.void(array, index, stack), emit
 
 
-def _product(terms: Callable[[int, int, int], list[tuple[int, int]]]) -> Any:
-    """`start` plus a product of four-column matrices; `terms(i, j, rows)` lists the factors of entry (i, j)."""
+def _product(terms: Callable[[int, int], list[tuple[int, int]]]) -> Any:
+    """`start` plus a product of four-column matrices; `terms(i, j)` lists the factors of entry (i, j)."""
 
     @intrinsic
     def product(typing: Any, left: Any, right: Any, start: Any) -> Any:
@@ -270,7 +270,7 @@ def _product(terms: Callable[[int, int, int], list[tuple[int, int]]]) -> Any:
             steps = [
                 (in_right, entry, in_left)
                 for entry in range(len(result))
-                for in_left, in_right in terms(entry // 4, entry % 4, len(a) // 4)
+                for in_left, in_right in terms(entry // 4, entry % 4)
             ]
             for in_right, entry, in_left in sorted(steps):  # each right factor is used up, freeing its register
                 result[entry] = _multiply_add(builder, a[in_left], b[in_right], result[entry])
@@ -281,9 +281,9 @@ def _product(terms: Callable[[int, int, int], list[tuple[int, int]]]) -> Any:
     return product
 
 
-add_ab = _product(lambda i, j, rows: [(4 * i + m, 4 * m + j) for m in range(4)])
-add_abt = _product(lambda i, j, rows: [(4 * i + m, 4 * j + m) for m in range(4)])
-add_atb = _product(lambda i, j, rows: [(4 * m + i, 4 * m + j) for m in range(rows)])
+add_ab = _product(lambda i, j: [(4 * i + m, 4 * m + j) for m in range(4)])
+add_abt = _product(lambda i, j: [(4 * i + m, 4 * j + m) for m in range(4)])
+add_outer = _product(lambda i, j: [(i, j)])
 
 
 @intrinsic

@@ -3,14 +3,14 @@
 Each streams through one parent's votes with all else in registers.
 """
 
-from capsnets.kernels.cpu.jit import compiled, inlined
-from capsnets.kernels.cpu.layout import ACTIVATION, CONSTANT, LINEAR, MEAN, PART, ROWS, SQUARE, Array, D, Layer
+from capsnets.kernels.cpu.jit import compiled
+from capsnets.kernels.cpu.layout import ACTIVATION, CONSTANT, LINEAR, MEAN, PART, SQUARE, Array, D, Layer
 from capsnets.kernels.cpu.simd import (
-    Vector,
+    LANES,
     add_ab,
     add_abt,
-    add_atb,
     add_lane_sums,
+    add_outer,
     add_to_last_column,
     broadcast,
     full,
@@ -20,27 +20,26 @@ from capsnets.kernels.cpu.simd import (
     total,
 )
 
-Pair = tuple[Vector, Vector]
-_HALF = PART // 2
+_TWO_ROWS = 8  # of a product at a time: fewer sums would each wait for their last multiplication
+_SUMMED = max(_TWO_ROWS, LANES)  # entries of a matrix's gradient at a time: their sums over the lanes fill a register
+_SUMMED_ROWS = _SUMMED // 4
 
 
 @compiled
-def cast(layer: Layer, votes: Array, first: int, end: int, g: int, w: int) -> None:
-    """The votes for the parents from `first` to `end`."""
+def cast(layer: Layer, votes: Array, k: int, g: int, w: int) -> None:
+    """The votes for one parent."""
+    children, window = layer.children[g], layer.windows[w]
     matrices = len(layer.weight)
     draws = len(layer.lane_weight)
     m = 0
-    for n in range(layer.windows.shape[1]):
-        for part in range(0, D, PART):
-            rows = load(layer.children, (g, layer.windows[w, n], part), PART)
-            start = add_to_last_column(full(0, PART), broadcast(layer.shift, (n, part >> 2), ROWS))
+    for n in range(len(window)):
+        for part in range(0, D, _TWO_ROWS):
+            rows = load(children, (window[n], part), _TWO_ROWS)
+            start = add_to_last_column(full(0, _TWO_ROWS), broadcast(layer.shift, (n, part >> 2), 2))
             if draws:
-                own = g % draws
-                for k in range(first, end):
-                    store(votes, (k - first, n, part), add_ab(rows, load(layer.lane_weight, (own, m, k), 16), start))
+                store(votes, (n, part), add_ab(rows, load(layer.lane_weight, (g % draws, m, k), 16), start))
             else:
-                for k in range(first, end):
-                    store(votes, (k - first, n, part), add_ab(rows, broadcast(layer.weight, (m, k), 16), start))
+                store(votes, (n, part), add_ab(rows, broadcast(layer.weight, (m, k), 16), start))
         m = m + 1 if m + 1 < matrices else 0
 
 
@@ -103,13 +102,6 @@ def collect_terms(gaussians: Array, adjoints: Array, at: tuple[int, int, int, in
             store(terms, (2 * t + 1, SQUARE + d), curvature)
 
 
-@inlined
-def _add_term(sums: Pair, shares: Pair, terms: Array, index: int, part: int, offsets: Pair) -> Pair:
-    square = load(terms, (index, SQUARE + part), _HALF)
-    linear = load(terms, (index, LINEAR + part), _HALF)
-    return sums[0] + shares[0] * (square * offsets[0] + linear), sums[1] + shares[1] * (square * offsets[1] + linear)
-
-
 @compiled
 def fetch(coupling: Array) -> None:
     """Bring a window's couplings [n, k] into the cache in order. The passes read them with a stride, which is slow."""
@@ -119,34 +111,26 @@ def fetch(coupling: Array) -> None:
 
 
 @compiled
-def gather_gradients(
-    layer: Layer,
-    votes: Array,
-    parent: Array,
-    couplings: Array,
-    by_logits: Array,
-    at: tuple[int, int, int, int],
-    k: int,
-    terms: Array,
-) -> None:
+def collect_shares(children: Array, window: Array, coupling: Array, k: int, shares: Array, term: int) -> None:
+    """The number in front of one term, for each child."""
+    for n in range(len(window)):
+        store(shares, (n, term), load(children, (window[n], ACTIVATION), 1) * load(coupling, (n, k), 1))
+
+
+@compiled
+def gather_gradients(votes: Array, parent: Array, shares: Array, terms: Array) -> None:
     """Replace each of one parent's votes by its gradient, from all iterations."""
-    g, w, own_g, own_w = at
-    last = len(couplings) - 1
-    # Two children at a time share each load of a term, and loads are what this pass waits for.
-    for one in range(0, len(votes), 2):
-        other = min(one + 1, len(votes) - 1)
-        for part in range(0, D, _HALF):
-            mean = load(parent, (MEAN + part,), _HALF)
-            offsets = load(votes, (one, part), _HALF) - mean, load(votes, (other, part), _HALF) - mean
-            sums = full(0, _HALF), full(0, _HALF)
-            for t in range(last + 1):
-                shares = load(couplings, (t, g, w, one, k), 1), load(couplings, (t, g, w, other, k), 1)
-                sums = _add_term(sums, shares, terms, 2 * t, part, offsets)
-            for t in range(1, last + 1):
-                shares = load(by_logits, (t, own_g, own_w, one, k), 1), load(by_logits, (t, own_g, own_w, other, k), 1)
-                sums = _add_term(sums, shares, terms, 2 * t - 1, part, offsets)
-            store(votes, (one, part), load(layer.children, (g, layer.windows[w, one], ACTIVATION), 1) * sums[0])
-            store(votes, (other, part), load(layer.children, (g, layer.windows[w, other], ACTIVATION), 1) * sums[1])
+    for n in range(len(votes)):
+        for part in range(0, D, PART):
+            share = load(shares, (n, 0), 1)
+            linear = share * load(terms, (0, LINEAR + part), PART)
+            square = share * load(terms, (0, SQUARE + part), PART)
+            for term in range(1, shares.shape[1]):
+                share = load(shares, (n, term), 1)
+                linear += share * load(terms, (term, LINEAR + part), PART)
+                square += share * load(terms, (term, SQUARE + part), PART)
+            offset = load(votes, (n, part), PART) - load(parent, (MEAN + part,), PART)
+            store(votes, (n, part), square * offset + linear)
 
 
 @compiled
@@ -158,14 +142,17 @@ def pull_back_cast(
     m = 0
     for n in range(layer.windows.shape[1]):
         c = layer.windows[w, n]
-        for part in range(0, D, PART):
-            by_pose = load(by_children, (c, part), PART)
+        for part in range(0, D, _TWO_ROWS):
+            by_pose = load(by_children, (c, part), _TWO_ROWS)
             for k in range(first, end):
-                by_pose = add_abt(
-                    load(by_votes, (k - first, n, part), PART), broadcast(layer.weight, (m, k), 16), by_pose
-                )
+                by_rows = load(by_votes, (k - first, n, part), _TWO_ROWS)
+                by_pose = add_abt(by_rows, broadcast(layer.weight, (m, k), 16), by_pose)
             store(by_children, (c, part), by_pose)
         for k in range(first, end):
-            by_matrix = add_atb(load(layer.children, (g, c), 16), load(by_votes, (k - first, n), 16), full(0, 16))
-            add_lane_sums(by_weight, (m, k), by_matrix)
+            for part in range(0, D, _SUMMED):
+                by_matrix = full(0, _SUMMED)
+                for row in range(0, D, 4):
+                    pose = load(layer.children, (g, c, row + (part >> 2)), _SUMMED_ROWS)
+                    by_matrix = add_outer(pose, load(by_votes, (k - first, n, row), 4), by_matrix)
+                add_lane_sums(by_weight, (m, k, part), by_matrix)
         m = m + 1 if m + 1 < matrices else 0
