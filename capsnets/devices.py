@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
@@ -36,3 +37,8 @@ def choose_device(accelerator: str = "auto") -> torch.device:
         raise ValueError(f"{cause} Use trainer=cpu, or install a build for this GPU.")
     log.warning(f"{cause} The CPU is used instead.")
     return torch.device("cpu")
+
+
+def full_precision(device: torch.device) -> AbstractContextManager[object]:
+    """Turns autocast off. Where it is off already, a trace is spared a subgraph."""
+    return torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()

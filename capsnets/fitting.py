@@ -15,7 +15,7 @@ from capsnets.formats.checkpoint import Checkpoint, load_weights, origin_of, rea
 from capsnets.leaks import find_leaks
 from capsnets.models import covariates
 from capsnets.models.base import Classifier
-from capsnets.models.registry import AUTO, create_blank_model, create_model, default_options
+from capsnets.models.registry import AUTO, create_blank_model, create_model, default_options, registration
 from capsnets.module import ClassifierModule
 from capsnets.provenance import Provenance, data_origin, merged_digests
 from capsnets.recipe import Recipe
@@ -32,10 +32,6 @@ from capsnets.uncertainty.predictor import Predictor
 from datamodules.covariates import describe_covariates
 from datamodules.module import ImageDataModule
 from datamodules.options import Augmentation
-
-# Among many frames, differences between whole frames drown a small lesion's gradient. With few, they are the signal.
-_MANY_FRAMES = 8
-_CONTRAST = 0.9
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,9 +78,8 @@ class Procedure:
         if not data.has_frames and self.init is None:
             data.options.refuse(["window", "planes"], "the data set has no volumes.")
         model |= {"pooling": pooling or AUTO} if data.has_frames else {}
-        own = {**default_options(model["name"]), **model} if "name" in model else {}
-        if own.get("contrast", 0) is None and own.get("hidden") and data.splits["train"].mean_frames > _MANY_FRAMES:
-            model["contrast"] = _CONTRAST
+        if "name" in model and (for_frames := registration(model["name"]).for_frames):
+            model |= for_frames(default_options(model["name"]) | model, data.splits["train"].mean_frames)
         if data.has_findings:
             model["findings"] = True
             recipe = replace(recipe, monitor="auroc") if recipe.monitor == "accuracy" else recipe  # they have none

@@ -10,6 +10,7 @@ from lightning import Trainer
 
 import capsnets
 from capsnets.explain.trace import has_capsules, trace
+from capsnets.formats.upgrade import upgrade_checkpoint
 from capsnets.formats import onnx as export
 from capsnets.models.registry import default_options
 from capsnets.module import ClassifierModule
@@ -257,6 +258,14 @@ def test_the_papers_rule_collapses_and_says_the_cure(caplog):
     mass = first_parents("vmg", iterations=8, balanced=False).mass
     assert (mass.amax(1) / mass.sum(1)).mean() > 0.8
     assert "model.balanced=true" in caplog.messages[0]
+
+
+@pytest.mark.parametrize("option", [{"iterations": 5}, {"priors": {"psi0": 1}}, {"init_scale": 0.1}])
+def test_the_control_without_capsules_refuses_routing_options_but_opens_a_stored_one(option):
+    with pytest.raises(ValueError, match=f"nothing uses {next(iter(option))}"):
+        small("vmg_plus", capsules=False, **option)
+    stored = {"format_version": 4, "model": small("vmg_plus", capsules=False).spec | option}
+    assert not has_capsules(capsnets.create_model(**upgrade_checkpoint(stored)["model"]))
 
 
 def test_the_spread_loss_alone_teaches_the_readout():

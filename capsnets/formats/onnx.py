@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.fx import config as fx_config
 
 from capsnets.layers.matrix import RoutedCapsules
 from capsnets.layers.pooling import Layout
@@ -44,8 +45,9 @@ def trace(module: nn.Module, inputs: Mapping[str, tuple[Tensor, int | None]], ou
     for example, batch in inputs.values():
         if batch is not None:
             shapes[example] = {batch: torch.export.Dim.DYNAMIC}
-    silenced = logging.root.manager.disable
+    silenced, untraced = logging.root.manager.disable, getattr(fx_config, "do_not_emit_stack_traces", False)
     logging.disable(logging.WARNING)
+    fx_config.do_not_emit_stack_traces = True  # they take a tenth of the time
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             program = torch.export.export(module, examples, dynamic_shapes=shapes)
@@ -59,29 +61,26 @@ def trace(module: nn.Module, inputs: Mapping[str, tuple[Tensor, int | None]], ou
             )
     finally:
         logging.disable(silenced)
+        fx_config.do_not_emit_stack_traces = untraced
     if exported is None:
         raise RuntimeError("PyTorch returned no ONNX program.")
     proto = exported.model_proto
     for node in proto.graph.node:
-        del node.metadata_props[:]  # stack traces, with this machine's paths
+        del node.metadata_props[:]  # they can hold this machine's paths
     _name_casts(proto)
     return without_unused(proto)
 
 
 def _name_casts(proto: "ModelProto") -> None:
-    """Cast for CastLike, and none where the type stays. ONNX Runtime would warn about both."""
+    """Cast for CastLike, which ONNX Runtime would warn about."""
     from onnx import helper, shape_inference
 
     graph = shape_inference.infer_shapes(proto).graph
     types = {own.name: own.type.tensor_type.elem_type for own in (*graph.input, *graph.value_info, *graph.output)}
     types |= {own.name: own.data_type for own in graph.initializer}
-    same: dict[str, str] = {}
     for node in proto.graph.node:
-        node.input[:] = [same.get(name, name) for name in node.input]
         if node.op_type == "CastLike":
             node.CopyFrom(helper.make_node("Cast", node.input[:1], node.output, node.name, to=types[node.input[1]]))
-        if node.op_type == "Cast" and types.get(node.input[0]) == helper.get_node_attr_value(node, "to"):
-            same[node.output[0]] = node.input[0]
 
 
 def without_unused(proto: "ModelProto") -> "ModelProto":

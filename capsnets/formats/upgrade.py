@@ -29,6 +29,14 @@ _FORMAT4_MODELS: dict[str, dict[str, Any]] = {
     "pretrained": {"contrast": 0.0},
 }
 _FORMAT4_VMG_RECIPE = {"recipe.lr": 0.006, "recipe.schedule": "cosine", "recipe.spread": 0.3}
+_FORMAT4_ROUTING = {"iterations": 3, "init_scale": 0.03, "posterior_scale": 0.1}
+_FORMAT4_PRIORS = {"alpha0": 1.0, "beta0": 1.0, "m0": 0.0, "psi0": 10.0, "nu0": 17.0}
+
+
+def _without_unused(model: dict[str, Any]) -> dict[str, Any]:
+    """Before format 5, `vmg_plus` without capsules ignored the routing options that it now refuses."""
+    is_control = model.get("name") == "vmg_plus" and model.get("capsules") is False
+    return model | _FORMAT4_ROUTING | {"priors": dict(_FORMAT4_PRIORS)} if is_control else model
 
 
 def _format2_pretrained(model: str, data: str) -> dict[str, Any]:
@@ -85,6 +93,8 @@ def upgrade_config(stored: Mapping[str, Any]) -> dict[str, Any]:
         config.setdefault("started_in", 3)
     elif "matrix_muon" not in config["recipe"]:
         config["started_in"] = config.get("started_in") or 4
+    if "model" in config:
+        config["model"] = _without_unused(config["model"])
     config.setdefault("study", {}).setdefault("search", False)  # before format 3, a study could not tune
     for key, value in earlier_defaults(config).items():
         *groups, name = key.split(".")
@@ -115,7 +125,7 @@ def upgrade_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
     if checkpoint["format_version"] == FORMAT_VERSION:
         return checkpoint
     for member in checkpoint, *checkpoint.get("other_members", ()):
-        member["model"] = _FORMAT4_MODELS.get(member["model"].get("name"), {}) | member["model"]
+        member["model"] = _FORMAT4_MODELS.get(member["model"].get("name"), {}) | _without_unused(member["model"])
     if checkpoint["format_version"] == 4:
         checkpoint.setdefault("data", {})["format4_frames"] = True
     if checkpoint["format_version"] == 3 and "name" in checkpoint.get("data", {}):

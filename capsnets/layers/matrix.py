@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from capsnets.checks import require_choice, require_count
+from capsnets.devices import full_precision
 from capsnets.kernels import BACKENDS, Kernel
 from capsnets.kernels.windows import Windows, cast_votes
 from capsnets.layers.backend import choose_kernel, draw_lanes
@@ -105,7 +106,7 @@ class RoutedCapsules(nn.Module):
         fan_in = windows.height * windows.width * self.in_types / (windows.places * self.routing.types)
         # Sums of squares need float32 at least, whatever autocast made of the input.
         dtype = torch.promote_types(children.poses.dtype, torch.float32)
-        with torch.autocast(children.poses.device.type, enabled=False):
+        with full_precision(children.poses.device):
             poses = children.poses.flatten(1, 3).to(dtype)
             activations = children.logits.flatten(1).to(dtype).sigmoid()
             weight = (self.matrices() if draws is None else draws).to(dtype)

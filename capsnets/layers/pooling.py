@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from capsnets.checks import require_choice
+from capsnets.devices import full_precision
 from capsnets.routing.base import over_parents
 from capsnets.routing.mixture import Priors, fit_mixture
 
@@ -97,5 +98,5 @@ class Pooling(nn.Module):
             seen = logits[..., None] if poses is None else torch.cat([logits[..., None], poses], -1)
             return normalised(scores + self.scores(seen)[..., 0])
         assert poses is not None
-        with torch.autocast(logits.device.type, enabled=False):
+        with full_precision(logits.device):
             return normalised(scores + _COUPLING_POWER * self._couplings(poses, normalised(scores), mask))

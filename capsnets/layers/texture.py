@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
+from capsnets.devices import full_precision
+
 
 class LocalBinaryPatterns(nn.Module):
     """Compares each pixel with `points` neighbours on a circle, and returns one plane of bits for each neighbour."""
@@ -26,7 +28,7 @@ class LocalBinaryPatterns(nn.Module):
         """[batch, channels, height, width] -> [batch, channels * points, height, width] of 0 and 1."""
         channels = images.shape[1]
         # Equal pixels set the bit; the margin keeps rounding from deciding that.
-        with torch.autocast(images.device.type, enabled=False):
+        with full_precision(images.device):
             stencils = self.stencils.repeat(channels, 1, 1, 1)
             rise = nn.functional.conv2d(images.to(stencils.dtype), stencils, padding=self.radius, groups=channels)
         return (rise >= -1e-6).to(images.dtype)

@@ -1,6 +1,7 @@
 """Two heads on a pretrained backbone: VMG capsules, and the attention pooling that they are compared with."""
 
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, Any
 
 from torch import Tensor, nn
 
@@ -34,6 +35,14 @@ _FIRST_READOUT = 0.25  # a larger one drives the hidden layer to learn a small s
 # Of the agreement, which is noise at first and would scramble what the poses say.
 _LOG_SHARPNESS = -3.0
 _LOG_SHARPNESS_WITHOUT_ATTENTION = -1.0
+_MANY_FRAMES = 8
+_CONTRAST = 0.9
+
+
+def _for_frames(options: Mapping[str, Any], frames: float) -> dict[str, Any]:
+    """Among many frames, differences between whole frames drown a small lesion. With few, they are the signal."""
+    is_open = options["contrast"] is None and options["hidden"]
+    return {"contrast": _CONTRAST} if is_open and frames > _MANY_FRAMES else {}
 
 
 def _checked_contrast(hidden: int, contrast: float | None) -> float:
@@ -43,7 +52,7 @@ def _checked_contrast(hidden: int, contrast: float | None) -> float:
     return contrast or 0.0
 
 
-@register_model("vmg_pretrained", _RECIPE)
+@register_model("vmg_pretrained", _RECIPE, _for_frames)
 def vmg_pretrained(
     input: Input,
     num_classes: int,
@@ -87,7 +96,7 @@ def vmg_pretrained(
     return model
 
 
-@register_model("pretrained", _RECIPE)
+@register_model("pretrained", _RECIPE, _for_frames)
 class PoolingOnBackbone(Classifier):
     def __init__(
         self,

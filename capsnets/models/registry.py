@@ -17,6 +17,7 @@ from capsnets.models.base import Classifier, Input
 from capsnets.routing.base import Routing
 
 Builder = TypeVar("Builder", bound=Callable[..., Classifier])
+ForFrames = Callable[[Mapping[str, Any], float], dict[str, Any]]
 
 OF_SAMPLES = "pooling", "covariates", "findings"  # what any model can be given, beside its own options
 AUTO = "auto"
@@ -26,12 +27,13 @@ DEFAULT_POOLING = "attention"
 class Registration(NamedTuple):
     builder: Callable[..., Classifier]
     recipe: Mapping[str, Any]
+    for_frames: ForFrames | None
 
 
 _MODELS: dict[str, Registration] = {}
 
 
-def register_model(name: str, recipe: Any = None) -> Callable[[Builder], Builder]:
+def register_model(name: str, recipe: Any = None, for_frames: ForFrames | None = None) -> Callable[[Builder], Builder]:
     """Register `builder(input, num_classes, **options)`, as a decorator.
 
     The builder's keyword arguments are the model's options. One named `backend` is given the caller's backend, and an
@@ -40,11 +42,12 @@ def register_model(name: str, recipe: Any = None) -> Callable[[Builder], Builder
     Args:
         name: The model's name, for `create_model` and `fit`.
         recipe: A `Recipe`, or a dict of its fields: how the model is trained unless the user says otherwise.
+        for_frames: From the model's options and a training sample's mean number of frames, the options to change.
     """
     fields = dict(vars(recipe) if is_dataclass(recipe) else recipe or {})
 
     def register(builder: Builder) -> Builder:
-        _MODELS[name] = Registration(builder, fields)
+        _MODELS[name] = Registration(builder, fields, for_frames)
         return builder
 
     return register

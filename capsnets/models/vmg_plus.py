@@ -14,9 +14,9 @@ from capsnets.layers.readout import PoseReadout
 from capsnets.layers.stem import LARGEST_SIDE, conv_block, downsampler, first_block, quadrant_means, reduced_side
 from capsnets.models.base import Classifier, Input, Output
 from capsnets.models.matrix import StemCapsNet
-from capsnets.models.registry import register_model
+from capsnets.models.registry import default_options, register_model
 from capsnets.models.vmg import FIRST_READOUT, PRIORS, vmg_routing_for
-from capsnets.routing import Routing
+from capsnets.routing import Priors, Routing
 
 _POOLED = 1, 3  # the convolutions whose output is halved
 _LOG_SHARPNESS = -1.0  # of the agreement, which a draw of the matrices shifts far more than it does the poses
@@ -86,8 +86,14 @@ def vmg_plus(
     require_counts("widths", widths, [*(f"channels of convolution {n}" for n in range(1, 7)), "primary types"])
     *channels, types = widths
     if not capsules:
-        if decoder or uniform_coupling or backend not in ("auto", "reference"):
-            raise ValueError("With capsules=false there is no decoder, coupling or kernel. Leave those options out.")
+        usual = default_options("vmg_plus")
+        given = {"iterations": iterations, "init_scale": init_scale, "posterior_scale": posterior_scale}
+        given |= {"uniform_coupling": uniform_coupling, "decoder": decoder}
+        unused = [name for name, value in given.items() if value != usual[name]]
+        unused += ["priors"] * (Priors.from_options(priors, PRIORS) != Priors(**PRIORS))
+        unused += ["backend"] * (backend not in ("auto", "reference"))
+        if unused:
+            raise ValueError(f"With capsules=false, nothing uses {' or '.join(unused)}. Leave that out.")
         return StemOnly(input, num_classes, _stem(input, channels), channels[-1])
     scale = posterior_scale if posterior else None
     routing = vmg_routing_for(iterations, uniform_coupling, balanced, priors)

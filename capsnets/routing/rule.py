@@ -22,6 +22,10 @@ class Rule(NamedTuple):
     cost_scale: float = 0.0
     evidence: bool = False  # whether to compute each parent's share of the ELBO
 
+    @property
+    def is_balanced(self) -> bool:
+        return self.kind == BALANCED
+
 
 class Plan(NamedTuple):
     rule: Rule

@@ -48,11 +48,11 @@ class VBRouting(Routing):
     ) -> None:
         super().__init__(types, iterations, uniform_coupling)
         self.priors = priors or Priors()
-        self.balanced, self.rule = balanced, self.priors.rule(evidence=False, balanced=balanced)
+        self.rule = self.priors.rule(evidence=False, balanced=balanced)
         self.norm = ScoreNorm(types)
 
     def fit(self, votes: Tensor, activations: Tensor, normalise: Normalise, load: float) -> Parents:
-        return vb_routing(votes, activations, self.iterations, self.priors, normalise, self.balanced)
+        return vb_routing(votes, activations, self.iterations, self.priors, normalise, self.rule.is_balanced)
 
     def activate(self, parents: Parents, load: float) -> Tensor:
         return self.norm(negative_entropy(parents, self.priors))

@@ -87,11 +87,13 @@ class VMGRouting(Routing):
         require_choice("covariance", covariance, COVARIANCES)
         require_choice("activation", activation, ("mean_elbo", "elbo", "entropy"))
         self.covariance, self.activation, self.priors = covariance, activation, priors or Priors()
-        self.balanced, self.rule = balanced, self.priors.rule(activation != "entropy", balanced)
+        self.rule = self.priors.rule(activation != "entropy", balanced)
         self.norm = ScoreNorm(types)  # its bias is the paper's beta_a - beta_u
 
     def fit(self, votes: Tensor, activations: Tensor, normalise: Normalise, load: float) -> Parents:
-        fit = vmg_routing(votes, activations, self.iterations, self.covariance, None, self.priors, self.balanced)
+        fit = vmg_routing(
+            votes, activations, self.iterations, self.covariance, None, self.priors, self.rule.is_balanced
+        )
         return Parents(fit.mean, fit.mass, fit.log_det, fit.evidence, fit.responsibilities)
 
     def activate(self, parents: Parents, load: float) -> Tensor:

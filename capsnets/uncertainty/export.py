@@ -130,16 +130,16 @@ def _draw_graph(graph: "GraphProto", noise: Collection[str]) -> "GraphProto":
     for node in graph.node:
         if node.op_type in ("Constant", "Cast") and constants.issuperset(node.input):
             constants.update(node.output)
-    of_noise |= constants
+    inside = of_noise | constants
     for node in reversed(graph.node):
-        if needed.intersection(node.output) & of_noise:
+        if needed.intersection(node.output) & inside:
             needed.update(node.input)
             nodes.append(node)
     body = helper.make_graph(nodes[::-1], "draw", [own for own in graph.input if own.name in noise], graph.output[-1:])
     for node in body.node:
         node.name = f"draw_{node.name}"
         for names in node.input, node.output:
-            names[:] = [f"draw_{name}" if name in of_noise else name for name in names]
+            names[:] = [f"draw_{name}" if name in inside else name for name in names]
     for value in *body.input, *body.output:
         value.name = f"draw_{value.name}"
     return body

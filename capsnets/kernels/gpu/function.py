@@ -7,7 +7,7 @@ from capsnets.kernels.gpu.operators import moments, polynomial
 from capsnets.kernels.windows import Windows
 from capsnets.routing.em import activation_logit
 from capsnets.routing.mixture import Priors, log_density
-from capsnets.routing.rule import BALANCED, EM, Parents, Plan
+from capsnets.routing.rule import EM, Parents, Plan
 from capsnets.routing.vmg import elbo_shares
 
 
@@ -45,7 +45,7 @@ def route(
                 logit = activation_logit(parents, plan.costs[:, 0], plan.costs[:, 1], rule.cost_scale, sharpness)
                 bias, precision = nn.functional.logsigmoid(logit) - parents.log_det / 2, 1 / spread
             else:
-                bias, slope = log_density(parents, priors, rule.kind == BALANCED)
+                bias, slope = log_density(parents, priors, rule.is_balanced)
                 precision = 2 * slope[..., None] / spread
             logits = bias[:, None] + polynomial(*layer, mean, torch.zeros_like(mean), -precision / 2)
     evidence = elbo_shares(parents, -(shares * log_r).sum(1), priors) if rule.evidence else None
