@@ -50,12 +50,27 @@ def _moved(images: Tensor, pixels: float, distortion: float = 0.0) -> Tensor:
     return nn.functional.grid_sample(images, grid, align_corners=False).clamp(0, 1)
 
 
-def _overlaid(images: Tensor, labels: Tensor) -> Labelled:
-    """Each digit with one of another class."""
+def _partners(labels: Tensor) -> Tensor:
+    """For each digit, one of another class."""
     others = torch.arange(len(labels))
     while (same := labels[others] == labels).any():
         others[same] = torch.randint(len(labels), (int(same.sum()),))
+    return others
+
+
+def _overlaid(images: Tensor, labels: Tensor) -> Labelled:
+    others = _partners(labels)
     return _moved(images, 4).maximum(_moved(images[others], 4)), torch.stack([labels, labels[others]], 1)
+
+
+def _in_half(images: Tensor, sides: Tensor) -> Tensor:
+    """Shrunk into the left (0) or the right (1) half of an empty image, at a random height."""
+    half = images.shape[-1] // 2
+    small = nn.functional.interpolate(images[..., 2:-2, 2:-2], half, mode="bilinear", antialias=True).clamp(0, 1)
+    placed = torch.zeros_like(images)
+    for own, digit, top, left in zip(placed, small, torch.randint(half + 1, sides.shape), half * sides, strict=True):
+        own[:, top : top + half, left : left + half] = digit
+    return placed
 
 
 def overlapping_digits() -> Task:
@@ -63,6 +78,15 @@ def overlapping_digits() -> Task:
     train, test, units = _splits("mnist")
     images, pairs = _overlaid(*train)
     return Task((images, pairs[:, 0]), *_overlaid(*test), units)
+
+
+def two_digits() -> Task:
+    """A training image has one digit, on either side. A test image has one on each side."""
+    train, (images, labels), units = _splits("mnist")
+    singles = _in_half(train[0], torch.randint_like(train[1], 2))
+    others = _partners(labels)
+    pairs = _in_half(images, torch.zeros_like(labels)) + _in_half(images[others], torch.ones_like(labels))
+    return Task((singles, train[1]), pairs, torch.stack([labels, labels[others]], 1), units)
 
 
 def affine_digits() -> Task:
@@ -77,7 +101,7 @@ def new_viewpoints() -> Task:
 
 
 TASKS: dict[str, Callable[[], Task]] = {
-    own.__name__: own for own in (overlapping_digits, affine_digits, new_viewpoints)
+    own.__name__: own for own in (two_digits, overlapping_digits, affine_digits, new_viewpoints)
 }
 
 
