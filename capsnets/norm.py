@@ -14,26 +14,32 @@ class BatchNorm2d(nn.modules.batchnorm._BatchNorm):
     little that it would take hundreds of steps to forget that.
     """
 
-    def _centre(self, values: Tensor) -> tuple[Tensor, Tensor | float]:
-        return values, 0.0
+    running_mean: Tensor
+    running_var: Tensor
+    num_batches_tracked: Tensor
+
+    def _centre(self, values: Tensor) -> tuple[Tensor, Tensor | None]:
+        return values, None
 
     def forward(self, values: Tensor) -> Tensor:
-        running_mean, running_var, batches = self.running_mean, self.running_var, self.num_batches_tracked
-        training = self.training and values.numel() > values.shape[1]
-        if not training or running_mean is None or running_var is None or batches is None:
+        running_mean, running_var = self.running_mean, self.running_var
+        if not self.training or values.numel() <= values.shape[1]:
             return nn.functional.batch_norm(values, running_mean, running_var, self.weight, self.bias, eps=self.eps)
         values, offset = self._centre(values)
         mean, var = torch.zeros_like(running_mean), torch.zeros_like(running_var)
         result = nn.functional.batch_norm(values, mean, var, self.weight, self.bias, True, 1.0, self.eps)
-        self.track(mean + offset, var)
+        self.track(mean if offset is None else mean + offset, var)
         return result
 
     @torch.no_grad()
     def track(self, mean: Tensor, var: Tensor) -> None:
         """Take a batch's mean and unbiased variance into the running statistics."""
-        rate = self.get_buffer("num_batches_tracked").add_(1).reciprocal().clamp_min(self.momentum or 0).to(mean.dtype)
-        self.get_buffer("running_mean").lerp_(mean, rate)
-        self.get_buffer("running_var").lerp_(var, rate)
+        batches, least = self.num_batches_tracked.add_(1), self.momentum or 0
+        # Reading the count saves three operations, but it would stall a GPU and break a compiled graph.
+        may_read = batches.is_cpu and not torch.compiler.is_compiling()
+        rate: Any = max(1 / batches.item(), least) if may_read else batches.reciprocal().clamp_min(least).to(mean.dtype)
+        self.running_mean.lerp_(mean, rate)
+        self.running_var.lerp_(var, rate)
 
 
 class BatchNorm(BatchNorm2d):
@@ -46,8 +52,9 @@ class BatchNorm(BatchNorm2d):
 class ScoreNorm(BatchNorm):
     """For scores [rows, types] whose mean is thousands of times their spread: it is taken out first, or digits go."""
 
-    def _centre(self, values: Tensor) -> tuple[Tensor, Tensor | float]:
-        return values - values[0].detach(), values[0].detach()
+    def _centre(self, values: Tensor) -> tuple[Tensor, Tensor | None]:
+        first = values.detach()[0]
+        return values - first, first
 
 
 @torch.no_grad()
