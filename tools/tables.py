@@ -107,9 +107,10 @@ def own_recipe(runs: Rows) -> Lines:
 @table
 def long_runs(runs: Rows) -> Lines:
     yield ["Test accuracy %", "Images seen", "`vmg`", "`cnn`", "The paper's VMG"]
-    own = [runs.where(experiment="long", data="cifar10", model=model) for model in ("vmg", "cnn")]
-    seen = own[0].number("images_seen", ",.0f")
-    yield [SETS["cifar10"], seen, *(one.accuracy() for one in own), _papers("vmg", "cifar10", "accuracy")]
+    for data in "fashion_mnist", "cifar10":
+        own = [runs.where(experiment="long", data=data, model=model) for model in ("vmg", "cnn")]
+        seen = own[0].number("images_seen", ",.0f")
+        yield [SETS[data], seen, *(one.accuracy() for one in own), _papers("vmg", data, "accuracy")]
 
 
 @table
