@@ -10,8 +10,8 @@ from lightning import Trainer
 
 import capsnets
 from capsnets.explain.trace import has_capsules, trace
-from capsnets.formats.upgrade import upgrade_checkpoint
 from capsnets.formats import onnx as export
+from capsnets.formats.upgrade import upgrade_checkpoint
 from capsnets.models.registry import default_options
 from capsnets.module import ClassifierModule
 from capsnets.recipe import Recipe, total_kl
