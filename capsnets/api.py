@@ -14,25 +14,25 @@ from capsnets.checks import require_choice
 from capsnets.evaluation.external import open_external
 from capsnets.evaluation.result import Evaluation, TestSet, require_scorable, score_test_set
 from capsnets.evaluation.study import FoldResult, Study, first_models_folds
-from capsnets.fitting import Procedure, Training
 from capsnets.formats.checkpoint import read_checkpoint
 from capsnets.models import Classifier, covariates
 from capsnets.provenance import find_training_data
 from capsnets.recipe import Recipe
-from capsnets.search_space import SearchOptions, SearchSpace
 from capsnets.targets import target_of_data
 from capsnets.training.display import ProgressDisplay
+from capsnets.training.fitting import Procedure, Training
+from capsnets.training.search_space import SearchOptions, SearchSpace
 from capsnets.training.transfer import network_of
 from capsnets.uncertainty.calibration import require_operating_point
 from capsnets.uncertainty.ensemble import combine
 from capsnets.uncertainty.options import CalibrationOptions
 from capsnets.uncertainty.predictor import Predictor
-from datamodules.folds import plan_folds
-from datamodules.inputs import is_files, is_path
-from datamodules.module import ImageDataModule
+from datamodules.discover.inputs import is_files, is_path
+from datamodules.load.module import ImageDataModule
 from datamodules.options import DataOptions
 from datamodules.progress import showing_messages
 from datamodules.settings import as_list
+from datamodules.split.folds import plan_folds
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +95,7 @@ def _run(model: Model, procedure: Procedure, data: ImageDataModule, callbacks: S
 def _train(model: Model, procedure: Procedure, data: ImageDataModule, callbacks: Sequence[Callback]) -> Training:
     if procedure.search is None:
         return _run(model, procedure, data, callbacks)
-    from capsnets.search import Search, Values, as_overrides
+    from capsnets.training.search import Search, Values, as_overrides
 
     space = SearchSpace(procedure.search, procedure.recipe.lr)
     if not isinstance(model, str) and any(key.startswith(("model.", "data.image_size")) for key in space.specs):

@@ -14,22 +14,22 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import Tensor
 
 from capsnets.evaluation.metrics import prefixed
-from capsnets.features import FeatureCache, Read, frozen_backbone
 from capsnets.formats.checkpoint import describe, read_checkpoint, restore_model
 from capsnets.layers.backbone import Backbone
 from capsnets.models import Classifier, Output
 from capsnets.recipe import Recipe, total_kl
 from capsnets.samples import fit_sample_head, frames_to_learn, pool, sample_logits
 from capsnets.targets import target_of
+from capsnets.training.features import FeatureCache, Read, frozen_backbone
 from capsnets.training.meters import TrainingMeter, ValidationMeter
 from capsnets.training.seeding import seeded
 from capsnets.training.statistics import StatisticsRefresher
 from capsnets.uncertainty.calibration import Calibration
 from capsnets.uncertainty.predictor import Predictor
-from datamodules.batches import Batch, TrainingBatches
-from datamodules.module import ImageDataModule
+from datamodules.load.batch import Inputs, SampleBatch
+from datamodules.load.batches import Batch, TrainingBatches
+from datamodules.load.module import ImageDataModule
 from datamodules.options import Augmentation
-from datamodules.sample_batch import Inputs, SampleBatch
 
 log = logging.getLogger(__name__)
 

@@ -23,7 +23,7 @@ from datamodules.source import Source
 
 if TYPE_CHECKING:  # the datamodule imports Lightning, which takes longer than a prediction
     from capsnets.uncertainty.predictor import Predictor
-    from datamodules.module import ImageDataModule
+    from datamodules.load.module import ImageDataModule
 
 FILE = "provenance.json"
 FITTED = "train", "val", "calibration"

@@ -14,7 +14,7 @@ if TYPE_CHECKING:  # PyTorch is imported late, since the command line reads this
     from torch.optim import Optimizer
 
     from capsnets.models import Classifier, Output
-    from datamodules.module import ImageDataModule
+    from datamodules.load.module import ImageDataModule
 
 Monitor = Literal["accuracy", "balanced_accuracy", "auroc", "nll", "last"]
 Epochs = Count | Literal["auto"]

@@ -10,9 +10,9 @@ from torch import Tensor
 from capsnets.layers.pooling import Layout
 from capsnets.models import Classifier, Output
 from capsnets.targets import target_of
-from datamodules.batches import Split
-from datamodules.covariates import encode_covariates
-from datamodules.sample_batch import Inputs, SampleBatch
+from datamodules.load.batch import Inputs, SampleBatch
+from datamodules.load.batches import Split
+from datamodules.load.covariates import encode_covariates
 
 MOST_FRAMES_LEARNED = 64  # of a sample in one step
 _HEAVIEST = 16  # of those; the others are chosen at random

@@ -18,7 +18,7 @@ from datamodules.source import MARK, NO_FINDING
 
 if TYPE_CHECKING:
     from capsnets.models import Classifier
-    from datamodules.module import ImageDataModule
+    from datamodules.load.module import ImageDataModule
 
 ANSWERS = ABSENT, PRESENT = "absent", "present"
 OF_A_FINDING = "p_", "prediction_", "threshold_", "set_", "refer_", "epistemic_"  # before its name, its columns

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from datamodules.reading.image import Scan, picture_of, resize
+from datamodules.read.image import Scan, picture_of, resize
 
 FRAME_FACTS = np.dtype([("number", "<i4"), ("slices", "<i4"), ("plane", "u1"), ("file", "<i4")])
 

@@ -11,21 +11,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from datamodules.covariates import find_covariates
-from datamodules.decoded import digests_of_ids
-from datamodules.groups.finding import with_groups
-from datamodules.inputs import InputImage, file_column, is_path, is_table, list_inputs
-from datamodules.layouts.contents import survey
-from datamodules.layouts.discovery import Tables
-from datamodules.layouts.listing import ROW, Sample, file_key
-from datamodules.layouts.locator import Locator
-from datamodules.layouts.samples import join_tables
-from datamodules.layouts.series import join_series
+from datamodules.discover.contents import survey
+from datamodules.discover.discovery import Tables
+from datamodules.discover.files import join_tables
+from datamodules.discover.groups.finding import with_groups
+from datamodules.discover.inputs import InputImage, file_column, is_path, is_table, list_inputs
+from datamodules.discover.listing import ROW, Sample, file_key
+from datamodules.discover.locator import Locator
+from datamodules.discover.series import join_series
+from datamodules.load.covariates import find_covariates
 from datamodules.options import BY_GROUP, BY_SERIES, NO_COLUMN, DataOptions
-from datamodules.reading.files import find_images
-from datamodules.reading.headers import read_header
-from datamodules.reading.image import ImageReader, UnreadableImage
-from datamodules.reading.sheets import Record, Sheet
+from datamodules.read.decoded import digests_of_ids
+from datamodules.read.files import find_images
+from datamodules.read.headers import read_header
+from datamodules.read.image import ImageReader, UnreadableImage
+from datamodules.read.sheets import Record, Sheet
 from datamodules.remarks import Remarks
 from datamodules.samples import SampleIndex, joined, require_one_series
 from datamodules.source import Source, patient_keys

@@ -7,13 +7,13 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from datamodules.copies import connect
-from datamodules.layouts.sharing import require_one_split, shared_label, shared_marks
-from datamodules.layouts.words import spelling
+from datamodules.discover.sharing import require_one_split, shared_label, shared_marks
+from datamodules.discover.words import spelling
 from datamodules.options import BY_GROUP, BY_SERIES, DataOptions
-from datamodules.reading.frames import MOST_FRAMES, PLANES
+from datamodules.read.frames import MOST_FRAMES, PLANES
 from datamodules.remarks import some
 from datamodules.source import Source
+from datamodules.split.copies import connect
 
 _LEAST_SHARED = 0.25  # of the smaller sample's files, for two samples to be copies of each other
 _MOST_SHARING = 100  # samples; a picture that more have is a blank tile or the like

@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from datamodules.cache import state_of
-from datamodules.decoded import Decoded, decode_once
 from datamodules.frames import FrameStore
 from datamodules.options import DataOptions
-from datamodules.reading.depth import darkness_fault
-from datamodules.reading.frames import Cutting, frames_of_stack
-from datamodules.reading.image import ImageReader, Scan, UnreadableImage
+from datamodules.read.cache import state_of
+from datamodules.read.decoded import Decoded, decode_once
+from datamodules.read.depth import darkness_fault
+from datamodules.read.frames import Cutting, frames_of_stack
+from datamodules.read.image import ImageReader, Scan, UnreadableImage
 from datamodules.remarks import Remarks
 
 TRAIN, VAL, TEST, CALIBRATION, EXCLUDED, UNUSED = range(6)

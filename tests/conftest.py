@@ -7,8 +7,8 @@ from functools import partial
 import pytest
 import torch
 
-from capsnets.features import _memory_of
 from capsnets.layers.backbone import _published
+from capsnets.training.features import _memory_of
 from tests.helpers import SMALL_VMG, capsnets_cli, write_classes
 
 # Long files go first, so that no process is left alone with one. Of the first two, only one compiles the kernel.

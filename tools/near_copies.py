@@ -11,12 +11,12 @@ import numpy as np
 from PIL import Image, ImageEnhance
 
 from datamodules import DataOptions, Source
-from datamodules.copies import find_copies
-from datamodules.reading.files import find_images
-from datamodules.reading.image import decode
-from datamodules.signatures import SIDE, thumbnail
+from datamodules.read.files import find_images
+from datamodules.read.image import decode
+from datamodules.read.signatures import SIDE, thumbnail
 from datamodules.source import TEST, TRAIN
-from datamodules.splits import make_splits
+from datamodules.split.copies import find_copies
+from datamodules.split.parts import make_splits
 
 _FILTERS = Image.Resampling.BILINEAR, Image.Resampling.BICUBIC, Image.Resampling.LANCZOS
 

@@ -16,8 +16,8 @@ from capsnets.uncertainty.calibrating import Batches
 from capsnets.uncertainty.risk import Answers, risk_threshold
 from capsnets.uncertainty.shift import Signatures, known_signatures, measure_shift
 from capsnets.uncertainty.thresholds import risk_answers
-from datamodules.sample_batch import altered
-from datamodules.unfamiliar import load_unfamiliar
+from datamodules.load.batch import altered
+from datamodules.load.unfamiliar import load_unfamiliar
 from experiments.config.tree import defaults, to_config
 from experiments.runs.trained import load_trained
 

@@ -12,11 +12,11 @@ from capsnets.provenance import SeenImages, digests_of, merged_digests
 from datamodules.manifest import list_images, with_splits
 from datamodules.samples import shared_marks
 from datamodules.source import REASON
-from datamodules.splits import divide, shuffled
+from datamodules.split.parts import divide, shuffled
 
 if TYPE_CHECKING:
     from capsnets.uncertainty.predictor import Predictor
-    from datamodules.module import ImageDataModule
+    from datamodules.load.module import ImageDataModule
 
 log = logging.getLogger(__name__)
 

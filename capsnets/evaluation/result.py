@@ -11,22 +11,22 @@ import numpy as np
 import pandas as pd
 
 from capsnets.evaluation.bootstrap import LEAST_CASES
+from capsnets.evaluation.leaks import find_leaks
 from capsnets.evaluation.scores import Metrics, ranks_for, score, score_groups, too_rare
 from capsnets.evaluation.subgroups import score_subgroups, subgroup_column
-from capsnets.features import cached_features
-from capsnets.leaks import find_leaks
 from capsnets.predictions.decisions import RULE_FREE, table_of
 from capsnets.predictions.table import own_column, with_manifest
 from capsnets.targets import Target
+from capsnets.training.features import cached_features
 from capsnets.uncertainty.groups import answer_groups, has_group_answers
 from capsnets.uncertainty.tabulate import tabulate, tabulate_frames
-from datamodules.audit import describe_leaks
-from datamodules.batches import Split
+from datamodules.load.batches import Split
 from datamodules.source import REASON, SAMPLE
+from datamodules.split.audit import describe_leaks
 
 if TYPE_CHECKING:
     from capsnets.uncertainty.predictor import Predictor
-    from datamodules.module import ImageDataModule
+    from datamodules.load.module import ImageDataModule
 
 log = logging.getLogger(__name__)
 

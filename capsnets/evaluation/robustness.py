@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from datamodules.batches import Split
-from datamodules.blur import gaussian_blur
-from datamodules.sample_batch import altered
+from datamodules.load.batch import altered
+from datamodules.load.batches import Split
+from datamodules.read.blur import gaussian_blur
 
 if TYPE_CHECKING:
     from capsnets.uncertainty.predictor import Predictor

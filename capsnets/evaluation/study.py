@@ -23,9 +23,9 @@ from capsnets.uncertainty.questions import options_of_finding
 from capsnets.uncertainty.thresholds import choose_point
 
 if TYPE_CHECKING:
-    from capsnets.fitting import Procedure
+    from capsnets.training.fitting import Procedure
     from capsnets.uncertainty.predictor import Predictor
-    from datamodules.folds import FoldPlan
+    from datamodules.split.folds import FoldPlan
 
 Tables = Mapping[tuple[str, int], pd.DataFrame]  # by model, and by place among the folds
 _WHERE = ["model", "repeat", "fold"]

@@ -24,13 +24,13 @@ from capsnets.formats.atomic import write_atomically
 from capsnets.models import Classifier
 from capsnets.predictions.decisions import describe_answer, describe_frame
 from capsnets.predictions.table import probabilities_of
-from datamodules.batches import Split
-from datamodules.input_frames import ReadSample, as_inputs, read_batches
+from datamodules.discover.inputs import InputImage
 from datamodules.input_samples import InputSample
-from datamodules.inputs import InputImage
+from datamodules.load.batches import Split
+from datamodules.load.stream import ReadSample, as_inputs, read_batches
 from datamodules.progress import progress
-from datamodules.reading.files import mask_of
-from datamodules.reading.image import ImageReader, UnreadableImage, content_box
+from datamodules.read.files import mask_of
+from datamodules.read.image import ImageReader, UnreadableImage, content_box
 from datamodules.source import SAMPLE, Source
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from capsnets.checks import require_choice, require_count
 from capsnets.explain.trace import device_of
 from capsnets.models import Classifier
 from capsnets.targets import Target, target_of
-from datamodules.blur import gaussian_blur
+from datamodules.read.blur import gaussian_blur
 
 
 def _removal_ranks(heatmaps: Tensor, patches: int | None) -> tuple[Tensor, int]:

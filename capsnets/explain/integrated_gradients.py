@@ -15,7 +15,7 @@ from capsnets.explain.trace import has_capsules
 from capsnets.layers.backbone import Backbone
 from capsnets.models import Classifier, Output
 from capsnets.targets import target_of
-from datamodules.blur import gaussian_blur
+from datamodules.read.blur import gaussian_blur
 
 _BLUR = 1 / 8  # of the side: the copy keeps the anatomy's outline, and loses findings
 _SMOOTHING = 1 / 20  # of the side: the two flanks of an edge cancel, and a finding's edges merge

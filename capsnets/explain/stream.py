@@ -14,7 +14,7 @@ from capsnets.explain.assessment import BATCH
 from capsnets.explain.cases import Case, Cases, explain_batch, study_case, target_index
 from capsnets.explain.pointing import FocusTally
 from capsnets.formats.arrays import ArrayStream
-from datamodules.input_frames import read_batches
+from datamodules.load.stream import read_batches
 from datamodules.progress import progress
 
 if TYPE_CHECKING:

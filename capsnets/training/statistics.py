@@ -9,8 +9,8 @@ import numpy as np
 from torch import Tensor, nn
 
 from capsnets.norm import refresh_statistics
-from datamodules.batches import TrainingBatches
-from datamodules.sample_batch import Inputs
+from datamodules.load.batch import Inputs
+from datamodules.load.batches import TrainingBatches
 
 _FEWEST, _MOST = 512, 2048
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from capsnets.predictions.table import answer_columns, own_column
 from capsnets.uncertainty.shift import ShiftTest
 from capsnets.uncertainty.tabulate import tabulate, tabulate_frames, with_unreadable
-from datamodules.input_frames import ReadSample, as_inputs, read_batches
 from datamodules.input_samples import InputSample, Listing, list_input_samples
+from datamodules.load.stream import ReadSample, as_inputs, read_batches
 from datamodules.options import Columns, DataOptions
 from datamodules.progress import progress
 from datamodules.source import SAMPLE

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from capsnets.checks import require_choice, require_count
-from capsnets.features import cached_features
 from capsnets.formats import checkpoint as files
 from capsnets.layers.backbone import Backbone
 from capsnets.models import Classifier
@@ -21,6 +20,7 @@ from capsnets.predictions.table import ood_scores, scorable
 from capsnets.provenance import Provenance
 from capsnets.samples import covariates_of, is_pooled
 from capsnets.targets import target_of
+from capsnets.training.features import cached_features
 from capsnets.uncertainty.calibrating import Batches, fit_calibration
 from capsnets.uncertainty.calibration import Calibration, ConformalScores, HeldOut
 from capsnets.uncertainty.cautions import cautions, decision_rule, referral_rule
@@ -33,16 +33,16 @@ from capsnets.uncertainty.questions import Question, questions_of
 from capsnets.uncertainty.shift import ShiftTest
 from capsnets.uncertainty.tabulate import tabulate
 from capsnets.uncertainty.thresholds import Thresholds, least_coverages
-from datamodules.input_frames import Form, ReadSample, as_inputs, read_sample
 from datamodules.input_samples import InputSample
+from datamodules.load.batch import Inputs, SampleBatch
+from datamodules.load.stream import Form, ReadSample, as_inputs, read_sample
 from datamodules.options import BY_SERIES, NO_COLUMN, READING_SETTINGS
 from datamodules.progress import progress
-from datamodules.reading.image import ImageReader
-from datamodules.sample_batch import Inputs, SampleBatch
+from datamodules.read.image import ImageReader
 
 if TYPE_CHECKING:
     from capsnets.explain.explanation import Explanation
-    from datamodules.module import ImageDataModule
+    from datamodules.load.module import ImageDataModule
 
 log = logging.getLogger(__name__)
 

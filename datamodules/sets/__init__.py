@@ -9,14 +9,14 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from datamodules.layouts.arrays import ARRAYS
-from datamodules.layouts.medmnist import holds_volumes
-from datamodules.layouts.splits_file import read_splits_file, with_given_split
+from datamodules.discover.arrays import ARRAYS
+from datamodules.discover.medmnist import holds_volumes
+from datamodules.discover.splits_file import read_splits_file, with_given_split
 from datamodules.options import FOLDER_SETTINGS, TABLE_SETTINGS, Augmentation, DataOptions
-from datamodules.reading.files import find_images
-from datamodules.reading.frames import is_small_cube
-from datamodules.reading.image import quiet_decoders
-from datamodules.reading.volumes import is_volume_file, volume_shape
+from datamodules.read.files import find_images
+from datamodules.read.frames import is_small_cube
+from datamodules.read.image import quiet_decoders
+from datamodules.read.volumes import is_volume_file, volume_shape
 from datamodules.source import Source
 
 Loader = Callable[[DataOptions], Source]

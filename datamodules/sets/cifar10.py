@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from datamodules.download import download, fetch_urls
 from datamodules.options import DataOptions
 from datamodules.sets import register_set
+from datamodules.sets.download import download, fetch_urls
 from datamodules.source import TEST, TRAIN, Part, Source, source_from_arrays
 
 _CLASSES = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]

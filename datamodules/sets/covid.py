@@ -7,11 +7,11 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from datamodules.download import download, fetch_kaggle
 from datamodules.options import Augmentation, DataOptions
-from datamodules.reading.archives import open_zip, unpacked
-from datamodules.reading.files import entries, find_images, subfolders
+from datamodules.read.archives import open_zip, unpacked
+from datamodules.read.files import entries, find_images, subfolders
 from datamodules.sets import register_set
+from datamodules.sets.download import download, fetch_kaggle
 from datamodules.source import Source, source_from_files
 
 log = logging.getLogger(__name__)

@@ -2,18 +2,19 @@
 
 from pathlib import Path
 
-from datamodules.covariates import find_covariates
-from datamodules.groups.finding import with_groups
-from datamodules.layouts import format1, splits_file
-from datamodules.layouts.contents import may_be_needed, unwrap
-from datamodules.layouts.listing import source_from_samples
-from datamodules.layouts.locator import Locator
-from datamodules.layouts.medmnist import read_medmnist
-from datamodules.layouts.samples import find_samples
-from datamodules.layouts.series import join_series
+from datamodules.discover import splits_file
+from datamodules.discover.contents import may_be_needed, unwrap
+from datamodules.discover.files import find_samples
+from datamodules.discover.groups.finding import with_groups
+from datamodules.discover.listing import source_from_samples
+from datamodules.discover.locator import Locator
+from datamodules.discover.medmnist import read_medmnist
+from datamodules.discover.series import join_series
+from datamodules.earlier import format1_files as format1
+from datamodules.load.covariates import find_covariates
 from datamodules.options import FOLDER_SETTINGS, TABLE_SETTINGS, Augmentation, DataOptions
-from datamodules.reading.archives import unpacked
-from datamodules.reading.files import entries, find_images
+from datamodules.read.archives import unpacked
+from datamodules.read.files import entries, find_images
 from datamodules.remarks import Remarks, some
 from datamodules.sets import register_set
 from datamodules.source import Source

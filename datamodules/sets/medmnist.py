@@ -9,10 +9,10 @@ from pathlib import Path
 
 import yaml
 
-from datamodules.download import download, fetch_urls
-from datamodules.layouts.medmnist import read_medmnist
+from datamodules.discover.medmnist import read_medmnist
 from datamodules.options import DataOptions
 from datamodules.sets import register_set
+from datamodules.sets.download import download, fetch_urls
 from datamodules.source import Source
 
 MIRRORS = ["https://zenodo.org/records/10519652/files/"]

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from datamodules.download import download, fetch_urls
 from datamodules.options import DataOptions
 from datamodules.sets import register_set
+from datamodules.sets.download import download, fetch_urls
 from datamodules.source import TEST, TRAIN, Part, Source, source_from_arrays
 
 _FILES = [f"{split}-{kind}-ubyte" for split in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]

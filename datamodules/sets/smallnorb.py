@@ -15,9 +15,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from datamodules.download import download, fetch_urls
 from datamodules.options import Augmentation, DataOptions
 from datamodules.sets import register_set
+from datamodules.sets.download import download, fetch_urls
 from datamodules.source import TEST, TRAIN, UNUSED, Part, Source, source_from_arrays
 
 MIRRORS = ["https://cs.nyu.edu/~ylclab/data/norb-v1.0-small/"]

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator
 
 from capsnets.checks import require_choice
 from capsnets.recipe import Epochs, Monitor, Recipe
-from capsnets.search_space import SearchOptions
+from capsnets.training.search_space import SearchOptions
 from capsnets.uncertainty.options import CalibrationOptions
 from datamodules.options import DataOptions
 from datamodules.settings import Count, Flag, Name, Number, OneOrMore, Share, Whole, options, setting

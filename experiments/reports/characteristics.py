@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from datamodules import ImageDataModule
-from datamodules.layouts.words import is_missing, words_of
+from datamodules.discover.words import is_missing, words_of
 from datamodules.manifest import users_titles
 from datamodules.progress import printable
 from datamodules.source import MARK, REASON

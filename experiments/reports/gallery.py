@@ -7,8 +7,8 @@ from typing import Any
 import pandas as pd
 
 from capsnets.explain.cases import explain_inputs
-from capsnets.features import cached_features
 from capsnets.predictions.decisions import describe_answer, describe_frame
+from capsnets.training.features import cached_features
 from capsnets.uncertainty.predictor import Predictor
 from datamodules import ImageDataModule
 from datamodules.input_samples import InputSample

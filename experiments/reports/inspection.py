@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from datamodules import Source
 from datamodules.progress import printable
 from datamodules.samples import SampleIndex
-from datamodules.shortcuts import Shortcut
 from datamodules.source import MARK
+from datamodules.split.shortcuts import Shortcut
 from experiments.reports.canvas import as_png, grid, short, show_image
 from experiments.reports.page import Gallery, Page, Picture, Table, percent
 

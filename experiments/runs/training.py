@@ -15,10 +15,10 @@ from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 
 from capsnets.devices import choose_device
-from capsnets.fitting import Procedure, Training
 from capsnets.formats.tables import write_table
 from capsnets.provenance import Provenance, reopen
 from capsnets.training.display import ProgressDisplay
+from capsnets.training.fitting import Procedure, Training
 from capsnets.training.resuming import Resumable
 from capsnets.training.trainer import require_trainer_arguments
 from datamodules import ImageDataModule

@@ -11,7 +11,7 @@ from capsnets.explain.decoding import decode_capsules
 from capsnets.explain.stream import Explained, InputImages, explain_to_disk
 from capsnets.explain.trace import has_capsules
 from capsnets.uncertainty.predictor import Predictor
-from datamodules.module import ImageDataModule
+from datamodules.load.module import ImageDataModule
 from experiments.reports import explanations
 from experiments.reports.headings import page_about
 from experiments.reports.page import Page

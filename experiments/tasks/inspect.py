@@ -9,7 +9,7 @@ import pandas as pd
 from capsnets.formats.tables import write_table
 from datamodules import ImageDataModule
 from datamodules.progress import printable
-from datamodules.shortcuts import find_shortcuts
+from datamodules.split.shortcuts import find_shortcuts
 from experiments.console import print_table
 from experiments.reports import inspection
 from experiments.reports.headings import data_warnings

@@ -6,7 +6,7 @@ from capsnets.explain.lesions import KINDS, Lesions
 from capsnets.explain.localisation import measure_localisation
 from capsnets.formats.checkpoint import save
 from capsnets.models import Classifier
-from capsnets.planting import teach_lesions
+from capsnets.training.planting import teach_lesions
 from datamodules import ImageDataModule
 from experiments.config.schema import Config
 from experiments.console import print_table

@@ -6,8 +6,8 @@ from functools import cache
 from lightning import Callback
 
 from capsnets.formats.tables import write_table
-from capsnets.search import Search, Values, as_overrides
-from capsnets.search_space import SearchSpace
+from capsnets.training.search import Search, Values, as_overrides
+from capsnets.training.search_space import SearchSpace
 from datamodules import ImageDataModule
 from experiments.config.identity import fingerprint
 from experiments.config.schema import Config

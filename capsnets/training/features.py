@@ -1,0 +1,189 @@
+"""A frozen backbone's features on disk, shared by every fit and process that meets the same weights and pixels."""
+
+import hashlib
+import logging
+import random
+import shutil
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from capsnets.layers.backbone import Backbone
+from capsnets.models import Classifier
+from capsnets.samples import chunks_of
+from datamodules.load.batches import Split
+from datamodules.options import DataOptions
+from datamodules.progress import progress
+from datamodules.read.cache import cache_folder
+
+log = logging.getLogger(__name__)
+
+Read = Callable[[list[int]], Tensor]  # the images at these places of a batch
+_FORMAT = 1  # raise it when the same weights and layout give other features
+_MOST_BYTES_IN_MEMORY = 2**30
+_LEAST_FREE_BYTES = 2**31  # of the disk, which the run's own files need more
+
+
+def fingerprint(backbone: Backbone) -> str:
+    """Equal for backbones that give the same features."""
+    digest = hashlib.sha1(repr((_FORMAT, backbone.layout)).encode(), usedforsecurity=False)
+    for tensor in backbone.state_dict().values():
+        digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:20]
+
+
+def _levels(images: Tensor) -> Tensor:
+    return (255 * images).add_(0.5).to(torch.uint8)
+
+
+def _digests(levels: Tensor) -> list[str]:
+    """Of the grey levels, since a GPU rounds their division by 255 otherwise than a CPU."""
+    return [hashlib.sha1(image.data, usedforsecurity=False).hexdigest() for image in levels.contiguous().cpu().numpy()]
+
+
+def _keys(images: Tensor) -> list[str] | None:
+    """None for images that were altered after they were read."""
+    keys = []
+    for image in images.split(1):  # one at a time stays in the processor's cache
+        levels = _levels(image)
+        if not (255 * image).sub_(levels).abs_().amax() < 0.01:
+            return None
+        keys += _digests(levels)
+    return keys
+
+
+@lru_cache(maxsize=1)
+def _memory_of(folder: Path) -> dict[str, Tensor]:
+    """The fits of a study or a search follow each other, and need not read the same files again."""
+    return {}
+
+
+class FeatureCache:
+    """Within `with`, the backbone looks its features up here. An image is found by its pixels.
+
+    Each image has a file that appears whole or not at all, so parallel jobs need no lock.
+    """
+
+    def __init__(self, backbone: Backbone, options: DataOptions) -> None:
+        self.backbone = backbone
+        self.folder = cache_folder(options) / "features" / f"{fingerprint(backbone)}-{backbone.mean.device.type}"
+        self._in_memory = _memory_of(self.folder)
+        self._keys_by_position: dict[int, str] = {}
+        self._can_write = True
+
+    def __enter__(self) -> None:
+        self.backbone.lookup = self
+
+    def __exit__(self, *_: object) -> None:
+        self.backbone.lookup = None
+
+    def __deepcopy__(self, _: object) -> None:
+        """A copy of the backbone may be given other weights, so it gets no cache."""
+
+    def __call__(self, images: Tensor) -> Tensor:
+        keys = _keys(images) if len(images) and images.dtype == torch.float32 else None
+        if keys is None:
+            return self.backbone.compute(images)
+        return self._stacked(images.__getitem__, keys).to(images.device).float().permute(0, 3, 1, 2)
+
+    def of_filled(self, read: Read, positions: np.ndarray) -> Tensor:
+        """For these positions, or ids of frames, in the split that `fill` was given. They keep their stored precision.
+
+        Reading the pixels, or widening all the cells, would take longer than a step of the head.
+        """
+        keys = [self._keys_by_position[position] for position in positions]
+        return self._stacked(read, keys).to(self.backbone.mean.device).permute(0, 3, 1, 2)
+
+    def _compute(self, read: Read, places: dict[str, int]) -> dict[str, Tensor]:
+        images = read(list(places.values()))
+        with torch.autocast(images.device.type, enabled=False):
+            computed = self.backbone.compute(images)
+        stored = computed.permute(0, 2, 3, 1).contiguous().to("cpu", torch.half if self.backbone.has_grid else None)
+        for key, own in zip(places, stored, strict=True):
+            self._write(key, self._remember(key, own))
+        return dict(zip(places, stored, strict=True))
+
+    @torch.autocast("cpu", enabled=False)
+    def _stacked(self, read: Read, keys: list[str]) -> Tensor:
+        found = {key: own for key in keys if (own := self._read(key)) is not None}
+        if missing := {key: place for place, key in enumerate(keys) if key not in found}:
+            found |= self._compute(read, missing)
+        return torch.stack([found[key] for key in keys])
+
+    def _path(self, key: str) -> Path:
+        return self.folder / key[:2] / f"{key}.npz"
+
+    def _has(self, key: str) -> bool:
+        return key in self._in_memory or self._path(key).exists()
+
+    def _remember(self, key: str, features: Tensor) -> Tensor:
+        if len(self._in_memory) * features.nbytes < _MOST_BYTES_IN_MEMORY:
+            self._in_memory[key] = features
+        return features
+
+    def _read(self, key: str) -> Tensor | None:
+        if key in self._in_memory:
+            return self._in_memory[key]
+        try:
+            with self._path(key).open("rb") as file, np.load(file) as stored:  # a zip, so it has a checksum
+                return self._remember(key, torch.from_numpy(stored["features"]))
+        except MemoryError:
+            raise
+        except Exception:  # absent or damaged, the cure is to compute it
+            return None
+
+    def _write(self, key: str, features: Tensor) -> None:
+        if not self._can_write:
+            return
+        path = self._path(key)
+        partial = path.with_name(f".{uuid.uuid4().hex}.npz")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if shutil.disk_usage(path.parent).free < _LEAST_FREE_BYTES:
+                raise OSError(0, "The disk is nearly full")
+            try:
+                np.savez(partial, features=features.numpy())
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+        except OSError as error:
+            self._can_write = False
+            log.warning(f"No more features are kept in {self.folder}: {error.strerror}. Set data.cache_dir for speed.")
+
+    @torch.no_grad()
+    def fill(self, model: Classifier, split: Split) -> None:
+        """In a random order of batches, so that parallel jobs share the work."""
+        starts = range(0, split.size, split.batch_size)
+        for start in progress(random.SystemRandom().sample(starts, len(starts)), "Computing features", unit="batch"):
+            inputs = split.take(slice(start, start + split.batch_size))[0]
+            positions = iter(range(start, split.size) if isinstance(inputs, Tensor) else inputs.ids.tolist())
+            for frames in chunks_of(model, inputs):
+                images = model.mask(frames.to(self.backbone.mean.device))
+                keys = _digests(_levels(images))
+                self._keys_by_position.update({position: key for key, position in zip(keys, positions, strict=False)})
+                if missing := {key: place for place, key in enumerate(keys) if not self._has(key)}:
+                    self._compute(images.__getitem__, missing)
+
+
+def frozen_backbone(model: Classifier) -> Backbone | None:
+    return model.stem if isinstance(model.stem, Backbone) and model.stem.is_frozen else None
+
+
+@contextmanager
+def cached_features(models: Iterable[Classifier], options: DataOptions) -> Iterator[None]:
+    """Within this, models use and extend the features that training has cached for their backbones.
+
+    A fine-tuned backbone has none, and gets none: no other fit would use them.
+    """
+    with ExitStack() as caches:
+        for backbone in filter(None, map(frozen_backbone, models)):
+            # Without a grid, the density reads the layers inside the backbone, which a lookup skips.
+            if backbone.has_grid and (cache := FeatureCache(backbone, options)).folder.is_dir():
+                caches.enter_context(cache)
+        yield

@@ -1,0 +1,132 @@
+"""Tuning on validation images, with Optuna."""
+
+import json
+import logging
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import optuna
+import pandas as pd
+from lightning import Callback, Trainer
+from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
+from optuna.trial import TrialState
+
+from capsnets.training.progress import BestWeights
+from capsnets.training.search_space import SearchSpace
+
+log = logging.getLogger(__name__)
+
+Values = dict[str, Any]  # by their names on the command line
+_RANDOM_TRIALS = 5  # before the sampler and the pruner trust what they have seen
+_ENDED = TrialState.COMPLETE, TrialState.PRUNED
+
+
+class _Pruning(Callback):
+    def __init__(self, trial: optuna.Trial) -> None:
+        self.trial = trial
+        self.is_pruned = False
+
+    def setup(self, trainer: Any, module: Any, stage: str) -> None:
+        self.tracked = next(own for own in trainer.callbacks if isinstance(own, BestWeights))
+
+    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
+        if trainer.sanity_checking or trainer.should_stop or trainer.global_step >= trainer.estimated_stepping_batches:
+            return
+        history = self.tracked.progress.history
+        self.trial.report(self.tracked.score(history[-1]), len(history))
+        self.is_pruned = trainer.should_stop = self.trial.should_prune()
+
+
+class _HeldByTheRun(JournalFileOpenLock):
+    """The run's own lock guards the journal. Optuna's would outlive a killed process."""
+
+    def acquire(self) -> bool:
+        return True
+
+    def release(self) -> None:
+        pass
+
+
+def as_overrides(values: Values) -> str:
+    texts = {k: v if isinstance(v, str) else json.dumps(v, separators=(",", ":")) for k, v in values.items()}
+    return shlex.join(f"{key}={text}" for key, text in texts.items())
+
+
+class Search:
+    """With a `journal`, a search that was stopped goes on where it was."""
+
+    def __init__(self, space: SearchSpace, seed: int, journal: Path | None = None) -> None:
+        self.space, self.seed = space, seed
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        backend = JournalFileBackend(str(journal), _HeldByTheRun(str(journal))) if journal else None
+        self.study = optuna.create_study(
+            storage=optuna.storages.JournalStorage(backend) if backend else None,
+            pruner=optuna.pruners.MedianPruner(_RANDOM_TRIALS, 2)
+            if space.options.prune
+            else optuna.pruners.NopPruner(),
+            study_name="search",
+            direction="maximize",
+            load_if_exists=True,
+        )
+        for stopped in self.study.get_trials(states=[TrialState.RUNNING]):
+            self.study.tell(stopped.number, state=TrialState.FAIL)
+
+    def _ask(self, number: int) -> optuna.Trial | None:
+        """A trial with settings that no other had, if any are left."""
+        # Seeded by the trial's number, so that a search that was stopped asks for the same trial again.
+        seed = (self.seed + number) % 2**32
+        self.study.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=_RANDOM_TRIALS)
+        tried = [ended.user_attrs["settings"] for ended in self.study.get_trials(states=_ENDED)]
+        trial = self.study.ask(self.space.distributions)
+        if self.space.values(trial.params) not in tried:
+            return trial
+        self.study.tell(trial, state=TrialState.FAIL)  # the sampler likes to repeat its best choices
+        if (untried := self.space.untried(tried, seed)) is None:
+            return None
+        self.study.enqueue_trial(untried)
+        return self.study.ask(self.space.distributions)
+
+    def _try(self, trial: optuna.Trial, train: Callable[[Values, Callback], object]) -> None:
+        trial.set_user_attr("settings", values := self.space.values(trial.params))
+        try:
+            train(values, pruning := _Pruning(trial))
+        except FloatingPointError as error:
+            log.info(f"The trial diverged: {error}")
+            trial.set_user_attr("outcome", "diverged")
+            self.study.tell(trial, state=TrialState.PRUNED)
+            return
+        progress = pruning.tracked.progress
+        if not progress.best:
+            raise ValueError("A search needs validation scores, and these trainer settings leave none. Remove them.")
+        trial.set_user_attr("outcome", "pruned" if pruning.is_pruned else "finished")
+        trial.set_user_attr("rank", progress.best)
+        trial.set_user_attr("steps", progress.step)
+        if pruning.is_pruned:
+            self.study.tell(trial, state=TrialState.PRUNED)
+        else:
+            self.study.tell(trial, progress.best[0])
+
+    def run(self, train: Callable[[Values, Callback], object], monitor: str) -> tuple[Values, pd.DataFrame]:
+        """`train` fits with these values and this callback. Returns the best values, and the ranked trials."""
+        while (done := len(self.study.get_trials(states=_ENDED))) < self.space.options.trials:
+            if (trial := self._ask(done + 1)) is None:
+                log.info(f"\nThe search ends after {done} trials: search.space holds no other settings.")
+                break
+            log.info(
+                f"\nTrial {done + 1} of {self.space.options.trials}: {as_overrides(self.space.values(trial.params))}"
+            )
+            self._try(trial, train)
+        ended = [(number, own.user_attrs) for number, own in enumerate(self.study.get_trials(states=_ENDED), 1)]
+        ended.sort(key=lambda own: (own[1]["outcome"] == "finished", *own[1].get("rank", [])), reverse=True)
+        if ended[0][1]["outcome"] != "finished":
+            raise ValueError("Every trial diverged. Lower the range of search.space.recipe.lr.")
+        rows = []
+        for number, facts in ended:
+            score, tie = facts.get("rank", [float("nan")] * 2)
+            row = {"trial": number, "outcome": facts["outcome"], "steps": facts.get("steps")}
+            rows.append(
+                row | {f"val/{'nll' if monitor == 'last' else monitor}": score, "val/nll": -tie} | facts["settings"]
+            )
+        return ended[0][1]["settings"], pd.DataFrame(rows)

@@ -1,0 +1,1 @@
+"""From any input to a manifest: layouts, tables, masks and groups."""

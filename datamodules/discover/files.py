@@ -1,0 +1,158 @@
+"""One list of samples from whatever lies under a root, with every image that is left out accounted for."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from datamodules.discover.contents import Contents, survey
+from datamodules.discover.discovery import Tables
+from datamodules.discover.folders import FolderLabels, folders_of, label_by_folders, look_like_storage, split_by_folders
+from datamodules.discover.labelling import label_images
+from datamodules.discover.listing import Sample, file_key
+from datamodules.discover.locator import Locator
+from datamodules.discover.non_samples import DETAILS, MASK, NO_IMAGE, count_non_samples
+from datamodules.discover.roles import Roles, explain_roles
+from datamodules.options import NO_COLUMN, TABLE_SETTINGS, DataOptions
+from datamodules.read.files import entries, subfolders
+from datamodules.remarks import Remarks, some
+from datamodules.source import TRAIN
+
+_LAYOUTS = "Set data.root to a folder with a folder for each class, or name a table of labels with data.csv."
+
+
+def _lists_to_follow(tables: Sequence[Roles]) -> list[Roles]:
+    """Those that are named for a held-out split. There may be several for one split, such as one for each class."""
+    named = [roles for roles in tables if roles.split is None and roles.split_by_name is not None]
+    lists = [roles for roles in named if roles.split_by_name != TRAIN]
+    first: dict[str, Roles] = {}
+    for roles in named if len({roles.split_by_name for roles in lists}) < len(lists) else ():
+        for key in (file_key(path) for files in roles.files for path in files):
+            if first.setdefault(key, roles).split_by_name != roles.split_by_name:
+                raise ValueError(
+                    f"{first[key].table} and {roles.table} put one image in two splits, as the lists of several folds "
+                    "do. Keep the lists of one fold, or pass data.columns.split=none for a new split."
+                )
+    return lists
+
+
+def join_tables(samples: Sequence[Sample], tables: Sequence[Roles], options: DataOptions, remarks: Remarks) -> None:
+    """Adds what tables without labels say: groups, splits and other columns."""
+    by_file = {file_key(sample.path): sample for sample in samples}
+    may_split = options.columns.split is None and all(sample.split == TRAIN for sample in samples)
+    lists = _lists_to_follow(tables) if may_split else []
+    for roles in tables:
+        rows = [
+            (row, by_file[key])
+            for row, files in enumerate(roles.files)
+            for key in map(file_key, files)
+            if key in by_file
+        ]
+        if not rows:
+            remarks.note(f"{roles.table} has no labels, and lists no labelled image.")
+            continue
+        explain_roles(roles, options, remarks)
+        is_list = roles in lists and len(rows) < len(samples)
+        if is_list:
+            remarks.note(f"The images in {roles.table} are the split that its name says.")
+        for row, sample in rows:
+            sample.group = sample.group or roles.group_of(row)
+            sample.sample = sample.sample or roles.sample_of(row)
+            sample.add_cells(roles.cells_of(row))
+            split = roles.split_by_name if is_list else roles.split_of(row)
+            sample.split = sample.split if split is None else split
+
+
+def _follow_split_folders(root: Path, samples: Sequence[Sample], remarks: Remarks) -> None:
+    if any(sample.split != TRAIN for sample in samples) or not (splits := split_by_folders(root, samples)):
+        return
+    remarks.note(f"The split comes from the folders {some(sorted(splits))}; data.columns.split=none makes a new one.")
+    for sample in samples:
+        sample.split = next(splits[name] for name in folders_of(sample.path, root) if name in splits)
+
+
+def _without_non_samples(contents: Contents, samples: list[Sample]) -> list[Sample]:
+    """A class that has nothing but scout views or screenshots is meant to have them."""
+    kinds = {file_key(path): kind for path, kind in contents.non_samples.items()}
+    with_scans = {sample.label for sample in samples if file_key(sample.path) not in kinds}
+    return [
+        sample
+        for sample in samples
+        if (kind := kinds.get(file_key(sample.path))) is None
+        or (sample.label not in with_scans and kind not in (MASK, NO_IMAGE))
+    ] or samples
+
+
+def _account_for_the_rest(contents: Contents, samples: Sequence[Sample], reason: str, remarks: Remarks) -> None:
+    known: list[Path | str] = [*(sample.path for sample in samples), *(file.path for file in remarks.left_out)]
+    keys = set(map(file_key, known))
+    if others := {path: kind for path, kind in contents.non_samples.items() if file_key(path) not in keys}:
+        remarks.note(count_non_samples(others))
+        for path, kind in others.items():
+            remarks.leave_out([path], kind, DETAILS[kind])
+    rest = [image for image in contents.images if file_key(image) not in keys and image not in others]
+    if rest:  # a table may reach them through a link
+        real = set(map(os.path.realpath, known))
+        rest = [image for image in rest if os.path.realpath(image) not in real]
+    if rest:
+        remarks.warn(f"{len(rest):,} images {reason}, and are not used.", rest, most=3)
+        remarks.leave_out(rest, "unlisted", f"they {reason}")
+
+
+def _accept_folders(root: Path, by_folders: FolderLabels, remarks: Remarks) -> None:
+    if by_folders.doubt:
+        raise ValueError(by_folders.doubt)
+    remarks.note("The classes are the folders.")
+    if by_folders.merged:
+        remarks.warn(f"Class folders are spelled in more than one way; reading {some(by_folders.merged)}.")
+    if empty := [folder for folder in subfolders(root) if os.access(folder, os.R_OK) and not entries(folder)]:
+        remarks.warn(f"{len(empty):,} folders hold no images, so they are not classes.", empty)
+
+
+def find_samples(root: Path, table: Path | None, options: DataOptions, remarks: Remarks) -> list[Sample]:
+    """`table` is the one that the user names. Otherwise, all that lie with the images are read."""
+    if not options.use_tables:
+        options.refuse(["csv", *TABLE_SETTINGS], "data.use_tables is false.")
+    contents = survey(root)
+    if not contents.images and table is None:
+        raise ValueError(f"{root} holds no images. Set data.root to the folder of your images, or to one .npz file.")
+    by_folders = label_by_folders(root, contents.images, options.class_level)
+    in_folders = by_folders.samples
+    if options.class_level is not None and not in_folders:
+        raise ValueError(f"No image in {root} lies in a folder at that level. Correct data.class_level.")
+    classes = {sample.label for sample in in_folders}
+    could_be_classes = options.class_level is not None or (bool(classes) and not look_like_storage(classes))
+    if options.class_level is not None:  # the folders are the classes, whatever a table says
+        options.refuse(["finding", "findings"], "data.class_level takes the classes from the folders.")
+        if options.columns.label not in (None, NO_COLUMN):
+            raise ValueError("Give only one of data.class_level and data.columns.label.")
+    reading = replace(options, columns=replace(options.columns, label=NO_COLUMN)) if options.class_level else options
+    tables = Tables(Locator(root, lambda: contents.images), in_folders if could_be_classes else [], reading, remarks)
+    for path in [table] if table else contents.tables if options.use_tables else []:
+        tables.read(path, is_named=table is not None)
+    tables.check_overrides()
+    labelled, others = tables.choose(is_named=table is not None)
+    if table and (unread := [path.name for path in contents.tables if path.parent == root and path != table]):
+        remarks.note(f"Only the table that is named is read, and not {some(unread)}.")
+
+    if labelled:
+        for roles in labelled:
+            explain_roles(roles, options, remarks)
+        samples = label_images(labelled, options, remarks, tables.has_classes)
+        for roles in labelled:
+            roles.require_files()
+    else:
+        unused = [name for name in TABLE_SETTINGS if name != "columns"] if others else TABLE_SETTINGS
+        options.refuse(unused, f"no table in {root} gives labels. Name one with data.csv.")
+        samples = in_folders
+        _accept_folders(root, by_folders, remarks)
+    samples = _without_non_samples(contents, samples)
+    if not samples:
+        raise ValueError(f"The {len(contents.images):,} images in {root} have no labels. {_LAYOUTS}")
+    join_tables(samples, others, options, remarks)
+    if options.columns.split is None and not any(roles.split for roles in [*labelled, *others]):
+        _follow_split_folders(root, samples, remarks)
+    _account_for_the_rest(
+        contents, samples, "have no label in a table" if labelled else "lie in no class's folder", remarks
+    )
+    return samples

@@ -1,0 +1,137 @@
+"""Cutting paths into fields: the numbers and codes in the names of folders and files, with the words before them."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from functools import cache
+from typing import NamedTuple
+
+from datamodules.discover.words import SPLIT_WORDS
+
+NAME = -1  # the place of a file's name; folders count from 0
+_GAP = "\ue00f"  # where the name of a class or a split stood
+SEPARATORS = " _-.,()[]" + _GAP
+
+_YEAR, _MONTH, _DAY = r"(?:19|20)\d\d", "(?:0[1-9]|1[0-2])", r"(?:0[1-9]|[12]\d|3[01])"
+_DATE = re.compile(
+    rf"(?<![\da-f]{{2}})(?<!\d)(?:(?P<day>{_YEAR}[-_./]?{_MONTH}[-_./]?{_DAY}|\d\d[-_.]\d\d[-_.]{_YEAR}|{_YEAR}[-/]{_MONTH}(?=/))"
+    r"(?P<time>(?:[-_ T]| at )?[0-2]?\d(?:[-_.:]?[0-5]\d){2}(?:\.?\d{3,6})?)?|(?P<epoch>1[3-9]\d{8}(?:\d{3})?))(?!\d)"
+)
+_TOKEN = re.compile(r"[\da-fA-F]{8}(?:-[\da-fA-F]{4,12}){4}|[12](?:\.\d+){5,}|[^\W_]+")  # a UUID or a UID is one token
+_HIDE = str.maketrans("0123456789T", "".join(chr(0xE000 + index) for index in range(11)))
+_SHOW = {hidden: digit for digit, hidden in _HIDE.items()}
+_DIGITS = re.compile(r"\d+")
+
+
+class Field(NamedTuple):
+    """In `left_sub-012_slice-3`, the first field has the value `012`, the word `sub` and the tail `_slice-3`."""
+
+    value: str
+    word: str
+    own: str  # from the end of the field before it
+    head: str  # from the start of the name
+    tail: str  # to the end of the path
+
+
+class Cut(NamedTuple):
+    """The name of a folder or a file."""
+
+    words: str  # before the first field
+    fields: list[Field]
+
+
+def shape_of(text: str) -> str:
+    return _DIGITS.sub("#", text)
+
+
+def hide_dates(paths: Sequence[str]) -> tuple[list[str], list[re.Match[str] | None]]:
+    """The paths with their dates made unreadable, and each one's first date. An id may look like a date by chance."""
+    dates = [_DATE.search(path) for path in paths]
+    shapes = [shape_of(path) for path in paths]
+    totals, dated = Counter(shapes), Counter(shape for shape, date in zip(shapes, dates, strict=True) if date)
+    dates = [date if dated[shape] >= 0.9 * totals[shape] else None for shape, date in zip(shapes, dates, strict=True)]
+    hidden = [
+        _DATE.sub(lambda match: match[0].translate(_HIDE), path) if date else path
+        for path, date in zip(paths, dates, strict=True)
+    ]
+    return hidden, dates
+
+
+def without_words(paths: Sequence[str], classes: Collection[str]) -> list[str]:
+    """Without the names of classes and splits, so that a patient has one id under any of them."""
+    words = sorted((name for name in {*classes, *SPLIT_WORDS} if re.search(r"[^\W\d_](\D|..)", name)), key=len)
+    spelled = "|".join(re.sub(r"\\[ -]|_", "[ _-]", re.escape(word)) for word in reversed(words))
+    pattern = re.compile(rf"(?<![^\W\d_])(?:{spelled})(?![^\W\d_])(?!(?<=\d)\d)", re.IGNORECASE)
+    strip = cache(lambda name: pattern.sub(_GAP, name))
+    return ["/".join(map(strip, path.split("/"))) for path in paths]
+
+
+def _is_code(tokens: set[str]) -> bool:
+    """Whether these tokens, all from one position, are of one length and mix letters and digits freely."""
+    if len(tokens) < 3 or len(set(map(len, tokens))) > 1:
+        return False
+    digits = Counter(sum(map(str.isdigit, token)) for token in tokens)
+    return len(digits) > 1 and digits[0] <= 0.75 * len(tokens)
+
+
+def _has_few_shapes(tokens: set[str]) -> bool:
+    """As `P01S03` has. Other tokens are hashes."""
+    counts = Counter(map(shape_of, tokens)).values()
+    return sum(count for count in counts if count >= max(2, len(tokens) / 50)) >= 0.8 * len(tokens)
+
+
+def _spans(names: Collection[str]) -> dict[str, list[tuple[int, int]]]:
+    """Where each name's fields are. A field is a number, or the whole of a code or a hash."""
+    tokens = {name: list(_TOKEN.finditer(name)) for name in names}
+    aligned: dict[tuple[int, int], set[str]] = defaultdict(set)
+    numbered: dict[int, set[str]] = defaultdict(set)
+    for found in tokens.values():
+        for position, token in enumerate(found):
+            aligned[len(found), position].add(token[0])
+        for ordinal, text in enumerate(token[0] for token in found if _DIGITS.search(token[0])):
+            numbered[ordinal].add(text)
+    codes = {position for position, texts in aligned.items() if _is_code(texts)}
+    regular = {ordinal for ordinal, texts in numbered.items() if _has_few_shapes(texts)}
+
+    def fields(name: str) -> Iterator[tuple[int, int]]:
+        ordinal = 0
+        for position, token in enumerate(tokens[name]):
+            has_digits = bool(_DIGITS.search(token[0]))
+            if (len(tokens[name]), position) in codes or (
+                has_digits and not (ordinal in regular and token[0].isalnum())
+            ):
+                yield token.span()
+            else:
+                yield from (number.span() for number in _DIGITS.finditer(name, *token.span()))
+            ordinal += has_digits
+
+    return {name: list(fields(name)) for name in names}
+
+
+def _tidy(text: str) -> str:
+    text = text.rpartition(_GAP)[2].translate(_SHOW).lstrip(SEPARATORS)
+    return text + ")" * (text.count("(") - text.count(")"))
+
+
+def cut_names(names: Counter[str], total: int) -> dict[str, Cut]:
+    """`names` are those of one place, each with its count among the `total` images. A tail ends with its name."""
+    spans = _spans(names)
+    while True:  # a number that always follows its word, as in `covid19`, is part of the word
+        following: dict[str, Counter[str]] = defaultdict(Counter)
+        for name, found in spans.items():
+            for start, stop in found[:1]:
+                following[name[:start]][name[start:stop]] += names[name]
+        fixed = {word for word, numbers in following.items() if len(numbers) == 1 and numbers.total() >= total / 10}
+        if not fixed:
+            break
+        spans = {name: found[1:] if found and name[: found[0][0]] in fixed else found for name, found in spans.items()}
+    cuts = {}
+    for name, found in spans.items():
+        fields = []
+        for (_, before), (start, stop) in zip([(0, 0), *found], found, strict=False):
+            word = re.search(r"([^\W\d_]*?)(?:[ _-]?(?:id|no|nr))?[\W_]*$", name[before:start].casefold())
+            own, head = _tidy(name[before:stop]), _tidy(name[:stop])
+            fields.append(Field(name[start:stop], word[1] if word else "", own, head, name[stop:]))
+        words = (name[: found[0][0]] if found else name).translate(dict.fromkeys([*_SHOW, ord(_GAP)]))
+        cuts[name] = Cut(words.strip(SEPARATORS) if re.search(r"[^\W_]", words) else "", fields)
+    return cuts

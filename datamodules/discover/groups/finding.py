@@ -1,0 +1,153 @@
+"""From a decoded set to one group key for each image."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from datamodules.discover.groups.candidate import Candidate, Claim
+from datamodules.discover.groups.choice import choose, is_attribute_of
+from datamodules.discover.groups.columns import column_candidates, keys_in
+from datamodules.discover.groups.given import given_groups, override_for
+from datamodules.discover.groups.names import Names, exported_from
+from datamodules.discover.listing import ROW
+from datamodules.options import NO_COLUMN, DataOptions
+from datamodules.remarks import some
+from datamodules.source import Source
+from datamodules.split.copies import connect
+
+
+def _dicom_ids(source: Source) -> list[Candidate]:
+    keys = [key or "" for key in source.patients or ()]
+    kinds = {"PatientID": "dicom-patient", "StudyInstanceUID": "dicom-study", "SeriesInstanceUID": "dicom-series"}
+    used = [name for name, start in kinds.items() if any(key.startswith(start) for key in keys)]
+    claim = Claim.PATIENT if used == ["PatientID"] else Claim.NAMED
+    return [Candidate(keys, f"DICOM's {' or '.join(used)}", claim)] if used else []
+
+
+def _one_of_each(source: Source, exported: Candidate) -> np.ndarray:
+    """Copies agree in everything, so they would make any key look like an id."""
+    rows = np.sort(np.unique(source.digests, return_index=True)[1])
+    if not any(exported.keys):
+        return rows
+    codes = exported.codes[rows]
+    return np.union1d(rows[codes < 0], rows[np.unique(codes, return_index=True)[1]])
+
+
+def _names_patients(tie: Candidate) -> bool:
+    """An id that no two images share may be an anonymiser's, and says nothing."""
+    return tie.claim == Claim.PATIENT and all(tie.keys) and len(tie.sizes) < len(tie.keys)
+
+
+def _fits(found: Candidate, tie: Candidate) -> bool:
+    """Whether an id can be joined with what is certain, without chaining all images together."""
+    if found.claim == Claim.PATIENT or (found.claim == Claim.NAMED and found.is_column) or tie.contains(found):
+        return True
+    return found.contains(tie) and not (_names_patients(tie) and is_attribute_of(found, tie))
+
+
+def _unclear(doubt: Candidate, source: Source, root: Path) -> ValueError:
+    values = list(dict.fromkeys(filter(None, doubt.keys)))
+    override = override_for(doubt, source, root)
+    cure = f"pass {override}" if override else "list them in a table's column called patient"
+    without = "data.columns.group=none" if doubt.is_column else "data.group_level=0"
+    return ValueError(
+        f"It is not clear whether {doubt.what} ({some(values, most=3)}) stands for patients, whose images must stay on "
+        f"one side of the split. If it does, {cure}. If it does not, pass {without}, or name the patients with "
+        "data.columns.group, data.group_level or data.group_pattern."
+    )
+
+
+def _settled(found: Candidate, options: DataOptions) -> Candidate:
+    if found.across_splits is None or options.same_patients is False:
+        return found
+    if options.same_patients is None:
+        raise ValueError(
+            f"Each split has the same numbers for {found.what}, so it is not clear whether it has the same patients. "
+            "Pass data.same_patients=true if it does, or data.same_patients=false if they are other people."
+        )
+    return replace(found, keys=found.across_splits)
+
+
+def _detect(source: Source, root: Path, options: DataOptions) -> list[Candidate]:
+    columns = {title: cells for title, cells in source.columns.items() if title != ROW}
+    classes = len(np.unique(source.labels))
+    candidates = [] if options.columns.group == NO_COLUMN else list(column_candidates(columns, classes))
+    rows = keys_in(source.columns.get(ROW, ())) if options.columns.group != NO_COLUMN else []
+    ties = [*([Candidate(rows, "the rows of the table", Claim.PATIENT)] if any(rows) else []), *_dicom_ids(source)]
+    uses_paths = bool(source.paths) and options.group_level != 0
+    exported = exported_from(source.paths if source.paths and uses_paths else ())
+    candidates += Names(source, root).candidates() if uses_paths else ()
+    chosen, doubts = choose(candidates, source, _one_of_each(source, exported))
+    if doubts and not any(map(_names_patients, ties)):
+        raise _unclear(doubts[0], source, root)
+    chosen = [_settled(found, options) for found in chosen if all(_fits(found, tie) for tie in ties)]
+    return [*chosen, *ties, *([exported] if any(exported.keys) else [])]
+
+
+def _join(ids: Sequence[Candidate], count: int) -> tuple[list[str | None], list[Candidate]]:
+    """A key for each image, which all that any of the `ids` connects share; and the ids that gave those keys."""
+    links = []
+    for found in ids:
+        first: dict[int, int] = {}
+        links += [(row, first.setdefault(code, row)) for row, code in enumerate(found.codes.tolist()) if code >= 0]
+    members = defaultdict(list)
+    for row, group in enumerate(connect(count, np.array(links, int).reshape(-1, 2)).tolist()):
+        members[group].append(row)
+    keys: list[str | None] = [None] * count
+    first_keys = set(ids[0].keys) if ids else set()
+    used = set()
+    for rows in members.values():
+        present = [found for found in ids if any(found.keys[row] for row in rows)]
+        whole = [found for found in present if len({found.codes[row] for row in rows}) == 1][:1]
+        used.update(whole or present)
+        for found in (whole or present)[:1]:
+            key = min(filter(None, (found.keys[row] for row in rows)))
+            # Lesion 7 is not patient 7, but one id may be written in two places.
+            key = f"{found.title} {key}" if found.title and found is not ids[0] and key in first_keys else key
+            for row in rows:
+                keys[row] = key
+    return keys, [found for found in ids if found in used]
+
+
+def with_groups(source: Source, options: DataOptions, root: Path) -> Source:
+    """The source with its `groups` filled in, and with what they were found in as `grouped_by`.
+
+    Args:
+        source: Decoded images. Their `paths`, `columns` and DICOM `patients` are searched, unless they have `groups`.
+        options: These may name the groups, or turn the search off.
+        root: The folder below which the paths say something about the images.
+
+    Returns:
+        The source, without the column that became its groups.
+    """
+    if not len(source.labels):
+        return source
+    if given := given_groups(source, root, options):
+        ids = [given, *_dicom_ids(source)]
+    else:
+        ids = _detect(source, root, options) if options.find_groups else []
+    keys, used = _join(ids, len(source.labels))
+    spent = {ROW, *(found.title for found in used[:1] if found.keys == [key or "" for key in keys])}
+    columns = {title: cells for title, cells in source.columns.items() if title not in spent}
+    return replace(source, groups=keys, columns=columns, grouped_by=list(dict.fromkeys(found.what for found in used)))
+
+
+def describe_groups(source: Source, options: DataOptions, with_example: bool) -> str:
+    """One line that says what the images were grouped by. Without the example, it names no id and no file."""
+    keys = list(source.groups or ())
+    if not any(keys):
+        is_off = not options.find_groups or options.group_level == 0 or options.columns.group == NO_COLUMN
+        return f"No patient ids were {'used' if is_off else 'found'}, so the images are not grouped by patient."
+    row = next(row for row, key in enumerate(keys) if key)
+    given = "the groups of an earlier run" if source.from_run else "the groups that come with the images"
+    what = " and by ".join(source.grouped_by or [given])
+    key, parts = str(keys[row]), Path(source.name_of(row)).parts
+    in_folders = "folder" in what and "column" not in what
+    start = max((n for n, part in enumerate(parts[:-1]) if in_folders and key in part), default=len(parts) - 1)
+    example = f" ({key} for {'/'.join(parts[start:])})" if with_example else ""
+    alone = sum(not key for key in keys)
+    rest = f", and {alone:,} images that have none" if alone else ""
+    return f"The images are grouped by {what}{example}: {len(set(filter(None, keys))):,} groups{rest}."

@@ -1,0 +1,156 @@
+"""Finding the file that a table's cell means."""
+
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from urllib.parse import parse_qs, unquote, urlsplit
+
+from datamodules.read.files import has_image_suffix
+
+_UPLOAD_PREFIX = re.compile(r"(?:[0-9a-f]{8}(?:-[0-9a-f]{4,12}){4}|[0-9a-f]{6,})[-_](.+)")
+
+
+def parts_of(written: str) -> list[str]:
+    """A path's parts, alike for any system's slashes, case and encoding of accents."""
+    if not written.isascii():  # a run's tables write undecodable names with escapes
+        written = unicodedata.normalize("NFC", written.encode(errors="backslashreplace").decode())
+    return [part for part in map(str.strip, written.casefold().replace("\\", "/").split("/")) if part not in ("", ".")]
+
+
+def _without_url(written: str) -> str:
+    """The path in a link. Label Studio puts it in the query, as `?d=`."""
+    if "://" not in written and "?d=" not in written:
+        return written
+    try:
+        link = urlsplit(written)
+    except ValueError:
+        return written
+    return parse_qs(link.query).get("d", [unquote(link.path)])[0]
+
+
+def _bare(name: str) -> str:
+    """Uploading drops brackets and replaces spaces, and converting changes the extension."""
+    return re.sub(r"[()\[\]]", "", _stem(name)).replace(" ", "_")
+
+
+def _stem(name: str) -> str:
+    return os.path.splitext(name.removesuffix(".gz"))[0].strip()
+
+
+def _number(name: str) -> str:
+    """A spreadsheet drops an id's leading zeros, and may add a decimal point."""
+    match = name[:1].isdigit() and re.fullmatch(r"0*([0-9]+)([.,]0+)?", name)
+    return match[1] if match else name
+
+
+class Locator:
+    """Finds images under `root` by a path from another machine, a link, a bare name, or an id with no extension."""
+
+    def __init__(self, root: Path, list_images: Callable[[], Sequence[Path]]) -> None:
+        self.root = root
+        self._list_images = list_images
+
+    @cached_property
+    def images(self) -> Sequence[Path]:
+        return self._list_images()
+
+    @cached_property
+    def _parts(self) -> list[list[str]]:
+        start = len(str(self.root))
+        return [parts_of(str(image)[start:]) for image in self.images]
+
+    @cached_property
+    def _by_tail(self) -> dict[str, list[int]]:
+        index = defaultdict(list)
+        for position, (*folders, name) in enumerate(self._parts):
+            names = {name, _stem(name), _number(_stem(name))}
+            for start in range(len(folders) + 1):
+                above = "".join(f"{folder}/" for folder in folders[start:])
+                for ending in names:
+                    index[above + ending].append(position)
+        return dict(index)
+
+    @cached_property
+    def _by_folder(self) -> dict[str, list[int]]:
+        index = defaultdict(list)
+        for position, parts in enumerate(self._parts):
+            spans = ((start, stop) for stop in range(1, len(parts)) for start in range(stop))
+            for span in {"/".join(parts[start:stop]) for start, stop in spans}:
+                index[span].append(position)
+        return dict(index)
+
+    @cached_property
+    def _by_bare_name(self) -> dict[str, list[int]]:
+        index = defaultdict(list)
+        for position, parts in enumerate(self._parts):
+            index[_bare(parts[-1])].append(position)
+        return dict(index)
+
+    @cached_property
+    def _by_id(self) -> dict[str, list[int]]:
+        """By the number of a folder such as `s50414267`, and by each start of a name such as `P01_left`."""
+        index = defaultdict(list)
+        for position, (*folders, name) in enumerate(self._parts):
+            numbers = (match[1] for folder in folders if (match := re.fullmatch(r"[a-z_ -]*(\d+)", folder)))
+            starts = (name[: match.start()] for match in re.finditer(r"(?<=\d)[ _-]", name))
+            for key in {*map(_number, numbers), *map(_number, starts)}:
+                index[key].append(position)
+        return dict(index)
+
+    def _renamed(self, name: str) -> list[int]:
+        """The images whose name a tool has changed into this one."""
+        if not has_image_suffix(name):
+            return []
+        uploaded = _UPLOAD_PREFIX.fullmatch(name)
+        return self._by_bare_name.get(_bare(name)) or self._by_bare_name.get(_bare(uploaded[1]) if uploaded else "", [])
+
+    def _moved(self, folders: list[str], name: str) -> list[int]:
+        """For a path with stale folders: its namesakes, or the only image below one of its folders that exists."""
+        if folders and folders[-1] in self._by_folder:  # `a/1.png` is not `b/1.png`
+            return [position for position in self._renamed(name) if self._parts[position][-2:-1] == folders[-1:]]
+        below = next((self._by_folder[folder] for folder in reversed(folders) if folder in self._by_folder), [])
+        namesakes = self._renamed(name)
+        if len(namesakes) == 1 and not below:
+            return namesakes
+        if not below:
+            return [] if folders else namesakes
+        return sorted(set(namesakes).intersection(below)) or (
+            below if len(below) == 1 and has_image_suffix(name) else []
+        )
+
+    def knows(self, written: str) -> bool:
+        """Whether some image has this name or id, in whatever folder."""
+        *folders, name = parts_of(_without_url(written)) or [""]
+        return name in self._by_tail or _number(name) in self._by_tail or bool(self._moved(folders, name))
+
+    def find(self, written: str, beside: Path) -> list[Path]:
+        """The images that fit. `beside` is the folder of the table."""
+        for base in self.root, beside:
+            if os.path.isfile(os.path.join(base, written)):
+                return [base / written]
+        *folders, name = parts_of(_without_url(written)) or [""]
+        above_table = len(parts_of(str(beside.relative_to(self.root)))) if beside.is_relative_to(self.root) else 0
+        for start in range(len(folders) + 1):
+            above = "".join(f"{folder}/" for folder in folders[start:])
+            found = self._by_tail.get(above + name) or self._by_tail.get(above + _number(name)) or []
+            if start:  # only folders above the root may differ
+                depth = len(folders) - start + 1
+                found = [position for position in found if len(self._parts[position]) in (depth, depth + above_table)]
+            if found:
+                break
+        if len(found) > 1 and name in self._by_folder:  # patient 1, and not the first slice of every patient
+            return []
+        return [self.images[position] for position in found or self._moved(folders, name)]
+
+    def find_several(self, written: str) -> list[Path]:
+        """The images of a patient or a study: in the folders of this name, or with names that start with it."""
+        parts = parts_of(written)
+        tails = ("/".join(parts[start:]) for start in range(max(1, len(parts) - 1)))
+        found = next((self._by_folder[tail] for tail in tails if tail in self._by_folder), [])
+        if not found and len(parts) == 1:
+            found = self._by_id.get(_number(parts[0]), [])
+        return [self.images[position] for position in found]

@@ -1,1 +1,0 @@
-"""From a folder or a table to a list of labelled files."""

@@ -1,0 +1,1 @@
+"""Batches, their augmentation, and the LightningDataModule."""

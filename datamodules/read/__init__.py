@@ -1,0 +1,1 @@
+"""From a file to its frames, and the cache of their pixels."""

@@ -1,0 +1,1 @@
+"""Copies, splits and folds."""

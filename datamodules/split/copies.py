@@ -1,0 +1,166 @@
+"""Exact and near copies: the same picture rescaled, recompressed, brightened, mirrored, turned or cropped."""
+
+import hashlib
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from datamodules.options import DataOptions
+from datamodules.progress import progress
+from datamodules.read.cache import cache_entry
+from datamodules.read.signatures import SIDE, signatures_of, thumbnail
+from datamodules.source import Source
+from datamodules.split.alignment import agreement
+from datamodules.split.keypoints import find_keypoints
+from datamodules.split.matching import find_cells, propose
+
+_METHOD = 1  # raise it when the search changes, so that cached results are found anew
+_CORRELATION, _COVARIANCE = 0.48, 0.07  # of the aligned texture, from which two pictures are copies
+_UNMOVED_COSINE, _UNMOVED_CORRELATION = 0.9, 0.7  # the same for simple pictures, whose signatures must agree too
+_STRICTER = 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, np.inf
+_LARGEST_FAMILY = 100  # distinct pictures, or a hundredth of a large set; more are look-alikes, such as printed forms
+_BLOCK = 64
+
+
+def connect(count: int, pairs: np.ndarray) -> np.ndarray:
+    """A number for each of `count` things, shared by all that a chain of `pairs` [links, 2] joins."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    if not count:
+        return np.zeros(0, int)
+    graph = coo_array((np.ones(len(pairs)), (pairs[:, 0], pairs[:, 1])), shape=(count, count))
+    return connected_components(graph, directed=False)[1]
+
+
+def _thumbnails(source: Source) -> np.ndarray:
+    if source.thumbnails is not None:
+        return source.thumbnails
+    pictures = (Image.fromarray(image[0] if len(image) == 1 else image.transpose(1, 2, 0)) for image in source.images)
+    return np.array([thumbnail(picture) for picture in pictures], np.uint8).reshape(-1, SIDE, SIDE)
+
+
+def _likeness(first: np.ndarray, second: np.ndarray, maps: np.ndarray) -> np.ndarray:
+    """For each pair of thumbnails, the correlation of their texture if they are copies, and else zero."""
+    correlation, covariance = agreement(first, second, maps).T
+    are_copies = (correlation >= _CORRELATION) & (covariance >= _COVARIANCE)
+    if (simple := ~are_copies & (correlation >= _UNMOVED_CORRELATION)).any():
+        one, other = (signatures_of(thumbnails[simple]).astype(np.float32) for thumbnails in (first, second))
+        are_copies[simple] = np.vecdot(one, other) > _UNMOVED_COSINE * np.sqrt(
+            np.vecdot(one, one) * np.vecdot(other, other)
+        )
+    return correlation * are_copies
+
+
+def _is_crowded(families: np.ndarray) -> np.ndarray:
+    return np.bincount(families)[families] > max(_LARGEST_FAMILY, len(families) // 100)
+
+
+def _links(thumbnails: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Pairs of positions in `rows` that are copies, enough to hold each family together, and their likeness.
+
+    A family that has grown looks again, now outside itself. Its closest members would otherwise find only each other.
+    """
+    keypoints = find_keypoints(thumbnails, rows)
+    cells = find_cells(keypoints)
+    families, asking = np.arange(len(rows)), np.ones(len(rows), bool)
+    found = [(np.zeros((0, 2), int), np.zeros(0))]
+    while asking.any():
+        pairs, maps = propose(keypoints, cells, families, asking)
+        distinct = np.sort(np.unique(np.sort(pairs), axis=0, return_index=True)[1])
+        for start in progress(range(0, len(distinct), _BLOCK), "Comparing possible copies"):
+            block = distinct[start : start + _BLOCK]
+            likeness = _likeness(thumbnails[rows[pairs[block, 0]]], thumbnails[rows[pairs[block, 1]]], maps[block])
+            found.append((pairs[block][likeness > 0], likeness[likeness > 0]))
+        links, strengths = map(np.concatenate, zip(*found, strict=True))
+        sizes = np.bincount(families)[families]
+        families = connect(len(rows), links)
+        asking = (np.bincount(families)[families] > sizes) & ~_is_crowded(families)
+    return links, strengths
+
+
+def _search(thumbnails: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, int]:
+    """A number for each of `rows` that its near copies share, and how many pictures were too alike to tell."""
+    pairs, likeness = _links(thumbnails, rows)
+    families = connect(len(rows), pairs)
+    look_alikes = int(_is_crowded(families).sum())
+    for threshold in _STRICTER if look_alikes else ():
+        kept = ~_is_crowded(families)[pairs[:, 0]] | (likeness >= threshold)
+        pairs, likeness = pairs[kept], likeness[kept]
+        families = connect(len(rows), pairs)
+    return families, look_alikes
+
+
+def _read(folder: Path) -> tuple[np.ndarray, int]:
+    with (folder / "copies.npz").open("rb") as file, np.load(file) as stored:
+        return stored["families"], int(stored["look_alikes"])
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        _read(folder)
+    except Exception:  # whatever is wrong with a cache, the cure is to build it again
+        return False
+    return True
+
+
+def _families(digests: np.ndarray, thumbnails: np.ndarray, options: DataOptions | None) -> tuple[np.ndarray, int]:
+    """`_search` for each image. The pictures are taken in the order of their digests, so their own does not matter."""
+    distinct, rows, exact = np.unique(digests, return_index=True, return_inverse=True)
+    if len(rows) < 2:
+        return exact, 0
+    if options is None:
+        families, look_alikes = _search(thumbnails, rows)
+        return families[exact], look_alikes
+
+    def build(folder: Path) -> None:
+        families, look_alikes = _search(thumbnails, rows)
+        np.savez(folder / "copies.npz", families=families, look_alikes=look_alikes)
+
+    identity = "copies", _METHOD, hashlib.sha256(distinct.tobytes()).hexdigest()
+    with cache_entry(options, identity, "", build, _is_whole) as folder:
+        families, look_alikes = _read(folder)
+    return families[exact], look_alikes
+
+
+def find_copies(source: Source, near: bool, options: DataOptions | None = None) -> np.ndarray:
+    """Ties the copies of each picture together. The result depends on the pictures, and not on their order.
+
+    Args:
+        source: The images.
+        near: Whether to look for near copies too, and not only for identical pictures.
+        options: If given, the result is kept in their cache.
+
+    Returns:
+        A number for each image, shared by its copies.
+    """
+    if not near:
+        return np.unique(source.digests, return_inverse=True)[1]
+    families, look_alikes = _families(source.digests, _thumbnails(source), options)
+    if look_alikes:
+        source.remarks.warn(
+            f"{look_alikes:,} images look so like many others that only the closest count as near copies. If they "
+            "are frames or slices of one scan, give them a group."
+        )
+    return families
+
+
+def copies_of(
+    source: Source, other: Source, rows: np.ndarray | None = None, options: DataOptions | None = None
+) -> np.ndarray:
+    """Finds the images of one set that are exact or near copies of those of another.
+
+    Args:
+        source: The images to check.
+        other: The images that they may be copies of.
+        rows: The rows of `other` that count. By default, all do.
+        options: If given, the search is kept in their cache, and then serves any `rows`.
+
+    Returns:
+        For each image of `source`, whether it is a copy.
+    """
+    digests = np.concatenate([source.digests, other.digests])
+    families, _ = _families(digests, np.concatenate([_thumbnails(source), _thumbnails(other)]), options)
+    own, others = np.split(families, [len(source.digests)])
+    return np.isin(own, others if rows is None else others[np.asarray(rows, int)])
