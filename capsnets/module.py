@@ -18,16 +18,17 @@ from capsnets.formats.checkpoint import describe, read_checkpoint, restore_model
 from capsnets.layers.backbone import Backbone
 from capsnets.models import Classifier, Output
 from capsnets.recipe import Recipe, total_kl
-from capsnets.samples import fit_sample_head, frames_to_learn, pool, sample_logits
+from capsnets.samples import frames_to_learn, pool, sample_logits
 from capsnets.targets import target_of
 from capsnets.training.features import FeatureCache, Read, frozen_backbone
 from capsnets.training.meters import TrainingMeter, ValidationMeter
+from capsnets.training.sample_head import fit_sample_head
 from capsnets.training.seeding import seeded
 from capsnets.training.statistics import StatisticsRefresher
 from capsnets.uncertainty.calibration import Calibration
 from capsnets.uncertainty.predictor import Predictor
-from datamodules.load.batch import Inputs, SampleBatch
-from datamodules.load.batches import Batch, TrainingBatches
+from datamodules.load.batch import Batch
+from datamodules.load.batches import TrainingBatches
 from datamodules.load.module import ImageDataModule
 from datamodules.options import Augmentation
 

@@ -18,6 +18,7 @@ import torch
 import datamodules
 from capsnets.formats.atomic import write_atomically
 from capsnets.formats.tables import read_table
+from datamodules.columns import FITTED
 from datamodules.options import DataOptions
 from datamodules.source import Source
 
@@ -26,7 +27,6 @@ if TYPE_CHECKING:  # the datamodule imports Lightning, which takes longer than a
     from datamodules.load.module import ImageDataModule
 
 FILE = "provenance.json"
-FITTED = "train", "val", "calibration"
 _SEEN = ["path", "label", "group", "split"]
 
 

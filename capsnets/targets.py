@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from capsnets import losses
-from datamodules.source import MARK, NO_FINDING
+from datamodules.columns import MARK, NO_FINDING
 
 if TYPE_CHECKING:
     from capsnets.models import Classifier

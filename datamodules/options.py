@@ -12,15 +12,14 @@ from pydantic import FiniteFloat, StrictInt
 from datamodules.settings import Count, Flag, Name, Number, OneOrMore, Whole, as_list, options, setting
 
 NO_COLUMN = "none"
+ARRAYS = "arrays"  # the `name` of images in memory
 DEFAULT_IMAGE_SIZE = 32
+DEFAULT_BATCH_SIZE = 32
 BY_GROUP, BY_SERIES = "group", "series"  # what `sample` may be, beside a column
 TABLE_SETTINGS = "columns", "finding", "findings", "uncertain", "blank", "skip_unlabelled"
 FOLDER_SETTINGS = "use_tables", "class_level", "find_groups", "group_level", "group_pattern"
 # A model needs new images read alike.
-READING_SETTINGS = (
-    *("bit_depth", "guessed_depth", "resize", "window", "planes"),
-    *("format1_pixels", "format2_depth", "format4_frames"),
-)
+READING_SETTINGS = "bit_depth", "guessed_depth", "resize", "window", "planes", "read_as"
 _TEXT = ("text",)
 _TEXTS = "text", "list"
 _INCIDENTAL = ("incidental",)
@@ -72,6 +71,7 @@ class DataOptions:
     )
     csv: str | Path | None = setting(None, "The table of labels, or a run's splits.csv", facts=_TEXT)
     columns: Columns = setting(Columns, "The table's columns, where they are not recognised")
+    target: str | None = setting(None, "The kind of target, where the labels do not settle it: classes or findings")
     finding: str | StrictInt | None = setting(None, "In a table of findings, the one to predict", facts=_TEXT)
     findings: OneOrMore[Name] = setting(list, "The findings to predict together; by default all", facts=_TEXTS)
     uncertain: Literal["positive", "negative", "skip"] | None = setting(
@@ -113,15 +113,12 @@ class DataOptions:
     split_seed: Whole = setting(0, "Decides the split, which seed= does not")
     train_size: Count | None = setting(None, "Train on a stratified sample of this many images", ge=2)
     exclude_classes: OneOrMore[Name] = setting(list, "Classes to leave out, for ood=[excluded]")
-    batch_size: Count = setting(32, "Samples in a batch, for each process")
+    batch_size: Count | None = setting(None, "Samples in a batch, for each process: 32, or about 128 frames in all")
     class_weighting: Flag = setting(False, "Weight each class's loss by its inverse frequency")
     augment: Augmentation | None = setting(None, "Random changes to the training images")
-    # Only the upgrade of a stored run sets these, since its split and its answers depend on them.
-    keep_leaks: Flag = setting(False, None)
-    format1_listing: Flag = setting(False, None)
-    format1_pixels: Flag = setting(False, None)
-    format2_depth: Flag = setting(False, None)
-    format4_frames: Flag = setting(False, None)
+    # A stored run's pixels and split are those of its format. Only `datamodules.earlier` looks at these two.
+    read_as: Count | None = setting(None, None)
+    split_as: Count | None = setting(None, None)
 
     def __post_init__(self) -> None:
         if (self.val_fraction or 0) + self.test_fraction > 0.99:

@@ -20,10 +20,14 @@ class Remarks:
     notes: list[str] = field(default_factory=list)  # may name tables, columns and folders
     warnings: list[str] = field(default_factory=list)  # name no file and no patient
     left_out: list[LeftOut] = field(default_factory=list)
+    is_quiet: bool = False
+
+    def copy(self) -> "Remarks":
+        return Remarks([*self.notes], [*self.warnings], [*self.left_out], self.is_quiet)
 
     def note(self, text: str) -> None:
         self.notes.append(text)
-        log.info(text)
+        log.log(logging.DEBUG if self.is_quiet else logging.INFO, text)
 
     def warn(self, text: str, examples: Sequence[object] = (), most: int = 10) -> None:
         """The examples go only to the log."""

@@ -106,5 +106,5 @@ def load_folder(root, **options):
     from datamodules import DataOptions, ImageDataModule
 
     data = ImageDataModule(DataOptions(name="folder", root=root, **options))
-    assert data.splits
+    assert data.split()
     return data

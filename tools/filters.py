@@ -27,7 +27,7 @@ def _resampled(planes: np.ndarray, up: Image.Resampling, down: Image.Resampling)
 
 def accuracies(checkpoint: str, split: str) -> dict[str, float]:
     predictor = capsnets.Predictor.load(checkpoint)
-    part = ImageDataModule(stored_options(predictor, {})).splits[split]
+    part = ImageDataModule(stored_options(predictor, {})).subset(split)
     stored_images = np.asarray(part.images[part.rows])
     versions = {
         name: np.stack([_resampled(image, *pair) for image in stored_images]) for name, pair in _FILTERS.items()

@@ -10,13 +10,15 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageEnhance
 
-from datamodules import DataOptions, Source
+from datamodules import DataOptions
+from datamodules.labels import Labels
+from datamodules.manifest import Manifest
 from datamodules.read.files import find_images
 from datamodules.read.image import decode
+from datamodules.read.pictures import Pictures
 from datamodules.read.signatures import SIDE, thumbnail
-from datamodules.source import TEST, TRAIN
 from datamodules.split.copies import find_copies
-from datamodules.split.parts import make_splits
+from datamodules.split.parts import divide, shuffled
 
 _FILTERS = Image.Resampling.BILINEAR, Image.Resampling.BICUBIC, Image.Resampling.LANCZOS
 
@@ -41,11 +43,14 @@ def augmented(picture: Image.Image, rng: np.random.Generator, degrees: float = 1
     return altered(picture.transpose(Image.Transpose(position)) if position < 7 else picture, rng)
 
 
-def _source(pictures: Iterable[Image.Image]) -> Source:
+def _manifest(pictures: Iterable[Image.Image]) -> Manifest:
     thumbnails = np.fromiter(map(thumbnail, pictures), (np.uint8, (SIDE, SIDE)))
     digests = np.random.default_rng(0).permutation(len(thumbnails)).astype(np.uint64)
-    labels = np.zeros(len(thumbnails), int)
-    return Source(images=thumbnails[:, None], digests=digests, labels=labels, classes=["a"], thumbnails=thumbnails)
+    return Manifest(
+        options=DataOptions(),
+        pictures=Pictures(thumbnails[:, None], digests, thumbnails),
+        labels=Labels.blank(len(digests)),
+    )
 
 
 def _pairs(*keys: np.ndarray) -> int:
@@ -53,10 +58,10 @@ def _pairs(*keys: np.ndarray) -> int:
     return int((sizes * (sizes - 1) // 2).sum())
 
 
-def report(source: Source, originals: np.ndarray) -> None:
+def report(manifest: Manifest, originals: np.ndarray) -> None:
     """`originals` numbers the picture that each image was made from."""
     before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.process_time()
-    families = find_copies(source, near=True)
+    families = find_copies(manifest, near=True)
     seconds, memory = time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
     print(f"{len(families):,} images: {seconds:.1f} s of CPU time, and {memory / 1024:.0f} MB more at the peak.")
     joined = np.bincount(np.unique([families, originals], axis=1)[0])
@@ -64,9 +69,10 @@ def report(source: Source, originals: np.ndarray) -> None:
     if not _pairs(originals):
         return
     print(f"{_pairs(originals, families) / _pairs(originals):.1%} of the pairs of siblings are tied.")
-    for name, units in ("Without the search", source.digests), ("With it", families):
-        splits = (make_splits(source, units, DataOptions(split_seed=seed), [0]) for seed in range(5))
-        leaks = [np.isin(originals[parts == TEST], originals[parts == TRAIN]).mean() for parts in splits]
+    for name, units in ("Without the search", manifest.pictures.digests), ("With it", families):
+        digests = manifest.pictures.digests
+        splits = (divide(manifest.strata, units, shuffled(digests, seed), [0.2, 0.15], seed) for seed in range(5))
+        leaks = [np.isin(originals[parts == 1], originals[parts == 0]).mean() for parts in splits]
         print(f"{name}, {np.mean(leaks):.1%} of test images have a sibling in training, over five splits.")
 
 
@@ -103,14 +109,14 @@ def main() -> None:
     pictures: Iterable[Image.Image] = map(decode, scans[kept])
     originals = originals[kept]
     if arguments.measure in ("export", "ties"):
-        return report(_source(pictures), originals)
+        return report(_manifest(pictures), originals)
     if arguments.measure == "time":
         parts = [picture.convert("L").resize((64, 64)) for picture in pictures]
         originals = np.arange(arguments.count or len(parts))
         pictures = (_patchwork(parts, rng) for _ in originals)
     copies = range(arguments.copies)
     versions = (augmented(picture, rng, arguments.degrees, arguments.crop) for picture in pictures for _ in copies)
-    return report(_source(versions), originals.repeat(arguments.copies))
+    return report(_manifest(versions), originals.repeat(arguments.copies))
 
 
 if __name__ == "__main__":

@@ -16,7 +16,6 @@ from capsnets.uncertainty.calibrating import Batches
 from capsnets.uncertainty.risk import Answers, risk_threshold
 from capsnets.uncertainty.shift import Signatures, known_signatures, measure_shift
 from capsnets.uncertainty.thresholds import risk_answers
-from datamodules.load.batch import altered
 from datamodules.load.unfamiliar import load_unfamiliar
 from experiments.config.tree import defaults, to_config
 from experiments.runs.trained import load_trained
@@ -76,7 +75,7 @@ def main() -> None:
     arguments = parser.parse_args()
     trained = load_trained(to_config(defaults() | {"ckpt": arguments.checkpoint}))
     predictor = trained.predictor
-    images = trained.data.splits["test"]
+    images = trained.data.subset("test")
     draws, labels = predictor.draw_all(images)
     test = predictor.interpret(draws)
     print((100 * risk_trials(predictor, test, labels)).round(1).to_string())
@@ -87,8 +86,8 @@ def main() -> None:
     generator = torch.Generator().manual_seed(0)
     some = images.sample(_CHANGED_IMAGES)
     sources: dict[str, Batches] = {
-        "gamma 1.5 or its inverse": [(altered(x, lambda own: change_gamma(own, 0.5, generator)), y) for x, y in some],
-        "half the resolution": [(altered(x, lambda own: resample(own, 0.5, generator)), y) for x, y in some],
+        "gamma 1.5 or its inverse": [batch.altered(lambda x: change_gamma(x, 0.5, generator)) for batch in some],
+        "half the resolution": [batch.altered(lambda x: resample(x, 0.5, generator)) for batch in some],
         **load_unfamiliar(arguments.folders, trained.data, images.size, trained.config.eval.ood_images),
     }
     for name, batches in sources.items():

@@ -22,14 +22,14 @@ _SIDE = 64
 def write(folder: Path) -> None:
     data = ImageDataModule(DataOptions(name="covid", image_size=_SIDE, channels=1))
     random, generator = np.random.default_rng(0), torch.Generator().manual_seed(0)
-    scans = np.unique(data.copies, return_index=True)[1]
+    scans = np.unique(data.read().copies, return_index=True)[1]
     counts = random.integers(5, 31, _PATIENTS)
     folder.mkdir(parents=True)
     rows = []
     for patient, own in enumerate(np.split(random.choice(scans, counts.sum(), replace=False), counts.cumsum()[:-1])):
         kinds = torch.zeros(len(own), dtype=torch.long)
         kinds[random.integers(len(own))] = KINDS.index("dark") * (patient % 2)
-        frames = Lesions().plant(torch.from_numpy(data.source.images[own]) / 255, kinds, generator).images
+        frames = Lesions().plant(torch.from_numpy(data.read().pictures.images[own]) / 255, kinds, generator).images
         for number, (frame, kind) in enumerate(zip(frames, kinds, strict=True)):
             name = f"{patient}_{number}{'_spot' * bool(kind)}.png"
             Image.fromarray((255 * frame[0]).round().byte().numpy()).save(folder / name)

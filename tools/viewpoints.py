@@ -19,6 +19,7 @@ import capsnets
 from capsnets.evaluation import compare_models
 from capsnets.formats.tables import write_table
 from datamodules import DataOptions, ImageDataModule
+from datamodules.tables import row_table
 from experiments.runs.results import Result, find_runs
 
 _VIEWS = {"smallnorb_azimuth": "azimuths", "smallnorb_elevation": "elevations"}
@@ -35,12 +36,12 @@ def _toys() -> ImageDataModule:
 @torch.no_grad()
 def _predictions(checkpoint: Path, column: str, views: str) -> pd.DataFrame:
     data = _toys()
-    test = data.splits["test"]
-    images = test.select(np.flatnonzero(data.manifest[column].to_numpy()[test.rows] == views))
+    test = data.subset("test")
+    images = test.select(np.flatnonzero(row_table(data.split())[column].to_numpy()[test.rows] == views))
     images = images.sample(_FAMILIAR_IMAGES if views == "familiar" else None)
     model = capsnets.load(checkpoint)
     probabilities = torch.cat([model(batch).softmax(1) for batch, _ in images]).numpy()
-    table = data.manifest.loc[images.rows, ["path", "label", "group"]]
+    table = row_table(data.split()).loc[images.rows, ["path", "label", "group"]]
     table[[f"p_{name}" for name in data.classes]] = probabilities
     return table.assign(is_right=probabilities.argmax(1) == images.labels.numpy())
 

@@ -19,7 +19,7 @@ from capsnets.evaluation.metrics import Replicates, Scorer
 from capsnets.evaluation.scores import ranks_for
 from capsnets.predictions.table import decisions_of, has_findings, independent_units, probabilities_of, scorable
 from capsnets.targets import Target, target_of_table
-from datamodules.source import MARK
+from datamodules.columns import MARK
 
 # For speed, the patients of a large table are dealt into blocks, which are swapped whole. That costs almost no power.
 _LEAST_BLOCKS = 100

@@ -9,9 +9,8 @@ import pandas as pd
 
 from capsnets.evaluation.result import TestSet
 from capsnets.provenance import SeenImages, digests_of, merged_digests
-from datamodules.manifest import list_images, with_splits
-from datamodules.samples import shared_marks
-from datamodules.source import REASON
+from datamodules.columns import REASON
+from datamodules.labels import shared_marks
 from datamodules.split.parts import divide, shuffled
 
 if TYPE_CHECKING:

@@ -10,8 +10,9 @@ import numpy as np
 import pandas as pd
 
 from capsnets.provenance import SeenImages, data_origin, find_training_data
+from datamodules.columns import TEST
 from datamodules.discover.groups.names import known_id
-from datamodules.source import TEST, Source, source_from_files
+from datamodules.source import Source
 from datamodules.split.copies import copies_of
 
 if TYPE_CHECKING:

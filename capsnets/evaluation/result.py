@@ -20,8 +20,7 @@ from capsnets.targets import Target
 from capsnets.training.features import cached_features
 from capsnets.uncertainty.groups import answer_groups, has_group_answers
 from capsnets.uncertainty.tabulate import tabulate, tabulate_frames
-from datamodules.load.batches import Split
-from datamodules.source import REASON, SAMPLE
+from datamodules.columns import REASON, SAMPLE
 from datamodules.split.audit import describe_leaks
 
 if TYPE_CHECKING:

@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from datamodules.load.batch import altered
-from datamodules.load.batches import Split
 from datamodules.read.blur import gaussian_blur
 
 if TYPE_CHECKING:

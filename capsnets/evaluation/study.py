@@ -13,7 +13,6 @@ from capsnets.evaluation.scores import Metrics, score, score_groups
 from capsnets.models import covariates
 from capsnets.predictions.decisions import anonymous_answers, decided_at
 from capsnets.predictions.table import question_tables
-from capsnets.provenance import FITTED
 from capsnets.targets import target_of_table
 from capsnets.uncertainty.calibration import HeldOut
 from capsnets.uncertainty.cautions import one, wanted
@@ -21,6 +20,7 @@ from capsnets.uncertainty.groups import answer_groups, has_group_answers
 from capsnets.uncertainty.options import CalibrationOptions
 from capsnets.uncertainty.questions import options_of_finding
 from capsnets.uncertainty.thresholds import choose_point
+from datamodules.columns import FITTED
 
 if TYPE_CHECKING:
     from capsnets.training.fitting import Procedure

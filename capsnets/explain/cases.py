@@ -24,14 +24,12 @@ from capsnets.formats.atomic import write_atomically
 from capsnets.models import Classifier
 from capsnets.predictions.decisions import describe_answer, describe_frame
 from capsnets.predictions.table import probabilities_of
-from datamodules.discover.inputs import InputImage
-from datamodules.input_samples import InputSample
-from datamodules.load.batches import Split
-from datamodules.load.stream import ReadSample, as_inputs, read_batches
+from datamodules.columns import SAMPLE
+from datamodules.load.stream import ReadSample, read_batches
 from datamodules.progress import progress
 from datamodules.read.files import mask_of
 from datamodules.read.image import ImageReader, UnreadableImage, content_box
-from datamodules.source import SAMPLE, Source
+from datamodules.source import Source
 
 if TYPE_CHECKING:
     from capsnets.uncertainty.predictor import Predictor

@@ -17,7 +17,7 @@ from capsnets.models import Classifier
 from capsnets.models.base import stem_owners
 from capsnets.samples import is_pooled, pool_frames
 from capsnets.targets import Target, target_of
-from datamodules.load.covariates import Schema
+from datamodules.discover.covariates import Schema
 
 if TYPE_CHECKING:
     from onnx import ModelProto

@@ -17,7 +17,7 @@ from capsnets.predictions.table import (
     set_members,
 )
 from capsnets.targets import Target, target_of_table
-from datamodules.source import MARK
+from datamodules.columns import MARK
 
 RULE_FREE = (  # no threshold changes these
     *("images", "groups", "macro_auroc", "auroc", "macro_aupr", "aupr", "nll", "brier", "ece"),

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from capsnets.targets import PRESENT, Target, target_of_table
-from datamodules.source import MARK
+from datamodules.columns import MARK
 
 _OF_PAPER = "paper_confidence", "paper_aleatoric", "paper_epistemic"
 SCORE_COLUMNS = "variance", "evidence", "density", "neighbours"

@@ -14,10 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from capsnets.devices import full_precision
 from capsnets.layers.backbone import Backbone
 from capsnets.models import Classifier
 from capsnets.samples import chunks_of
-from datamodules.load.batches import Split
+from datamodules.load.batch import Batch
+from datamodules.load.subset import Subset
 from datamodules.options import DataOptions
 from datamodules.progress import progress
 from datamodules.read.cache import cache_folder
@@ -74,7 +76,7 @@ class FeatureCache:
         self.backbone = backbone
         self.folder = cache_folder(options) / "features" / f"{fingerprint(backbone)}-{backbone.mean.device.type}"
         self._in_memory = _memory_of(self.folder)
-        self._keys_by_position: dict[int, str] = {}
+        self._keys_by_id: dict[int, str] = {}
         self._can_write = True
 
     def __enter__(self) -> None:
@@ -92,17 +94,18 @@ class FeatureCache:
             return self.backbone.compute(images)
         return self._stacked(images.__getitem__, keys).to(images.device).float().permute(0, 3, 1, 2)
 
-    def of_filled(self, read: Read, positions: np.ndarray) -> Tensor:
-        """For these positions, or ids of frames, in the split that `fill` was given. They keep their stored precision.
+    def of_filled(self, model: Classifier, batch: Batch) -> Tensor:
+        """Returns the features of frames that `fill` has seen, by their ids and in their stored precision.
 
         Reading the pixels, or widening all the cells, would take longer than a step of the head.
         """
-        keys = [self._keys_by_position[position] for position in positions]
-        return self._stacked(read, keys).to(self.backbone.mean.device).permute(0, 3, 1, 2)
+        keys = [self._keys_by_id[frame] for frame in batch.ids.tolist()]
+        features = self._stacked(lambda places: model.mask(batch.frames(places).pixels), keys)
+        return features.to(self.backbone.mean.device).permute(0, 3, 1, 2)
 
     def _compute(self, read: Read, places: dict[str, int]) -> dict[str, Tensor]:
         images = read(list(places.values()))
-        with torch.autocast(images.device.type, enabled=False):
+        with full_precision(images.device):
             computed = self.backbone.compute(images)
         stored = computed.permute(0, 2, 3, 1).contiguous().to("cpu", torch.half if self.backbone.has_grid else None)
         for key, own in zip(places, stored, strict=True):
@@ -157,16 +160,14 @@ class FeatureCache:
             log.warning(f"No more features are kept in {self.folder}: {error.strerror}. Set data.cache_dir for speed.")
 
     @torch.no_grad()
-    def fill(self, model: Classifier, split: Split) -> None:
-        """In a random order of batches, so that parallel jobs share the work."""
-        starts = range(0, split.size, split.batch_size)
+    def fill(self, model: Classifier, subset: Subset) -> None:
+        """Takes the batches in a random order, so that parallel jobs share the work."""
+        starts = range(0, subset.size, subset.batch_size)
         for start in progress(random.SystemRandom().sample(starts, len(starts)), "Computing features", unit="batch"):
-            inputs = split.take(slice(start, start + split.batch_size))[0]
-            positions = iter(range(start, split.size) if isinstance(inputs, Tensor) else inputs.ids.tolist())
-            for frames in chunks_of(model, inputs):
-                images = model.mask(frames.to(self.backbone.mean.device))
+            for chunk in chunks_of(model, subset.take(slice(start, start + subset.batch_size))):
+                images = model.mask(chunk.pixels.to(self.backbone.mean.device))
                 keys = _digests(_levels(images))
-                self._keys_by_position.update({position: key for key, position in zip(keys, positions, strict=False)})
+                self._keys_by_id.update(zip(chunk.ids.tolist(), keys, strict=True))
                 if missing := {key: place for place, key in enumerate(keys) if not self._has(key)}:
                     self._compute(images.__getitem__, missing)
 

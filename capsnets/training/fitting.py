@@ -29,7 +29,7 @@ from capsnets.training.transfer import start_from
 from capsnets.uncertainty.calibration import require_operating_point
 from capsnets.uncertainty.options import DEFAULT_SAMPLES, CalibrationOptions
 from capsnets.uncertainty.predictor import Predictor
-from datamodules.load.covariates import describe_covariates
+from datamodules.discover.covariates import describe_covariates
 from datamodules.load.module import ImageDataModule
 from datamodules.options import Augmentation
 

@@ -15,7 +15,7 @@ from capsnets.recipe import Recipe
 from capsnets.training.display import ProgressDisplay
 from capsnets.training.progress import BestWeights
 from capsnets.training.trainer import run_trainer
-from datamodules.load.batches import Batch
+from datamodules.load.batch import Batch
 from datamodules.load.module import ImageDataModule
 
 _VALIDATION_SCANS = 32

@@ -9,7 +9,6 @@ import numpy as np
 from torch import Tensor, nn
 
 from capsnets.norm import refresh_statistics
-from datamodules.load.batch import Inputs
 from datamodules.load.batches import TrainingBatches
 
 _FEWEST, _MOST = 512, 2048

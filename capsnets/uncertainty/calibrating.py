@@ -24,7 +24,7 @@ from capsnets.uncertainty.prediction import Prediction, interpret
 from capsnets.uncertainty.questions import questions_of
 from capsnets.uncertainty.shift import MOST_IMAGES
 from capsnets.uncertainty.temperature import fit_finding_scales, fit_temperature
-from datamodules.load.batches import Batch, Split
+from datamodules.load.batch import Batch
 
 if TYPE_CHECKING:
     from capsnets.uncertainty.predictor import Predictor

@@ -13,7 +13,6 @@ from capsnets.models.base import stem_owners
 from capsnets.samples import chunks_of, is_pooled, joined, layout_and_covariates, pool_frames
 from capsnets.targets import target_of
 from capsnets.uncertainty.density import encode_for_all, features_of
-from datamodules.load.batch import Inputs
 
 
 class Draws(NamedTuple):

@@ -18,7 +18,7 @@ from capsnets.predictions.table import is_users_column, probabilities_of
 from capsnets.uncertainty.calibration import Calibration, ConformalScores, HeldOut
 from capsnets.uncertainty.questions import Question, known_with_flags
 from capsnets.uncertainty.tabulate import UNREADABLE, decisions
-from datamodules.source import MARK
+from datamodules.columns import MARK
 
 if TYPE_CHECKING:
     from capsnets.uncertainty.predictor import Predictor

@@ -11,11 +11,10 @@ from torch import Tensor
 from capsnets.predictions.table import answer_columns, own_column
 from capsnets.uncertainty.shift import ShiftTest
 from capsnets.uncertainty.tabulate import tabulate, tabulate_frames, with_unreadable
-from datamodules.input_samples import InputSample, Listing, list_input_samples
-from datamodules.load.stream import ReadSample, as_inputs, read_batches
+from datamodules.columns import SAMPLE
+from datamodules.load.stream import ReadSample, read_batches
 from datamodules.options import Columns, DataOptions
 from datamodules.progress import progress
-from datamodules.source import SAMPLE
 
 if TYPE_CHECKING:
     from capsnets.uncertainty.predictor import Predictor

@@ -33,9 +33,7 @@ from capsnets.uncertainty.questions import Question, questions_of
 from capsnets.uncertainty.shift import ShiftTest
 from capsnets.uncertainty.tabulate import tabulate
 from capsnets.uncertainty.thresholds import Thresholds, least_coverages
-from datamodules.input_samples import InputSample
-from datamodules.load.batch import Inputs, SampleBatch
-from datamodules.load.stream import Form, ReadSample, as_inputs, read_sample
+from datamodules.load.stream import ReadSample, read_sample
 from datamodules.options import BY_SERIES, NO_COLUMN, READING_SETTINGS
 from datamodules.progress import progress
 from datamodules.read.image import ImageReader

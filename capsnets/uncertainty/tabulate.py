@@ -15,7 +15,7 @@ from capsnets.uncertainty.drawing import Draws
 from capsnets.uncertainty.prediction import Prediction
 from capsnets.uncertainty.questions import Question
 from capsnets.uncertainty.thresholds import bounds_of_sets
-from datamodules.source import SAMPLE
+from datamodules.columns import SAMPLE
 
 if TYPE_CHECKING:
     from capsnets.uncertainty.predictor import Predictor

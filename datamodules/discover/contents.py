@@ -3,6 +3,7 @@
 import logging
 import re
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ class Contents(NamedTuple):
     images: list[Path]  # with the scout views and screenshots, which may be a class
     non_samples: dict[Path, str]  # and what each is
     tables: list[Path]
+    masks: Mapping[Path, Sequence[Path]] = {}  # the label maps of each scan that has any
 
 
 def _may_be_table(path: Path) -> bool:
@@ -52,19 +54,8 @@ def survey(root: Path) -> Contents:
     )
 
 
-def list_samples(folder: Path) -> list[Path]:
-    """The images under a folder that has no labels, in natural order.
-
-    Masks, DICOM reports, scout views, screenshots and the figures of runs are left out, and the log says how many.
-    Only headers are read, and a few of the pictures that are named as masks are.
-
-    Args:
-        folder: It is searched at any depth.
-
-    Returns:
-        The files. One that turns out to be unreadable is among them.
-    """
-    contents = survey(folder)
+def list_samples(contents: Contents) -> list[Path]:
+    """Returns the images without masks, DICOM reports, scout views and screenshots. The log says how many those are."""
     samples = [path for path in contents.images if path not in contents.non_samples] or contents.images
     kept = set(samples)
     if left_out := {path: kind for path, kind in contents.non_samples.items() if path not in kept}:

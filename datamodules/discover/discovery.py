@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from datamodules.columns import TRAIN
 from datamodules.discover.contents import BINARY_SUFFIXES, MARKUP_SUFFIXES
 from datamodules.discover.folders import folders_of
 from datamodules.discover.label_columns import Certainty, label_candidates
-from datamodules.discover.listing import ROW, Sample, file_key
+from datamodules.discover.listing import ROW, FileRow, file_key
 from datamodules.discover.locator import Locator
 from datamodules.discover.path_column import FILE, columns_of_files, find_path_column, sides_of, with_row_for_each_file
 from datamodules.discover.roles import Roles, assign_roles
@@ -20,13 +21,12 @@ from datamodules.read.files import has_image_suffix
 from datamodules.read.sheets import JSON_SUFFIXES, Sheet, format_of, read_sheets, read_text
 from datamodules.remarks import Remarks, some
 from datamodules.settings import as_list
-from datamodules.source import TRAIN
 
 
 class Tables:
     """The tables under one root. `in_folders` are the samples that its folders give, if those could be classes."""
 
-    def __init__(self, locator: Locator, in_folders: Sequence[Sample], options: DataOptions, remarks: Remarks) -> None:
+    def __init__(self, locator: Locator, in_folders: Sequence[FileRow], options: DataOptions, remarks: Remarks) -> None:
         self.locator = locator
         self.folder_class = {file_key(sample.path): sample.label for sample in in_folders}
         self.options = options

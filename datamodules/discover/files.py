@@ -1,22 +1,25 @@
-"""One list of samples from whatever lies under a root, with every image that is left out accounted for."""
+"""One list of files from whatever lies under a root, with every image that is left out accounted for."""
 
 import os
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from datamodules.columns import TRAIN
 from datamodules.discover.contents import Contents, survey
 from datamodules.discover.discovery import Tables
 from datamodules.discover.folders import FolderLabels, folders_of, label_by_folders, look_like_storage, split_by_folders
+from datamodules.discover.inputs import Files
 from datamodules.discover.labelling import label_images
-from datamodules.discover.listing import Sample, file_key
+from datamodules.discover.listing import FileRow, file_key
 from datamodules.discover.locator import Locator
 from datamodules.discover.non_samples import DETAILS, MASK, NO_IMAGE, count_non_samples
 from datamodules.discover.roles import Roles, explain_roles
 from datamodules.options import NO_COLUMN, TABLE_SETTINGS, DataOptions
 from datamodules.read.files import entries, subfolders
+from datamodules.read.sheets import Sheet
 from datamodules.remarks import Remarks, some
-from datamodules.source import TRAIN
 
 _LAYOUTS = "Set data.root to a folder with a folder for each class, or name a table of labels with data.csv."
 
@@ -36,17 +39,19 @@ def _lists_to_follow(tables: Sequence[Roles]) -> list[Roles]:
     return lists
 
 
-def join_tables(samples: Sequence[Sample], tables: Sequence[Roles], options: DataOptions, remarks: Remarks) -> None:
+def join_tables(samples: Sequence[FileRow], tables: Sequence[Roles], options: DataOptions, remarks: Remarks) -> None:
     """Adds what tables without labels say: groups, splits and other columns."""
-    by_file = {file_key(sample.path): sample for sample in samples}
+    by_file = defaultdict(list)
+    for sample in samples:
+        by_file[file_key(sample.path)].append(sample)
     may_split = options.columns.split is None and all(sample.split == TRAIN for sample in samples)
     lists = _lists_to_follow(tables) if may_split else []
     for roles in tables:
         rows = [
-            (row, by_file[key])
+            (row, sample)
             for row, files in enumerate(roles.files)
             for key in map(file_key, files)
-            if key in by_file
+            for sample in by_file.get(key, ())
         ]
         if not rows:
             remarks.note(f"{roles.table} has no labels, and lists no labelled image.")
@@ -56,14 +61,12 @@ def join_tables(samples: Sequence[Sample], tables: Sequence[Roles], options: Dat
         if is_list:
             remarks.note(f"The images in {roles.table} are the split that its name says.")
         for row, sample in rows:
-            sample.group = sample.group or roles.group_of(row)
-            sample.sample = sample.sample or roles.sample_of(row)
-            sample.add_cells(roles.cells_of(row))
+            roles.add_to(sample, row)
             split = roles.split_by_name if is_list else roles.split_of(row)
             sample.split = sample.split if split is None else split
 
 
-def _follow_split_folders(root: Path, samples: Sequence[Sample], remarks: Remarks) -> None:
+def _follow_split_folders(root: Path, samples: Sequence[FileRow], remarks: Remarks) -> None:
     if any(sample.split != TRAIN for sample in samples) or not (splits := split_by_folders(root, samples)):
         return
     remarks.note(f"The split comes from the folders {some(sorted(splits))}; data.columns.split=none makes a new one.")
@@ -71,7 +74,7 @@ def _follow_split_folders(root: Path, samples: Sequence[Sample], remarks: Remark
         sample.split = next(splits[name] for name in folders_of(sample.path, root) if name in splits)
 
 
-def _without_non_samples(contents: Contents, samples: list[Sample]) -> list[Sample]:
+def _without_non_samples(contents: Contents, samples: list[FileRow]) -> list[FileRow]:
     """A class that has nothing but scout views or screenshots is meant to have them."""
     kinds = {file_key(path): kind for path, kind in contents.non_samples.items()}
     with_scans = {sample.label for sample in samples if file_key(sample.path) not in kinds}
@@ -83,7 +86,7 @@ def _without_non_samples(contents: Contents, samples: list[Sample]) -> list[Samp
     ] or samples
 
 
-def _account_for_the_rest(contents: Contents, samples: Sequence[Sample], reason: str, remarks: Remarks) -> None:
+def _account_for_the_rest(contents: Contents, samples: Sequence[FileRow], reason: str, remarks: Remarks) -> None:
     known: list[Path | str] = [*(sample.path for sample in samples), *(file.path for file in remarks.left_out)]
     keys = set(map(file_key, known))
     if others := {path: kind for path, kind in contents.non_samples.items() if file_key(path) not in keys}:
@@ -109,8 +112,10 @@ def _accept_folders(root: Path, by_folders: FolderLabels, remarks: Remarks) -> N
         remarks.warn(f"{len(empty):,} folders hold no images, so they are not classes.", empty)
 
 
-def find_samples(root: Path, table: Path | None, options: DataOptions, remarks: Remarks) -> list[Sample]:
-    """`table` is the one that the user names. Otherwise, all that lie with the images are read."""
+def labelled_files(files: Files, options: DataOptions, remarks: Remarks) -> list[FileRow]:
+    """Returns the files that have a label. The remarks say why each of the others is left out."""
+    root, table = files.root, files.table
+    assert not isinstance(table, Sheet), "For training, a DataFrame is saved as a table."
     if not options.use_tables:
         options.refuse(["csv", *TABLE_SETTINGS], "data.use_tables is false.")
     contents = survey(root)
@@ -149,6 +154,8 @@ def find_samples(root: Path, table: Path | None, options: DataOptions, remarks: 
     samples = _without_non_samples(contents, samples)
     if not samples:
         raise ValueError(f"The {len(contents.images):,} images in {root} have no labels. {_LAYOUTS}")
+    for sample in samples:
+        sample.masks = contents.masks.get(sample.path, ())
     join_tables(samples, others, options, remarks)
     if options.columns.split is None and not any(roles.split for roles in [*labelled, *others]):
         _follow_split_folders(root, samples, remarks)

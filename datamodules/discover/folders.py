@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from datamodules.discover.listing import Sample
+from datamodules.columns import TRAIN
+from datamodules.discover.listing import FileRow
 from datamodules.discover.words import (
     PATIENT_WORDS,
     STORAGE_WORDS,
@@ -18,7 +19,6 @@ from datamodules.discover.words import (
     words_of,
 )
 from datamodules.remarks import some
-from datamodules.source import TRAIN
 
 _STORAGE_WORDS = {*STORAGE_WORDS, "image", "img"}
 _OUTCOME = re.compile("normal|healthy|benign|malignant|control|positive|negative|tumou?r|cancer|yes")
@@ -141,7 +141,7 @@ def _class_level(places: Collection[Folders]) -> tuple[int, dict[int, Collection
 
 
 class FolderLabels(NamedTuple):
-    samples: list[Sample]  # the images that lie in a class's folder
+    samples: list[FileRow]  # the images that lie in a class's folder
     merged: list[str]  # a remark for each class that is spelled in two ways
     doubt: str  # why the folders cannot be taken for the classes unasked
 
@@ -168,7 +168,7 @@ def label_by_folders(root: Path, images: Sequence[Path], class_level: int | None
     # The training folder's spelling wins.
     spellings = first_spellings(name for name, _ in sorted(classes.values(), key=lambda meaning: meaning[1]))
     samples = [
-        Sample(image, spellings[meaning[0]], meaning[1])
+        FileRow(image, spellings[meaning[0]], meaning[1])
         for image, place in zip(images, places, strict=True)
         if (meaning := classes.get(place))
     ]
@@ -176,7 +176,7 @@ def label_by_folders(root: Path, images: Sequence[Path], class_level: int | None
     return FolderLabels(samples, merged, doubt)
 
 
-def split_by_folders(root: Path, samples: Sequence[Sample]) -> dict[str, int]:
+def split_by_folders(root: Path, samples: Sequence[FileRow]) -> dict[str, int]:
     """The folders, all of one level, that stand for splits."""
     places = {(folders_of(sample.path, root), sample.label) for sample in samples}
     for level in range(min((len(place) for place, _ in places), default=0)):

@@ -1,10 +1,10 @@
 """What a user passes from Python or as `input=`: paths, DataFrames and images in memory."""
 
 import hashlib
-import itertools
+import math
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,17 +12,39 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from datamodules.discover.arrays import as_scan, is_pair
-from datamodules.discover.contents import list_samples
-from datamodules.discover.locator import Locator
-from datamodules.options import DataOptions
+from datamodules.options import ARRAYS, DataOptions
 from datamodules.read.cache import cache_folder
-from datamodules.read.depth import check_size
-from datamodules.read.files import find_images
-from datamodules.read.frames import Cutting, Frame
-from datamodules.read.image import ImageReader, Scan
-from datamodules.read.sheets import JSON_SUFFIXES, TEXT_SUFFIXES, WORKBOOK_SUFFIXES, format_of, read_sheets
-from datamodules.source import Source
+from datamodules.read.image import ImageReader
+from datamodules.read.sheets import JSON_SUFFIXES, TEXT_SUFFIXES, WORKBOOK_SUFFIXES, Record, Sheet, format_of
+
+
+class Files(NamedTuple):
+    """The files of an input, before any is opened."""
+
+    root: Path
+    table: Path | Sheet | None = None  # Without one that is named, all that lie with the images are read.
+    named: Sequence[Path] | None = None  # These stand in for the files under the root.
+    follows_table: bool = False  # whether each row of the table is a row of the manifest, in its order
+    as_written: Path | None = None  # the root as the user wrote it
+
+
+class Arrays(NamedTuple):
+    """Images in memory, with the arguments of `ImageDataModule` that belong to them."""
+
+    data: Any
+    val: Any = None
+    groups: Any = None
+    classes: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Precedent:
+    """How a model's training images were understood. New images are understood alike, and need no labels."""
+
+    reader: ImageReader
+    classes: Collection[str] = ()  # A folder of such a name is no patient's.
+    group_rule: Mapping[str, Any] = field(default_factory=dict)  # the option that finds its patients in paths
+    columns: Mapping[str, Any] = field(default_factory=dict)  # the columns that the user named in training
 
 
 def is_path(data: Any) -> bool:
@@ -33,7 +55,16 @@ def is_files(data: Any) -> bool:
     return is_path(data) or isinstance(data, pd.DataFrame)
 
 
-def _existing(path: Any) -> Path:
+def is_pair(data: Any) -> bool:
+    """(images, labels), and not a list of two images or of two samples."""
+    is_two = isinstance(data, tuple | list) and len(data) == 2 and not isinstance(data[0], tuple)
+    if not is_two or np.ndim(data[1]) == 0:
+        return False
+    are_marks = np.ndim(data[1]) == 2 and len(data[0]) == len(data[1]) and np.ndim(data[0][0]) > 1
+    return are_marks or math.prod(np.shape(data[1])) == len(data[1])
+
+
+def existing(path: Any) -> Path:
     if not (path := Path(path).expanduser()).exists():
         raise ValueError(f"There is no file or folder {path}. Correct the path.")
     return path
@@ -50,22 +81,31 @@ def file_column(frame: pd.DataFrame) -> Any:
     raise ValueError("No column of the DataFrame has paths of files. Give them in full, or from the working folder.")
 
 
-def options_for_files(data: Any, options: DataOptions) -> DataOptions:
-    """The options that read a folder, a table or a DataFrame. A DataFrame is saved in the cache, as any other table."""
+def _with_absolute_paths(frame: pd.DataFrame) -> tuple[pd.DataFrame, pd.Series]:
+    """Returns the frame with its named index as a column, and its column of files as that was written."""
+    frame = frame.copy() if frame.index.name is None else frame.reset_index()
+    written = frame[title := file_column(frame)]
+    frame[title] = written.map(lambda cell: str(Path(cell).expanduser().absolute()), na_action="ignore")
+    return frame, written
+
+
+def common_folder(paths: Sequence[Path]) -> Path:
+    return Path(os.path.commonpath([path.absolute().parent for path in paths]))
+
+
+def _options_for_files(data: Any, options: DataOptions) -> DataOptions:
+    """A DataFrame is saved in the cache, so that a model can find its training data again."""
     if isinstance(data, pd.DataFrame):
-        frame = data if data.index.name is None else data.reset_index()
-        root = options.root
+        frame, root = data if data.index.name is None else data.reset_index(), options.root
         if root is None:
-            title = file_column(frame)
-            frame = frame.copy()
-            frame[title] = frame[title].map(lambda cell: str(Path(cell).expanduser().absolute()), na_action="ignore")
-            root = os.path.commonpath(list(map(os.path.dirname, frame[title].dropna())))
+            frame, written = _with_absolute_paths(data)
+            root = common_folder([Path(cell).expanduser() for cell in written.dropna()])
         content = frame.to_csv(index=False).encode()
         table = cache_folder(options) / f"DataFrame-{hashlib.sha256(content).hexdigest()[:12]}.csv"
         if not table.exists() or table.read_bytes() != content:
             table.write_bytes(content)
         return replace(options, name="folder", root=root, csv=table)
-    path = _existing(data).absolute()
+    path = existing(data).absolute()
     if path.is_file() and path.suffix.casefold() not in (".zip", ".npz"):
         return replace(options, name="folder", root=options.root or path.parent, csv=path)
     if options.root is not None:
@@ -73,65 +113,36 @@ def options_for_files(data: Any, options: DataOptions) -> DataOptions:
     return replace(options, name="folder", root=path)
 
 
-class InputImage(NamedTuple):
-    """An image that needs no label, and has not been read yet."""
-
-    name: str
-    content: Any  # a Path, a Scan, or an image in memory
-    series: Sequence[Path] = ()  # the DICOM files that the path stands for
-
-    @classmethod
-    def of(cls, source: Source, row: int) -> "InputImage":
-        if source.paths:
-            return cls(source.name_of(row), source.paths[row], source.series.get(source.paths[row], ()))
-        if (store := source.frames) is None or not (ids := range(store.starts[row], store.starts[row + 1])):
-            return cls(source.name_of(row), source.images[row])
-        pictures = (store.pixels[at].transpose(1, 2, 0).squeeze() for at in ids)
-        frames = [Frame(own, *store.facts[at].tolist()[:3]) for at, own in zip(ids, pictures, strict=True)]
-        return cls(source.name_of(row), Scan.of(frames))
-
-    @property
-    def path(self) -> Path | None:
-        return self.content if isinstance(self.content, Path) else None
-
-    def scan(self, reader: ImageReader) -> Scan:
-        if self.path:
-            return reader.scan(self.path, self.series)
-        return self.content if isinstance(self.content, Scan) else as_scan(self.content, Cutting.of(reader))
-
-    def picture(self, reader: ImageReader) -> Image.Image:
-        scan = self.scan(reader)
-        check_size(1, 1, len(scan.frames))
-        return scan.picture
+def labelled_input(
+    options: DataOptions, data: Any, val: Any = None, groups: Any = None, classes: Sequence[str] = ()
+) -> tuple[DataOptions, Arrays | None]:
+    """Returns the options that read `data`, and the images themselves if they are in memory."""
+    if is_files(data):
+        if val is not None or not isinstance(groups, str | None):
+            raise ValueError("For files, groups is the title of a column, and a column `split` replaces val.")
+        columns = replace(options.columns, group=groups or options.columns.group)
+        return _options_for_files(data, replace(options, columns=columns)), None
+    if data is not None:
+        return replace(options, name=ARRAYS), Arrays(data, val, groups, classes)
+    if val is not None or groups is not None:
+        raise ValueError("val and groups belong to your own images. Pass those as data.")
+    return options, None
 
 
-def _files_in_table(table: Path) -> list[Path]:
-    """The cells of the column that names the most images. One that names none is kept, and reported as unreadable."""
-    locator = Locator(table.parent, lambda: list(find_images(table.parent)))
-    rows = [record.cells for sheet in read_sheets(table, locator.knows)[:1] for record in sheet.records]
-    columns = list(itertools.zip_longest(*rows, fillvalue=""))
-    found = [[locator.find(cell, table.parent) if cell else [] for cell in column] for column in columns]
-    merits = [len({files[0] for files in column if len(files) == 1}) for column in found]
-    if not any(merits):
-        raise ValueError(f"No column of {table} names images. Give their paths in full, or from the table's folder.")
-    best = int(np.argmax(merits))
-    cells = itertools.dropwhile(lambda pair: not pair[1], zip(columns[best], found[best], strict=True))  # the header
-    return [files[0] if len(files) == 1 else table.parent / cell for cell, files in cells if cell]
+def _files_of_frame(data: pd.DataFrame) -> Files:
+    frame, written = _with_absolute_paths(data)
+    named = [Path(cell).expanduser() for cell in written.dropna()]
+    cells = frame.astype(object).where(frame.notna(), "").map(str)
+    rows = [list(map(str, frame.columns)), *cells.to_numpy().tolist()]
+    root = common_folder(named)
+    sheet = Sheet(root / "the DataFrame", [Record(line, row) for line, row in enumerate(rows, 1)])
+    return Files(root, sheet, named, follows_table=True)
 
 
-def _files(path: Path) -> list[Path]:
-    if not path.is_dir():
-        return _files_in_table(path) if is_table(path) else [path]
-    if not (files := list_samples(path)):
-        raise ValueError(f"{path} holds no images. Give a folder of PNG, JPEG, TIFF, BMP, WebP, DICOM or NIfTI files.")
-    return files
-
-
-def list_inputs(data: Any) -> Iterator[InputImage]:
-    """The images of any input, with or without labels. A folder's masks, scout views and the like are left out."""
+def new_input(data: Any, options: DataOptions) -> Files | Arrays:
+    """Sorts anything that `predict` takes into files or images in memory."""
     if isinstance(data, pd.DataFrame):
-        paths = (Path(cell).expanduser() for cell in data[file_column(data)].fillna("(no path)"))
-        return (InputImage(str(path), path) for path in paths)
+        return _files_of_frame(data)
     is_one_image = getattr(data, "ndim", 0) == 2 or (getattr(data, "ndim", 0) == 3 and data.shape[-1] in (1, 3))
     if is_path(data) or isinstance(data, Image.Image) or is_one_image:
         data = [data]
@@ -140,8 +151,12 @@ def list_inputs(data: Any) -> Iterator[InputImage]:
         items = list(items)
     if not len(items):
         raise ValueError("The input holds no images.")
-    if is_path(items[0]):
-        files = itertools.chain(*[_files(_existing(path)) for path in items])
-        return (InputImage(str(path), path) for path in files)
-    samples = map(items.__getitem__, range(len(items)))
-    return (InputImage(f"image {row}", own[0] if isinstance(own, tuple) else own) for row, own in enumerate(samples))
+    if not is_path(items[0]):
+        return Arrays(items)
+    first, *others = paths = list(map(existing, items))
+    if is_table(first) and not others:
+        return Files(first.absolute().parent, first.absolute(), follows_table=True, as_written=first.parent)
+    is_folder = first.is_dir() and not others
+    root = first.absolute() if is_folder else common_folder([path / "_" if path.is_dir() else path for path in paths])
+    table = None if options.csv is None else options.table(root)
+    return Files(root, table, as_written=first) if is_folder else Files(root, table, paths)

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import PureWindowsPath
 
+from datamodules.columns import TRAIN
 from datamodules.discover.findings import all_findings, mark_findings, mark_of, names_of, offer
 from datamodules.discover.label_columns import Mark, Marks
-from datamodules.discover.listing import Sample, file_key
+from datamodules.discover.listing import FileRow, file_key
 from datamodules.discover.roles import Roles
 from datamodules.discover.words import first_spellings, is_missing, label_key
 from datamodules.options import DataOptions
 from datamodules.remarks import Remarks, some
-from datamodules.source import TRAIN
 
 _LEAST_WITH_SEVERAL = 0.05  # of the images; where fewer have several rows that differ, those may be mistakes
 
@@ -21,7 +21,7 @@ _LEAST_WITH_SEVERAL = 0.05  # of the images; where fewer have several rows that 
 class _Entry:
     """All the rows about one image."""
 
-    sample: Sample
+    sample: FileRow
     where: str
     rows: list[Marks] = field(default_factory=list)
 
@@ -42,11 +42,9 @@ def _entries(tables: Sequence[Roles]) -> list[_Entry]:
                 raise ValueError(f"{table.where(row)}: its path is missing or has an unclosed quote. Mend the row.")
             split = roles.split_of(row)
             for path in roles.files[row] or [roles.locator.root / PureWindowsPath(written).as_posix()]:
-                sample = Sample(path, "", usual_split if split is None else split)
+                sample = FileRow(path, "", usual_split if split is None else split)
                 entry = entries.setdefault((file_key(path), sample.split), _Entry(sample, table.where(row)))
-                entry.sample.group = entry.sample.group or roles.group_of(row)
-                entry.sample.sample = entry.sample.sample or roles.sample_of(row)
-                entry.sample.add_cells(roles.cells_of(row))
+                roles.add_to(entry.sample, row)
                 entry.rows += [] if marks is None else [marks]
     return list(entries.values())
 
@@ -106,7 +104,7 @@ def _one_finding(entries: list[_Entry], spellings: dict[str, str], options: Data
 
 def label_images(
     tables: Sequence[Roles], options: DataOptions, remarks: Remarks, folders_are_classes: bool
-) -> list[Sample]:
+) -> list[FileRow]:
     entries = _entries(tables)
     spellings = first_spellings(name for entry in entries for marks in entry.rows for name in marks)
     if merged := [f"{name!r} as {first!r}" for name, first in spellings.items() if name != first]:

@@ -1,30 +1,36 @@
 """What every layout gives: labelled files, none of which has been opened yet."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
+from datamodules.columns import TRAIN
+from datamodules.labels import FindingLabels, Labels
+from datamodules.manifest import Manifest
 from datamodules.options import DataOptions
 from datamodules.read.files import natural_order
+from datamodules.read.image import ImageReader
+from datamodules.read.pictures import Pictures
 from datamodules.remarks import Remarks
-from datamodules.source import TRAIN, Source, source_from_files
 
 ROW = "row of the table"  # a cell that ties the several images of one row together
 
 
 @dataclass
-class Sample:
+class FileRow:
     path: Path
-    label: str
+    label: str = ""
     split: int = TRAIN
     group: str | None = None
     cells: dict[str, str] = field(default_factory=dict)  # the user's other columns
     sample: str | None = None  # what it shares with the other files of its sample
     marks: dict[str, int] | None = None  # in place of the label, where the target is findings
     series: Sequence[Path] = ()  # the DICOM files that `path` stands for
+    masks: Sequence[Path] = ()
+    reason: str = ""  # why a run excluded it as a leak
 
     def add_cells(self, cells: Mapping[str, str]) -> None:
         """Where several rows about the image differ, their values are joined."""
@@ -40,25 +46,40 @@ def file_key(path: Path | str) -> str:
     return os.path.normpath(path)
 
 
-def source_from_samples(options: DataOptions, samples: Sequence[Sample], remarks: Remarks) -> Source:
-    labels = [sample.label for sample in samples]
-    titles = dict.fromkeys(title for sample in samples for title in sample.cells)
-    source = source_from_files(
-        options,
-        [sample.path for sample in samples],
-        labels,
-        sorted(set(labels), key=natural_order),
-        [sample.split for sample in samples],
-        [sample.group for sample in samples],
-        {title: [sample.cells.get(title, "") for sample in samples] for title in titles},
-        remarks,
-        {sample.path: sample.series for sample in samples if sample.series},
+def _labels(rows: Sequence[FileRow]) -> Labels:
+    if rows and rows[0].marks is not None:
+        return FindingLabels(list(rows[0].marks), np.array([list((row.marks or {}).values()) for row in rows], np.int8))
+    numbers = {name: number for number, name in enumerate(sorted({row.label for row in rows}, key=natural_order))}
+    return Labels(list(numbers), np.array([numbers[row.label] for row in rows], np.int64))
+
+
+def manifest_of(
+    rows: Sequence[FileRow],
+    options: DataOptions,
+    reader: ImageReader,
+    pictures: Pictures,
+    remarks: Remarks,
+    without: Collection[int] = (),
+) -> Manifest:
+    """`pictures` are those of the rows that remain `without` these. A class keeps its name if none of it remains."""
+    kept = [at for at in range(len(rows)) if at not in without]
+    labels, titles = (
+        _labels(rows).take(np.array(kept, int)),
+        dict.fromkeys(title for row in rows for title in row.cells),
     )
-    readable = set(source.paths or ())
-    samples = [sample for sample in samples if sample.path in readable]
-    if any(sample.sample for sample in samples):
-        source = replace(source, samples=[sample.sample for sample in samples])
-    if samples and samples[0].marks is not None:
-        marks = np.array([list((sample.marks or {}).values()) for sample in samples], np.int8)
-        source = source.with_findings(list(samples[0].marks), marks)
-    return source
+    rows = [rows[at] for at in kept]
+    return Manifest(
+        options=options,
+        reader=reader,
+        pictures=pictures,
+        labels=labels,
+        paths=[row.path for row in rows],
+        series={row.path: row.series for row in rows if row.series},
+        masks={row.path: row.masks for row in rows if row.masks},
+        samples=[row.sample for row in rows] if any(row.sample for row in rows) else None,
+        groups=[row.group for row in rows],
+        columns={title: [row.cells.get(title, "") for row in rows] for title in titles},
+        given_parts=np.array([row.split for row in rows], int),
+        reasons=np.array([row.reason for row in rows], object),
+        remarks=remarks,
+    )

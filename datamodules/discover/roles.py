@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from datamodules.columns import TRAIN
 from datamodules.discover.label_columns import Labels, find_labels
-from datamodules.discover.listing import ROW
+from datamodules.discover.listing import ROW, FileRow
 from datamodules.discover.locator import Locator
 from datamodules.discover.path_column import columns_of_files, files_of_row, side_column
 from datamodules.discover.table import Table
@@ -14,7 +15,6 @@ from datamodules.discover.titles import group_rank, label_rank, names_split
 from datamodules.discover.words import is_missing, spelling, split_in_cell, split_in_name, squeezed, words_of
 from datamodules.options import BY_GROUP, BY_SERIES, NO_COLUMN, DataOptions
 from datamodules.remarks import Remarks, some
-from datamodules.source import TRAIN
 
 
 @dataclass(eq=False)
@@ -78,18 +78,16 @@ class Roles:
             )
         return split
 
-    def group_of(self, row: int) -> str | None:
-        return self.table.columns[self.group][row] if self.group else None
-
-    def sample_of(self, row: int) -> str | None:
-        cell = self.table.columns[self.sample][row] if self.sample else ""
-        return None if is_missing(cell) else cell.strip()
-
-    def cells_of(self, row: int) -> dict[str, str]:
-        cells = {title: self.table.columns[title][row] for title in self.others}
+    def add_to(self, file: FileRow, row: int) -> None:
+        """Gives the file this row's group, sample and other cells."""
+        columns = self.table.columns
+        file.group = file.group or (columns[self.group][row] if self.group else None)
+        if self.sample and not file.sample and not is_missing(cell := columns[self.sample][row]):
+            file.sample = cell.strip()
+        cells = {title: columns[title][row] for title in self.others}
         if self.has_rows_of_patients:
-            cells[ROW if group_rank(self.path) is None else self.path] = self.table.columns[self.path][row]
-        return cells
+            cells[ROW if group_rank(self.path) is None else self.path] = columns[self.path][row]
+        file.add_cells(cells)
 
 
 def _split_column(table: Table, free: list[str], options: DataOptions) -> str | None:

@@ -4,14 +4,15 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from datamodules.discover.listing import Sample
-from datamodules.discover.sharing import require_one_split, shared_label, shared_marks
+from datamodules.discover.listing import FileRow
+from datamodules.discover.samples import require_one_split
+from datamodules.labels import shared_label, shared_marks
 from datamodules.options import BY_SERIES, DataOptions
 from datamodules.read.files import natural_order
 from datamodules.read.headers import read_header
 
 
-def _as_one(slices: list[Sample], options: DataOptions) -> Sample:
+def _as_one(slices: list[FileRow], options: DataOptions) -> FileRow:
     slices = sorted(slices, key=lambda own: natural_order(str(own.path)))
     middle = slices[len(slices) // 2]
     name = f"The series of {middle.path}"
@@ -27,11 +28,11 @@ def _as_one(slices: list[Sample], options: DataOptions) -> Sample:
     return series
 
 
-def join_series(samples: Sequence[Sample], options: DataOptions) -> list[Sample]:
+def join_series(samples: Sequence[FileRow], options: DataOptions) -> list[FileRow]:
     """Slices become a volume only where files are joined into samples. A series without positions stays its views."""
     if not (options.joins_files or any(sample.sample for sample in samples)):
         return list(samples)
-    scans: dict[object, list[Sample]] = defaultdict(list)
+    scans: dict[object, list[FileRow]] = defaultdict(list)
     names: dict[str, str] = {}
     in_folder = Counter[object]()
     for place, sample in enumerate(samples):

@@ -6,14 +6,17 @@ from pathlib import Path
 
 import numpy as np
 
-from datamodules.discover.listing import Sample, source_from_samples
+from datamodules.columns import MANIFEST_COLUMNS, MARK, MASK, REASON, SAMPLE, UNUSED
+from datamodules.discover.decoding import decode_files
+from datamodules.discover.listing import FileRow
 from datamodules.discover.locator import Locator, parts_of
 from datamodules.discover.series import join_series
 from datamodules.discover.words import split_in_cell
-from datamodules.options import FOLDER_SETTINGS, NO_COLUMN, TABLE_SETTINGS, DataOptions
+from datamodules.manifest import Manifest
+from datamodules.options import FOLDER_SETTINGS, TABLE_SETTINGS, DataOptions
+from datamodules.read.image import ImageReader
 from datamodules.read.sheets import Sheet, read_sheets
 from datamodules.remarks import Remarks
-from datamodules.source import MANIFEST_COLUMNS, MARK, SAMPLE, UNUSED, Source
 
 _MARKS = {"1": 1, "1.0": 1, "0": 0, "0.0": 0, "": -1}
 
@@ -30,7 +33,7 @@ def _mark(cell: str, where: str) -> int:
     return _MARKS[cell]
 
 
-def _rows(sheet: Sheet) -> Iterator[tuple[str, str, Sample]]:
+def _rows(sheet: Sheet) -> Iterator[tuple[str, str, FileRow]]:
     """Each row's place, for messages; its path as written; and the rest of it."""
     header, *records = sheet.records
     if not records:
@@ -47,21 +50,24 @@ def _rows(sheet: Sheet) -> Iterator[tuple[str, str, Sample]]:
             raise ValueError(f"{where}: its {'label' if path else 'path'} is missing. Mend or delete the row.")
         name = row.pop(SAMPLE) if SAMPLE in ours else None
         marks = {own.removeprefix(MARK): _mark(row.pop(own), where) for own in ours if own.startswith(MARK)}
-        yield where, path, Sample(Path(path), label, part, group or None, row, name, marks or None)
+        masks = [Path(mask) for mask in row.pop(MASK).split("|") if mask] if MASK in ours else []
+        reason = row.pop(REASON, "")
+        yield where, path, FileRow(Path(path), label, part, group or None, row, name, marks or None, (), masks, reason)
 
 
-def source_of(sheet: Sheet, locator: Locator, options: DataOptions) -> Source:
+def manifest_of_run(
+    sheet: Sheet, locator: Locator, options: DataOptions, reader: ImageReader, keeps_apart: bool
+) -> Manifest:
     remarks = Remarks()
     remarks.note(f"Labels, groups and the split come from {sheet}.")
     if idle := options.changed([*TABLE_SETTINGS, *FOLDER_SETTINGS]):
         remarks.note(f"That is a run's own table, so {' and '.join(idle)} had no further effect.")
     samples = []
-    keeps_apart = options.sample == NO_COLUMN and not options.format4_frames
     for _, written, sample in _rows(sheet):
         sample = replace(sample, sample=None) if keeps_apart else sample
         found = locator.find(written, sheet.path.parent)
         samples.append(replace(sample, path=found[0] if len(found) == 1 else locator.root / written))
-    return replace(source_from_samples(options, join_series(samples, options), remarks), patients=None, from_run=True)
+    return replace(decode_files(join_series(samples, options), options, reader, remarks), patients=None, from_run=True)
 
 
 def _name_in_set(written: str, names: dict[str, int]) -> int | None:
@@ -69,39 +75,41 @@ def _name_in_set(written: str, names: dict[str, int]) -> int | None:
     return next((names[tail] for start in range(len(parts)) if (tail := "/".join(parts[start:])) in names), None)
 
 
-def with_given_split(source: Source, options: DataOptions) -> Source:
-    """A set that has its own labels, split as `data.csv` says. The images that it does not list are not used."""
+def with_given_split(manifest: Manifest) -> Manifest:
+    """Gives a set that has its own labels the split of `data.csv`. The images that it does not list are not used."""
+    options, labels = manifest.options, manifest.labels.texts()
     sheet = read_splits_file(options.table())
     if sheet is None:
         raise ValueError(
             f"The set {options.name} has its own labels, so data.csv must be a run's splits.csv, with the columns "
             f"{', '.join(MANIFEST_COLUMNS)}. Read any other table with data=folder."
         )
-    count = len(source.labels)
-    paths = [parts_of(source.name_of(row)) for row in range(count)]
+    count = len(manifest)
+    paths = [parts_of(manifest.name_of(row)) for row in range(count)]
     # The set may have moved since, so the folders that all its images share do not count.
     shared = next((depth for depth, parts in enumerate(zip(*paths, strict=False)) if len(set(parts)) > 1), 0)
     names = {"/".join(parts[shared:]): row for row, parts in enumerate(paths)}
-    given: dict[int, Sample] = {}
+    given: dict[int, FileRow] = {}
     for where, written, sample in _rows(sheet):
         row = _name_in_set(written, names)
-        if row is None or source.label_of(row).strip() != sample.label:
+        if row is None or labels[row].strip() != sample.label:
             raise ValueError(
                 f"{where}: the set {options.name} has no {written!r} of the class {sample.label!r}. "
                 "Set data.csv to the splits.csv of a run on this set."
             )
         if given.setdefault(row, sample) is not sample:
             raise ValueError(f"{where}: {written!r} is listed twice. Delete one row from data.csv.")
-    source.remarks.note(f"The split comes from {sheet}.")
+    manifest.remarks.note(f"The split comes from {sheet}.")
     if len(given) < count:
-        source.remarks.warn(f"{count - len(given):,} images of the set are not in data.csv, and are not used.")
-    unlisted = Sample(Path(), "", UNUSED)
+        manifest.remarks.warn(f"{count - len(given):,} images of the set are not in data.csv, and are not used.")
+    unlisted = FileRow(Path(), "", UNUSED)
     samples = [given.get(row, unlisted) for row in range(count)]
     titles = next(iter(given.values())).cells
     return replace(
-        source,
+        manifest,
         from_run=True,
-        splits=np.array([sample.split for sample in samples]),
+        reasons=np.array([sample.reason for sample in samples], object),
+        given_parts=np.array([sample.split for sample in samples]),
         groups=[sample.group for sample in samples],
         columns={title: [sample.cells.get(title, "") for sample in samples] for title in titles},
     )

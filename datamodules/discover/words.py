@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from decimal import Decimal
 from functools import lru_cache
 
-from datamodules.source import CALIBRATION, EXCLUDED, TEST, TRAIN, UNUSED, VAL
+from datamodules.columns import CALIBRATION, EXCLUDED, TEST, TRAIN, UNUSED, VAL
 
 SPLIT_WORDS = {
     **dict.fromkeys(["train", "training"], TRAIN),

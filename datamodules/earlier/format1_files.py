@@ -9,13 +9,13 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from datamodules.discover.listing import Sample
+from datamodules.columns import TEST, TRAIN, VAL
+from datamodules.discover.listing import FileRow
 from datamodules.discover.locator import Locator
 from datamodules.discover.words import spelling
 from datamodules.read.files import entries, subfolders, walk
 from datamodules.read.image import sniff
 from datamodules.read.sheets import read_text, split_records
-from datamodules.source import TEST, TRAIN, VAL
 
 _SUFFIXES = ".png .jpg .jpeg .jpe .jfif .tif .tiff .bmp .webp .gif .pgm .ppm .jp2 .dcm .dicom .ima"
 _SPLITS = {"train": TRAIN, "training": TRAIN, "test": TEST, "testing": TEST}
@@ -57,7 +57,7 @@ def _tables(folder: Path) -> list[Path]:
     return [entry for entry in entries(folder) if entry.suffix.casefold() in (".csv", ".tsv") and _rows(entry)]
 
 
-def _from_table(table: Path, root: Path, split: str) -> Iterator[Sample]:
+def _from_table(table: Path, root: Path, split: str) -> Iterator[FileRow]:
     locator = Locator(root, lambda: list(walk(root)))
     labels: dict[str, str] = {}
     for row in _rows(table):
@@ -65,7 +65,7 @@ def _from_table(table: Path, root: Path, split: str) -> Iterator[Sample]:
         label = labels.setdefault(spelling(row["label"]), unicodedata.normalize("NFC", row["label"]))
         group = spelling(row.get("group", ""))
         part = _SPLITS.get((row.get("split") or split).casefold(), TRAIN)
-        yield Sample(path, label, part, None if group in _MISSING else group)
+        yield FileRow(path, label, part, None if group in _MISSING else group)
 
 
 def unwrap(folder: Path) -> Path:
@@ -75,7 +75,7 @@ def unwrap(folder: Path) -> Path:
     return folder
 
 
-def find_samples(root: Path, table: Path | None) -> list[Sample]:
+def find_samples(root: Path, table: Path | None) -> list[FileRow]:
     if tables := [table] if table else _tables(root):
         return [sample for own in tables for sample in _from_table(own, root, own.stem if tables[1:] else "train")]
     children = subfolders(root)
@@ -85,5 +85,5 @@ def find_samples(root: Path, table: Path | None) -> list[Sample]:
         splits = {root: TRAIN}
     classes = ((child, part) for folder, part in splits.items() for child in subfolders(folder))
     return [
-        Sample(path, unicodedata.normalize("NFC", own.name), part) for own, part in classes for path in _images(own)
+        FileRow(path, unicodedata.normalize("NFC", own.name), part) for own, part in classes for path in _images(own)
     ]

@@ -1,12 +1,14 @@
-"""A batch of samples that have several frames or covariates. Frames are read only when they are needed."""
+"""A batch of samples. A single image is a sample of one frame. Frames are read only when they are needed."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from datamodules.manifest import Cells
 
 _VALUES_AT_ONCE = 2**22
 _MOST_AT_ONCE = 512
@@ -16,51 +18,81 @@ def as_floats(pixels: np.ndarray) -> Tensor:
     return torch.from_numpy(pixels).to(torch.get_default_dtype(), copy=True).div_(255)
 
 
-@dataclass(frozen=True)
-class SampleBatch:
+@dataclass(eq=False)
+class Batch:
+    """It unpacks as (pixels, labels), like the batch of any other loader."""
+
     read: Callable[[np.ndarray], Tensor]  # from ids to floats [frames, channels, size, size] in [0, 1]
     ids: np.ndarray  # of the frames of all samples, in turn
     counts: Sequence[int]  # of each sample's frames
-    cells: Mapping[str, Sequence[str]] = field(default_factory=dict)  # the covariates, as they are written
+    covariates: Cells = field(default_factory=dict)  # as they are written
+    labels: Tensor = field(default_factory=lambda: torch.zeros(0))
     device: torch.device = torch.device("cpu")  # noqa: RUF009
-    is_altered: bool = False  # whether the frames differ from those that the ids stand for
+    is_original: bool = True  # Then the ids stand for a manifest's own frames, and can key their features.
+    held: Tensor | None = None  # all frames, once they have been read
 
     @classmethod
-    def of(cls, frames: Sequence[np.ndarray], cells: Mapping[str, Sequence[str]]) -> "SampleBatch":
-        """From each sample's uint8 [frames, channels, size, size]."""
-        pixels = np.concatenate(frames) if len(frames) > 1 else frames[0]
-        counts = list(map(len, frames))
-        return cls(lambda ids: as_floats(pixels[ids]), np.arange(len(pixels)), counts, cells, is_altered=True)
+    def of(cls, batch: Any) -> "Batch":
+        """Takes a batch from any loader: ours, a tensor of images, or (images, labels)."""
+        if isinstance(batch, Batch):
+            return batch
+        images, *labels = [batch] if isinstance(batch, Tensor) else batch
+        whole = cls(images.__getitem__, np.arange(len(images)), [1] * len(images), {}, *labels[:1])
+        return replace(whole, device=images.device, is_original=False, held=images)
 
-    def __len__(self) -> int:
+    @classmethod
+    def of_frames(cls, frames: Sequence[np.ndarray], covariates: Cells) -> Self:
+        """Takes each sample's uint8 [frames, channels, size, size]."""
+        pixels = np.concatenate(frames) if len(frames) > 1 else frames[0]
+        ids, counts = np.arange(len(pixels)), list(map(len, frames))
+        return cls(lambda wanted: as_floats(pixels[wanted]), ids, counts, covariates, is_original=False)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter((self.pixels, self.labels))
+
+    def __getitem__(self, index: int) -> Tensor:
+        return self.labels if index in (1, -1) else (self.pixels, self.labels)[index]
+
+    @property
+    def size(self) -> int:
         return len(self.counts)
 
     @property
-    def starts(self) -> np.ndarray:
-        return np.cumsum(self.counts) - self.counts
+    def has_single_frames(self) -> bool:
+        return len(self.ids) == self.size
 
-    def to(self, device: Any, **_: Any) -> "SampleBatch":
-        return replace(self, device=torch.device(device))
+    @property
+    def pixels(self) -> Tensor:
+        """Whoever is handed them may change them in place, so the ids no longer vouch for them."""
+        if self.held is None:
+            self.held = self.read(self.ids).to(self.device)
+        self.is_original = False
+        return self.held
 
-    def frames(self, ids: np.ndarray) -> Tensor:
-        return self.read(ids).to(self.device)
+    def to(self, device: Any, **_: Any) -> Self:
+        held = None if self.held is None else self.held.to(device)
+        return replace(self, labels=self.labels.to(device), device=torch.device(device), held=held)
 
-    def chunks(self, values_in_a_frame: int) -> Iterator[np.ndarray]:
-        """The ids, as many at a time as fit in memory."""
+    def _with_frames(self, places: np.ndarray | list[int], **changes: Any) -> Self:
+        return replace(self, ids=self.ids[places], held=None if self.held is None else self.held[places], **changes)
+
+    def frames(self, places: np.ndarray | list[int]) -> Self:
+        """Returns these frames, each as a sample of its own."""
+        return self._with_frames(places, counts=[1] * len(places), covariates={})
+
+    def keeping(self, places: Sequence[np.ndarray]) -> Self:
+        """Returns the same samples with only the frames at these places in each."""
+        starts = np.cumsum(self.counts) - self.counts
+        kept = np.concatenate([start + within for start, within in zip(starts, places, strict=True)])
+        return self._with_frames(kept, counts=list(map(len, places)))
+
+    def chunks(self, values_in_a_frame: int) -> Iterator[Self]:
+        """Yields the frames, as many at a time as fit in memory."""
+        if self.has_single_frames:
+            return iter([self])
         at_once = min(_MOST_AT_ONCE, max(1, _VALUES_AT_ONCE // values_in_a_frame))
-        return iter(np.array_split(self.ids, -(-len(self.ids) // at_once)))
+        return map(self.frames, np.array_split(np.arange(len(self.ids)), -(-len(self.ids) // at_once)))
 
-    def altered(self, change: Callable[[Tensor], Tensor]) -> "SampleBatch":
-        return replace(self, read=lambda ids: change(self.read(ids)), is_altered=True)
-
-    def keeping(self, places: Sequence[np.ndarray]) -> "SampleBatch":
-        """With only the frames at these places in each sample."""
-        kept = np.concatenate([start + own for start, own in zip(self.starts, places, strict=True)])
-        return replace(self, ids=self.ids[kept], counts=list(map(len, places)))
-
-
-Inputs = Tensor | SampleBatch  # a tensor holds samples of one frame
-
-
-def altered(inputs: Inputs, change: Callable[[Tensor], Tensor]) -> Inputs:
-    return change(inputs) if isinstance(inputs, Tensor) else inputs.altered(change)
+    def altered(self, change: Callable[[Tensor], Tensor]) -> Self:
+        held = None if self.held is None else change(self.held)
+        return replace(self, read=lambda ids: change(self.read(ids)), is_original=False, held=held)

@@ -4,20 +4,22 @@ import hashlib
 import itertools
 import json
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from datamodules.frames import FRAME_FACTS, FrameStore, facts_of, resized_frames
-from datamodules.options import READING_SETTINGS, DataOptions
+from datamodules.options import DataOptions
 from datamodules.progress import progress
 from datamodules.read.cache import cache_entry
-from datamodules.read.depth import guess_depth
-from datamodules.read.image import Scan, UnreadableImage, fit_channels, resize, strips
+from datamodules.read.depth import darkness_fault, guess_depth
+from datamodules.read.image import ImageReader, Scan, UnreadableImage, fit_channels, resize, strips
+from datamodules.read.pictures import FRAME_FACTS, FrameStore, Pictures, facts_of, resized_frames
 from datamodules.read.signatures import SIDE, signatures_of, thumbnail
+from datamodules.remarks import Remarks
 
 _COLOUR_NOISE = 6  # lossy formats tint a grey picture by less than this
 _BLOCK = 256
@@ -35,18 +37,15 @@ _FACTS = np.dtype(
     ]
 )
 
-# Called with the depth to read at. Gives each picture, or why it cannot be read, and its label.
-Scans = Callable[[int | None], Iterable[tuple[Scan | UnreadableImage, int]]]
+# Called with the reader to use. Gives each picture, or why it cannot be read, and its label.
+Scans = Callable[[ImageReader], Iterable[tuple[Scan | UnreadableImage, int]]]
 
 
 class Decoded(NamedTuple):
-    images: np.ndarray
-    thumbnails: np.ndarray
-    signatures: np.ndarray
+    pictures: Pictures
     facts: np.ndarray  # a record of `_FACTS` for each image
     errors: dict[int, str]  # why each picture that is missing from the above could not be read, by its position
     guessed_depth: int | None
-    frames: FrameStore | None  # if there is a volume or a clip
 
 
 class _Form(NamedTuple):
@@ -69,7 +68,9 @@ def digests_of_ids(ids: Iterable[str]) -> list[int]:
     return [int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) if text else 0 for text in ids]
 
 
-def _write_as(form: _Form, folder: Path, scans: Scans, count: int | None, options: DataOptions) -> _Form | None:
+def _write_as(
+    form: _Form, folder: Path, scans: Scans, count: int | None, options: DataOptions, reader: ImageReader
+) -> _Form | None:
     """Fills the folder, or stops as soon as the pictures turn out to need another form and returns that."""
     facts: list[tuple[Any, ...]] = []
     of_frames: list[tuple[int, ...]] = []
@@ -77,16 +78,18 @@ def _write_as(form: _Form, folder: Path, scans: Scans, count: int | None, option
 
     def guess() -> tuple[int | None, bool]:
         """The depth of the pictures so far, and whether they were read at it."""
-        if options.format1_pixels or options.guessed_depth:
+        if reader.format1_pixels or reader.guessed_depth:
             return form.depth, True
         needed = [fact[-1] for fact in facts if fact[-1]]
-        depth = guess_depth(needed, not options.format2_depth)
+        depth = guess_depth(needed, not reader.format2_depth)
         return depth, all(max(bits, form.depth or 0) == max(bits, depth or 0) for bits in needed)
 
     # Plain writes: on a full disk, a writable memory map would kill the process without a message.
     with ExitStack() as files:
         images, thumbnails, frames = (files.enter_context((folder / name).open("wb")) for name in _FILES)
-        for position, (scan, label) in enumerate(progress(scans(form.depth), "Reading images", count)):
+        for position, (scan, label) in enumerate(
+            progress(scans(replace(reader, guessed_depth=form.depth)), "Reading images", count)
+        ):
             if isinstance(scan, UnreadableImage):
                 errors[position] = str(scan)
                 continue
@@ -145,11 +148,26 @@ def _read(folder: Path, verify: bool = False) -> Decoded:
     errors = {int(position): reason for position, reason in info["errors"].items()}
     pixels = _mapped(folder / _FRAMES, (len(of_frames), *images.shape[1:]))
     frames = FrameStore(pixels, of_frames, np.append(0, facts["frames"].cumsum())) if len(pixels) else None
-    return Decoded(images, thumbnails, signatures, facts, errors, info["depth"], frames)
+    pictures = Pictures(
+        images, facts["digest"].copy(), thumbnails, signatures, facts[["width", "height", "bits"]], frames
+    )
+    return Decoded(pictures, facts, errors, info["depth"])
+
+
+def check_depth(needed: Sequence[int], guessed: int | None, reader: ImageReader, remarks: Remarks) -> None:
+    """Refuses a set that the `guessed` depth would leave nearly black. `needed` is zero for a file that states one."""
+    if not (guessed and any(needed)):
+        return
+    remarks.note(f"{np.count_nonzero(needed):,} images state no depth, and are read as {guessed}-bit images.")
+    if fault := darkness_fault(needed, guessed):
+        if not reader.format2_depth:
+            raise ValueError(fault)
+        remarks.warn(fault)  # a stored run must still open
 
 
 def decode_once(
     options: DataOptions,
+    reader: ImageReader,
     state: str,
     scans: Scans,
     count: int | None = None,
@@ -158,9 +176,9 @@ def decode_once(
     """`scans` is called only if the sources' `state` has changed, or a picture that once failed `reads_now`."""
 
     def build(folder: Path) -> None:
-        form: _Form | None = _Form(options.channels or 1, options.guessed_depth)
+        form: _Form | None = _Form(options.channels or 1, reader.guessed_depth)
         while form:
-            form = _write_as(form, folder, scans, count, options)
+            form = _write_as(form, folder, scans, count, options, reader)
 
     def is_whole(folder: Path) -> bool:
         try:
@@ -171,7 +189,7 @@ def decode_once(
             return False
         return not any(map(reads_now, errors))
 
-    reading = options.side, options.channels, *(getattr(options, name) for name in READING_SETTINGS)
+    reading = options.side, options.channels, *vars(reader).values()
     identity = options.name, str(options.folder.resolve()), *reading
     with cache_entry(options, identity, state, build, is_whole) as folder:
         return _read(folder)

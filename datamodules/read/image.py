@@ -2,17 +2,16 @@
 
 import logging
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from PIL import ExifTags, Image, ImageOps
 
-from datamodules.options import READING_SETTINGS
 from datamodules.read.deep import read_deep_png, read_deep_tiff
 from datamodules.read.depth import MOST_PIXELS, STRIP_PIXELS, Scaler, SeveralFrames, UnreadableImage, check_size
 from datamodules.read.frames import Cutting, Frame, frames_of_clip, frames_of_stack, frames_of_volume
@@ -199,10 +198,9 @@ class ImageReader:
     planes: int | None = None
     format4_frames: bool = False
 
-    @classmethod
-    def of(cls, options: Mapping[str, Any]) -> "ImageReader":
-        """From data options, such as those that a checkpoint stores."""
-        return cls(**{name: options[name] for name in READING_SETTINGS if name in options})
+    @property
+    def cutting(self) -> Cutting:
+        return Cutting.of(self)
 
     def _picture(self, path: Path) -> Scan:
         scale = Scaler(self.bit_depth, self.guessed_depth, clips_strays=not self.format2_depth)
@@ -220,9 +218,9 @@ class ImageReader:
         if (kind := sniff(path)) == "dicom":
             from datamodules.read.series import read_multiframe
 
-            return Scan.of(*read_multiframe(path, Cutting.of(self)))
+            return Scan.of(*read_multiframe(path, self.cutting))
         if kind == "tiff":
-            return Scan.of(frames_of_stack(read_tiff_stack(path), Cutting.of(self)))
+            return Scan.of(frames_of_stack(read_tiff_stack(path), self.cutting))
         return Scan.of(frames_of_clip(read_animation(path)))
 
     def scan(self, path: Path, series: Sequence[Path] = ()) -> Scan:
@@ -231,9 +229,9 @@ class ImageReader:
             if series:
                 from datamodules.read.series import read_series
 
-                return Scan.of(*read_series(series, Cutting.of(self)))
+                return Scan.of(*read_series(series, self.cutting))
             if is_volume_file(path):
-                return Scan.of(frames_of_volume(read_volume(path), Cutting.of(self)))
+                return Scan.of(frames_of_volume(read_volume(path), self.cutting))
             try:
                 return self._picture(path)
             except SeveralFrames:

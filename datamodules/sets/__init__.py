@@ -5,21 +5,23 @@ import itertools
 import pkgutil
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from datamodules.discover.arrays import ARRAYS
-from datamodules.discover.medmnist import holds_volumes
+from datamodules.discover.inputs import Files
 from datamodules.discover.splits_file import read_splits_file, with_given_split
-from datamodules.options import FOLDER_SETTINGS, TABLE_SETTINGS, Augmentation, DataOptions
+from datamodules.manifest import Manifest
+from datamodules.options import ARRAYS, FOLDER_SETTINGS, TABLE_SETTINGS, Augmentation, DataOptions
 from datamodules.read.files import find_images
 from datamodules.read.frames import is_small_cube
 from datamodules.read.image import quiet_decoders
 from datamodules.read.volumes import is_volume_file, volume_shape
+from datamodules.sets.npz import holds_volumes
 from datamodules.source import Source
 
-Loader = Callable[[DataOptions], Source]
+Loader = Callable[[DataOptions], Source | Manifest | Files]
 _HEADERS_READ = 5
 
 
@@ -87,17 +89,19 @@ def _names_splits_file(options: DataOptions) -> bool:
         return False
 
 
-def load_source(options: DataOptions) -> Source:
+def load_set(options: DataOptions) -> Manifest | Files:
     if options.name not in _LOADERS:
         raise ValueError(f"There is no data set {options.name!r}. Choose from {', '.join(list_sets())}.")
-    if options.name == "folder":
-        return _LOADERS[options.name](options)
-    options.refuse([*TABLE_SETTINGS, *FOLDER_SETTINGS], f"the set {options.name} has its own labels and groups.")
-    source = _LOADERS[options.name](options)
-    if options.csv is None:
-        return source
-    is_published = source.public or options.name == "covid"  # a user's loader may read a table of its own
-    return with_given_split(source, options) if is_published or _names_splits_file(options) else source
+    if options.name != "folder":
+        options.refuse([*TABLE_SETTINGS, *FOLDER_SETTINGS], f"the set {options.name} has its own labels and groups.")
+    loaded = _LOADERS[options.name](options)
+    if isinstance(loaded, Files):
+        return loaded
+    loaded = loaded.as_manifest(options) if isinstance(loaded, Source) else replace(loaded, options=options)
+    if options.name == "folder" or options.csv is None:
+        return loaded
+    is_published = loaded.public or options.name == "covid"  # A user's loader may read a table of its own.
+    return with_given_split(loaded) if is_published or _names_splits_file(options) else loaded
 
 
 for _module in pkgutil.iter_modules(__path__):

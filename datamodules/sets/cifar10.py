@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from datamodules.columns import TEST, TRAIN
 from datamodules.options import DataOptions
 from datamodules.sets import register_set
 from datamodules.sets.download import download, fetch_urls
-from datamodules.source import TEST, TRAIN, Part, Source, source_from_arrays
+from datamodules.source import Part, Source, source_from_arrays
 
 _CLASSES = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
 _BATCHES = [*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"]

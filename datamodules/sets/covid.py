@@ -7,12 +7,15 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from datamodules.discover.decoding import decode_files
+from datamodules.discover.listing import FileRow
+from datamodules.earlier.readers import reader_for
+from datamodules.manifest import Manifest
 from datamodules.options import Augmentation, DataOptions
 from datamodules.read.archives import open_zip, unpacked
 from datamodules.read.files import entries, find_images, subfolders
 from datamodules.sets import register_set
 from datamodules.sets.download import download, fetch_kaggle
-from datamodules.source import Source, source_from_files
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +58,7 @@ def _archive(root: Path) -> Path | None:
 
 
 @register_set("covid", augment=Augmentation(shift=1, blur=0.6, sharpen=0.5, resolution=0.1, gamma=0.1))
-def covid(options: DataOptions) -> Source:
+def covid(options: DataOptions) -> Manifest:
     root = options.folder
     download(
         options,
@@ -80,4 +83,5 @@ def covid(options: DataOptions) -> Source:
         comparison = ", ".join(f"{name} {counts[name]:,} of {count:,}" for name, count in PUBLISHED.items())
         log.warning(f"These are not the published class counts ({comparison}): do not compare with the paper's scores.")
     grey = replace(options, channels=options.channels or 1)
-    return replace(source_from_files(grey, list(labels), list(labels.values()), list(PUBLISHED)), val_fraction=0.095)
+    rows = [FileRow(path, name) for path, name in labels.items()]
+    return replace(decode_files(rows, grey, reader_for(options)), val_fraction=0.095)

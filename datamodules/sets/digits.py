@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from datamodules.columns import TRAIN
 from datamodules.options import Augmentation, DataOptions
 from datamodules.sets import register_set
-from datamodules.source import TRAIN, Part, Source, source_from_arrays
+from datamodules.source import Part, Source, source_from_arrays
 
 
 @register_set("digits", epochs=16, augment=Augmentation(shift=1, rotate=8, scale=0.08), thumbnails=True)

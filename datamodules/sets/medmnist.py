@@ -9,10 +9,10 @@ from pathlib import Path
 
 import yaml
 
-from datamodules.discover.medmnist import read_medmnist
 from datamodules.options import DataOptions
 from datamodules.sets import register_set
 from datamodules.sets.download import download, fetch_urls
+from datamodules.sets.npz import read_medmnist
 from datamodules.source import Source
 
 MIRRORS = ["https://zenodo.org/records/10519652/files/"]
@@ -31,13 +31,12 @@ def _load(family: str, size: int, options: DataOptions) -> Source:
         raise ValueError(f"data.root must be the folder that holds {path.name}, not a file: {options.folder.parent}.")
     download(options, options.folder, fetch, path.is_file, f"{path.name} (from {MIRRORS[0]}{path.name})")
     source = read_medmnist(path, options)
-    if (source.findings or source.classes) != [str(label) for label in range(len(classes))]:
+    if source.classes != [str(label) for label in range(len(classes))]:
         raise ValueError(
             f"{path} does not have the {len(classes)} classes of {family}. "
             "Delete it, and it is downloaded again, or read it with data=folder."
         )
-    source = replace(source, classes=list(classes), public=True)
-    return source if source.marks is None else source.with_findings(classes, source.marks)
+    return replace(source, classes=list(classes), public=True)
 
 
 for _family, _facts in PUBLISHED.items():

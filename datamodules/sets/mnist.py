@@ -10,10 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
+from datamodules.columns import TEST, TRAIN
 from datamodules.options import DataOptions
 from datamodules.sets import register_set
 from datamodules.sets.download import download, fetch_urls
-from datamodules.source import TEST, TRAIN, Part, Source, source_from_arrays
+from datamodules.source import Part, Source, source_from_arrays
 
 _FILES = [f"{split}-{kind}-ubyte" for split in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
 _FASHION = ["T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"]

@@ -15,10 +15,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from datamodules.columns import TEST, TRAIN, UNUSED
 from datamodules.options import Augmentation, DataOptions
 from datamodules.sets import register_set
 from datamodules.sets.download import download, fetch_urls
-from datamodules.source import TEST, TRAIN, UNUSED, Part, Source, source_from_arrays
+from datamodules.source import Part, Source, source_from_arrays
 
 MIRRORS = ["https://cs.nyu.edu/~ylclab/data/norb-v1.0-small/"]
 _STEMS = {TRAIN: "smallnorb-5x46789x9x18x6x2x96x96-training", TEST: "smallnorb-5x01235x9x18x6x2x96x96-testing"}

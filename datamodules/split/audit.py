@@ -1,13 +1,13 @@
 """Warnings about what would make a score mislead: leaks across a split, and classes that a split lacks."""
 
 from collections import Counter
-from collections.abc import Collection
+from dataclasses import replace
 
 import numpy as np
 
+from datamodules.columns import CALIBRATION, EXCLUDED, SPLIT_NAMES, TEST, TRAIN, VAL
+from datamodules.manifest import Manifest
 from datamodules.options import DataOptions
-from datamodules.remarks import some
-from datamodules.source import CALIBRATION, EXCLUDED, SPLIT_NAMES, TEST, TRAIN, VAL, Source
 
 
 def conflicts(keys: np.ndarray, values: np.ndarray, rows: np.ndarray) -> list[tuple[int, int]]:
@@ -20,11 +20,12 @@ def conflicts(keys: np.ndarray, values: np.ndarray, rows: np.ndarray) -> list[tu
     return list(found.values())
 
 
-def crossing_rows(copies: np.ndarray, units: np.ndarray, parts: np.ndarray) -> np.ndarray:
+def crossing_rows(manifest: Manifest, parts: np.ndarray) -> np.ndarray:
     """For each image, why a given split may not use it, or ''. An earlier part keeps a patient that two parts share."""
     reasons = np.full(len(parts), "", object)
+    assert manifest.copies is not None
     order = TRAIN, VAL, CALIBRATION, TEST
-    for ties, what in (units, "its patient"), (copies, "a copy of it"):
+    for ties, what in (manifest.units, "its patient"), (manifest.copies, "a copy of it"):
         for place, earlier in reversed(list(enumerate(order))):
             crosses = np.isin(parts, order[place + 1 :]) & np.isin(ties, ties[parts == earlier])
             reasons[crosses] = f"{what} is in the {SPLIT_NAMES[earlier]} split"
@@ -36,52 +37,52 @@ def describe_leaks(reasons: np.ndarray) -> str:
     return f"Images were excluded as leaks, and are in no score: {counts}. splits.csv lists them."
 
 
-def audit_ties(source: Source, copies: np.ndarray, units: np.ndarray, parts: np.ndarray) -> None:
-    distinct = len(np.unique(source.digests))
+def _audit_ties(manifest: Manifest, parts: np.ndarray) -> None:
+    copies, units = manifest.copies, manifest.units
+    assert copies is not None
+    distinct = len(np.unique(manifest.pictures.digests))
     exact = len(copies) - distinct
     near = distinct - len(np.unique(copies))
     if exact or near:
-        source.remarks.note(f"Copies of other images: {exact:,} exact" + (f", {near:,} near." if near else "."))
+        manifest.remarks.note(f"Copies of other images: {exact:,} exact" + (f", {near:,} near." if near else "."))
     used = np.flatnonzero(parts < EXCLUDED)
-    identical = conflicts(source.digests, source.labels, used)
+    identical = conflicts(manifest.pictures.digests, manifest.strata, used)
     reported = set(copies[[row for row, _ in identical]].tolist())
-    alike = [pair for pair in conflicts(copies, source.labels, used) if copies[pair[0]] not in reported]
+    alike = [pair for pair in conflicts(copies, manifest.strata, used) if copies[pair[0]] not in reported]
     for pairs, problem in (
         (identical, "identical images have different labels"),
         (alike, "near copies have different labels"),
         (conflicts(units, parts, used), "groups or copies cross the stored split, which flatters test scores"),
     ):
         if pairs:
-            examples = [f"{source.name_of(first)} and {source.name_of(second)}" for first, second in pairs]
-            source.remarks.warn(f"In {len(pairs):,} case{'s' * (len(pairs) > 1)}, {problem}.", examples)
+            examples = [f"{manifest.name_of(first)} and {manifest.name_of(second)}" for first, second in pairs]
+            manifest.remarks.warn(f"In {len(pairs):,} case{'s' * (len(pairs) > 1)}, {problem}.", examples)
 
 
-def audit_classes(source: Source, parts: np.ndarray, labels: Collection[int]) -> None:
-    for part, harm in (
-        (VAL, "the checkpoint is chosen without them"),
-        (CALIBRATION, "prediction sets may not cover them"),
-        (TEST, "the scores say nothing of them"),
-    ):
-        lacking = sorted(set(labels) - set(source.labels[parts == part].tolist()))
-        if lacking and (part != TEST or TEST in parts):
-            names = some(source.classes[label] for label in lacking)
-            source.remarks.warn(f"The {SPLIT_NAMES[part]} split has no images of {names}, so {harm}.")
-
-
-def audit_findings(source: Source, parts: np.ndarray) -> None:
-    assert source.marks is not None
-    for used, harm in ([TRAIN], "cannot be learned"), ([VAL, CALIBRATION], "cannot be calibrated"):
-        marks = source.marks[np.isin(parts, used)]
-        if lacking := [name for name, own in zip(source.findings, marks.T, strict=True) if not {0, 1} <= set(own)]:
-            what = f"The {SPLIT_NAMES[used[0]]} split lacks positive or negative images of {some(lacking)}"
-            source.remarks.warn(f"{what}, so these findings {harm}.")
-
-
-def audit_shares(source: Source, options: DataOptions) -> None:
+def _audit_shares(manifest: Manifest) -> None:
     """Sweeps pass one share to many sets, so this is no refusal."""
-    given = set() if source.splits is None else set(np.unique(source.splits).tolist())
-    default = DataOptions()
+    given = set() if manifest.given_parts is None else set(np.unique(manifest.given_parts).tolist())
+    options, default = manifest.options, DataOptions()
     for part in TEST, VAL, CALIBRATION:
         name = f"{SPLIT_NAMES[part]}_fraction"
         if given & {part, CALIBRATION} and getattr(options, name) != getattr(default, name):
-            source.remarks.note(f"The set comes with its {SPLIT_NAMES[part]} images, so data.{name} has no effect.")
+            manifest.remarks.note(f"The set comes with its {SPLIT_NAMES[part]} images, so data.{name} has no effect.")
+
+
+def audited(manifest: Manifest) -> Manifest:
+    """Refuses a split that cannot be used, and adds a warning for whatever would make its scores mislead."""
+    options, parts = manifest.options, manifest.parts
+    assert parts is not None
+    manifest = replace(manifest, remarks=manifest.remarks.copy())
+    if manifest.reasons is not None and manifest.is_leak.any():
+        manifest.remarks.warn(describe_leaks(manifest.reasons))
+    for part in [VAL] if manifest.has_complete_split or not options.test_fraction else [VAL, TEST]:
+        if part not in parts:
+            name = SPLIT_NAMES[part]
+            raise ValueError(f"No {name} image is left. Add {name} images, or shorten data.exclude_classes.")
+    if not manifest.public or options.near_copies:
+        _audit_ties(manifest, parts)
+    for warning in manifest.labels.gaps(parts, manifest.classes):
+        manifest.remarks.warn(warning)
+    _audit_shares(manifest)
+    return manifest

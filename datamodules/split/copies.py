@@ -1,19 +1,21 @@
 """Exact and near copies: the same picture rescaled, recompressed, brightened, mirrored, turned or cropped."""
 
 import hashlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
+from datamodules.manifest import Manifest
 from datamodules.options import DataOptions
 from datamodules.progress import progress
 from datamodules.read.cache import cache_entry
 from datamodules.read.signatures import SIDE, signatures_of, thumbnail
-from datamodules.source import Source
 from datamodules.split.alignment import agreement
 from datamodules.split.keypoints import find_keypoints
 from datamodules.split.matching import find_cells, propose
+from datamodules.ties import connect
 
 _METHOD = 1  # raise it when the search changes, so that cached results are found anew
 _CORRELATION, _COVARIANCE = 0.48, 0.07  # of the aligned texture, from which two pictures are copies
@@ -21,23 +23,16 @@ _UNMOVED_COSINE, _UNMOVED_CORRELATION = 0.9, 0.7  # the same for simple pictures
 _STRICTER = 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, np.inf
 _LARGEST_FAMILY = 100  # distinct pictures, or a hundredth of a large set; more are look-alikes, such as printed forms
 _BLOCK = 64
+_LEAST_SHARED = 0.25  # of the smaller sample's files, for two samples to be copies of each other
+_MOST_SHARING = 100  # samples; a picture that more have is a blank tile or the like
 
 
-def connect(count: int, pairs: np.ndarray) -> np.ndarray:
-    """A number for each of `count` things, shared by all that a chain of `pairs` [links, 2] joins."""
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
-    if not count:
-        return np.zeros(0, int)
-    graph = coo_array((np.ones(len(pairs)), (pairs[:, 0], pairs[:, 1])), shape=(count, count))
-    return connected_components(graph, directed=False)[1]
-
-
-def _thumbnails(source: Source) -> np.ndarray:
-    if source.thumbnails is not None:
-        return source.thumbnails
-    pictures = (Image.fromarray(image[0] if len(image) == 1 else image.transpose(1, 2, 0)) for image in source.images)
+def _thumbnails(manifest: Manifest) -> np.ndarray:
+    if manifest.pictures.thumbnails is not None:
+        return manifest.pictures.thumbnails
+    pictures = (
+        Image.fromarray(image[0] if len(image) == 1 else image.transpose(1, 2, 0)) for image in manifest.pictures.images
+    )
     return np.array([thumbnail(picture) for picture in pictures], np.uint8).reshape(-1, SIDE, SIDE)
 
 
@@ -124,11 +119,11 @@ def _families(digests: np.ndarray, thumbnails: np.ndarray, options: DataOptions 
     return families[exact], look_alikes
 
 
-def find_copies(source: Source, near: bool, options: DataOptions | None = None) -> np.ndarray:
+def find_copies(manifest: Manifest, near: bool, options: DataOptions | None = None) -> np.ndarray:
     """Ties the copies of each picture together. The result depends on the pictures, and not on their order.
 
     Args:
-        source: The images.
+        manifest: The images.
         near: Whether to look for near copies too, and not only for identical pictures.
         options: If given, the result is kept in their cache.
 
@@ -136,31 +131,57 @@ def find_copies(source: Source, near: bool, options: DataOptions | None = None) 
         A number for each image, shared by its copies.
     """
     if not near:
-        return np.unique(source.digests, return_inverse=True)[1]
-    families, look_alikes = _families(source.digests, _thumbnails(source), options)
+        return np.unique(manifest.pictures.digests, return_inverse=True)[1]
+    families, look_alikes = _families(manifest.pictures.digests, _thumbnails(manifest), options)
     if look_alikes:
-        source.remarks.warn(
+        manifest.remarks.warn(
             f"{look_alikes:,} images look so like many others that only the closest count as near copies. If they "
             "are frames or slices of one scan, give them a group."
         )
     return families
 
 
+def is_common(manifest: Manifest, flags: np.ndarray) -> np.ndarray:
+    """Returns for each row whether enough of its sample's files have the flag to make the sample a copy."""
+    return manifest.sample_totals(flags.astype(int)) >= _LEAST_SHARED * manifest.sample_totals(np.ones(len(flags), int))
+
+
+def _between_samples(manifest: Manifest, copies: np.ndarray) -> np.ndarray:
+    """Drops the copies that samples share by the way. One blank tile in each would chain all slides together."""
+    if len(manifest.leads) == len(manifest):
+        return copies
+    from scipy.sparse import csr_array
+
+    sample = np.searchsorted(manifest.leads, manifest.lead_of_row)
+    has = (csr_array((np.ones(len(copies)), (sample, copies))) > 0).astype(float)
+    sizes = has.sum(1)
+    has = has[:, np.flatnonzero(has.sum(0) <= _MOST_SHARING)]
+    shared = (has @ has.T).tocoo()
+    is_tie = shared.data >= _LEAST_SHARED * np.minimum(sizes[shared.row], sizes[shared.col])
+    tied = connect(len(manifest.leads), np.stack([shared.row[is_tie], shared.col[is_tie]], 1))
+    return np.unique(np.stack([copies, tied[sample]]), axis=1, return_inverse=True)[1].ravel()
+
+
+def with_copies(manifest: Manifest) -> Manifest:
+    copies = find_copies(manifest, manifest.finds_near_copies, manifest.options)
+    return replace(manifest, copies=_between_samples(manifest, copies))
+
+
 def copies_of(
-    source: Source, other: Source, rows: np.ndarray | None = None, options: DataOptions | None = None
+    manifest: Manifest, other: Manifest, rows: np.ndarray | None = None, options: DataOptions | None = None
 ) -> np.ndarray:
     """Finds the images of one set that are exact or near copies of those of another.
 
     Args:
-        source: The images to check.
+        manifest: The images to check.
         other: The images that they may be copies of.
         rows: The rows of `other` that count. By default, all do.
         options: If given, the search is kept in their cache, and then serves any `rows`.
 
     Returns:
-        For each image of `source`, whether it is a copy.
+        For each image of `manifest`, whether it is a copy.
     """
-    digests = np.concatenate([source.digests, other.digests])
-    families, _ = _families(digests, np.concatenate([_thumbnails(source), _thumbnails(other)]), options)
-    own, others = np.split(families, [len(source.digests)])
-    return np.isin(own, others if rows is None else others[np.asarray(rows, int)])
+    digests = np.concatenate([manifest.pictures.digests, other.pictures.digests])
+    families, _ = _families(digests, np.concatenate([_thumbnails(manifest), _thumbnails(other)]), options)
+    checked, others = np.split(families, [len(manifest)])
+    return np.isin(checked, others if rows is None else others[np.asarray(rows, int)])

@@ -1,22 +1,18 @@
 """Cross-validation: each fold is a whole split, in which no group or copy crosses a border."""
 
 import hashlib
-import re
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from datamodules.load.module import ImageDataModule
-from datamodules.manifest import with_splits
-from datamodules.options import DataOptions
-from datamodules.read.files import natural_order
-from datamodules.source import SPLIT_NAMES, Source
-from datamodules.split.parts import allocate, divide, label_keys
+from datamodules.columns import SPLIT_NAMES
+from datamodules.labels import label_keys
+from datamodules.manifest import Manifest
+from datamodules.split.parts import allocate, divide, require_learnable
+from datamodules.tables import row_table, splits_table
 
 
 class Fold(NamedTuple):
@@ -25,36 +21,33 @@ class Fold(NamedTuple):
     split: np.ndarray  # for each image of the set: train, val, calibration, test or unused
 
 
-def _included(data: ImageDataModule) -> np.ndarray:
-    """The samples of the classes in use, in an order that does not depend on the files' names."""
-    labels, leads = data.source.labels, data.samples.leads
-    order = leads[np.lexsort([labels[leads], data.samples.digests[leads]])]
-    return order[np.isin(labels[order], data.kept_labels)]
+def _included(manifest: Manifest) -> np.ndarray:
+    """Returns the samples of the classes in use, in an order that does not depend on the files' names."""
+    leads = manifest.leads[np.lexsort([manifest.strata[manifest.leads], manifest.sample_digests[manifest.leads]])]
+    return leads[np.isin(manifest.strata[leads], manifest.labels.strata_in_use(manifest.classes))]
 
 
-def split_around(data: ImageDataModule, test: np.ndarray, what: str) -> np.ndarray:
+def split_around(manifest: Manifest, test: np.ndarray, what: str) -> np.ndarray:
     """Validation and calibration images come from the rows that are neither in `test` nor tied to one that is."""
-    source = data.source
-    options = data.options
-    rows = _included(data)
-    rows = rows[~np.isin(data.units[rows], data.units[test])]
-    ranks = np.zeros(len(source.labels), int)
+    options, strata = manifest.options, manifest.strata
+    rows = _included(manifest)
+    rows = rows[~np.isin(manifest.units[rows], manifest.units[test])]
+    ranks = np.zeros(len(manifest), int)
     ranks[rows] = np.random.default_rng(options.split_seed).permutation(len(rows))
 
     def held_out(pool: np.ndarray, share: float) -> np.ndarray:
-        return pool[divide(source.labels[pool], data.units[pool], ranks[pool], [share]) == 1] if len(pool) else pool
+        return pool[divide(strata[pool], manifest.units[pool], ranks[pool], [share]) == 1] if len(pool) else pool
 
-    split = np.full(len(source.labels), "unused", object)
+    split = np.full(len(manifest), "unused", object)
     split[rows] = "train"
-    split[held := held_out(rows, options.val_fraction or source.val_fraction)] = "val"
+    split[held := held_out(rows, options.val_fraction or manifest.val_fraction)] = "val"
     split[held_out(held, options.calibration_fraction)] = "calibration"
     split[test] = "test"
-    split = split[data.samples.lead]
-    lacking = set(data.classes) - {source.classes[label] for label in source.labels[split == "train"]}
-    if lacking and not data.has_findings:
+    split = split[manifest.lead_of_row]
+    if lacking := set(manifest.labels.required_strata(manifest.classes)) - set(strata[split == "train"].tolist()):
         raise ValueError(
-            f"In {what}, no image of the class {min(lacking)!r} is left to train on. Add images of it from other "
-            "groups, or leave it out with data.exclude_classes."
+            f"In {what}, no image of the class {manifest.labels.names[min(lacking)]!r} is left to train on. "
+            "Add images of it from other groups, or leave it out with data.exclude_classes."
         )
     if not {"val", "calibration"} <= set(split):
         raise ValueError(
@@ -64,56 +57,47 @@ def split_around(data: ImageDataModule, test: np.ndarray, what: str) -> np.ndarr
     return split
 
 
-def _strata(source: Source, rows: np.ndarray) -> np.ndarray:
-    """Findings are stratified by the rarest one, and within that by the next."""
-    labels = source.labels[rows]
-    if source.marks is None:
-        return labels
-    others = np.where(np.arange(len(source.findings)) == labels[:, None], 0, source.marks[rows])
-    second = source.with_findings(source.findings, others).labels
-    return np.unique(np.stack([labels, second]), axis=1, return_inverse=True)[1].ravel()
-
-
-def stratified_folds(data: ImageDataModule, count: int, repeats: int = 1) -> Iterator[Fold]:
+def stratified_folds(manifest: Manifest, count: int, repeats: int = 1) -> Iterator[Fold]:
     """Each image is tested once in each repeat."""
-    rows = _included(data)
-    labels, units = _strata(data.source, rows), data.units[rows]
+    rows = _included(manifest)
+    labels, units = manifest.labels.fold_strata(rows), manifest.units[rows]
     most = min(len(np.unique(units)), np.bincount(labels).max())
     if most < count:
         raise ValueError(f"These images and their groups allow only {most} folds. Lower study.folds.")
     wanted = np.zeros((count, labels.max() + 1), int)
     np.add.at(wanted, (np.arange(len(rows)) % count, np.sort(labels)), 1)  # dealt in turn, like cards
     for repeat in range(1, repeats + 1):
-        random = np.random.default_rng([data.options.split_seed, repeat])
+        random = np.random.default_rng([manifest.options.split_seed, repeat])
         folds = allocate(labels, units, random.permutation(len(rows)), wanted, int(random.integers(1, 2**32)))
         if len(np.unique(folds)) < count:
             raise ValueError(f"The groups are too few or too unequal for {count} folds. Lower study.folds.")
         for fold in range(count):
-            yield Fold(str(fold + 1), repeat, split_around(data, rows[folds == fold], f"fold {fold + 1}"))
+            yield Fold(str(fold + 1), repeat, split_around(manifest, rows[folds == fold], f"fold {fold + 1}"))
 
 
-def _column(data: ImageDataModule, name: str) -> np.ndarray:
-    titles = {title.casefold(): title for title in data.listing} | {title: title for title in data.listing}
+def column_of(manifest: Manifest, name: str) -> np.ndarray:
+    table = row_table(manifest)
+    titles = {title.casefold(): title for title in table} | {title: title for title in table}
     if (title := titles.get(name) or titles.get(name.casefold())) is None:
-        raise ValueError(f"There is no column {name!r} to leave out. Choose from {', '.join(data.listing)}.")
-    return data.listing[title].to_numpy()
+        raise ValueError(f"There is no column {name!r} to leave out. Choose from {', '.join(table)}.")
+    return table[title].to_numpy()
 
 
-def leave_one_out_folds(data: ImageDataModule, column: str) -> Iterator[Fold]:
+def leave_one_out_folds(manifest: Manifest, column: str) -> Iterator[Fold]:
     """A fold for each value of the manifest's `column`. A patient of two sites is trained on in neither's fold."""
-    rows = _included(data)
-    values = _column(data, column)[rows]
+    rows = _included(manifest)
+    values = column_of(manifest, column)[rows]
     if blank := int((values == "").sum()):
         raise ValueError(f"{blank:,} images have no {column}, so they belong to no fold. Fill that column in.")
     if len(names := sorted(set(values))) < 2:
         raise ValueError(f"All images have the {column} {names[0]!r}. Leave out another column, or use study.folds.")
     for name in names:
-        yield Fold(name, 1, split_around(data, rows[values == name], f"the fold that leaves out {name!r}"))
+        yield Fold(name, 1, split_around(manifest, rows[values == name], f"the fold that leaves out {name!r}"))
 
 
 @dataclass(frozen=True)
 class FoldPlan:
-    data: ImageDataModule
+    manifest: Manifest
     folds: list[Fold]
     final: np.ndarray  # the split of the model that is trained last, with no test images
     leave_out: str | None = None
@@ -130,8 +114,7 @@ class FoldPlan:
 
     @property
     def fingerprint(self) -> str:
-        source = self.data.source
-        keys = self.data.samples.digests + label_keys(source.labels if source.marks is None else source.marks)
+        keys = self.manifest.sample_digests + label_keys(self.manifest.labels.values)
         digest = hashlib.sha256()
         for split in *(fold.split for fold in self.folds), self.final:
             for part in "train", "val", "calibration", "test":
@@ -139,34 +122,21 @@ class FoldPlan:
         return digest.hexdigest()[:16]
 
     def table(self, split: np.ndarray) -> pd.DataFrame:
-        """A manifest, to be given as `data.csv`."""
-        return self.data.by_file(with_splits(self.data.listing, split))
+        """Returns a splits.csv, to be given as `data.csv`."""
+        return splits_table(replace(self.manifest, parts=pd.Index(SPLIT_NAMES).get_indexer(split), reasons=None))
 
     def count(self, split: np.ndarray, part: str) -> int:
-        """Of samples."""
-        return int((split[self.data.samples.leads] == part).sum())
+        """Counts samples, and not files."""
+        return int((split[self.manifest.leads] == part).sum())
 
 
-def plan_folds(data: ImageDataModule, count: int, repeats: int = 1, leave_out: str | None = None) -> FoldPlan:
+def plan_folds(manifest: Manifest, count: int, repeats: int = 1, leave_out: str | None = None) -> FoldPlan:
     if count < 2 or repeats < 1:
         raise ValueError(f"A study needs at least 2 folds and 1 repeat, not {count} and {repeats}.")
-    folds = stratified_folds(data, count, repeats) if leave_out is None else leave_one_out_folds(data, leave_out)
-    return FoldPlan(data, list(folds), split_around(data, np.zeros(0, int), "the data set as a whole"), leave_out)
-
-
-def read_folds(options: DataOptions, study: Path, leave_out: str | None) -> FoldPlan:
-    """The plan that a study's folder stores."""
-    data = ImageDataModule(options.with_splits_file(study / "splits.csv"))
-    with suppress(ValueError):  # that table lists only the images that were used
-        data.source.remarks.left_out = ImageDataModule(options).source.remarks.left_out
-
-    def split_in(file: Path) -> np.ndarray:
-        return np.array(SPLIT_NAMES, object)[data.with_options(csv=file).source.splits]
-
-    folds = []
-    for file in sorted((study / "folds").glob("*.csv"), key=lambda file: natural_order(file.name)):
-        *repeat, number = re.findall(r"\d+", file.stem)
-        split = split_in(file)
-        name = _column(data, leave_out)[split == "test"][0] if leave_out else number
-        folds.append(Fold(name, int(repeat[0]) if repeat else 1, split))
-    return FoldPlan(data, folds, split_in(study / "splits.csv"), leave_out)
+    require_learnable(manifest)
+    folds = (
+        stratified_folds(manifest, count, repeats) if leave_out is None else leave_one_out_folds(manifest, leave_out)
+    )
+    return FoldPlan(
+        manifest, list(folds), split_around(manifest, np.zeros(0, int), "the data set as a whole"), leave_out
+    )

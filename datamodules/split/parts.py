@@ -1,35 +1,19 @@
 """Stratified splits that keep each group, and each picture's copies, on one side."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from datamodules.options import DataOptions
-from datamodules.source import CALIBRATION, SPLIT_NAMES, TEST, TRAIN, VAL, Source
-from datamodules.split.copies import connect
+from datamodules.columns import CALIBRATION, EXCLUDED, SPLIT_NAMES, TEST, TRAIN, UNUSED, VAL
+from datamodules.manifest import Manifest
+from datamodules.split.audit import audited, crossing_rows
 
 
-def find_units(source: Source, copies: np.ndarray) -> np.ndarray:
-    """A number for each image, shared by all that a chain of copies, groups, patients and samples connects."""
-    links = []
-    for keys in copies.tolist(), source.groups, source.patients, source.samples:
-        first: dict[object, int] = {}
-        known = [(row, key) for row, key in enumerate(() if keys is None else keys) if key not in (None, "")]
-        links += [(row, first.setdefault(key, row)) for row, key in known]
-    return connect(len(copies), np.array(links, int).reshape(-1, 2))
-
-
-def label_keys(labels: np.ndarray) -> np.ndarray:
-    """uint64, for a fingerprint: a sample's class, or one number for all its marks."""
-    if labels.ndim == 1:
-        return labels.astype(np.uint64)
-    return (labels + 1).astype(np.uint64) @ np.uint64(3) ** np.arange(labels.shape[1], dtype=np.uint64)
-
-
-def shuffled(source: Source, seed: int) -> np.ndarray:
-    """A rank for each image that depends on its content, and not on its name or the folder's layout."""
+def shuffled(digests: np.ndarray, seed: int) -> np.ndarray:
+    """Returns a rank for each image that depends on its content, and not on its name or the folder's layout."""
     offset, factor = np.random.default_rng(seed).integers(2**63, size=2, dtype=np.uint64)
-    return (source.digests ^ offset) * (factor | np.uint64(1))
+    return (digests ^ offset) * (factor | np.uint64(1))
 
 
 def _quotas(counts: np.ndarray, share: float) -> np.ndarray:
@@ -81,54 +65,106 @@ def allocate(labels: np.ndarray, units: np.ndarray, ranks: np.ndarray, wanted: n
     return parts
 
 
-def _too_small(source: Source, units: np.ndarray, label: int, part: int) -> ValueError:
-    members = source.labels == label
-    name = source.classes[label]
-    count = len(np.unique(units[members]))
+def _too_small(manifest: Manifest, label: int, part: int) -> ValueError:
+    members = manifest.leads[manifest.strata[manifest.leads] == label]
+    name = manifest.labels.stratum_names[label]
+    count = len(np.unique(manifest.units[members]))
     cures = [f"pass data.exclude_classes=[{name if name.isalnum() else repr(name)}]"]
-    if source.patients:
+    if manifest.patients:
         cures.append("data.dicom_groups=false if PatientID names no patients")
-    elif source.groups and any(source.groups):
+    elif manifest.groups and any(manifest.groups):
         cures.append("data.find_groups=false if the groups are not patients")
-    elif count < len(np.unique(source.digests[members])):
+    elif count < len(np.unique(manifest.sample_digests[members])):
         cures.append("data.near_copies=false if they only look alike")
     return ValueError(
-        f"The class {name!r} is too small to split: of its {members.sum()} images in {count} groups, none is left for "
+        f"The class {name!r} is too small to split: of its {len(members)} images in {count} groups, none is left for "
         f"{SPLIT_NAMES[part]}. Each class needs distinct images, of different groups, for train, val and test. "
         f"Add images, or {', or '.join(cures)}."
     )
 
 
-def make_splits(source: Source, units: np.ndarray, options: DataOptions, needed: Collection[int]) -> np.ndarray:
-    """A part for each image. Each of the `needed` labels gets images in every part that is made here.
-
-    What the set does not give is taken from `train`, unless its split is complete.
-    """
-    labels = source.labels
-    ranks = shuffled(source, options.split_seed)
-    parts = np.full(len(labels), TRAIN) if source.splits is None else np.array(source.splits)
-    is_complete = source.has_complete_split
-    shares = {TEST: options.test_fraction, VAL: options.val_fraction or source.val_fraction}
+def _parts_of_samples(manifest: Manifest, tie_seed: int) -> np.ndarray:
+    """What the set does not give is taken from `train`, unless its split is complete."""
+    options, leads = manifest.options, manifest.leads
+    is_as_published = manifest.public and not options.near_copies and options.csv is None
+    labels, units = manifest.strata[leads], leads if is_as_published else manifest.units[leads]
+    ranks = shuffled(manifest.sample_digests[leads], options.split_seed)
+    parts = np.full(len(leads), TRAIN) if manifest.given_parts is None else manifest.given_parts[leads]
+    is_complete = manifest.has_complete_split
+    shares = {TEST: options.test_fraction, VAL: options.val_fraction or manifest.val_fraction}
     shares = {part: share for part, share in shares.items() if share and part not in parts and not is_complete}
-    seed = 0 if options.format1_listing else options.split_seed
     pool = np.flatnonzero(parts == TRAIN)
     if shares and len(pool):
-        divided = divide(labels[pool], units[pool], ranks[pool], [*shares.values()], seed)
+        divided = divide(labels[pool], units[pool], ranks[pool], [*shares.values()], tie_seed)
         parts[pool] = np.array([TRAIN, *shares])[divided]
     for part in TRAIN, *shares:
-        if lacking := set(needed) - set(labels[parts == part].tolist()):
-            raise _too_small(source, units, min(lacking), part)
+        if lacking := set(manifest.labels.required_strata(manifest.classes)) - set(labels[parts == part].tolist()):
+            raise _too_small(manifest, min(lacking), part)
     if not is_complete:
         held = np.flatnonzero(parts == VAL)
-        halves = divide(labels[held], units[held], ranks[held], [options.calibration_fraction], seed)
+        halves = divide(labels[held], units[held], ranks[held], [options.calibration_fraction], tie_seed)
         parts[held[halves == 1]] = CALIBRATION
     return parts
 
 
-def subsample(source: Source, indices: np.ndarray, size: int, seed: int) -> np.ndarray:
-    """A stratified `size` of `indices`, with at least one image of each class."""
-    if size > len(indices):
-        raise ValueError(f"data.train_size={size} is more than the {len(indices):,} training images. Lower it.")
-    labels, ranks = source.labels[indices], shuffled(source, seed + 1)[indices]
-    quotas, order = np.maximum(_quotas(np.bincount(labels), size / len(indices)), 1), np.argsort(ranks, kind="stable")
-    return indices[np.sort(np.concatenate([order[labels[order] == k][:quota] for k, quota in enumerate(quotas)]))]
+def _beyond_train_size(manifest: Manifest, train: np.ndarray, size: int) -> np.ndarray:
+    """Returns the leads that a stratified sample of `size` leaves out. It has at least one of each class."""
+    # A sample is rounded up for rare classes, and a run's splits.csv has been sampled already.
+    strata = len(manifest.labels.strata_in_use(manifest.classes))
+    if manifest.from_run and manifest.has_complete_split and 0 <= len(train) - size < strata:
+        return train[:0]
+    if size > len(train):
+        raise ValueError(f"data.train_size={size} is more than the {len(train):,} training images. Lower it.")
+    labels, ranks = manifest.strata[train], shuffled(manifest.sample_digests[train], manifest.options.split_seed + 1)
+    quotas, order = np.maximum(_quotas(np.bincount(labels), size / len(train)), 1), np.argsort(ranks, kind="stable")
+    return train[np.concatenate([order[labels[order] == label][quota:] for label, quota in enumerate(quotas)])]
+
+
+def require_learnable(manifest: Manifest) -> None:
+    if not len(manifest):
+        raise ValueError(f"No image under {manifest.options.folder} can be read. Check data.root.")
+    manifest.labels.require_learnable(manifest.options, manifest.classes)
+
+
+def assign_parts(manifest: Manifest, tie_seed: int | None = None) -> Manifest:
+    """Gives each row a part. Each class in use gets images in every part that is made here."""
+    require_learnable(manifest)
+    options, leads = manifest.options, manifest.leads
+    of_samples = _parts_of_samples(manifest, options.split_seed if tie_seed is None else tie_seed)
+    parts = of_samples[np.searchsorted(leads, manifest.lead_of_row)]
+    is_in_use = np.isin(manifest.strata, manifest.labels.strata_in_use(manifest.classes))
+    parts[~is_in_use] = np.where(np.isin(parts[~is_in_use], [TEST, EXCLUDED]), EXCLUDED, UNUSED)
+    stored = "" if manifest.reasons is None else manifest.reasons
+    reasons = np.where(is_in_use & (parts == EXCLUDED), stored, "").astype(object)
+    parts[is_in_use & (parts == EXCLUDED) & (reasons == "")] = UNUSED
+    if options.train_size:
+        parts[manifest.rows_of(_beyond_train_size(manifest, leads[parts[leads] == TRAIN], options.train_size))] = UNUSED
+    return replace(manifest, parts=parts, reasons=reasons)
+
+
+def excluding(manifest: Manifest, reasons: np.ndarray) -> Manifest:
+    """Takes the rows that have a reason out of their parts."""
+    assert manifest.parts is not None
+    is_leak, earlier = reasons != "", "" if manifest.reasons is None else manifest.reasons
+    return replace(
+        manifest, parts=np.where(is_leak, EXCLUDED, manifest.parts), reasons=np.where(is_leak, reasons, earlier)
+    )
+
+
+def _without_leaks(manifest: Manifest) -> Manifest:
+    """A split that comes with the images may have a patient or a copy on two sides."""
+    parts = manifest.parts
+    if parts is None or manifest.given_parts is None or (manifest.public and not manifest.options.near_copies):
+        return manifest
+    crossing = crossing_rows(manifest, parts)
+    for part in (set(parts[crossing != ""]) - set(parts[crossing == ""])) & {VAL, TEST}:
+        raise ValueError(
+            f"Every {SPLIT_NAMES[part]} image of the given split has its patient or a copy in an earlier part, "
+            "so none can be scored. Pass data.columns.split=none for a new split, or use task=study."
+        )
+    return excluding(manifest, crossing)
+
+
+def split_manifest(manifest: Manifest) -> Manifest:
+    """Returns a new manifest, in which no patient and no copy is in two parts."""
+    return audited(_without_leaks(assign_parts(manifest)))

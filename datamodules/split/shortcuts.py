@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from datamodules.source import Source
+from datamodules.manifest import Manifest
 
 _FOLDS = 5
 _MOST_BINS = 16
@@ -25,14 +25,18 @@ def brightness(images: np.ndarray) -> np.ndarray:
     return np.concatenate(list(blocks))
 
 
-def _features(source: Source) -> dict[str, np.ndarray]:
-    features = {f"The column {title!r}": np.array(cells, object) for title, cells in source.columns.items()}
-    features["Brightness"] = brightness(source.images)
-    if source.stored_as is not None:
-        width, height = source.stored_as["width"].astype(float), source.stored_as["height"]
-        features |= {"Image size": width * height, "Aspect ratio": width / height, "Depth": source.stored_as["bits"]}
-    if source.paths:
-        features["File type"] = np.array([Path(path).suffix.casefold() for path in source.paths], object)
+def _features(manifest: Manifest) -> dict[str, np.ndarray]:
+    features = {f"The column {title!r}": np.array(cells, object) for title, cells in manifest.columns.items()}
+    features["Brightness"] = brightness(manifest.pictures.images)
+    if manifest.pictures.stored_as is not None:
+        width, height = manifest.pictures.stored_as["width"].astype(float), manifest.pictures.stored_as["height"]
+        features |= {
+            "Image size": width * height,
+            "Aspect ratio": width / height,
+            "Depth": manifest.pictures.stored_as["bits"],
+        }
+    if manifest.paths:
+        features["File type"] = np.array([Path(path).suffix.casefold() for path in manifest.paths], object)
     return features
 
 
@@ -55,19 +59,20 @@ def _held_out_score(categories: np.ndarray, labels: np.ndarray, folds: np.ndarra
     return float(np.mean(np.bincount(labels, answers[folds, categories] == labels) / np.bincount(labels)))
 
 
-def find_shortcuts(source: Source, units: np.ndarray, rows: np.ndarray) -> list[Shortcut]:
-    """Among the images in `rows`, strongest first. Folds follow `units`, so that a patient's id predicts nothing."""
-    labels = np.unique(source.labels[rows], return_inverse=True)[1]
+def find_shortcuts(manifest: Manifest, rows: np.ndarray) -> list[Shortcut]:
+    """Returns the strongest first. Folds follow the patients, so that a patient's id predicts nothing."""
+    labels = np.unique(manifest.strata[rows], return_inverse=True)[1]
     classes = int(labels.max(initial=0)) + 1
     if classes < 2:
         return []
+    units = manifest.units
     folds = np.random.default_rng(0).permutation(units.max() + 1)[units[rows]] % _FOLDS
     chance = 1 / classes
     independent = np.bincount(np.unique(np.stack([labels, units[rows]]), axis=1)[0])
     error = np.sqrt(np.sum(chance * (1 - chance) / independent)) / classes
     least = chance + max(_LEAST_GAIN * (1 - chance), 3 * error)
     found = []
-    for name, values in _features(source).items():
+    for name, values in _features(manifest).items():
         categories = _categories(values[rows])
         if categories.min() < categories.max():
             score = _held_out_score(categories, labels, folds)

@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 
 from datamodules import ImageDataModule
+from datamodules.columns import MARK, REASON
 from datamodules.discover.words import is_missing, words_of
-from datamodules.manifest import users_titles
 from datamodules.progress import printable
-from datamodules.source import MARK, REASON
+from datamodules.tables import users_titles
 from experiments.reports.page import Page, Table
 
 SPLITS = {"train": "Training", "val": "Validation", "calibration": "Calibration", "test": "Test"}

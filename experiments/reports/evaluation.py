@@ -10,7 +10,6 @@ from capsnets.evaluation.mistakes import confident_mistakes
 from capsnets.evaluation.result import Evaluation, TestSet
 from capsnets.formats.tables import write_table
 from capsnets.uncertainty.predictor import Predictor
-from datamodules.load.batches import Split
 from experiments.reports import gallery, opening, scores, uncertainty
 from experiments.reports.characteristics import add_characteristics, parts_of
 from experiments.reports.headings import page_about

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from capsnets.evaluation.study import Study
-from datamodules.source import MARK
+from datamodules.columns import MARK
 from experiments.reports.canvas import as_drawing, grid, short
 from experiments.reports.characteristics import SPLITS
 from experiments.reports.page import Table

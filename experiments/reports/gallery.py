@@ -11,7 +11,6 @@ from capsnets.predictions.decisions import describe_answer, describe_frame
 from capsnets.training.features import cached_features
 from capsnets.uncertainty.predictor import Predictor
 from datamodules import ImageDataModule
-from datamodules.input_samples import InputSample
 from experiments.reports.explanation_plots import exhibit
 from experiments.reports.page import Gallery, Page, Picture, percent
 

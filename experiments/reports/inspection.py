@@ -9,9 +9,8 @@ import torch
 from matplotlib.figure import Figure
 
 from datamodules import Source
+from datamodules.columns import MARK
 from datamodules.progress import printable
-from datamodules.samples import SampleIndex
-from datamodules.source import MARK
 from datamodules.split.shortcuts import Shortcut
 from experiments.reports.canvas import as_png, grid, short, show_image
 from experiments.reports.page import Gallery, Page, Picture, Table, percent

@@ -16,9 +16,8 @@ from capsnets.uncertainty.predictor import Predictor
 from capsnets.uncertainty.shift import FALSE_ALARMS, FEWEST_IMAGES, Shift
 from capsnets.uncertainty.tabulate import AMBIGUOUS, TOO_RISKY, UNCALIBRATED, UNFAMILIAR, UNREADABLE
 from datamodules import UnreadableImage
-from datamodules.input_samples import InputSample
-from datamodules.load.stream import Form, read_sample
-from datamodules.source import SAMPLE
+from datamodules.columns import SAMPLE
+from datamodules.load.stream import read_sample
 from experiments.reports.page import Gallery, Headline, Page, Picture, Table
 
 _ACCEPTED = ""  # in place of a reason

@@ -11,7 +11,6 @@ from capsnets.evaluation.robustness import measure_robustness, scanner_warnings
 from capsnets.predictions.table import scorable
 from capsnets.targets import Target
 from capsnets.uncertainty.predictor import Predictor
-from datamodules.load.batches import Split
 from datamodules.load.unfamiliar import load_unfamiliar
 from experiments.config.schema import Config
 from experiments.config.tree import as_path

@@ -12,8 +12,7 @@ from capsnets.formats.onnx import mean_logits, only_logits, shared_schema, to_on
 from capsnets.samples import sample_logits
 from capsnets.uncertainty import Predictor
 from capsnets.uncertainty.export import OUTPUTS, predictor_to_onnx
-from datamodules.load.batch import Inputs, SampleBatch
-from datamodules.load.covariates import encode_covariates
+from datamodules.discover.covariates import encode_covariates
 from experiments.runs.run import Run
 from experiments.runs.trained import load_trained
 

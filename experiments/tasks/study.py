@@ -18,7 +18,7 @@ from capsnets.uncertainty.calibration import require_operating_point
 from capsnets.uncertainty.ensemble import combine
 from capsnets.uncertainty.predictor import Predictor
 from datamodules import ImageDataModule
-from datamodules.split.folds import FoldPlan, plan_folds, read_folds
+from datamodules.split.folds import FoldPlan, plan_folds
 from experiments.config.identity import is_incidental
 from experiments.config.schema import Config
 from experiments.config.study_models import model_trees

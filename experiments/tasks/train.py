@@ -13,7 +13,6 @@ from capsnets.layers.backbone import Backbone
 from capsnets.targets import target_of_data
 from capsnets.uncertainty.predictor import Predictor
 from datamodules import ImageDataModule
-from datamodules.load.batches import Split
 from experiments.config.schema import Config
 from experiments.reports import plots
 from experiments.reports.headings import page_about

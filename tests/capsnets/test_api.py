@@ -90,8 +90,8 @@ def test_a_saved_predictor_gives_one_answer_through_every_door(fitted, pictures,
 def test_a_dataset_keeps_each_group_on_one_side():
     groups = np.arange(200) // 4
     images = TensorDataset(torch.rand(200, 1, 8, 8), torch.arange(200) // 4 % 2)
-    splits = capsnets.fit("cnn", images, groups=groups, max_steps=1, samples=1).training_data.splits
-    sides = [set(groups[split.rows]) for split in splits.values() if split.size]
+    splits = capsnets.fit("cnn", images, groups=groups, max_steps=1, samples=1).training_data.split()
+    sides = [set(groups[split.leads]) for split in splits.values() if split.size]
     assert [len(side) for side in sides] == pytest.approx([40, 5, 5], abs=1)  # two classes share each part
     assert len(set().union(*sides)) == 50
 

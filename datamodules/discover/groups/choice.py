@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from datamodules.discover.groups.candidate import FEW, MANY, Candidate, Claim
-from datamodules.discover.groups.evidence import Pictures, label_agreement
-from datamodules.source import Source
+from datamodules.discover.groups.evidence import Likeness, label_agreement
+from datamodules.manifest import Manifest
 
 _PURE = 0.5  # of label_agreement
 _MOST_STUDIES = 5  # that a patient has on average; a subtype or an age has more patients
@@ -30,10 +30,10 @@ def is_attribute_of(candidate: Candidate, other: Candidate) -> bool:
 
 
 def _weigh(
-    candidates: Sequence[Candidate], source: Source, rows: np.ndarray
+    candidates: Sequence[Candidate], manifest: Manifest, rows: np.ndarray
 ) -> tuple[list[Candidate], list[Candidate]]:
     """Those that are ids, the surest first; and those that are in doubt."""
-    pictures = Pictures(source, rows)
+    pictures = Likeness(manifest, rows)
     merits: dict[Candidate, tuple[bool, bool, float]] = {}
     doubts = []
     for candidate in candidates:
@@ -51,7 +51,7 @@ def _weigh(
                 claim = Claim.PICTURES
             elif claim < Claim.NAMED:
                 claim = min(claim, Claim.EVIDENCE)
-        by_labels = max(0.0, label_agreement(codes, source.labels[rows]))
+        by_labels = max(0.0, label_agreement(codes, manifest.strata[rows]))
         by_pictures = pictures.agreement(candidate.codes)
         needed = 0.9 if candidate.is_column and not candidate.may_widen else _PURE
         has_evidence = by_pictures > 0 or (claim > Claim.PICTURES and by_labels >= needed)
@@ -73,7 +73,7 @@ def _could_widen(doubt: Candidate, other: Candidate) -> bool:
 
 
 def choose(
-    candidates: Sequence[Candidate], source: Source, rows: np.ndarray
+    candidates: Sequence[Candidate], manifest: Manifest, rows: np.ndarray
 ) -> tuple[list[Candidate], list[Candidate]]:
     """Takes the surest id, and any that is wider or serves other images.
 
@@ -81,13 +81,13 @@ def choose(
 
     Args:
         candidates: The columns, and then the parts of the paths in their order.
-        source: The images.
+        manifest: The images.
         rows: The images that count as evidence, which are one of each picture.
 
     Returns:
         The ids to group by, the widest first; and the candidates that may or may not be wider still.
     """
-    ids, doubts = _weigh(candidates, source, rows)
+    ids, doubts = _weigh(candidates, manifest, rows)
     chosen: list[Candidate] = []
     for candidate in ids:
         rivals = [other for other in chosen if _overlap(candidate, other)]

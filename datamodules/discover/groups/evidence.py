@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image
 
-from datamodules.source import Source
+from datamodules.manifest import Manifest
 
 _SIDE = 16
 _MOST_ROWS = 2000
@@ -25,17 +25,19 @@ def label_agreement(codes: np.ndarray, labels: np.ndarray) -> float:
     return float(excess / (1 - chance)) if abs(excess) >= _STANDARD_ERRORS * error else 0.0
 
 
-class Pictures:
-    """The `rows` of a source, as thumbnails that are made when they are first needed."""
+class Likeness:
+    """The `rows` of a manifest, as thumbnails that are made when they are first needed."""
 
-    def __init__(self, source: Source, rows: np.ndarray) -> None:
-        self.source = source
-        self.rows = rows[np.argsort(source.digests[rows], kind="stable")]  # so that no name decides which are sampled
+    def __init__(self, manifest: Manifest, rows: np.ndarray) -> None:
+        self.manifest = manifest
+        self.rows = rows[
+            np.argsort(manifest.pictures.digests[rows], kind="stable")
+        ]  # so that no name decides which are sampled
         self._thumbnails: dict[int, np.ndarray] = {}
 
     def _thumbnail(self, row: int) -> np.ndarray:
         if row not in self._thumbnails:
-            planes = (Image.fromarray(plane) for plane in self.source.images[row])
+            planes = (Image.fromarray(plane) for plane in self.manifest.pictures.images[row])
             small = np.array([plane.resize((_SIDE, _SIDE), Image.Resampling.BOX) for plane in planes], np.float32)
             self._thumbnails[row] = (small + small[..., ::-1]).ravel()  # so that left eyes look like right ones
         return self._thumbnails[row]
@@ -62,9 +64,9 @@ class Pictures:
         likeness = vectors @ vectors.T
         np.fill_diagonal(likeness, -np.inf)
         nearest = likeness.argmax(1)
-        codes, labels = codes[rows], self.source.labels[rows]
+        codes, labels = codes[rows], self.manifest.strata[rows]
         same_code = codes[:, None] == codes
-        # Pictures of one class are alike anyway, so chance is the code's share of the neighbour's class.
+        # Likeness of one class are alike anyway, so chance is the code's share of the neighbour's class.
         rivals = labels[nearest][:, None] == labels
         np.fill_diagonal(rivals, False)
         chance = ((same_code & rivals).sum(1) / rivals.sum(1)).mean()

@@ -12,24 +12,25 @@ from datamodules.discover.groups.choice import choose, is_attribute_of
 from datamodules.discover.groups.columns import column_candidates, keys_in
 from datamodules.discover.groups.given import given_groups, override_for
 from datamodules.discover.groups.names import Names, exported_from
+from datamodules.discover.inputs import Precedent
 from datamodules.discover.listing import ROW
+from datamodules.manifest import Manifest
 from datamodules.options import NO_COLUMN, DataOptions
 from datamodules.remarks import some
-from datamodules.source import Source
-from datamodules.split.copies import connect
+from datamodules.ties import tie_rows
 
 
-def _dicom_ids(source: Source) -> list[Candidate]:
-    keys = [key or "" for key in source.patients or ()]
+def _dicom_ids(manifest: Manifest) -> list[Candidate]:
+    keys = [key or "" for key in manifest.patients or ()]
     kinds = {"PatientID": "dicom-patient", "StudyInstanceUID": "dicom-study", "SeriesInstanceUID": "dicom-series"}
     used = [name for name, start in kinds.items() if any(key.startswith(start) for key in keys)]
     claim = Claim.PATIENT if used == ["PatientID"] else Claim.NAMED
     return [Candidate(keys, f"DICOM's {' or '.join(used)}", claim)] if used else []
 
 
-def _one_of_each(source: Source, exported: Candidate) -> np.ndarray:
+def _one_of_each(manifest: Manifest, exported: Candidate) -> np.ndarray:
     """Copies agree in everything, so they would make any key look like an id."""
-    rows = np.sort(np.unique(source.digests, return_index=True)[1])
+    rows = np.sort(np.unique(manifest.pictures.digests, return_index=True)[1])
     if not any(exported.keys):
         return rows
     codes = exported.codes[rows]
@@ -48,9 +49,9 @@ def _fits(found: Candidate, tie: Candidate) -> bool:
     return found.contains(tie) and not (_names_patients(tie) and is_attribute_of(found, tie))
 
 
-def _unclear(doubt: Candidate, source: Source, root: Path) -> ValueError:
+def _unclear(doubt: Candidate, manifest: Manifest, root: Path) -> ValueError:
     values = list(dict.fromkeys(filter(None, doubt.keys)))
-    override = override_for(doubt, source, root)
+    override = override_for(doubt, manifest, root)
     cure = f"pass {override}" if override else "list them in a table's column called patient"
     without = "data.columns.group=none" if doubt.is_column else "data.group_level=0"
     return ValueError(
@@ -71,30 +72,26 @@ def _settled(found: Candidate, options: DataOptions) -> Candidate:
     return replace(found, keys=found.across_splits)
 
 
-def _detect(source: Source, root: Path, options: DataOptions) -> list[Candidate]:
-    columns = {title: cells for title, cells in source.columns.items() if title != ROW}
-    classes = len(np.unique(source.labels))
+def _detect(manifest: Manifest, root: Path, options: DataOptions) -> list[Candidate]:
+    columns = {title: cells for title, cells in manifest.columns.items() if title != ROW}
+    classes = len(np.unique(manifest.strata))
     candidates = [] if options.columns.group == NO_COLUMN else list(column_candidates(columns, classes))
-    rows = keys_in(source.columns.get(ROW, ())) if options.columns.group != NO_COLUMN else []
-    ties = [*([Candidate(rows, "the rows of the table", Claim.PATIENT)] if any(rows) else []), *_dicom_ids(source)]
-    uses_paths = bool(source.paths) and options.group_level != 0
-    exported = exported_from(source.paths if source.paths and uses_paths else ())
-    candidates += Names(source, root).candidates() if uses_paths else ()
-    chosen, doubts = choose(candidates, source, _one_of_each(source, exported))
+    rows = keys_in(manifest.columns.get(ROW, ())) if options.columns.group != NO_COLUMN else []
+    ties = [*([Candidate(rows, "the rows of the table", Claim.PATIENT)] if any(rows) else []), *_dicom_ids(manifest)]
+    uses_paths = bool(manifest.paths) and options.group_level != 0
+    exported = exported_from(manifest.paths if manifest.paths and uses_paths else ())
+    candidates += Names(manifest, root).candidates() if uses_paths else ()
+    chosen, doubts = choose(candidates, manifest, _one_of_each(manifest, exported))
     if doubts and not any(map(_names_patients, ties)):
-        raise _unclear(doubts[0], source, root)
+        raise _unclear(doubts[0], manifest, root)
     chosen = [_settled(found, options) for found in chosen if all(_fits(found, tie) for tie in ties)]
     return [*chosen, *ties, *([exported] if any(exported.keys) else [])]
 
 
 def _join(ids: Sequence[Candidate], count: int) -> tuple[list[str | None], list[Candidate]]:
     """A key for each image, which all that any of the `ids` connects share; and the ids that gave those keys."""
-    links = []
-    for found in ids:
-        first: dict[int, int] = {}
-        links += [(row, first.setdefault(code, row)) for row, code in enumerate(found.codes.tolist()) if code >= 0]
     members = defaultdict(list)
-    for row, group in enumerate(connect(count, np.array(links, int).reshape(-1, 2)).tolist()):
+    for row, group in enumerate(tie_rows(count, [[key.casefold() for key in found.keys] for found in ids]).tolist()):
         members[group].append(row)
     keys: list[str | None] = [None] * count
     first_keys = set(ids[0].keys) if ids else set()
@@ -112,39 +109,53 @@ def _join(ids: Sequence[Candidate], count: int) -> tuple[list[str | None], list[
     return keys, [found for found in ids if found in used]
 
 
-def with_groups(source: Source, options: DataOptions, root: Path) -> Source:
-    """The source with its `groups` filled in, and with what they were found in as `grouped_by`.
-
-    Args:
-        source: Decoded images. Their `paths`, `columns` and DICOM `patients` are searched, unless they have `groups`.
-        options: These may name the groups, or turn the search off.
-        root: The folder below which the paths say something about the images.
-
-    Returns:
-        The source, without the column that became its groups.
-    """
-    if not len(source.labels):
-        return source
-    if given := given_groups(source, root, options):
-        ids = [given, *_dicom_ids(source)]
+def _grouped(manifest: Manifest, options: DataOptions, root: Path) -> Manifest:
+    if not len(manifest):
+        return manifest
+    if given := given_groups(manifest, root, options):
+        ids = [given, *_dicom_ids(manifest)]
     else:
-        ids = _detect(source, root, options) if options.find_groups else []
-    keys, used = _join(ids, len(source.labels))
+        ids = _detect(manifest, root, options) if options.find_groups else []
+    keys, used = _join(ids, len(manifest))
     spent = {ROW, *(found.title for found in used[:1] if found.keys == [key or "" for key in keys])}
-    columns = {title: cells for title, cells in source.columns.items() if title not in spent}
-    return replace(source, groups=keys, columns=columns, grouped_by=list(dict.fromkeys(found.what for found in used)))
+    columns = {title: cells for title, cells in manifest.columns.items() if title not in spent}
+    return replace(manifest, groups=keys, columns=columns, grouped_by=list(dict.fromkeys(found.what for found in used)))
 
 
-def describe_groups(source: Source, options: DataOptions, with_example: bool) -> str:
+def with_groups(manifest: Manifest, root: Path, precedent: Precedent | None = None) -> Manifest:
+    """Fills in `groups` and `grouped_by` from the paths below `root`, the columns and DICOM's ids.
+
+    New images need no patients. Where the evidence is too thin without labels, the training's own rule is tried.
+    """
+    options = manifest.options
+    if precedent is None:
+        return _grouped(manifest, options, root)
+    located = replace(manifest, paths=[path.absolute() for path in manifest.paths or ()])
+    columns = {title: cells for title, cells in manifest.columns.items() if title != ROW}
+    is_named = options.group_level or options.group_pattern or options.columns.group not in (None, NO_COLUMN)
+    attempts = [(options, root)] if len(manifest) > 1 or manifest.columns else []
+    if attempts and precedent.group_rule and options.find_groups and not is_named:
+        attempts.append((replace(options, **precedent.group_rule), root.parent))
+    for rule, below in attempts:
+        try:
+            if any(groups := _grouped(located, rule, below).groups or ()):
+                return replace(manifest, groups=groups, columns=columns)
+        except ValueError:
+            if is_named:
+                raise
+    return replace(manifest, groups=None, patients=None, columns=columns)
+
+
+def describe_groups(manifest: Manifest, with_example: bool) -> str:
     """One line that says what the images were grouped by. Without the example, it names no id and no file."""
-    keys = list(source.groups or ())
+    options, keys = manifest.options, list(manifest.groups or ())
     if not any(keys):
         is_off = not options.find_groups or options.group_level == 0 or options.columns.group == NO_COLUMN
         return f"No patient ids were {'used' if is_off else 'found'}, so the images are not grouped by patient."
     row = next(row for row, key in enumerate(keys) if key)
-    given = "the groups of an earlier run" if source.from_run else "the groups that come with the images"
-    what = " and by ".join(source.grouped_by or [given])
-    key, parts = str(keys[row]), Path(source.name_of(row)).parts
+    given = "the groups of an earlier run" if manifest.from_run else "the groups that come with the images"
+    what = " and by ".join(manifest.grouped_by or [given])
+    key, parts = str(keys[row]), Path(manifest.name_of(row)).parts
     in_folders = "folder" in what and "column" not in what
     start = max((n for n, part in enumerate(parts[:-1]) if in_folders and key in part), default=len(parts) - 1)
     example = f" ({key} for {'/'.join(parts[start:])})" if with_example else ""

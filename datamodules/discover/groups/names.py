@@ -11,11 +11,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from datamodules.columns import SPLIT_NAMES, TRAIN
 from datamodules.discover.groups.candidate import FEW, MANY, Candidate, Claim
 from datamodules.discover.groups.evidence import label_agreement
 from datamodules.discover.groups.fields import NAME, SEPARATORS, Field, cut_names, hide_dates, shape_of, without_words
 from datamodules.discover.words import PATIENT_WORDS, STORAGE_WORDS
-from datamodules.source import SPLIT_NAMES, TRAIN, Source
+from datamodules.manifest import Manifest
 
 _UNIT_WORDS = {"p", "pt", "case", "clip", "video", "vid"}
 _EXPORTED = re.compile(r"(.+?)(?:_(?:jpe?g|png|bmp|tiff?|webp))?\.rf\.[0-9a-zA-Z]{16,}", re.IGNORECASE)
@@ -54,19 +55,21 @@ def _is_counter(values: Collection[str]) -> bool:
 
 
 class Names:
-    """The paths of a source below `root`."""
+    """The paths of a manifest below `root`."""
 
-    def __init__(self, source: Source, root: Path) -> None:
-        assert source.paths
-        self.labels = source.labels
-        self.classes = len(np.unique(source.labels))
-        self.splits = np.full(len(self.labels), TRAIN) if source.splits is None else np.asarray(source.splits)
+    def __init__(self, manifest: Manifest, root: Path) -> None:
+        assert manifest.paths
+        self.labels = manifest.strata
+        self.classes = len(np.unique(manifest.strata))
+        self.splits = (
+            np.full(len(self.labels), TRAIN) if manifest.given_parts is None else np.asarray(manifest.given_parts)
+        )
         written = [
             "/".join([*path.parts[len(root.parts) : -1], source_name or _stem(path.name)])
-            for path, source_name in zip(source.paths, exported_from(source.paths).keys, strict=True)
+            for path, source_name in zip(manifest.paths, exported_from(manifest.paths).keys, strict=True)
         ]
         hidden, self.dates = hide_dates(written)
-        self.parts = [path.split("/") for path in without_words(hidden, source.classes)]
+        self.parts = [path.split("/") for path in without_words(hidden, manifest.labels.stratum_names)]
 
     def candidates(self) -> Iterator[Candidate]:
         """In the order of the path."""
@@ -107,7 +110,7 @@ class Names:
         if len(sizes) < max(FEW, 2 * self.classes) or 2 * len(sizes) > 1.5 * len(words):
             return
         is_even = max(sizes.values()) <= 3 * len(words) / len(sizes)
-        if place == NAME and len(sizes) < (3 if is_even else 10) * self.classes:  # such as a prefix for each source
+        if place == NAME and len(sizes) < (3 if is_even else 10) * self.classes:  # such as a prefix for each manifest
             return
         is_many = len(sizes) >= max(_MANY_WORDS, 5 * self.classes if place == NAME else 0)
         claim = Claim.DOUBT if not is_many else Claim.EVIDENCE if place == NAME else Claim.FORM

@@ -130,7 +130,7 @@ def test_the_methods_claim_nothing_that_did_not_happen(tmp_path):
     recipe = capsnets.Recipe(imbalance=5, augment={"rotate": 7})
     study, text = methods_of(tmp_path, model, [30, 20], recipe=recipe, final="refit")
     assert not [claim for claim in ("draws", "weighted", "mirror", "independent", "capsule") if claim in text]
-    trained = study.predictor.training_data.splits["train"].size
+    trained = study.predictor.training_data.subset("train").size
     said = f"trained anew on {trained} of the 50 images", "rotations of up to 7 degrees", "cross-entropy (weight 1)"
     said += "32 pixels a side", "No patient identifier was found", "In 2 of 2 fits, every set holds every class"
     assert not [fact for fact in said if fact not in text]
@@ -169,7 +169,7 @@ def test_a_search_from_python_stays_within_each_fold(tmp_path):
 
 def test_calibration_counts_patients(scans):
     predictor = capsnets.fit("cnn", scans, max_steps=1, samples=1)
-    manifest = predictor.training_data.manifest
+    manifest = predictor.row_table(training_data.split())
     patients = manifest["group"][manifest["split"] == "calibration"]
     assert len(predictor.calibration.conformal.groups.unique()) == patients.nunique() < len(patients)
 

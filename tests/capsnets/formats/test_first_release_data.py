@@ -34,5 +34,5 @@ def write_table(root):
 
 
 def test_fingerprints_are_those_that_the_first_release_computed(tmp_path):
-    assert load_folder(write_folders(tmp_path), **EARLIER).fingerprint == "7b50239d4bf78602"
-    assert load_folder(write_table(tmp_path), **EARLIER).fingerprint == "754693112f3f1099"
+    assert load_folder(write_folders(tmp_path), **EARLIER).split().fingerprint == "7b50239d4bf78602"
+    assert load_folder(write_table(tmp_path), **EARLIER).split().fingerprint == "754693112f3f1099"

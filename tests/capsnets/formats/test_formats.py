@@ -9,7 +9,7 @@ import torch
 
 import capsnets
 from capsnets.formats.checkpoint import FORMAT_VERSION
-from datamodules.load.batch import SampleBatch
+from datamodules.load.batch import Batch
 from experiments.runs.records import read_config
 from tests.helpers import ROOT, capsnets_cli, read_csv, read_json, refusal
 
@@ -28,7 +28,7 @@ def test_a_stored_checkpoint_gives_its_stored_answers(version):
 
 def answer_for_two_ramps(predictor):
     frames = (255 * torch.cat([RAMP, RAMP.mT])).byte().numpy()
-    prediction = predictor(SampleBatch.of([frames], {"age": ["61"], "sex": ["f"]}))
+    prediction = predictor(Batch.of_frames([frames], {"age": ["61"], "sex": ["f"]}))
     return [*prediction.paper.probabilities[0].tolist(), *prediction.probabilities[0].tolist()]
 
 

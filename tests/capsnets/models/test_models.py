@@ -226,7 +226,7 @@ def test_bad_images_are_named():
 
 def test_the_modules_work_under_a_users_own_trainer(tmp_path):
     data = ImageDataModule(DataOptions(name="digits", class_weighting=True))
-    module = ClassifierModule(small("cnn"), Recipe(lr=0.01), data.splits["train"].size, Recipe().class_weights(data))
+    module = ClassifierModule(small("cnn"), Recipe(lr=0.01), data.subset("train").size, Recipe().class_weights(data))
     trainer = Trainer(
         accelerator="cpu", max_epochs=4, default_root_dir=tmp_path, logger=False, enable_progress_bar=False
     )

@@ -75,7 +75,7 @@ def test_the_three_forms_give_the_same_marks(tmp_path):
     for form in forms:
         form.to_csv(tmp_path / "table.csv", index=False)
         data = load_folder(tmp_path)
-        marks = data.listing.assign(file=lambda own: own["path"].str[-16:]).set_index("file").loc[table["file"]]
+        marks = row_table(data.read()).assign(file=lambda own: own["path"].str[-16:]).set_index("file").loc[table["file"]]
         assert data.classes == NAMES
         np.testing.assert_array_equal(marks[[f"label_{name}" for name in NAMES]].astype(int), table[NAMES])
     assert load_folder(tmp_path, finding="top").classes == ["top absent", "top present"]
@@ -83,7 +83,7 @@ def test_the_three_forms_give_the_same_marks(tmp_path):
 
 def test_a_missing_label_keeps_its_image_and_has_no_gradient(root):
     data = load_folder(root)
-    assert (len(data.listing), (data.listing["label_left"] == "").sum()) == (200, 10)
+    assert (len(row_table(data.read())), (row_table(data.read())["label_left"] == "").sum()) == (200, 10)
     logits, labels = torch.zeros(2, 2, requires_grad=True), torch.tensor([[1, -1], [-1, 0]])
     Findings(["a", "b"]).losses({"nll": 1}, logits, logits, labels, 0).sum().backward()
     assert logits.grad.sign().tolist() == [[-1, 0], [0, 1]]
@@ -91,7 +91,7 @@ def test_a_missing_label_keeps_its_image_and_has_no_gradient(root):
 
 def test_folds_are_stratified_over_findings(root):
     data = load_folder(root)
-    counts = np.array([(data.source.marks[fold.split == "test"] > 0).sum(0) for fold in plan_folds(data, 4).folds])
+    counts = np.array([(data.read().labels.values[fold.split == "test"] > 0).sum(0) for fold in plan_folds(data, 4).folds])
     assert (np.ptp(counts, axis=0) <= np.maximum(1, 0.25 * counts.mean(0))).all()
 
 

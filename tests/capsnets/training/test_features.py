@@ -52,7 +52,7 @@ def test_a_fit_ends_alike_with_the_cache_and_without_it(tmp_path, monkeypatch, c
     def fit():
         torch.manual_seed(0)
         predictor = capsnets.fit(small("vmg_pretrained", frozen="all"), data, max_epochs=2, **QUIET)
-        return predictor(data.splits["test"].take(slice(8))[0])
+        return predictor(data.subset("test").take(slice(8))[0])
 
     data = digits(cache_dir=tmp_path)
     cached, once = fit(), sum(computed)

@@ -15,20 +15,22 @@ from PIL import Image
 
 from capsnets import Recipe
 from datamodules import Augmentation, DataOptions
-from datamodules.discover.files import find_samples
+from datamodules.discover.files import labelled_files
 from datamodules.discover.groups.columns import keys_in
+from datamodules.discover.inputs import Files
 from datamodules.earlier import format1_files as format1
 from datamodules.load.augment import augment
 from datamodules.read import archives
 from datamodules.remarks import Remarks
 from datamodules.split.parts import divide
+from datamodules.tables import row_table
 from tests.helpers import ROOT, load_folder, patch_picture, write_classes
 
 PARTS = "train", "val", "calibration", "test"
 
 
 def files_of(data, part):
-    return {data.source.paths[row] for row in data.splits[part].rows}
+    return {data.read().paths[row] for row in data.subset(part).leads}
 
 
 @pytest.fixture
@@ -45,7 +47,7 @@ def test_clutter_is_neither_sample_nor_class_and_links_are_followed(root, tmp_pa
     (root / "sain" / "loop").symlink_to(root)
     data = load_folder(root)
     assert data.classes == ["pneumonie aiguë", "sain"]
-    assert np.bincount(data.source.labels).tolist() == [10, 25]
+    assert np.bincount(data.read().labels.values).tolist() == [10, 25]
     assert data.channels == 1
     assert "sain (25)" in data.describe()
 
@@ -56,8 +58,8 @@ def test_given_splits_are_kept_and_a_leak_is_excluded(tmp_path, caplog):
     shutil.copy(tmp_path / "Train/a/patient-0.png", tmp_path / "test/b/copy.png")
     data = load_folder(tmp_path)
     assert {path.parts[-3] for path in files_of(data, "val") | files_of(data, "calibration")} == {"valid"}
-    assert (data.splits["train"].size, data.splits["test"].size) == (8, 8)
-    assert data.manifest.query("split == 'excluded'")["path"].tolist() == [str(tmp_path / "test/b/copy.png")]
+    assert (data.subset("train").size, data.subset("test").size) == (8, 8)
+    assert row_table(data.split()).query("split == 'excluded'")["path"].tolist() == [str(tmp_path / "test/b/copy.png")]
     assert "1 because a copy of it is in the train split" in caplog.text
 
 
@@ -75,12 +77,16 @@ def test_groups_and_copies_stay_on_one_side(tmp_path):
     for seed in range(5):
         data = load_folder(tmp_path, split_seed=seed)
         sides = [
-            {key for row in data.splits[part].rows for key in (data.source.groups[row], data.source.digests[row])}
+            {
+                key
+                for row in data.subset(part).leads
+                for key in (data.read().groups[row], data.read().pictures.digests[row])
+            }
             - {None}
             for part in PARTS
         ]
         assert sum(map(len, sides)) == len(set().union(*sides))
-        assert data.splits["test"].size == pytest.approx(20, abs=4)
+        assert data.subset("test").size == pytest.approx(20, abs=4)
 
 
 def test_any_split_is_a_stratified_partition():
@@ -99,9 +105,9 @@ def test_the_split_follows_content_and_not_names_or_size(root, tmp_path):
     for index, path in enumerate(sorted(renamed.rglob("*.png"), reverse=True)):
         path.rename(path.with_name(f"{index}.png"))
     assert (
-        load_folder(root).fingerprint
-        == load_folder(renamed, image_size=48).fingerprint
-        != load_folder(root, split_seed=1).fingerprint
+        load_folder(root).split().fingerprint
+        == load_folder(renamed, image_size=48).split().fingerprint
+        != load_folder(root, split_seed=1).split().fingerprint
     )
 
 
@@ -116,7 +122,7 @@ def rows_of(root, version):
     table = root / "labels.csv"
     if version == 1:
         return [(row.path, row.label, row.group) for row in format1.find_samples(root, table)]
-    rows = find_samples(root, table, DataOptions(), Remarks())
+    rows = labelled_files(Files(root, table), DataOptions(), Remarks())
     groups = keys_in([next(iter(row.cells.values()), "") for row in rows])
     return [(row.path, row.label, group or None) for row, group in zip(rows, groups, strict=True)]
 
@@ -200,7 +206,7 @@ def test_all_unreadable_files_are_named_and_can_be_skipped(root, caplog):
     (root / "sain/empty.dcm").touch()
     with pytest.raises(ValueError, match=r"(?s)skip_unreadable.*cut\.png.*empty\.dcm"):
         load_folder(root)
-    assert len(load_folder(root, skip_unreadable=True).source.labels) == 30
+    assert len(load_folder(root, skip_unreadable=True).read().labels.values) == 30
     assert "empty.dcm" in caplog.text
 
 
@@ -210,28 +216,28 @@ def test_the_cache_is_mapped_reused_and_renewed(root, tmp_path, monkeypatch):
 
     before = sorted(root.rglob("*"))
     first = loaded()
-    assert isinstance(first.source.images, np.memmap)
+    assert isinstance(first.read().pictures.images, np.memmap)
     assert sorted(root.rglob("*")) == before  # so a read-only folder works
     with monkeypatch.context() as patch:
-        patch.setattr("datamodules.source.ImageReader", None)
-        assert loaded().fingerprint == first.fingerprint
+        patch.setattr("datamodules.read.image.ImageReader.scan", None)
+        assert loaded().split().fingerprint == first.split().fingerprint
 
-    path = first.source.paths[0]
+    path = first.read().paths[0]
     stamp = path.stat()
     Image.new("RGB", (40, 40), "red").save(path)
     os.utime(path, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
-    assert loaded().source.images[0, :, 0, 0].tolist() == [255, 0, 0]
+    assert loaded().read().pictures.images[0, :, 0, 0].tolist() == [255, 0, 0]
 
     (cached,) = (tmp_path / "cache").rglob("images.u8")
     os.truncate(cached, 10)
-    assert loaded().source.images[0, :, 0, 0].tolist() == [255, 0, 0]
+    assert loaded().read().pictures.images[0, :, 0, 0].tolist() == [255, 0, 0]
 
 
 def test_two_processes_prepare_one_cache(tmp_path):
     root = write_classes(tmp_path / "set", {"a": 300, "b": 300})
     program = (
         "import sys; from datamodules import *; print(flush=True); input()\n"
-        "print(ImageDataModule(DataOptions(name='folder', root=sys.argv[1])).source.images.sum())"
+        "print(ImageDataModule(DataOptions(name='folder', root=sys.argv[1])).read().pictures.images.sum())"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     processes = [subprocess.Popen([sys.executable, "-c", program, root], cwd=ROOT, **pipes) for _ in range(2)]
@@ -239,14 +245,14 @@ def test_two_processes_prepare_one_cache(tmp_path):
         process.stdout.readline()
     for process in processes:
         print(file=process.stdin, flush=True)
-    expected = load_folder(root, cache_dir=tmp_path / "own").source.images.sum()
+    expected = load_folder(root, cache_dir=tmp_path / "own").read().pictures.images.sum()
     assert [int(process.communicate(timeout=120)[0]) for process in processes] == [expected] * 2
 
 
 def test_a_zip_reads_like_its_folder_unless_it_is_unsafe(root, tmp_path, monkeypatch):
     archive = tmp_path / "set.zip"
     shutil.make_archive(tmp_path / "set", "zip", tmp_path, root.name)
-    assert load_folder(archive).fingerprint == load_folder(root).fingerprint
+    assert load_folder(archive).split().fingerprint == load_folder(root).split().fingerprint
     (tmp_path / "cut.zip").write_bytes(archive.read_bytes()[:-200])
     with pytest.raises(ValueError, match="cut short"):
         load_folder(tmp_path / "cut.zip")
@@ -273,9 +279,9 @@ def test_medmnist_keeps_its_splits(tmp_path):
     np.savez_compressed(tmp_path / "chest.npz", **medmnist())
     for place in tmp_path, tmp_path / "chest.npz":
         data = load_folder(place, image_size=40)
-        images, labels = data.splits["test"].take(slice(None))
+        images, labels = data.subset("test").take(slice(None))
         assert np.array_equal((255 * images[:, 0]).round(), medmnist()["test_images"])
-        assert (labels.tolist(), data.splits["train"].size) == ([0, 1, 0, 1], 12)
+        assert (labels.tolist(), data.subset("train").size) == ([0, 1, 0, 1], 12)
 
 
 @pytest.mark.parametrize(
@@ -300,7 +306,7 @@ def test_damaged_npz_files_are_read_or_refused(tmp_path):
         content[rng.integers(400) * (-1) ** attempt] ^= 1 << rng.integers(8)
         (tmp_path / "set.npz").write_bytes(content)
         try:
-            assert load_folder(tmp_path / "set.npz").splits["train"].size > 0
+            assert load_folder(tmp_path / "set.npz").subset("train").size > 0
         except (ValueError, OSError):
             refused += 1
     assert refused >= 10
@@ -310,7 +316,11 @@ def test_options_that_reshape_a_set(tmp_path, caplog):
     caplog.set_level(logging.INFO)
     root = write_classes(tmp_path, {"a": 40, "b": 20, "c": 10})
     data = load_folder(root, exclude_classes=["b"], train_size=15, class_weighting=True)
-    assert (data.classes, data.class_counts("train").tolist(), data.splits["excluded"].size) == (["a", "c"], [12, 3], 4)
+    assert (data.classes, data.subset("train").labels.bincount().tolist(), data.subset("excluded").size) == (
+        ["a", "c"],
+        [12, 3],
+        4,
+    )
     assert Recipe().class_weights(data).tolist() == [0.625, 2.5]
     assert files_of(data, "test") < files_of(load_folder(root), "test")
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import uuid
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from datamodules import DataOptions, Source
+from datamodules.columns import TEST, TRAIN
 from datamodules.discover.groups.finding import describe_groups, with_groups
 from datamodules.discover.groups.names import known_id
-from datamodules.source import TEST, TRAIN
 
 ROOT = Path("/scans")
 SURNAMES = [first + last for first in ("Ber", "Kow", "Mül", "Sato", "Oko", "Lind") for last in ("g", "a", "ler", "ski")]
@@ -35,11 +36,11 @@ def source_of(paths, labels, columns=None, looks=None, splits=None):
         paths=[ROOT / path for path in paths],
         columns={title: list(map(str, cells)) for title, cells in (columns or {}).items()},
         splits=splits,
-    )
+    ).as_manifest(DataOptions())
 
 
 def groups_of(source, **options):
-    return with_groups(source, DataOptions(**options), ROOT).groups
+    return with_groups(replace(source, options=DataOptions(**options)), ROOT).groups
 
 
 def partition(keys):
@@ -163,18 +164,18 @@ def test_names_without_patients(name):
     rows = [(c, n) for c, count in (("ill", 200), ("well", 90)) for n in range(count)]
     source = source_of([name(c, n) for c, n in rows], [c for c, _ in rows])
     assert not any(groups_of(source))
-    assert describe_groups(source, DataOptions(), True).startswith("No patient ids were found")
+    assert describe_groups(source, True).startswith("No patient ids were found")
 
 
 def test_a_key_is_the_id_as_written_wherever_the_images_lie():
     source, patients = study("{c}/sub-{p:03}_slice-{i}.png")
-    grouped = with_groups(source, DataOptions(), ROOT)
+    grouped = with_groups(source, ROOT)
     assert grouped.groups == [f"sub-{p:03}" for p in patients]
     part = source_of([f"new/2024/{path.name}" for path in source.paths[:20]], ["benign"] * 20)
     assert groups_of(part) == grouped.groups[:20]
     said = "The images are grouped by the patient id in the file names{}: 24 groups."
-    assert describe_groups(grouped, DataOptions(), True) == said.format(" (sub-000 for sub-000_slice-0.png)")
-    assert describe_groups(grouped, DataOptions(), False) == said.format("")
+    assert describe_groups(grouped, True) == said.format(" (sub-000 for sub-000_slice-0.png)")
+    assert describe_groups(grouped, False) == said.format("")
     assert not any(groups_of(source, find_groups=False))
 
 
@@ -245,7 +246,7 @@ def test_a_column_of_any_title(title, form, by_image):
     studies = [f"S{n // 2:05}" for n in range(96)]
     columns = {**attributes(96), "Untersuchung": studies, title: ids}
     source, _ = study("{own}.png", by_image=by_image, columns=columns)
-    grouped = with_groups(source, DataOptions(), ROOT)
+    grouped = with_groups(source, ROOT)
     assert (grouped.groups, grouped.grouped_by) == (ids, [f"the column {title!r}"])
     assert title not in grouped.columns
 
@@ -267,7 +268,7 @@ def test_an_age_does_not_borrow_the_evidence_for_the_patient():
 
 def test_a_folder_joins_the_studies_that_dicom_keeps_apart():
     source, patients = study("{c}/{big}/{n}.dcm", patients=8)
-    source.patients = [f"dicom-study-{n // 2}" for n in range(32)]
+    source = replace(source, patients=[f"dicom-study-{n // 2}" for n in range(32)])
     assert groups_of(source) == [str(8812 + 37 * p) for p in patients]
 
 

@@ -12,7 +12,8 @@ import pytest
 import tifffile
 
 from datamodules import ImageDataModule, UnreadableImage, read_image
-from datamodules.discover.contents import list_samples
+from datamodules.discover.contents import list_samples, survey
+from datamodules.tables import row_table
 from tests.datamodules.discover.test_layouts import (
     column,
     in_test,
@@ -54,8 +55,8 @@ def test_the_classes_are_the_level_whose_names_recur(tmp_path, pattern, classes)
 def test_two_levels_that_could_be_the_classes_stop_the_run(tmp_path):
     write_images(tmp_path, [f"train/{a}/{b}/{i}.png" for a in ("oak", "elm") for b in ("bark", "leaf") for i in "12"])
     assert "data.class_level=2 (elm, oak) or data.class_level=3 (bark, leaf)" in refusal(tmp_path)
-    assert read(tmp_path, class_level=2).source.classes == ["elm", "oak"]
-    assert read(tmp_path, class_level=-1).source.classes == ["bark", "leaf"]
+    assert read(tmp_path, class_level=2).read().labels.names == ["elm", "oak"]
+    assert read(tmp_path, class_level=-1).read().labels.names == ["bark", "leaf"]
     assert "data.class_level" in refusal(tmp_path, class_level=5)
 
 
@@ -95,7 +96,7 @@ def test_json_and_compressed_tables(views, name, content):
             archive.writestr("a.csv", content)
     data = read(views)
     assert column(data) == {record["file"]: record["label"] for record in RECORDS}
-    assert data.listing["meta.age"].tolist() == list("01234567")
+    assert row_table(data.read())["meta.age"].tolist() == list("01234567")
     (views / name).write_bytes((views / name).read_bytes()[:-30])
     assert name in refusal(views)
 
@@ -112,7 +113,7 @@ def test_json_and_compressed_tables(views, name, content):
 def test_a_table_that_cannot_be_read_is_not_passed_over(views, name, content):
     (views / name).write_text(content)
     assert name in refusal(views)
-    assert read(views, use_tables=False).source.classes == ["side", "top"]
+    assert read(views, use_tables=False).read().labels.names == ["side", "top"]
 
 
 def test_several_lists_for_one_split(tmp_path):
@@ -154,7 +155,7 @@ def test_a_row_for_each_study_labels_its_folder(tmp_path):
     write_images(tmp_path, [f"p{70 + s // 2}/s{900 + s}/{i}.png" for s in range(8) for i in range(2)])
     rows = [f"{70 + s // 2},{900 + s},['{'ab'[s % 2]}']" for s in range(8)]
     write_lines(tmp_path / "reports.csv", "subject_id,study_id,labels", rows)
-    table = read(tmp_path).listing
+    table = row_table(read(tmp_path).read())
     assert table[["label", "group"]].to_numpy().tolist() == [["ab"[n // 2 % 2], f"{70 + n // 4}"] for n in range(16)]
 
 
@@ -170,7 +171,7 @@ def test_a_row_for_a_patient_labels_both_eyes_or_one(tmp_path):
     write_lines(tmp_path / "t.csv", "Left eye,Right eye,dx", [f"E{p}_OS.png,E{p}_OD.png,{p % 2}" for p in range(6)])
     data = read(tmp_path)
     assert column(data) == {f"E{p}_{eye}.png": f"{p % 2}" for p in range(6) for eye in ("OD", "OS")}
-    assert data.listing["group"].factorize()[0].tolist() == [n // 2 for n in range(12)]
+    assert row_table(data.read())["group"].factorize()[0].tolist() == [n // 2 for n in range(12)]
     write_lines(tmp_path / "t.csv", "code,eye,dx", [f"E{p},{'LR'[p % 2]},{p // 3}" for p in range(6)])
     assert column(read(tmp_path)) == {f"E{p}_{['OS', 'OD'][p % 2]}.png": f"{p // 3}" for p in range(6)}
 
@@ -179,13 +180,13 @@ def test_patients_are_found_in_a_data_frame(tmp_path):
     names = [f"R{p:02}_{i}.png" for p in range(10) for i in range(2)]
     write_images(tmp_path, names)
     frame = pd.DataFrame({"path": [tmp_path / name for name in names], "label": list("aabb" * 5)})
-    assert ImageDataModule(data=frame).listing["group"].tolist() == [name[:3] for name in names]
+    assert row_table(ImageDataModule(data=frame).read())["group"].tolist() == [name[:3] for name in names]
 
 
 def test_an_unlabelled_folder_is_no_class(tmp_path):
     write_images(tmp_path, [f"{c}/{i}.png" for c in ("cat", "dog", "Unlabeled") for i in range(3)])
     data = read(tmp_path)
-    assert (data.source.classes, left_out(data)) == (["cat", "dog"], {"unlisted": 3})
+    assert (data.read().labels.names, left_out(data)) == (["cat", "dog"], {"unlisted": 3})
 
 
 def test_labels_that_differ_by_a_full_stop_or_by_width_are_one_class(tmp_path):
@@ -195,14 +196,14 @@ def test_labels_that_differ_by_a_full_stop_or_by_width_are_one_class(tmp_path):
     (tmp_path / "table/labels.csv").write_text("\n".join(["path,label", *rows]), encoding="utf-8")
     write_images(tmp_path / "folders", [f"{label}/{i}.png" for i, label in enumerate(spellings)])
     for root in "table", "folders":
-        assert np.bincount(read(tmp_path / root).source.labels).tolist() == [5, 1]
+        assert np.bincount(read(tmp_path / root).read().labels.values).tolist() == [5, 1]
 
 
 def test_masks_among_new_images_are_not_listed(tmp_path, caplog):
     caplog.set_level("INFO")
     write_images(tmp_path, ["a.png", "more/b.jpg"])
     write_masks(tmp_path, ["a_mask.png", "more/b_seg.png"])
-    assert list_samples(tmp_path) == [tmp_path / "a.png", tmp_path / "more/b.jpg"]
+    assert list_samples(survey(tmp_path)) == [tmp_path / "a.png", tmp_path / "more/b.jpg"]
     assert "2 masks" in caplog.text
 
 

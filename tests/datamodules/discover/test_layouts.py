@@ -13,6 +13,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from datamodules import DataOptions, ImageDataModule
+from datamodules.discover.groups.finding import describe_groups
+from datamodules.tables import left_out_table, row_table
 
 
 def write_images(root, names):
@@ -39,7 +41,7 @@ def read(root, **options):
 
 def column(data, title="label"):
     """By the image's path below the root."""
-    table = data.manifest if title == "split" else data.listing
+    table = row_table(data.split()) if title == "split" else row_table(data.read())
     return dict(
         zip((path.removeprefix(f"{data.options.folder}/") for path in table["path"]), table[title], strict=True)
     )
@@ -51,17 +53,16 @@ def in_test(data):
 
 def refusal(root, **options):
     with pytest.raises(ValueError, match=r"data\.\w+") as error:
-        _ = read(root, **options).splits
+        _ = read(root, **options).split()
     return str(error.value)
 
 
 def left_out(data):
-    return data.left_out["reason"].value_counts().to_dict()
+    return left_out_table(data.read())["reason"].value_counts().to_dict()
 
 
 def said(data):
-    assert data.source
-    return "\n".join([*data.notes, *data.warnings])
+    return "\n".join([*data.read().remarks.notes, *data.read().remarks.warnings])
 
 
 def test_ids_without_extension_and_an_unlabelled_test_folder(tmp_path):
@@ -84,7 +85,7 @@ def test_storage_folders_are_not_classes_and_lesions_are_groups(tmp_path):
     data = read(tmp_path)
     assert column(data) == {name: ["bkl", "mel", "nv"][i // 2 % 3] for i, name in enumerate(names)}
     assert column(data, "group") == {name: f"HAM_{i // 2}" for i, name in enumerate(names)}
-    assert list(data.manifest.columns) == ["path", "label", "group", "split", "copies", "dx_type", "age"]
+    assert list(row_table(data.split()).columns) == ["path", "label", "group", "split", "copies", "dx_type", "age"]
     for words in "label from 'dx'", "grouped by the column 'lesion_id'", "not used for training: dx_type, age.":
         assert words in said(data)
 
@@ -94,7 +95,7 @@ def test_one_hot_columns_with_groups_from_a_second_table(tmp_path):
     marks = [",".join(f"{float(i % 3 == k)}" for k in range(4)) for i in range(12)]
     write_lines(tmp_path / "truth.csv", "image,MEL,NV,BCC,UNK", [f"ISIC_{i},{marks[i]}" for i in range(12)])
     write_lines(tmp_path / "meta.csv", "image,lesion_id,sex", [f"ISIC_{i},L{i % 6},{'fm'[i % 2]}" for i in range(12)])
-    table = read(tmp_path).listing
+    table = row_table(read(tmp_path).read())
     assert table["label"].tolist() == ["MEL", "NV", "BCC"] * 4
     assert table["group"].tolist() == [f"L{i % 6}" for i in range(12)]
     assert table["sex"].tolist() == ["f", "m"] * 6
@@ -118,7 +119,7 @@ def test_lists_with_no_header(tmp_path, line):
     data = read(tmp_path)
     assert column(data) == expected
     assert in_test(data) == {name for name in expected if name.startswith("test")}
-    assert ("Ptrain3" in set(data.listing["group"])) == line.startswith("P")
+    assert ("Ptrain3" in set(row_table(data.read())["group"])) == line.startswith("P")
 
 
 def test_a_workbook_with_a_cover_sheet_and_ids_that_lost_their_zeros(tmp_path):
@@ -140,7 +141,7 @@ def test_a_row_for_each_box_counts_the_image_once(tmp_path):
     write_images(tmp_path, [f"images/case-{i}.png" for i in range(10)])
     rows = [f"case-{i},{box}" for i in range(10) for box in (["1,5,1", "9,5,1"] if i % 2 else [",,0"])]
     write_lines(tmp_path / "labels.csv", "patientId,x,width,Target", rows)
-    table = read(tmp_path).listing
+    table = row_table(read(tmp_path).read())
     assert table["label"].tolist() == ["0", "1"] * 5
     assert table.loc[1, ["x", "width"]].tolist() == ["1|9", "5"]
     write_lines(tmp_path / "labels.csv", "patientId,x,width,Target", [*rows, "case-0,1,1,1"])
@@ -161,7 +162,7 @@ def test_one_of_several_findings_in_a_cell_with_a_published_test_list(tmp_path, 
     assert "one of: Effusion (12), Mass (12), No Finding (4)" in said
     data = read(tmp_path, finding="mass")
     assert data.classes == ["Mass absent", "Mass present"]
-    assert data.source.labels.tolist() == [0, 0, 1, 1, 1] * 4
+    assert data.read().labels.values.tolist() == [0, 0, 1, 1, 1] * 4
     assert in_test(data) == {f"images_001/images/{i}_0.png" for i in range(5)}
 
 
@@ -172,13 +173,13 @@ def test_a_column_for_each_finding_with_uncertain_marks(tmp_path):
         write_images(tmp_path, names)
         rows = [f"CheXpert-small/{name},F,{i % 2}.0,{marks[i % 4]}" for i, name in enumerate(names)]
         write_lines(tmp_path / f"{split}.csv", "Path,Sex,Cardiomegaly,Edema", rows)
-    assert read(tmp_path).source.marks.tolist() == [[0, 1], [1, 0], [0, -1], [1, -1]] * 4
-    assert read(tmp_path, blank="absent").source.marks.tolist() == [[0, 1], [1, 0], [0, 0], [1, -1]] * 4
-    assert read(tmp_path, finding="Cardiomegaly").source.labels.tolist() == [0, 1] * 8
+    assert read(tmp_path).read().labels.values.tolist() == [[0, 1], [1, 0], [0, -1], [1, -1]] * 4
+    assert read(tmp_path, blank="absent").read().labels.values.tolist() == [[0, 1], [1, 0], [0, 0], [1, -1]] * 4
+    assert read(tmp_path, finding="Cardiomegaly").read().labels.values.tolist() == [0, 1] * 8
     assert "uncertain in 4 images. Say what that means with data.uncertain=" in refusal(tmp_path, finding="Edema")
     for meaning, labels in ("positive", [1, 0, 0, 1]), ("negative", [1, 0, 0, 0]), ("skip", [1, 0, 0]):
         data = read(tmp_path, finding="Edema", uncertain=meaning)
-        assert data.source.labels.tolist() == labels * 4
+        assert data.read().labels.values.tolist() == labels * 4
         assert left_out(data) == ({"uncertain": 4} if meaning == "skip" else {})
 
 
@@ -214,7 +215,7 @@ def test_a_patient_column_beats_one_called_group(flat):
     assert column(data, "group")["5.png"] == "P2"
     assert "not used for training: group" in said(data)
     assert column(read(flat, columns={"group": "Group"}), "group")["5.png"] == "week 5"
-    assert set(read(flat, columns={"group": "none"}).listing["group"]) == {""}
+    assert set(row_table(read(flat, columns={"group": "none"}).read())["group"]) == {""}
 
 
 @pytest.mark.parametrize("title", ["set", "Aufteilung"])
@@ -275,7 +276,7 @@ def test_harmless_tables_beside_class_folders_refuse_nothing(classes):
         write_lines(classes / "outputs/run" / name, "path,label", ["cat/cat0.png,dog"])
     data = read(classes)
     assert data.classes == ["cat", "dog"]
-    assert data.listing["URL"].tolist() == ["u0", "u1"] * 4 + [""] * 8
+    assert row_table(data.read())["URL"].tolist() == ["u0", "u1"] * 4 + [""] * 8
 
 
 def test_folders_may_give_the_classes_and_a_table_the_patients(classes):
@@ -289,7 +290,7 @@ def test_folders_may_give_the_classes_and_a_table_the_patients(classes):
 def test_a_table_of_patients_labels_their_folders(tmp_path):
     write_images(tmp_path, [f"scans/P{p}/{i}.png" for p in range(8) for i in range(2)])
     write_lines(tmp_path / "clinical.csv", "Patient,Diagnosis", [f"P{p},{'ab'[p % 2]}" for p in range(8)])
-    table = read(tmp_path).listing
+    table = row_table(read(tmp_path).read())
     assert table[["label", "group"]].to_numpy().tolist() == [["ab"[i // 2 % 2], f"P{i // 2}"] for i in range(16)]
 
 
@@ -351,7 +352,7 @@ def test_class_folders_that_differ_in_case_are_one_class(tmp_path):
     folders = "train/Normal", "train/Covid", "test/NORMAL", "test/covid"
     write_images(tmp_path, [f"{folder}/{i}.png" for folder in folders for i in range(4)])
     data = read(tmp_path)
-    assert (data.classes, data.class_counts("test").tolist()) == (["Covid", "Normal"], [4, 4])
+    assert (data.classes, data.subset("test").labels.bincount().tolist()) == (["Covid", "Normal"], [4, 4])
     assert "'NORMAL' as 'Normal'" in said(data)
 
 
@@ -371,11 +372,13 @@ def test_patients_folders_are_groups(tmp_path):
     write_patients(tmp_path, 6)
     for level in None, 3, -2:
         data = read(tmp_path, group_level=level)
-        assert data.listing["group"].tolist() == [f"{c}-{p:03}" for c in "bm" for p in range(6) for _ in range(2)]
-        assert "(b-000 for " in data.grouping
-        assert "b-000" not in data.anonymous_grouping
-        assert said(data).count(data.grouping) == 1
-    assert set(read(tmp_path, group_level=0).listing["group"]) == {""}
+        assert row_table(data.read())["group"].tolist() == [
+            f"{c}-{p:03}" for c in "bm" for p in range(6) for _ in range(2)
+        ]
+        assert "(b-000 for " in describe_groups(data.read(), with_example=True)
+        assert "b-000" not in describe_groups(data.read(), with_example=False)
+        assert said(data).count(describe_groups(data.read(), with_example=True)) == 1
+    assert set(row_table(read(tmp_path, group_level=0).read())["group"]) == {""}
     assert "data.group_level finds no group" in refusal(tmp_path, group_level=7)
 
 
@@ -387,10 +390,10 @@ def test_too_few_patients_to_split_by_stop_the_run(tmp_path):
 
 def test_groups_from_names(tmp_path):
     write_images(tmp_path, [f"{c}/person{p}_{i}.png" for c in "ab" for p in range(5) for i in range(2)])
-    assert read(tmp_path).listing["group"].tolist() == [f"person{p}" for p in "0011223344" * 2]
+    assert row_table(read(tmp_path).read())["group"].tolist() == [f"person{p}" for p in "0011223344" * 2]
     data = read(tmp_path, group_pattern=r"person(\d+)")
-    assert data.listing["group"].tolist() == list("0011223344" * 2)
-    assert data.manifest.groupby("group")["split"].nunique().max() == 1
+    assert row_table(data.read())["group"].tolist() == list("0011223344" * 2)
+    assert row_table(data.split()).groupby("group")["split"].nunique().max() == 1
 
 
 @pytest.mark.parametrize("options", [{"finding": "cat"}, {"columns": {"group": "patient"}}, {"skip_unlabelled": True}])
@@ -402,7 +405,7 @@ def test_a_zip_finds_its_table_under_a_wrapper(tmp_path):
     write_images(tmp_path / "study/v1", [f"images/site_{i % 2}/s{i}.png" for i in range(8)])
     write_lines(tmp_path / "study/v1/meta.csv", "id,dx", [f"s{i},{'ab'[i // 4]}" for i in range(8)])
     archive = shutil.make_archive(tmp_path / "study", "zip", tmp_path / "study")
-    assert read(archive).listing["label"].tolist() == list("aaaabbbb")
+    assert row_table(read(archive).read())["label"].tolist() == list("aaaabbbb")
 
 
 @pytest.fixture(scope="module")
@@ -430,5 +433,7 @@ def test_no_row_is_lost_or_doubled(shelf, rows, labels, order, form, delimiter, 
     data = read(shelf, skip_unlabelled=True)
     kept = [i for i in dict.fromkeys(rows) if labels[i] != "NA"]
     expected = [[f"{shelf}/part_{i % 2}/scan {i}é.png", labels[i], f"P{i // 3}", str(i)] for i in kept]
-    assert data.listing[["path", "label", "group", "age"]].to_numpy().tolist() == expected
-    assert sorted([*data.listing["path"], *data.left_out["path"]]) == sorted(map(str, shelf.rglob("*.png")))
+    assert row_table(data.read())[["path", "label", "group", "age"]].to_numpy().tolist() == expected
+    assert sorted([*row_table(data.read())["path"], *left_out_table(data.read())["path"]]) == sorted(
+        map(str, shelf.rglob("*.png"))
+    )

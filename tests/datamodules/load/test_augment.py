@@ -8,7 +8,7 @@ import torch
 
 from datamodules import Augmentation
 from datamodules.load.augment import augment
-from datamodules.load.batches import Split, TrainingBatches
+from datamodules.load.batches import TrainingBatches
 
 ACQUISITION = {"blur": 1.5, "sharpen": 2, "resolution": 0.6, "gamma": 0.5, "contrast": 0.4, "noise": 0.05}
 

@@ -20,8 +20,8 @@ from capsnets.layers.pooling import POOLINGS
 from capsnets.samples import MOST_FRAMES_LEARNED, frames_to_learn, sample_logits
 from capsnets.training.fitting import Procedure
 from datamodules import DataOptions, ImageDataModule
-from datamodules.load.batch import SampleBatch
-from datamodules.load.covariates import describe_covariates, encode_covariates
+from datamodules.discover.covariates import describe_covariates, encode_covariates
+from datamodules.load.batch import Batch
 from tests.helpers import SMALL_VMG, capsnets_cli, patch_picture, read_csv, read_json, refusal, small_options
 
 CNN = "model=cnn", "model.widths=[8,8,8,16]", "data.batch_size=8"
@@ -68,8 +68,8 @@ def test_padding_batch_mates_and_order_change_no_answer(pooling):
         parameter.data += torch.randn_like(parameter)
     predictor = capsnets.Predictor(model, samples=2)
     own, few, many = (np.random.default_rng(n).integers(256, size=(n, 1, 32, 32), dtype=np.uint8) for n in (3, 1, 7))
-    alone = predictor.draw(SampleBatch.of([own], {}))
-    among = predictor.draw(SampleBatch.of([few, own[::-1], many], {}))
+    alone = predictor.draw(Batch.of_frames([own], {}))
+    among = predictor.draw(Batch.of_frames([few, own[::-1], many], {}))
     torch.testing.assert_close(among.logits[:, 1:2], alone.logits, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(among.shares[1:4].flip(0), alone.shares, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(among.features[0][1:2], alone.features[0], atol=1e-4, rtol=1e-4)
@@ -77,7 +77,7 @@ def test_padding_batch_mates_and_order_change_no_answer(pooling):
 
 def test_a_large_sample_is_run_in_chunks_and_learned_from_its_heaviest_frames(monkeypatch):
     model = capsnets.create_model("cnn", 1, 2, pooling="max", **small_options("cnn")).eval()
-    batch = SampleBatch.of([np.random.default_rng(0).integers(256, size=(600, 1, 32, 32), dtype=np.uint8)], {})
+    batch = Batch.of_frames([np.random.default_rng(0).integers(256, size=(600, 1, 32, 32), dtype=np.uint8)], {})
     sizes = []
     model.stem.register_forward_hook(lambda _, inputs, __: sizes.append(len(inputs[0])))
     logits = capsnets.Predictor(model).draw(batch, sample=False).logits[0]
@@ -124,7 +124,7 @@ def test_the_onnx_graph_takes_one_samples_frames_and_covariates(run, exams):
     session = onnxruntime.InferenceSession(run / "predictor.onnx")
     facts = json.loads(session.get_modelmeta().custom_metadata_map["input"])
     assert facts["covariates"] == {"age": None, "sex": ["f", "m"]}
-    batch = SampleBatch.of(
+    batch = Batch.of_frames(
         [np.random.default_rng(0).integers(20, 90, (5, 1, 32, 32), dtype=np.uint8)], {"age": [""], "sex": ["M"]}
     )
     given = {"images": batch.frames(batch.ids).numpy(), "covariates": np.array([[np.nan, 1]], np.float32)}
@@ -141,7 +141,7 @@ def test_members_with_other_categories_share_one_graph():
     for model in models:
         torch.nn.init.normal_(model.sample_head.covariates.linear.weight)
     cells = {"site": ["a", "b", "c", "d"]}
-    batch = SampleBatch.of(list(np.zeros((4, 1, 1, 32, 32), np.uint8)), cells)
+    batch = Batch.of_frames(list(np.zeros((4, 1, 1, 32, 32), np.uint8)), cells)
     given = {
         "images": batch.frames(batch.ids).numpy(),
         "covariates": encode_covariates(shared_schema(models), cells).numpy(),
@@ -232,7 +232,7 @@ def test_a_runs_split_serves_for_single_files_too(run, exams):
     )
     assert joined.has_frames
     assert not apart.has_frames
-    assert apart.splits["test"].size == joined.splits["test"].mean_frames * joined.splits["test"].size
+    assert apart.subset("test").size == joined.subset("test").mean_frames * joined.subset("test").size
 
 
 def test_inspect_counts_samples(exams, tmp_path):

@@ -8,6 +8,7 @@ import pytest
 
 from datamodules import DataOptions, source_from_arrays
 from datamodules.read import decoded
+from datamodules.tables import row_table
 from tests.helpers import load_folder, write_classes
 
 
@@ -19,8 +20,8 @@ def root(tmp_path):
 @pytest.mark.parametrize("name", ["images.u8", "index.npz"])
 def test_zeroed_blocks_are_noticed(root, tmp_path, name):
     def contents():
-        source = load_folder(root, cache_dir=tmp_path / "cache").source
-        return source.images.tobytes(), source.digests.tobytes(), source.signatures.tobytes()
+        source = load_folder(root, cache_dir=tmp_path / "cache").read()
+        return source.pictures.images.tobytes(), source.pictures.digests.tobytes(), source.pictures.signatures.tobytes()
 
     whole = contents()
     with next((tmp_path / "cache").rglob(name)).open("r+b") as file:
@@ -32,9 +33,9 @@ def test_zeroed_blocks_are_noticed(root, tmp_path, name):
 def test_a_half_deleted_archive_is_unpacked_again(root, tmp_path):
     archive = shutil.make_archive(tmp_path / "set", "zip", root)
     first = load_folder(archive, cache_dir=tmp_path / "cache")
-    for path in first.source.paths[::2]:
+    for path in first.read().paths[::2]:
         path.unlink()
-    assert load_folder(archive, cache_dir=tmp_path / "cache").fingerprint == first.fingerprint
+    assert load_folder(archive, cache_dir=tmp_path / "cache").split().fingerprint == first.split().fingerprint
 
 
 def test_the_machines_fault_is_not_remembered_as_an_images(root):
@@ -43,14 +44,14 @@ def test_the_machines_fault_is_not_remembered_as_an_images(root):
     # Decoders may hide it in an error of their own.
     with mock.patch("datamodules.read.image._open", side_effect=RuntimeError), pytest.raises(ValueError, match="12"):
         load_folder(root)
-    assert len(load_folder(root).manifest) == 12
+    assert len(row_table(load_folder(root).split())) == 12
 
 
 def test_arrays_are_never_stale():
     for shade in 10, 200:
         part = 0, np.full((4, 8, 8), shade, np.uint8), np.arange(4) % 2
         source = source_from_arrays(DataOptions(name="shades"), [], lambda part=part: [part], "ab")
-        assert source.images.max() == shade
+        assert source.pictures.images.max() == shade
 
 
 def test_a_grey_set_needs_no_more_disk_than_its_cache(root, tmp_path, monkeypatch):
@@ -62,5 +63,5 @@ def test_a_grey_set_needs_no_more_disk_than_its_cache(root, tmp_path, monkeypatc
         return fit_channels(pixels, channels)
 
     monkeypatch.setattr(decoded, "fit_channels", counting)
-    images = load_folder(root, cache_dir=tmp_path / "cache").source.images
+    images = load_folder(root, cache_dir=tmp_path / "cache").read().pictures.images
     assert sum(written) == images.nbytes == 12 * 32 * 32

@@ -10,8 +10,10 @@ import pytest
 from pydicom import uid
 
 from datamodules import DataOptions, ImageDataModule, read_image
-from datamodules.discover.contents import list_samples
-from datamodules.read.image import ImageReader
+from datamodules.discover.contents import list_samples, survey
+from datamodules.discover.groups.finding import describe_groups
+from datamodules.earlier.readers import reader_for
+from datamodules.tables import left_out_table, row_table
 from tests.datamodules.read.test_images import dicom, png
 from tests.helpers import load_folder, patch_picture
 
@@ -85,7 +87,7 @@ def test_the_greys_are_a_viewers(tmp_path, name):
 
 def test_a_checkpoint_of_format_1_reads_as_it_was_trained(tmp_path):
     FORMS["inverse"][0](tmp_path / "scan.dcm")
-    reader = ImageReader.of({"format1_pixels": True})
+    reader = reader_for(DataOptions(read_as=1))
     assert reader.read(tmp_path / "scan.dcm", 32, 1)[0, 16, 4::8].tolist() == [16, 64, 128, 239]
 
 
@@ -105,10 +107,10 @@ def test_one_depth_is_guessed_for_a_set_and_kept_for_new_scans(tmp_path, dark):
             png(rng.integers(4096, size=(16, 16), dtype=np.uint16))(root / name / f"{index}.png")
     png(np.full((16, 16), 1000, np.uint16))(root / dark)
     data = load_folder(root)
-    assert data.source.images[data.source.paths.index(root / dark)].max() == 62
-    assert data.origin()["guessed_depth"] == 12
+    assert data.read().pictures.images[data.read().paths.index(root / dark)].max() == 62
+    assert data.read().reader.guessed_depth == 12
     new = shutil.copy(root / dark, tmp_path)
-    assert ImageReader.of(data.origin()).read(new, 32, 1).max() == 62
+    assert data.read().reader.read(new, 32, 1).max() == 62
 
 
 def write_patients(root, patient_of, tags_of=lambda index: {}):
@@ -124,15 +126,15 @@ def test_patient_ids_are_groups_and_reach_no_output(tmp_path, caplog):
     caplog.set_level("INFO")
     root = write_patients(tmp_path / "set", lambda index: f"SECRET-{index // 3}")
     data = load_folder(root, cache_dir=tmp_path / "cache")
-    table = data.manifest
+    table = row_table(data.split())
     assert table["group"].factorize()[0].tolist() == [index // 3 for index in range(48)]
     assert table.groupby("group")["split"].nunique().max() == 1
     cached = b"".join(path.read_bytes() for path in (tmp_path / "cache").rglob("*.*"))
-    assert b"SECRET" not in f"{table.to_csv()} {data.origin()} {caplog.text}".encode() + cached
+    assert b"SECRET" not in f"{table.to_csv()} {data.read().reader} {caplog.text}".encode() + cached
     (root / "a/0.dcm").unlink()
     moved = root.rename(tmp_path / "moved")
-    assert load_folder(moved).manifest["group"].tolist() == table["group"].tolist()[1:]
-    assert set(load_folder(moved, dicom_groups=False).manifest["group"]) == {""}
+    assert row_table(load_folder(moved).split())["group"].tolist() == table["group"].tolist()[1:]
+    assert set(row_table(load_folder(moved, dicom_groups=False).split())["group"]) == {""}
 
 
 @pytest.mark.parametrize(
@@ -144,16 +146,16 @@ def test_studies_and_series_stand_in_for_a_missing_patient(tmp_path, patient, st
         return {"StudyInstanceUID": f"1.2.{index // study}", "SeriesInstanceUID": f"1.3.{index // 2}"}
 
     data = load_folder(write_patients(tmp_path, lambda index: patient, uids))
-    assert data.manifest["group"].factorize()[0].tolist() == [index // size for index in range(48)]
-    assert f"grouped by DICOM's {said}:" in data.anonymous_grouping
-    data.manifest.assign(group="").to_csv(tmp_path / "splits.csv", index=False)
-    assert set(load_folder(tmp_path, csv="splits.csv").manifest["group"]) == {""}  # it is taken word for word
+    assert row_table(data.split())["group"].factorize()[0].tolist() == [index // size for index in range(48)]
+    assert f"grouped by DICOM's {said}:" in describe_groups(data.read(), with_example=False)
+    row_table(data.split()).assign(group="").to_csv(tmp_path / "splits.csv", index=False)
+    assert set(row_table(load_folder(tmp_path, csv="splits.csv").split())["group"]) == {""}  # it is taken word for word
 
 
 def test_one_id_for_all_is_no_group(tmp_path):
     data = load_folder(write_patients(tmp_path, lambda index: "anonymous"))
-    assert set(data.manifest["group"]) == {""}
-    assert data.grouping.startswith("No patient ids were found")
+    assert set(row_table(data.split())["group"]) == {""}
+    assert describe_groups(data.read(), with_example=True).startswith("No patient ids were found")
 
 
 def write_export(folder, number, rng):
@@ -179,13 +181,13 @@ def test_reports_scouts_and_screenshots_are_not_samples(tmp_path, caplog):
     for number in range(4):
         write_export(tmp_path / "ab"[number % 2] / f"export{number}", number, rng)
     scans = sorted(tmp_path.rglob("IM[12]"))
-    assert list_samples(tmp_path) == scans
+    assert list_samples(survey(tmp_path)) == scans
     assert "8 scout views, 4 screenshots, 4 DICOM objects that are not images, 4 masks" in caplog.text
     (tmp_path / "scouts").mkdir()
     kept = Path(shutil.copy(tmp_path / "a/export0/IM3", tmp_path / "scouts"))
     data = ImageDataModule(DataOptions(name="folder", root=tmp_path))
-    assert data.source.paths == [*scans, kept]  # a class of nothing else is meant
-    counts = data.left_out["reason"].value_counts().to_dict()
+    assert data.read().paths == [*scans, kept]  # a class of nothing else is meant
+    counts = left_out_table(data.read())["reason"].value_counts().to_dict()
     assert counts == {"scout view": 8, "screenshot": 4, "not an image": 4, "mask": 4}
 
 
@@ -197,7 +199,7 @@ def test_a_row_about_one_side_labels_the_images_of_that_side(tmp_path):
             dicom(patch_picture(rng, 0), Laterality=side)(tmp_path / f"K{patient}/{index}.dcm")
     rows = ["K0,Right,torn", "K0,Left,whole", *(f"K{p},{['Left', 'Right'][p % 2]},whole" for p in range(1, 6))]
     (tmp_path / "knees.csv").write_text("\n".join(["Nummer,Knie,diagnosis", *rows]))
-    table = ImageDataModule(DataOptions(name="folder", root=tmp_path)).listing
+    table = row_table(ImageDataModule(DataOptions(name="folder", root=tmp_path)).read())
     found = [(path[-8:], label, group) for path, label, group in table[["path", "label", "group"]].to_numpy()]
     assert found[:2] == [("K0/0.dcm", "torn", "K0"), ("K0/1.dcm", "whole", "K0")]
     assert found[2:] == [(f"K{p}/{1 - p % 2}.dcm", "whole", f"K{p}") for p in range(1, 6)]

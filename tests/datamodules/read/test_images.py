@@ -16,9 +16,9 @@ from PIL import Image, ImageDraw
 from pydicom import uid
 from pydicom.encaps import encapsulate
 
-from capsnets.formats.upgrade import upgrade_config
 from datamodules import DataOptions, ImageDataModule, UnreadableImage, read_image
 from datamodules.discover.contents import may_be_needed
+from datamodules.earlier.readers import reader_for
 from datamodules.read.archives import unpacked
 from datamodules.read.image import ImageReader, decode
 
@@ -245,11 +245,11 @@ def smooth_text(index, pixels):
 @pytest.mark.parametrize("bits", [10, 12])
 def test_stray_pixels_are_clipped_and_leave_the_depth_alone(tmp_path, change, bits):
     expected = write_deep_set(tmp_path, [bits] * 6, change)
-    source = read_set(tmp_path).source
-    assert source.guessed_depth == bits
-    assert np.array_equal(source.images[:, 0, 12:-1], expected[:, 12:-1])
-    assert source.images[2, 0, :10].max() == 255
-    assert np.array_equal(read_image(source.paths[2], 60, guessed_depth=bits), source.images[2])
+    source = read_set(tmp_path).read()
+    assert source.reader.guessed_depth == bits
+    assert np.array_equal(source.pictures.images[:, 0, 12:-1], expected[:, 12:-1])
+    assert source.pictures.images[2, 0, :10].max() == 255
+    assert np.array_equal(read_image(source.paths[2], 60, guessed_depth=bits), source.pictures.images[2])
 
 
 @pytest.mark.parametrize("black_and_white", [(0, 1), (-1000, 1000)])
@@ -269,32 +269,31 @@ def test_a_small_bright_lesion_is_not_clipped(tmp_path):
 
 def test_a_stored_model_still_counts_stray_pixels(tmp_path):
     write_deep_set(tmp_path, [10] * 6, hot_pixel)
-    stored = upgrade_config({"data": {"near_copies": None, "layout_version": 2, "reader_version": 2}})["data"]
-    assert read_set(tmp_path, format2_depth=stored["format2_depth"]).source.guessed_depth == 16
-    assert np.sort(ImageReader.of(stored | {"guessed_depth": 10}).decode(tmp_path / "a/2.png"), None)[-2] == 4
+    assert read_set(tmp_path, read_as=2).read().reader.guessed_depth == 16
+    assert np.sort(reader_for(DataOptions(read_as=2, guessed_depth=10)).decode(tmp_path / "a/2.png"), None)[-2] == 4
 
 
 def test_a_few_deeper_files_are_read_at_their_own_depth(tmp_path):
     expected = write_deep_set(tmp_path, [16] + [10] * 23)
-    source = read_set(tmp_path).source
-    assert source.guessed_depth == 10
-    assert np.array_equal(source.images[:, 0, :-1], expected[:, :-1])
+    source = read_set(tmp_path).read()
+    assert source.reader.guessed_depth == 10
+    assert np.array_equal(source.pictures.images[:, 0, :-1], expected[:, :-1])
 
 
 @pytest.mark.parametrize("depths", [[12] * 8 + [16] * 2, [12] * 2 + [16] * 8])
 def test_mixed_depths_are_refused_with_cures_that_work(tmp_path, depths):
     expected = write_deep_set(tmp_path, depths)
     with pytest.raises(ValueError, match=r"nearly black.*data.guessed_depth=12.*data.bit_depth=16"):
-        assert read_set(tmp_path).source
-    assert np.array_equal(read_set(tmp_path, guessed_depth=12).source.images[:, 0, :-1], expected[:, :-1])
-    assert read_set(tmp_path, bit_depth=16).source.images[0].max() == 16
+        assert read_set(tmp_path).read()
+    assert np.array_equal(read_set(tmp_path, guessed_depth=12).read().pictures.images[:, 0, :-1], expected[:, :-1])
+    assert read_set(tmp_path, bit_depth=16).read().pictures.images[0].max() == 16
 
 
 def test_slices_that_fade_share_the_depth_of_the_brightest(tmp_path, monkeypatch):
     monkeypatch.setattr("datamodules.read.decoded._BLOCK", 10)  # the early guess is wrong
     write_deep_set(tmp_path, [8] * 8 + [10] * 18 + [12] * 4)
-    source = read_set(tmp_path).source
-    assert source.images[[0, 10, -1], 0, -1, -1].tolist() == [16, 64, 255]
+    source = read_set(tmp_path).read()
+    assert source.pictures.images[[0, 10, -1], 0, -1, -1].tolist() == [16, 64, 255]
 
 
 @pytest.mark.parametrize("name", ["palette.png", "alpha.png", "12 alpha.png", "window.dcm", "late colour"])
@@ -303,7 +302,7 @@ def test_strips_give_the_same_pixels_as_the_whole(tmp_path, name, monkeypatch):
     GREY_FORMS.get(name, pillow(late_colour, "PNG"))(tmp_path / "image")
     whole = decode(tmp_path / "image")
     for module in "image", "depth":
-        monkeypatch.setattr(f"datamodules.reading.{module}.STRIP_PIXELS", 7 * 84)
+        monkeypatch.setattr(f"datamodules.read.{module}.STRIP_PIXELS", 7 * 84)
     assert np.array_equal(decode(tmp_path / "image"), whole)
 
 

@@ -21,7 +21,7 @@ def write_set(path, size=28, classes=2):
 
 def load(name, root, **options):
     data = ImageDataModule(DataOptions(name=name, root=root, **options))
-    return data.classes, [data.splits[part].size for part in ("train", "val", "calibration", "test")]
+    return data.classes, [data.subset(part).size for part in ("train", "val", "calibration", "test")]
 
 
 @pytest.fixture

@@ -22,12 +22,12 @@ from tests.helpers import write_classes
 
 def load(name, root, **options):
     data = ImageDataModule(DataOptions(name=name, root=root, **options))
-    assert data.splits
+    assert data.split()
     return data
 
 
 def sizes(data):
-    return [data.splits[part].size for part in ("train", "val", "calibration", "test")]
+    return [data.subset(part).size for part in ("train", "val", "calibration", "test")]
 
 
 def idx_files():
@@ -118,9 +118,9 @@ def test_cifar_is_the_same_in_both_layouts_and_downloaded(server, tmp_path, monk
     monkeypatch.setattr(torchvision.datasets.CIFAR10, "url", f"{server.url}cifar.tar.gz")
     monkeypatch.setattr(torchvision.datasets.CIFAR10, "tgz_md5", hashlib.md5(server.files["cifar.tar.gz"]).hexdigest())
     sets = [load("cifar10", tmp_path / place) for place in ("binary", "python", "downloaded")]
-    assert len({data.fingerprint for data in sets}) == 1
+    assert len({data.split().fingerprint for data in sets}) == 1
     assert sizes(sets[0]) == [180, 10, 10, 40]
-    assert np.array_equal(sets[0].source.images[-40:].reshape(40, -1), test_planes)
+    assert np.array_equal(sets[0].read().pictures.images[-40:].reshape(40, -1), test_planes)
 
 
 def test_a_cifar_pickle_cannot_run_code(tmp_path):
@@ -152,7 +152,7 @@ def test_xrays_split_alike_in_every_layout_zipped_or_not(tmp_path, caplog):
         for place in root, tmp_path / f"zipped{index}":
             data = load("covid", place, download=False)
             assert sizes(data) == [141, 9, 10, 40]
-            prints.add(data.fingerprint)
+            prints.add(data.split().fingerprint)
     assert len(prints) == 1
     assert "not the published class counts (COVID 50 of 3,616" in caplog.text
 

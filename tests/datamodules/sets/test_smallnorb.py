@@ -10,6 +10,7 @@ import pytest
 
 from datamodules import DataOptions, ImageDataModule
 from datamodules.sets import smallnorb
+from datamodules.tables import row_table
 
 INSTANCES = {"training": (4, 6), "testing": (0, 1)}
 
@@ -47,7 +48,7 @@ def load(name, root):
 
 def seen(data, *splits):
     """The azimuths and the elevations in the pictures, in degrees."""
-    pixels = np.concatenate([data.source.images[data.splits[split].rows] for split in splits]).astype(int)
+    pixels = np.concatenate([data.read().pictures.images[data.subset(split).leads] for split in splits]).astype(int)
     return set(10 * pixels[:, 0, 0, 0]), set(30 + 5 * pixels[:, 0, -1, -1])
 
 
@@ -67,11 +68,13 @@ def test_each_set_learns_from_its_views_and_tests_on_other_toys(root, name, trai
     data = load(name, root)
     assert seen(data, "train", "val", "calibration") == trained
     assert seen(data, "test") == tested
-    assert data.splits["test"].size == images
-    toys = data.manifest.groupby("split")["group"].agg(set)
+    assert data.subset("test").size == images
+    toys = row_table(data.split()).groupby("split")["group"].agg(set)
     assert toys["test"] == {f"{kind}-{instance}" for kind in data.classes for instance in (0, 1)}
     assert not toys["test"] & (toys["train"] | toys["val"] | toys["calibration"])
-    assert data.manifest["azimuth"].tolist() == [str(10 * int(image[0, 0, 0])) for image in data.source.images]
+    assert row_table(data.split())["azimuth"].tolist() == [
+        str(10 * int(image[0, 0, 0])) for image in data.read().pictures.images
+    ]
 
 
 def test_it_is_downloaded_once_and_read_gzipped(served, tmp_path, monkeypatch, root):
@@ -80,7 +83,7 @@ def test_it_is_downloaded_once_and_read_gzipped(served, tmp_path, monkeypatch, r
         (folder / name).write_bytes(content)
         monkeypatch.setitem(smallnorb.MD5, name, hashlib.md5(content).hexdigest())
     monkeypatch.setattr(smallnorb, "MIRRORS", [url])
-    assert load("smallnorb", tmp_path / "new").fingerprint == load("smallnorb", root).fingerprint
+    assert load("smallnorb", tmp_path / "new").split().fingerprint == load("smallnorb", root).split().fingerprint
 
 
 @pytest.mark.parametrize("part", ["dat", "cat", "info"])

@@ -12,6 +12,7 @@ from scipy.ndimage import gaussian_filter
 from datamodules import DataOptions, ImageDataModule, Source
 from datamodules.split import copies
 from datamodules.split.copies import copies_of, find_copies
+from datamodules.tables import row_table
 from tests.helpers import load_folder
 from tools.near_copies import altered, augmented
 
@@ -32,7 +33,9 @@ def save(picture, path):
 def source_of(pictures):
     images = np.array([np.asarray(picture.resize((64, 64))) for picture in pictures])[:, None]
     digests = np.array([zlib.crc32(image.tobytes()) for image in images], np.uint64)
-    return Source(images=images, digests=digests, labels=np.zeros(len(images), int), classes=["a"])
+    return Source(images=images, digests=digests, labels=np.zeros(len(images), int), classes=["a"]).as_manifest(
+        DataOptions()
+    )
 
 
 def families_of(pictures):
@@ -61,7 +64,7 @@ def twins(tmp_path_factory):
 
 
 def test_near_copies_stay_together_and_distinct_scans_stay_apart(twins):
-    table = load_by_pictures(twins).manifest
+    table = row_table(load_by_pictures(twins).split())
     by_scan = table.groupby(scan_numbers(table))
     assert by_scan["split"].nunique().max() == 1
     assert by_scan["copies"].nunique().max() == 1
@@ -70,7 +73,7 @@ def test_near_copies_stay_together_and_distinct_scans_stay_apart(twins):
 
 
 def test_they_can_be_let_cross(twins):
-    table = load_by_pictures(twins, near_copies=False).manifest
+    table = row_table(load_by_pictures(twins, near_copies=False).split())
     assert (table.groupby(scan_numbers(table))["split"].nunique() > 1).sum() > 20
 
 
@@ -81,11 +84,11 @@ def test_a_given_split_loses_its_test_copies_and_unlike_labels_are_reported(tmp_
     save(augmented(scan(0), rng), tmp_path / "test/a/leak.png")
     save(altered(scan(2), rng), tmp_path / "train/b/twin.png")
     data = load_folder(tmp_path)
-    assert data.splits["test"].size == 4
-    assert data.manifest.query("split == 'excluded'")["path"].str.endswith("leak.png").tolist() == [True]
-    assert "In 1 case, near copies have different labels." in data.warnings
+    assert data.subset("test").size == 4
+    assert row_table(data.split()).query("split == 'excluded'")["path"].str.endswith("leak.png").tolist() == [True]
+    assert "In 1 case, near copies have different labels." in data.split().remarks.warnings
     assert "twin.png" in caplog.text
-    assert "twin.png" not in str(data.warnings)
+    assert "twin.png" not in str(data.split().remarks.warnings)
 
 
 @pytest.mark.parametrize(
@@ -150,18 +153,20 @@ def test_look_alikes_do_not_chain_into_one_group():
 
 def test_a_set_is_searched_once_unless_the_result_is_damaged(twins, tmp_path):
     with mock.patch.object(copies, "find_keypoints", wraps=copies.find_keypoints) as search:
-        first = load_by_pictures(twins, cache_dir=tmp_path).copies
-        assert np.array_equal(load_by_pictures(twins, cache_dir=tmp_path, image_size=16, split_seed=1).copies, first)
+        first = load_by_pictures(twins, cache_dir=tmp_path).read().copies
+        assert np.array_equal(
+            load_by_pictures(twins, cache_dir=tmp_path, image_size=16, split_seed=1).read().copies, first
+        )
         assert search.call_count == 1
         (stored,) = tmp_path.rglob("copies.npz")
         stored.write_bytes(stored.read_bytes()[:-30])
-        assert np.array_equal(load_by_pictures(twins, cache_dir=tmp_path).copies, first)
+        assert np.array_equal(load_by_pictures(twins, cache_dir=tmp_path).read().copies, first)
         assert search.call_count == 2
 
 
 def test_another_folder_is_searched_for_copies_of_training_images(twins, tmp_path):
     data = load_by_pictures(twins)
-    table = data.manifest
+    table = row_table(data.split())
     trained, tested = (int(scan_numbers(table)[table["split"] == part].iloc[0]) for part in ("train", "test"))
     stream = io.BytesIO()
     scan(trained).resize((150, 150)).save(stream, "JPEG", quality=70)
@@ -169,9 +174,9 @@ def test_another_folder_is_searched_for_copies_of_training_images(twins, tmp_pat
     for name, picture in enumerate([scan(trained), Image.open(stream), moved, scan(tested), scan(99)]):
         save(picture, tmp_path / "a" / f"{name}.png")
     other = ImageDataModule(data.options.for_other_images(name="folder", root=tmp_path))
-    assert other.listing["label"].tolist() == ["a"] * 5
-    assert copies_of(other.source, data.source, data.splits["train"].rows).tolist() == [True] * 3 + [False] * 2
+    assert row_table(other.read())["label"].tolist() == ["a"] * 5
+    assert copies_of(other.read(), data.read(), data.subset("train").leads).tolist() == [True] * 3 + [False] * 2
 
 
 def test_a_public_set_is_split_as_published():
-    assert ImageDataModule(DataOptions(name="digits")).fingerprint == "8aec36af7e28d363"  # the first release's
+    assert ImageDataModule(DataOptions(name="digits")).split().fingerprint == "8aec36af7e28d363"  # the first release's

@@ -39,7 +39,7 @@ def test_explain_on_test_images(best, pictures, tmp_path):
     assert "Signs that fit together" in (tmp_path / "report.html").read_text()
 
     model = capsnets.load(best).requires_grad_(False)
-    images = load_folder(pictures, val_fraction=0.3).splits["test"].sample(4).take(slice(None))[0]
+    images = load_folder(pictures, val_fraction=0.3).subset("test").sample(4).take(slice(None))[0]
     classes = model(images).argmax(1)
 
     def area_if_half_goes(goes):
@@ -147,7 +147,7 @@ def test_a_decoder_adds_the_relevance_papers_figures(tmp_path, model):
     assert all(f'alt="{key}"' in page for key in ("dimensions", "capsules", "mistakes"))
     trained = capsnets.load(tmp_path / "checkpoints/best.ckpt")
     data = ImageDataModule(DataOptions(image_size=trained.input.size, test_fraction=0.05, val_fraction=0.05))
-    images, labels = data.splits["test"].take(slice(None))
+    images, labels = data.subset("test").take(slice(None))
     places = (trained(images).argsort(1, descending=True) == labels[:, None]).int().argmax(1)
     metrics = read_json(tmp_path / "metrics.json")
     assert metrics["explain/mistakes"] == (places > 0).sum()

@@ -282,10 +282,10 @@ def test_folds_repeat_differently_and_can_leave_out_a_site(home):
     tested = np.array([fold.split == "test" for fold in stratified_folds(data, 4, repeats=2)]).reshape(2, 4, 96)
     assert (tested.sum(1) == 1).all()
     assert not any(np.array_equal(tested[0, 0], other) for other in tested[1])
-    assert (tested[..., data.source.labels == 1].sum(2) == 8).all()
+    assert (tested[..., data.read().labels.values == 1].sum(2) == 8).all()
     for fold in leave_one_out_folds(data, "site"):
-        assert ((fold.split == "test") == (data.listing["site"] == fold.name)).all()
-    data.units = np.where(np.arange(96) == 95, data.units[0], data.units)  # a patient of two sites
+        assert ((fold.split == "test") == (row_table(data.read())["site"] == fold.name)).all()
+    data.read().units = np.where(np.arange(96) == 95, data.read().units[0], data.read().units)  # a patient of two sites
     assert next(leave_one_out_folds(data, "site")).split[:2].tolist() == ["unused"] * 2
 
 
@@ -300,5 +300,5 @@ def test_unequal_patients_get_other_folds_in_each_repeat_and_stay_stratified():
     assert reference.adjusted_rand_score(first, second) < 0.1
     assert np.abs(tested @ labels / labels.sum() - 0.2).max() < 0.04
     assert np.abs(tested.mean(2) - 0.2).max() < 0.03
-    splits = [data.with_options(split_seed=seed).manifest["split"] == "test" for seed in range(3)]
+    splits = [data.row_table(with_options(split_seed=seed).split())["split"] == "test" for seed in range(3)]
     assert max((splits[0] & splits[1]).mean(), (splits[1] & splits[2]).mean()) < 0.1

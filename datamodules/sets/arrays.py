@@ -8,65 +8,21 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
-from PIL import Image
 
+from datamodules.columns import TRAIN, VAL
+from datamodules.discover.inputs import is_pair
+from datamodules.earlier.readers import reader_for
 from datamodules.options import FOLDER_SETTINGS, TABLE_SETTINGS, DataOptions
 from datamodules.read.decoded import decode_once
-from datamodules.read.frames import Cutting, frames_of_stack
-from datamodules.read.image import Scan, flatten
-from datamodules.source import TRAIN, VAL, Source, source_of
+from datamodules.read.image import ImageReader, Scan
+from datamodules.read.unread import as_array, as_scan
+from datamodules.source import Source, source_of
 
-ARRAYS = "arrays"  # their `DataOptions.name`
 _FORMS = "a folder, a table, a DataFrame, a pair (images, labels), a Dataset of (image, label) or an ImageDataModule"
 
 
-def as_picture(image: Any) -> Image.Image:
-    """From a Pillow image, or from uint8 or floats in [0, 1] with the channels first, last or absent."""
-    if isinstance(image, Image.Image) and image.mode[0] not in "IF":
-        return flatten(image.copy())
-    pixels = _as_array(image)
-    if pixels.ndim == 3 and len(pixels) in (1, 3):
-        pixels = pixels.transpose(1, 2, 0)
-    if pixels.ndim < 2 or pixels.shape[2:] not in ((), (1,), (3,)):
-        raise ValueError(f"An image must be grey or RGB, and one has the shape {list(pixels.shape)}. Convert it.")
-    if pixels.dtype != np.uint8:
-        if not -0.05 < pixels.min() <= pixels.max() < 1.05:  # resampling overshoots a little
-            raise ValueError(
-                f"Images must be uint8, or floats from 0 to 1, and one is {pixels.dtype} from {pixels.min():g} to "
-                f"{pixels.max():g}. Scale them to that range, and leave normalising to the model."
-            )
-        pixels = np.rint(pixels.clip(0, 1) * 255).astype(np.uint8)
-    return flatten(Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels))
-
-
-def _as_array(image: Any) -> np.ndarray:
-    return np.asarray(image.detach().cpu() if isinstance(image, torch.Tensor) else image)
-
-
-def volume_in(image: Any) -> np.ndarray | None:
-    """[slices, height, width], perhaps after one channel. None for a picture."""
-    shape = tuple(getattr(image, "shape", ()))
-    shape = shape[1:] if len(shape) == 4 and shape[0] == 1 else shape
-    return _as_array(image).reshape(shape) if len(shape) == 3 and shape[0] > 3 and shape[2] > 4 else None
-
-
-def as_scan(image: Any, cutting: Cutting) -> Scan:
-    volume = volume_in(image)
-    return Scan(as_picture(image)) if volume is None else Scan.of(frames_of_stack(volume, cutting))
-
-
-def is_pair(data: Any) -> bool:
-    """(images, labels), and not a list of two images or of two samples."""
-    is_two = isinstance(data, tuple | list) and len(data) == 2 and not isinstance(data[0], tuple)
-    if not is_two or np.ndim(data[1]) == 0:
-        return False
-    are_marks = np.ndim(data[1]) == 2 and len(data[0]) == len(data[1]) and np.ndim(data[0][0]) > 1
-    return are_marks or math.prod(np.shape(data[1])) == len(data[1])
-
-
 def _marks(label: Any) -> list[int]:
-    marks = np.nan_to_num(_as_array(label).astype(float).ravel(), nan=-1)
+    marks = np.nan_to_num(as_array(label).astype(float).ravel(), nan=-1)
     if not np.isin(marks, [-1, 0, 1]).all():
         raise ValueError("An image needs one class, or for each finding a 1, a 0, or NaN for no label. Convert them.")
     return list(marks.astype(int).tolist())
@@ -113,9 +69,8 @@ def _with_marks(source: Source, labels: list[Any], names: Sequence[str]) -> Sour
         )
     marks = np.array(labels, np.int8)
     names = names if len(names) == marks.shape[1] else [str(place) for place in range(marks.shape[1])]
-    if (marks >= 0).all() and (marks.sum(1) == 1).all():
-        return replace(source, labels=marks.argmax(1), classes=list(names))
-    return source.with_findings(names, marks)
+    is_one_hot = (marks >= 0).all() and (marks.sum(1) == 1).all()
+    return replace(source, labels=marks.argmax(1) if is_one_hot else marks, classes=list(names))
 
 
 def read_arrays(options: DataOptions, data: Any, val: Any, groups: Any, names: Sequence[str] = ()) -> Source:
@@ -124,14 +79,16 @@ def read_arrays(options: DataOptions, data: Any, val: Any, groups: Any, names: S
     parts = {TRAIN: data} | ({} if val is None else {VAL: val})
     labels: list[Any] = []
 
-    def scans(depth: int | None) -> Iterator[tuple[Scan, int]]:
+    def scans(reader: ImageReader) -> Iterator[tuple[Scan, int]]:
         labels.clear()
         for split, part in parts.items():
             for image, label in _samples(part):
                 labels.append(_plain(label))
-                yield as_scan(image, Cutting.of(options)), split
+                yield as_scan(image, reader), split
 
-    decoded = decode_once(replace(options, root="/"), uuid.uuid4().hex, scans)  # they may have changed since
+    decoded = decode_once(
+        replace(options, root="/"), reader_for(options), uuid.uuid4().hex, scans
+    )  # they may have changed since
     if not labels:
         raise ValueError("The data holds no images.")
     names = list(map(str, getattr(data, "classes", names)))  # as torchvision's sets have

@@ -1,0 +1,41 @@
+"""The part of a model that is fitted before the first step: base rates, and the terms of covariates."""
+
+import torch
+from torch import Tensor
+
+from capsnets.models import Classifier
+from capsnets.targets import target_of
+from datamodules.discover.covariates import encode_covariates
+from datamodules.load.subset import Subset
+
+
+def fit_sample_head(model: Classifier, train: Subset, class_weights: Tensor | None) -> None:
+    """A network soon fits its few images, and would leave the covariates no gradient."""
+    head, target = model.sample_head, target_of(model)
+    if head is None or head.is_fitted:
+        return
+    labels = train.labels.to(head.is_fitted.device)
+    if head.base_rates is not None:
+        head.base_rates.copy_((((labels == 1).sum(0) + 0.5) / ((labels == 0).sum(0) + 0.5)).log())
+    if (terms := head.covariates) is not None:
+        if set(terms.schema) - set(train.manifest.covariate_titles):
+            raise ValueError(f"The model takes the covariates {', '.join(terms.schema)}. Name them in data.covariates.")
+        values = encode_covariates(terms.schema, train.manifest.covariates(train.leads)).to(terms.centre)
+        terms.standardise_as(values)
+        optimizer = torch.optim.LBFGS(terms.parameters(), max_iter=200, line_search_fn="strong_wolfe")
+
+        def objective() -> Tensor:
+            head.zero_grad()
+            logits = head.offsets(values.new_zeros(len(values), model.num_classes), values)
+            logits, weights = target.weighted(
+                None if class_weights is None else class_weights.to(values), logits, labels
+            )
+            losses = target.losses({"nll": 1}, logits, logits, labels, 0)
+            penalty = terms.linear.weight.square().sum() / 2 + terms.linear.bias.square().sum() / 200
+            loss = ((losses if weights is None else losses * weights).sum() + penalty) / len(values)
+            loss.backward()
+            return loss.detach()
+
+        optimizer.step(objective)
+        head.zero_grad()
+    head.is_fitted.fill_(True)

@@ -1,0 +1,107 @@
+"""From a list of files to a manifest with their pixels."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from datamodules.discover.listing import FileRow, manifest_of
+from datamodules.manifest import Manifest
+from datamodules.options import DataOptions
+from datamodules.read.cache import state_of
+from datamodules.read.decoded import check_depth, decode_once, digests_of_ids
+from datamodules.read.headers import read_header
+from datamodules.read.image import ImageReader, Scan, UnreadableImage
+from datamodules.read.pictures import Pictures
+from datamodules.remarks import Remarks
+
+_MOST_STUDIES = 10  # An id with more, and with most of a set's files, stands in for the real ones.
+_EVIDENCE_SIDE = 16
+
+
+def patient_keys(ids: np.ndarray) -> list[str | None] | None:
+    """For each DICOM file, the digest of its PatientID, or else of its study's or series' UID.
+
+    Anonymisers leave ids blank, or put one value in their place. That shows as a value that most files have.
+    """
+    keys: list[str | None] = [None] * len(ids)
+    is_open = ids.any(1)
+    for level, name in enumerate(["patient", "study", "series"]):
+        is_usable = is_open & (ids[:, level] > 0)
+        values, counts = np.unique(ids[is_usable, level], return_counts=True)
+        if len(values) and counts.max() > 1:
+            is_commonest = ids[:, level] == values[counts.argmax()]
+            studies = len(np.unique(ids[is_commonest, 1]))
+            if is_commonest[ids.any(1)].all() or (2 * counts.max() > len(ids) and studies >= _MOST_STUDIES):
+                is_usable &= ~is_commonest
+        for row in np.flatnonzero(is_usable).tolist():
+            keys[row] = f"dicom-{name}-{ids[row, level]:016x}"
+        is_open &= ~is_usable
+    return keys if any(keys) else None
+
+
+def _scan(row: FileRow, reader: ImageReader) -> Scan | UnreadableImage:
+    try:
+        return reader.scan(row.path, row.series)
+    except UnreadableImage as error:
+        return error
+
+
+def _with_patients(manifest: Manifest, dicom_ids: np.ndarray) -> Manifest:
+    is_wanted = manifest.options.dicom_groups and manifest.options.find_groups
+    return replace(manifest, patients=patient_keys(dicom_ids)) if is_wanted else manifest
+
+
+def _leave_out_unreadable(
+    rows: Sequence[FileRow], errors: dict[int, str], options: DataOptions, remarks: Remarks
+) -> None:
+    reasons = [f"{'the series of ' * bool(rows[at].series)}{rows[at].path}: {why}" for at, why in errors.items()]
+    found = f"{len(reasons):,} of {len(rows):,} images cannot be read"
+    if not options.skip_unreadable:
+        raise ValueError("\n  ".join([f"{found}. Mend or remove them, or pass data.skip_unreadable=true.", *reasons]))
+    remarks.warn(f"{found}, and are skipped.", reasons, most=len(reasons))
+    for at, why in errors.items():
+        remarks.leave_out(rows[at].series or [rows[at].path], "unreadable", why)
+
+
+def decode_files(
+    rows: Sequence[FileRow], options: DataOptions, reader: ImageReader, remarks: Remarks | None = None
+) -> Manifest:
+    """Reads every file into the cache, for training. Those that cannot be read get no row."""
+    files = [*(row.path for row in rows), *itertools.chain(*(row.series for row in rows))]
+    decoded = decode_once(
+        options,
+        reader,
+        state_of(files),
+        lambda settled: ((_scan(row, settled), 0) for row in rows),
+        len(rows),
+        lambda at: isinstance(_scan(rows[at], reader), Scan),  # The fault may have been the machine's.
+    )
+    remarks = remarks or Remarks()
+    if decoded.errors:
+        _leave_out_unreadable(rows, decoded.errors, options, remarks)
+    check_depth(decoded.facts["needed_bits"].tolist(), decoded.guessed_depth, reader, remarks)
+    reader = replace(reader, guessed_depth=decoded.guessed_depth)
+    manifest = manifest_of(rows, options, reader, decoded.pictures, remarks, without=decoded.errors)
+    return _with_patients(manifest, decoded.facts["ids"])
+
+
+class _Thumbnails:
+    """Stands in for a set's images. Only the few that the search for patients asks for are read."""
+
+    def __init__(self, rows: Sequence[FileRow], reader: ImageReader) -> None:
+        self.rows, self.reader = rows, reader
+
+    def __getitem__(self, at: int) -> np.ndarray:
+        if isinstance(scan := _scan(self.rows[at], self.reader), Scan):
+            return self.reader.fit(scan.picture, _EVIDENCE_SIDE, 1).numpy()
+        return np.zeros((1, _EVIDENCE_SIDE, _EVIDENCE_SIDE), np.uint8)
+
+
+def defer_files(rows: Sequence[FileRow], options: DataOptions, reader: ImageReader, remarks: Remarks) -> Manifest:
+    """Reads only headers, for prediction, which holds no image beyond its batch and stores none."""
+    pictures = Pictures.unidentified(_Thumbnails(rows, reader), len(rows))
+    ids = [digests_of_ids(header.ids if (header := read_header(row.path)) else ["", "", ""]) for row in rows]
+    manifest = replace(manifest_of(rows, options, reader, pictures, remarks), is_labelled=False)
+    return _with_patients(manifest, np.array(ids, np.uint64))

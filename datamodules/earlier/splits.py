@@ -1,0 +1,28 @@
+"""Splitting as the release that started a stored run did."""
+
+from dataclasses import replace
+
+from datamodules.manifest import Manifest
+from datamodules.options import NO_COLUMN, DataOptions
+from datamodules.split.audit import audited
+from datamodules.split.parts import assign_parts, split_manifest
+
+
+def keeps_leaks(options: DataOptions) -> bool:
+    """Formats 1 and 2 scored test images whose patient or copy was in training, and their runs keep those scores."""
+    return options.split_as in (1, 2)
+
+
+def lists_as_format1(options: DataOptions) -> bool:
+    return options.split_as == 1
+
+
+def keeps_files_apart(options: DataOptions) -> bool:
+    """Before format 5, the samples of a run's splits.csv were joined even under `data.sample=none`."""
+    return options.sample == NO_COLUMN and (options.split_as or 5) >= 5
+
+
+def split_as_stored(manifest: Manifest) -> Manifest:
+    if lists_as_format1(manifest.options):
+        return audited(assign_parts(replace(manifest, is_ordered_by_content=False), tie_seed=0))
+    return audited(assign_parts(manifest)) if keeps_leaks(manifest.options) else split_manifest(manifest)

@@ -1,0 +1,69 @@
+"""A scan that has not been read yet: a file, or an image in memory."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+
+from datamodules.read.depth import check_size
+from datamodules.read.frames import frames_of_stack
+from datamodules.read.image import ImageReader, Scan, flatten
+
+
+def as_picture(image: Any) -> Image.Image:
+    """From a Pillow image, or from uint8 or floats in [0, 1] with the channels first, last or absent."""
+    if isinstance(image, Image.Image) and image.mode[0] not in "IF":
+        return flatten(image.copy())
+    pixels = as_array(image)
+    if pixels.ndim == 3 and len(pixels) in (1, 3):
+        pixels = pixels.transpose(1, 2, 0)
+    if pixels.ndim < 2 or pixels.shape[2:] not in ((), (1,), (3,)):
+        raise ValueError(f"An image must be grey or RGB, and one has the shape {list(pixels.shape)}. Convert it.")
+    if pixels.dtype != np.uint8:
+        if not -0.05 < pixels.min() <= pixels.max() < 1.05:  # resampling overshoots a little
+            raise ValueError(
+                f"Images must be uint8, or floats from 0 to 1, and one is {pixels.dtype} from {pixels.min():g} to "
+                f"{pixels.max():g}. Scale them to that range, and leave normalising to the model."
+            )
+        pixels = np.rint(pixels.clip(0, 1) * 255).astype(np.uint8)
+    return flatten(Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels))
+
+
+def as_array(image: Any) -> np.ndarray:
+    return np.asarray(image.detach().cpu() if isinstance(image, torch.Tensor) else image)
+
+
+def volume_in(image: Any) -> np.ndarray | None:
+    """[slices, height, width], perhaps after one channel. None for a picture."""
+    shape = tuple(getattr(image, "shape", ()))
+    shape = shape[1:] if len(shape) == 4 and shape[0] == 1 else shape
+    return as_array(image).reshape(shape) if len(shape) == 3 and shape[0] > 3 and shape[2] > 4 else None
+
+
+def as_scan(image: Any, reader: ImageReader) -> Scan:
+    volume = volume_in(image)
+    return Scan(as_picture(image)) if volume is None else Scan.of(frames_of_stack(volume, reader.cutting))
+
+
+class UnreadScan(NamedTuple):
+    name: str
+    content: Any  # a Path, a Scan, or an image in memory
+    series: Sequence[Path] = ()  # the DICOM files that the path stands for
+    masks: Sequence[Path] = ()
+
+    @property
+    def path(self) -> Path | None:
+        return self.content if isinstance(self.content, Path) else None
+
+    def read(self, reader: ImageReader) -> Scan:
+        if self.path:
+            return reader.scan(self.path, self.series)
+        return self.content if isinstance(self.content, Scan) else as_scan(self.content, reader)
+
+    def picture(self, reader: ImageReader) -> Image.Image:
+        scan = self.read(reader)
+        check_size(1, 1, len(scan.frames))
+        return scan.picture
