@@ -11,6 +11,7 @@ from .api import evaluate as evaluate
 from .api import fit as fit
 from .formats.checkpoint import load as load
 from .formats.checkpoint import save as save
+from .inspection import inspect as inspect
 from .models import create_model as create_model
 from .models import list_models as list_models
 from .models import register_model as register_model

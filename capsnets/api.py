@@ -7,29 +7,27 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
 from lightning import Callback
 
 from capsnets.checks import require_choice
 from capsnets.evaluation.external import open_external
-from capsnets.evaluation.result import Evaluation, TestSet, require_scorable, score_test_set
-from capsnets.evaluation.study import FoldResult, Study, first_models_folds
+from capsnets.evaluation.result import Evaluation, TestSet, score_test_set
+from capsnets.evaluation.study import FoldResult, Study
+from capsnets.evaluation.study_loop import FoldJob, run_study
 from capsnets.formats.checkpoint import read_checkpoint
+from capsnets.keywords import KEYWORDS, option_changes, usual_options
 from capsnets.models import Classifier, covariates
-from capsnets.provenance import find_training_data
-from capsnets.recipe import Recipe
-from capsnets.targets import target_of_data
 from capsnets.training.display import ProgressDisplay
-from capsnets.training.fitting import Procedure, Training
+from capsnets.training.fitting import Training
+from capsnets.training.recipe import Recipe
 from capsnets.training.search_space import SearchOptions, SearchSpace
+from capsnets.training.spec import Choices
 from capsnets.training.transfer import network_of
-from capsnets.uncertainty.calibration import require_operating_point
-from capsnets.uncertainty.ensemble import combine
+from capsnets.training_data import find_training_data
 from capsnets.uncertainty.options import CalibrationOptions
 from capsnets.uncertainty.predictor import Predictor
-from datamodules.discover.inputs import is_files, is_path
+from datamodules.discover.inputs import is_path
 from datamodules.load.module import ImageDataModule
-from datamodules.options import DataOptions
 from datamodules.progress import showing_messages
 from datamodules.settings import as_list
 from datamodules.split.folds import plan_folds
@@ -37,18 +35,20 @@ from datamodules.split.folds import plan_folds
 log = logging.getLogger(__name__)
 
 Model = str | Classifier
-_OF_ARRAYS = DataOptions(val_fraction=0.2, test_fraction=0)  # who has arrays keeps their own test images
 
 
-def _open(data: Any, batch_size: int | None, **arguments: Any) -> ImageDataModule:
+def _open(data: Any, settings: dict[str, Any], **arguments: Any) -> ImageDataModule:
+    """Takes the settings that are of the data out of `settings`."""
     if not isinstance(data, ImageDataModule):
-        data = ImageDataModule(None if is_files(data) else _OF_ARRAYS, data=data, **arguments)
+        data = ImageDataModule(usual_options(data), data=data, **arguments)
     elif any(arguments.get(name) is not None for name in ("val", "groups")):
         raise ValueError("A datamodule brings its own split and groups. Leave val and groups out.")
-    return data if batch_size is None else data.with_options(batch_size=batch_size)
+    keywords = {name: settings.pop(name, None) for name in (*KEYWORDS, "batch_size")}
+    changes = option_changes(data.options, keywords)
+    return data.with_options(**changes) if changes else data
 
 
-def _procedure(
+def _choices(
     model: Model,
     data: ImageDataModule,
     recipe: Recipe | None = None,
@@ -60,7 +60,7 @@ def _procedure(
     search: Mapping[str, Any] | None = None,
     pooling: str | None = None,
     **trainer: Any,
-) -> Procedure:
+) -> Choices:
     spec: dict[str, Any] = {"name": model} if isinstance(model, str) else dict(model.spec)
     recipe = recipe or Recipe.for_model(spec.get("name"))
     recipe = replace(recipe, monitor=monitor or recipe.monitor)
@@ -73,7 +73,7 @@ def _procedure(
     elif init is not None and (initial := read_checkpoint(init)["model"]).get("name") == model:
         spec = network_of(initial)
         recipe = replace(recipe, image_size=initial["image_size"], thumbnail_size=None, volume_size=None)
-    return Procedure(
+    return Choices(
         model=spec | ({"pooling": pooling} if pooling else {}),
         recipe=recipe.completed(spec.get("name"), data.options, data.holds_small_volumes),
         seed=data.seed if seed is None else seed,
@@ -84,37 +84,37 @@ def _procedure(
     )
 
 
-def _run(model: Model, procedure: Procedure, data: ImageDataModule, callbacks: Sequence[Callback]) -> Training:
+def _train(model: Model, choices: Choices, data: ImageDataModule, callbacks: Sequence[Callback]) -> Training:
     given = None if isinstance(model, str) else model
-    training = Training(procedure, data.with_options(channels=given.input.channels) if given else data, given)
-    shown = [] if "enable_progress_bar" in procedure.trainer else [ProgressDisplay(training.tracked)]
-    training.run([*shown, *callbacks])
-    return training
+    data = choices.prepare(data.with_options(channels=given.input.channels) if given else data)
 
+    def run(training: Training, *more: Callback) -> Training:
+        shown = [] if "enable_progress_bar" in choices.trainer else [ProgressDisplay(training.tracked)]
+        training.run([*shown, *more])
+        return training
 
-def _train(model: Model, procedure: Procedure, data: ImageDataModule, callbacks: Sequence[Callback]) -> Training:
-    if procedure.search is None:
-        return _run(model, procedure, data, callbacks)
-    from capsnets.training.search import Search, Values, as_overrides
+    if choices.search is None:
+        return run(Training(choices, data.split(), given), *callbacks)
+    from capsnets.evaluation.search import tune
 
-    space = SearchSpace(procedure.search, procedure.recipe.lr)
-    if not isinstance(model, str) and any(key.startswith(("model.", "data.image_size")) for key in space.specs):
+    searched = SearchSpace(choices.search, choices.recipe.lr).specs
+    if given and any(key.startswith(("model.", "data.image_size")) for key in searched):
         raise ValueError("To search a model's own options or its image size, give the model by its name.")
-    trainings = {}
+    return tune(
+        choices,
+        data,
+        lambda trial, manifest, _: Training(trial, manifest, copy.deepcopy(given)),
+        lambda training, pruning: run(training, *copy.deepcopy(callbacks), pruning),
+    )[0]
 
-    def train(values: Values, pruning: Callback) -> None:
-        batches = {
-            name: values[f"data.{name}"] for name in ("batch_size", "class_weighting") if f"data.{name}" in values
-        }
-        own_model, own = copy.deepcopy((model, callbacks))
-        trial = _run(own_model, procedure.with_values(values), data.with_options(**batches), [*own, pruning])
-        trainings[as_overrides(values)] = trial
 
-    best, trials = Search(space, procedure.seed).run(train, str(procedure.recipe.monitor))
-    training = trainings[as_overrides(best)]
-    training.origin["tuned"] = best
-    training.metrics["search/trials"] = len(trials)
-    return training
+def _finished(training: Training) -> FoldResult:
+    predictor = training.finish()
+    if not (test := TestSet.of(training.manifest)).images.size:
+        return FoldResult(predictor, None, training.metrics)
+    tested = score_test_set(predictor, test)
+    predictor.keep_test(tested.metrics, tested.by_sample)
+    return FoldResult(predictor, tested.by_sample, training.metrics | tested.metrics, tested.frames)
 
 
 @showing_messages()
@@ -124,7 +124,6 @@ def fit(
     *,
     val: Any = None,
     groups: Any = None,
-    batch_size: int | None = None,
     callbacks: Sequence[Callback] = (),
     **settings: Any,
 ) -> Predictor:
@@ -136,9 +135,11 @@ def fit(
             split as on the command line, so a fifth is kept for testing. A pair or a Dataset gets no test split.
         val: Validation images for a pair or a Dataset. By default, a fifth is held out.
         groups: The column of patients in a table. For a pair or a Dataset, each image's patient; of `val` if given.
-        batch_size: Images in a batch; 32 by default.
         callbacks: Lightning callbacks.
-        **settings: `seed` is by default the datamodule's, or 0. `recipe` is a `Recipe`, and `monitor` the validation
+        **settings: `label` is the column of labels, `findings` names one or more findings, and `target` the kind of
+            target. `covariates` are columns that the model sees, and `sample` is the column that joins files.
+            `batch_size` is 32 by default, or about 128 frames in all.
+            `seed` is by default the datamodule's, or 0. `recipe` is a `Recipe`, and `monitor` the validation
             score that picks the best weights. `init` is a checkpoint to start from. `samples` is the number of weight
             draws in a prediction. `calibration` is a dict of the options that `--help` lists under `uncertainty`.
             `search` is a dict of those under `search`, such as `{"trials": 10}`, to tune on validation images.
@@ -148,15 +149,10 @@ def fit(
     Returns:
         The calibrated model. `evaluate(predictor, data)` scores it on the test images.
     """
-    data = _open(data, batch_size, val=val, groups=groups, classes=() if isinstance(model, str) else model.classes)
-    procedure = _procedure(model, data, **settings)
-    log.info((data := procedure.prepare(data)).describe())
-    training = _train(model, procedure.for_data(data), data, callbacks)
-    predictor = training.finish()
-    if training.data.splits["test"].size:
-        result = score_test_set(predictor, TestSet.of(training.data))
-        predictor.keep_test(result.metrics, result.predictions)
-    return predictor
+    data = _open(data, settings, val=val, groups=groups, classes=() if isinstance(model, str) else model.classes)
+    choices = _choices(model, data, **settings)
+    log.info((data := choices.prepare(data)).describe())
+    return _finished(_train(model, choices, data, callbacks)).predictor
 
 
 @showing_messages()
@@ -188,21 +184,22 @@ def evaluate(
         `metrics`, with the keys of metrics.json, and the tables `predictions`, `subgroups`, `group_predictions` and
         `frames`.
     """
+    training = None
     if is_path(data) and not external and groups is None:
         root = predictor.provenance.place.get("root")
-        is_own = root is not None and Path(root) == Path(data).expanduser().absolute()
-        data = (find_training_data(predictor, {}) if is_own else None) or data
+        if root is not None and Path(root) == Path(data).expanduser().absolute():
+            training = find_training_data(predictor, {})
     if external is None:
-        external = not isinstance(data, ImageDataModule)
-    data = predictor.read_alike(_open(data, None, groups=groups, classes=predictor.classes))
-    data = data if same_patients is None else data.with_options(same_patients=same_patients)
+        external = training is None and not isinstance(data, ImageDataModule)
     if class_map and not external:
         raise ValueError("class_map is for images from elsewhere. Pass external=True, or leave it out.")
-    test = (
-        open_external(predictor, data, class_map)
-        if external
-        else TestSet.of(data, predictor.classes).unseen_by(predictor)
-    )
+    data = _open(data, {}, groups=groups, classes=predictor.classes)
+    options = data.options if same_patients is None else replace(data.options, same_patients=same_patients)
+    if external:
+        test = open_external(predictor, options, data.arrays, class_map)
+    else:
+        manifest = training or data.with_options(**vars(predictor.options_alike(options))).split()
+        test = TestSet.of(manifest, predictor.classes).unseen_by(predictor)
     return score_test_set(predictor, test, as_list(by), order)
 
 
@@ -218,7 +215,6 @@ def cross_validate(
     by: str | Sequence[str] = (),
     order: Sequence[object] | None = None,
     groups: Any = None,
-    batch_size: int | None = None,
     callbacks: Sequence[Callback] = (),
     **settings: Any,
 ) -> Study:
@@ -234,7 +230,6 @@ def cross_validate(
         by: As in `evaluate`.
         order: As in `evaluate`.
         groups: As in `fit`.
-        batch_size: As in `fit`.
         callbacks: As in `fit`. Each fit gets copies.
         **settings: As in `fit`, such as `seed`, `max_epochs` and `max_steps`. A `search` runs within each fold.
 
@@ -247,33 +242,23 @@ def cross_validate(
         models = {model if isinstance(model, str) else model.spec.get("name", "model"): model for model in listed}
         if not 0 < len(models) == len(listed):
             raise ValueError("Name at least one model, and each once. To compare variants, give a dict of titles.")
-    data = _open(data, batch_size, groups=groups)
-    procedures = {name: _procedure(model, data, **settings) for name, model in models.items()}
+    data = _open(data, settings, groups=groups)
+    choices = {name: _choices(model, data, **settings) for name, model in models.items()}
     if data.options.covariates and covariates.NAME not in models:
         models = {**models, covariates.NAME: covariates.NAME}
         shared = {name: settings[name] for name in ("seed", "calibration", "accelerator") if name in settings}
-        procedures[covariates.NAME] = _procedure(covariates.NAME, data, **shared)
-    prepared = {name: procedure.prepare(data) for name, procedure in procedures.items()}
-    first = next(iter(models))
-    plan = plan_folds(prepared[first], folds, repeats, leave_out)
-    procedures = {name: procedure.for_data(prepared[name]) for name, procedure in procedures.items()}
-    require_scorable(target_of_data(plan.data), plan.data.listing, as_list(by), order)
-    require_operating_point(procedures[first].calibration, target_of_data(plan.data))
+        choices[covariates.NAME] = _choices(covariates.NAME, data, **shared)
+    prepared = {name: choices[name].prepare(data) for name in models}
 
-    def train(name: str, split: Any) -> FoldResult:
-        model, own_callbacks = copy.deepcopy((models[name], callbacks))
-        procedure = procedures[name].without_operating_point()
-        training = _train(model, procedure, prepared[name].with_split(split), own_callbacks)
-        predictor = training.finish()
-        if not training.data.splits["test"].size:
-            return FoldResult(predictor, pd.DataFrame(), training.metrics)
-        tested = score_test_set(predictor, TestSet.of(training.data))
-        return FoldResult(predictor, tested.predictions, training.metrics | tested.metrics, tested.frames)
+    def run_jobs(jobs: Sequence[FoldJob]) -> list[FoldResult]:
+        results = []
+        for number, job in enumerate(jobs, 1):
+            log.info(f"Fit {number} of {len(jobs)}: {job.model}, {job.name}")
+            model, own_callbacks = copy.deepcopy((models[job.model], callbacks))
+            results.append(
+                _finished(_train(model, job.choices, prepared[job.model].with_split(job.split), own_callbacks))
+            )
+        return results
 
-    results = {}
-    for place, fold in enumerate(plan.folds):
-        for name in models:
-            log.info(f"Fold {place + 1} of {len(plan.folds)}: {name}")
-            results[name, place] = train(name, fold.split)
-    last = train(first, plan.final) if final == "refit" else FoldResult(combine(first_models_folds(results, plan)))
-    return Study(plan, procedures, results, last, as_list(by), order)
+    plan = plan_folds(next(iter(prepared.values())).read(), folds, repeats, leave_out)
+    return run_study(plan, choices, run_jobs, final, as_list(by), order)

@@ -45,7 +45,7 @@ def inference_rate(model: Classifier, batches: Any) -> float:
     device = next(model.parameters()).device
     model(example_images(model).to(device)).cpu()
     start = time.perf_counter()
-    count = sum(len(sample_logits(model, inputs.to(device)).cpu()) for inputs, _ in batches)
+    count = sum(len(sample_logits(model, batch.to(device)).cpu()) for batch in batches)
     return count / (time.perf_counter() - start)
 
 

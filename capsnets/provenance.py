@@ -7,26 +7,40 @@ folder, in provenance.json.
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 import torch
 
-import datamodules
 from capsnets.formats.atomic import write_atomically
 from capsnets.formats.tables import read_table
 from datamodules.columns import FITTED
-from datamodules.options import DataOptions
-from datamodules.source import Source
-
-if TYPE_CHECKING:  # the datamodule imports Lightning, which takes longer than a prediction
-    from capsnets.uncertainty.predictor import Predictor
-    from datamodules.load.module import ImageDataModule
+from datamodules.discover.groups.given import rule_of_groups
+from datamodules.manifest import Manifest
+from datamodules.options import FOLDER_SETTINGS, READING_SETTINGS, TABLE_SETTINGS
+from datamodules.tables import row_table
 
 FILE = "provenance.json"
+# A checkpoint keeps enough of the options to read images alike, and to find the same split again.
+_STORED_OPTIONS = (
+    *(
+        "name",
+        "skip_unreadable",
+        "exclude_classes",
+        "train_size",
+        "dicom_groups",
+        "near_copies",
+        "sample",
+        "covariates",
+    ),
+    *("val_fraction", "test_fraction", "calibration_fraction", "split_seed", "split_as"),
+    *READING_SETTINGS,
+    *TABLE_SETTINGS,
+    *FOLDER_SETTINGS,
+)
 _SEEN = ["path", "label", "group", "split"]
 
 
@@ -35,11 +49,15 @@ class SeenImages:
     """The images of one data set that a model was trained, validated or calibrated on."""
 
     table: pd.DataFrame  # the manifest's columns `_SEEN`
-    source: Source | None = None  # while it is in memory; the table's index is then its rows
+    manifest: Manifest | None = None  # while it is in memory; the table's index is then its rows
 
     @classmethod
-    def of(cls, manifest: pd.DataFrame, source: Source | None = None) -> Self:
-        return cls(manifest.loc[manifest["split"].isin(FITTED), _SEEN], source)
+    def of(cls, table: pd.DataFrame, manifest: Manifest | None = None) -> Self:
+        return cls(table.loc[table["split"].isin(FITTED), _SEEN], manifest)
+
+    @classmethod
+    def in_manifest(cls, manifest: Manifest) -> Self:
+        return cls.of(row_table(manifest), manifest)
 
 
 @dataclass(frozen=True)
@@ -49,8 +67,12 @@ class Provenance:
     seen: list[SeenImages] = field(default_factory=list)
 
     @classmethod
-    def of(cls, data: "ImageDataModule") -> Self:
-        return cls(data.place(), None, [SeenImages.of(data.manifest, data.source)])
+    def of(cls, manifest: Manifest) -> Self:
+        """The place holds from any working folder."""
+        root, csv = manifest.options.folder, manifest.options.csv
+        is_in_root = csv is None or (root / Path(csv).expanduser()).is_file()
+        place = {"root": str(root), "csv": csv and str(csv if is_in_root else Path(csv).expanduser().absolute())}
+        return cls(place, None, [SeenImages.in_manifest(manifest)])
 
     def with_seen(self, *more: SeenImages) -> Self:
         return replace(self, seen=[*self.seen, *more])
@@ -80,15 +102,19 @@ class Provenance:
         return cls(place)
 
 
-def digests_of(source: Source, rows: np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(np.unique(source.digests[rows]).view(np.int64))
+def digests_of(manifest: Manifest, leads: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(np.unique(manifest.pictures.digests[manifest.rows_of(leads)]).view(np.int64))
 
 
-def data_origin(data: "ImageDataModule") -> dict[str, Any]:
-    """What a checkpoint keeps of its data: how to read and split it again, and which pictures it used."""
-    train = data.samples.rows_of(data.splits["train"].rows)
-    seen, trained = (digests_of(data.source, rows) for rows in (data.fitted_rows, train))
-    return {"data": data.origin(), "seen_images": seen, "trained_images": trained, "group_rule": data.rule_of_groups()}
+def data_origin(manifest: Manifest) -> dict[str, Any]:
+    """Returns what a checkpoint keeps of its data: how to read and split it again, and which pictures it used."""
+    options = asdict(manifest.options) | asdict(manifest.reader)
+    return {
+        "data": {name: options[name] for name in _STORED_OPTIONS} | {"fingerprint": manifest.fingerprint},
+        "seen_images": digests_of(manifest, manifest.leads_in(*FITTED)),
+        "trained_images": digests_of(manifest, manifest.leads_in("train")),
+        "group_rule": rule_of_groups(manifest),
+    }
 
 
 def merged_digests(*origins: Mapping[str, Any]) -> dict[str, torch.Tensor]:
@@ -96,53 +122,3 @@ def merged_digests(*origins: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     known = [origin for origin in origins if "seen_images" in origin]
     keys = ("seen_images", "trained_images") if known else ()
     return {key: torch.cat([own.get(key, own["seen_images"]) for own in known]).unique() for key in keys}
-
-
-def stored_options(predictor: "Predictor", changes: Mapping[str, Any]) -> DataOptions:
-    """The options that the model was trained with, after these `changes`."""
-    stored: dict[str, Any] = {"root": None, **predictor.origin["data"], **predictor.provenance.place}
-    stored.pop("fingerprint", None)
-    if stored["name"] != "folder" and not Path(stored["root"] or ".").exists():  # it came from another machine
-        stored["root"] = None
-    if "root" in changes and stored["name"] == "folder" and Path(stored.get("csv") or ".").is_absolute():
-        stored["csv"] = None  # it lists the files where they were
-    stored.update(changes, channels=predictor.input.channels, image_size=predictor.input.size)
-    if stored["name"] == "folder" and stored["root"] is None:
-        raise ValueError(
-            "A checkpoint holds no paths, and this one is not in its run's folder. Say where its images are, with "
-            "data.root=, or give others with input=."
-        )
-    return DataOptions(**stored)
-
-
-def reopen(options: DataOptions, fingerprint: str | None, splits: Path | None) -> "ImageDataModule | None":
-    """The images and the split that have this fingerprint. Where the options now give another, `splits` decides."""
-    for candidate in [options, *([options.with_splits_file(splits)] if splits else [])]:
-        with suppress(ValueError, OSError):
-            if (data := datamodules.ImageDataModule(candidate)).fingerprint == fingerprint:
-                return data
-    return None
-
-
-def find_training_data(predictor: "Predictor", changes: Mapping[str, Any]) -> "ImageDataModule | None":
-    """The very images and split that the model was trained with, if they are at hand."""
-    if predictor.training_data is None and "name" in predictor.origin.get("data", {}):
-        with suppress(ValueError):
-            options, fingerprint = stored_options(predictor, changes), predictor.origin["data"].get("fingerprint")
-            predictor.training_data = reopen(options, fingerprint, predictor.provenance.splits)
-    return predictor.training_data
-
-
-def with_unseen_as_test(predictor: "Predictor", data: "ImageDataModule") -> "ImageDataModule":
-    """For a checkpoint that is apart from its splits.csv, and whose options now give another split.
-
-    Its digests still say which of its own images it was not fitted on. Any other images get a new split.
-    """
-    seen = predictor.origin.get("seen_images", torch.zeros(0)).numpy()
-    digests = data.source.digests.view(np.int64)
-    if not (data.options.keep_leaks and len(seen) and np.isin(seen, digests).all()) or data.options.train_size:
-        return data.with_options(keep_leaks=False)
-    names = np.where(np.isin(digests, seen), "train", "test").astype(object)
-    is_fitted = (names == "train") & data.manifest["split"].isin(FITTED).to_numpy()
-    names[is_fitted] = data.manifest["split"][is_fitted]
-    return data.with_split(names)

@@ -42,6 +42,7 @@ class Labels:
 
     names: Sequence[str]
     values: np.ndarray
+    noun: ClassVar[str] = "class"
     kind: ClassVar[str] = "classes"  # It names the target that is trained on such labels by default.
 
     @classmethod
@@ -104,8 +105,15 @@ class Labels:
         values, names = pd.factorize(np.array([new_names.get(name, name) for name in self.names], object))
         return replace(self, names=list(names), values=values[self.values])
 
+    def labelled_names(self, rows: np.ndarray) -> list[str]:
+        return [self.names[value] for value in pd.unique(self.values[rows])]
+
+    def members(self, name: str) -> np.ndarray:
+        """Returns for each row whether it has this class or finding."""
+        return (np.array(self.names, object) == name)[self.values]
+
     def counts(self, rows: np.ndarray) -> dict[str, int]:
-        return dict(zip(self.names, np.bincount(self.values[rows], minlength=len(self.names)).tolist(), strict=True))
+        return {name: int(self.members(name)[rows].sum()) for name in self.names}
 
     def gaps(self, parts: np.ndarray, in_use: Collection[str]) -> Iterator[str]:
         """Yields a warning for each part of a split that lacks some of the labels."""
@@ -122,7 +130,7 @@ class Labels:
 class FindingLabels(Labels):
     """Each row has a mark for each finding: 1 for present, 0 for absent, or -1 for no label."""
 
-    kind = "findings"
+    noun, kind = "finding", "findings"
 
     @cached_property
     def strata(self) -> np.ndarray:
@@ -174,8 +182,11 @@ class FindingLabels(Labels):
         marks = [shared_marks(self.values[:, columns].T) if columns else unknown for columns in sources]
         return replace(self, names=list(model_names), values=np.stack(marks, 1))
 
-    def counts(self, rows: np.ndarray) -> dict[str, int]:
-        return dict(zip(self.names, (self.values[rows] > 0).sum(0).tolist(), strict=True))
+    def labelled_names(self, rows: np.ndarray) -> list[str]:
+        return list(self.names)
+
+    def members(self, name: str) -> np.ndarray:
+        return self.values[:, list(self.names).index(name)] > 0
 
     def gaps(self, parts: np.ndarray, in_use: Collection[str]) -> Iterator[str]:
         for used, harm in ([TRAIN], "cannot be learned"), ([VAL, CALIBRATION], "cannot be calibrated"):

@@ -91,6 +91,10 @@ class Manifest:
         """These are the names of the classes in use, or of the findings."""
         return self.labels.in_use(self.options, self.given_parts)
 
+    @property
+    def is_in_use(self) -> np.ndarray:
+        return np.isin(self.strata, self.labels.strata_in_use(self.classes))
+
     @cached_property
     def numbered_labels(self) -> np.ndarray:
         return self.labels.numbered(self.classes)

@@ -15,7 +15,7 @@ from datamodules.earlier.readers import reader_for
 from datamodules.earlier.splits import split_as_stored
 from datamodules.labels import Labels
 from datamodules.manifest import Manifest
-from datamodules.options import ARRAYS, NO_COLUMN, DataOptions
+from datamodules.options import ARRAYS, DataOptions
 from datamodules.read.pictures import Pictures
 from datamodules.remarks import Remarks, some
 from datamodules.sets import load_set
@@ -38,7 +38,7 @@ def _of_arrays(arrays: Arrays, options: DataOptions, precedent: Precedent | None
     if precedent is None:
         return read_arrays(options, *arrays).as_manifest(options)
     pictures, labels = Pictures.unidentified(None, len(arrays.data), arrays.data), Labels.blank(len(arrays.data))
-    options = replace(options, sample=options.sample and (NO_COLUMN if options.sample == NO_COLUMN else None))
+    options = replace(options, sample=None)  # Each image in memory is a sample.
     return Manifest(options=options, reader=precedent.reader, pictures=pictures, labels=labels, is_labelled=False)
 
 
@@ -61,7 +61,7 @@ def build_manifest(options: DataOptions, data: Any = None, precedent: Precedent 
     ):
         manifest.remarks.note(f"Columns not used for training: {some(unused, most=40)}.")
     if precedent:
-        return with_samples(replace(manifest, covariate_titles=covariates), options.sample != NO_COLUMN)
+        return with_samples(replace(manifest, covariate_titles=covariates), precedent.takes_frames)
     manifest.remarks.note(describe_groups(manifest, with_example=True))
     is_users = bool(manifest.paths and not manifest.public) or options.name == ARRAYS
     manifest = replace(manifest, covariate_titles=covariates, is_ordered_by_content=is_users)

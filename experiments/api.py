@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from capsnets.predictions.table import parse_set
+from capsnets.questions.answers import parse_set
 from datamodules.progress import showing_messages
 from datamodules.settings import as_list
 from experiments.config.tree import Tree, as_path, defaults, to_config, with_values

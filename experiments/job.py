@@ -12,6 +12,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
+from capsnets.formats.upgrade import stored_alike
 from experiments.config.composing import as_tree, given_keys, key_of
 from experiments.config.identity import deciding_settings, differences, fingerprint, identity, is_incidental
 from experiments.config.initial import with_initial_model
@@ -50,6 +51,7 @@ def _resumed(asked: Tree, typed: Collection[str]) -> Tree:
     stored = read_config(folder)
     old = deciding_settings(stored)
     new = deciding_settings(asked)
+    old |= {key: value for key, value in stored_alike(stored).items() if new.get(key) == value}
     for key in sorted(typed):
         chosen = _CHOICES.get(key, key)
         compared = {name for name in (*old, *new) if name == chosen or name.startswith(f"{chosen}.")}

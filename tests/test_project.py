@@ -47,10 +47,8 @@ def python_blocks(page):
 
 
 def imports_of(path):
-    """Those inside functions too, but not those that only the type checker sees."""
-    tree = ast.parse(path.read_text())
-    tree.body = [node for node in tree.body if "TYPE_CHECKING:" not in ast.unparse(node).partition("\n")[0]]
-    for node in ast.walk(tree):
+    """Those inside functions count too, and so do those that only the type checker sees."""
+    for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -86,6 +84,21 @@ def test_there_is_no_import_cycle(depth):
         graph[unit(module)] |= {unit(name) for name in names if name.startswith(PACKAGES)} - {unit(module)}
     order = list(graphlib.TopologicalSorter(graph).static_order())  # raises at a cycle, and names it
     assert order.index(unit("capsnets.kernels.windows")) < order.index(unit("capsnets.layers.matrix"))
+
+
+def test_few_modules_outside_targets_ask_for_the_kind_of_target():
+    asks = re.compile(
+        r"\b(are|has)_findings\b|(target|labels|label)[._]kind (==|!=|in)|isinstance\([^)]*(Findings|Classes|Labels)\b|marks is (not )?None"
+    )
+    sources = (path for package in ("capsnets", "experiments") for path in (ROOT / package).rglob("*.py"))
+    asking = {path.name for path in sources if path.parent.name != "targets" and asks.search(path.read_text())}
+    assert len(asking) <= 5, asking
+
+
+def test_only_one_package_looks_at_the_format_that_data_was_read_in():
+    looks = re.compile(r"\.(read|split)_as\b(?![\"'])")
+    sources = (path for package in PACKAGES for path in (ROOT / package).rglob("*.py"))
+    assert {path.parent.name for path in sources if looks.search(path.read_text())} == {"earlier"}
 
 
 RELEASED = {

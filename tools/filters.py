@@ -7,7 +7,7 @@ import pandas as pd
 from PIL import Image
 
 import capsnets
-from capsnets.provenance import stored_options
+from capsnets.training_data import stored_options
 from datamodules import ImageDataModule
 
 _ORIGINAL_SIDE = 299  # of the published X-rays
@@ -28,7 +28,7 @@ def _resampled(planes: np.ndarray, up: Image.Resampling, down: Image.Resampling)
 def accuracies(checkpoint: str, split: str) -> dict[str, float]:
     predictor = capsnets.Predictor.load(checkpoint)
     part = ImageDataModule(stored_options(predictor, {})).subset(split)
-    stored_images = np.asarray(part.images[part.rows])
+    stored_images = np.asarray(part.manifest.pictures.images[part.leads])
     versions = {
         name: np.stack([_resampled(image, *pair) for image in stored_images]) for name, pair in _FILTERS.items()
     }

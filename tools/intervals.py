@@ -9,9 +9,10 @@ import pandas as pd
 from scipy import special
 
 from capsnets import evaluation
-from capsnets.evaluation.bootstrap import scorer_of
+from capsnets.evaluation.bootstrap import scorer_for
 from capsnets.evaluation.intervals import ALPHA, intervals
-from capsnets.predictions.table import format_sets
+from capsnets.predictions import Predictions
+from capsnets.questions.answers import format_sets
 
 _OF_RARE_CLASS = "sensitivity", "specificity", "ppv", "npv"
 _SCORES = "accuracy", "balanced_accuracy", "macro_auroc", *(f"{name}/b" for name in _OF_RARE_CLASS), "macro_f1"
@@ -63,7 +64,7 @@ class Study(NamedTuple):
     def truths(self, images: int, skills: tuple[float, ...], own_noise: float = 0) -> list[pd.Series]:
         population = self._replace(patients=images // self.views)
         tables = population.tables(np.random.default_rng(1), skills, own_noise)
-        return [pd.Series(scorer_of(table, range(len(self.shares))).scores()) for table in tables]
+        return [pd.Series(scorer_for(Predictions.of(table), range(len(self.shares))).scores()) for table in tables]
 
 
 STUDIES = {
@@ -97,7 +98,9 @@ def _summary(ends: np.ndarray, truth: pd.Series) -> pd.DataFrame:
 def score_trials(study: Study, trials: int, seed: int = 0, population: int = _POPULATION) -> pd.DataFrame:
     """Each score's `coverage` and mean `width`."""
     rng = np.random.default_rng(seed)
-    found = (intervals(study.tables(rng, (study.skill,))[0], range(len(study.shares))) for _ in range(trials))
+    found = (
+        intervals(Predictions.of(study.tables(rng, (study.skill,))[0]), range(len(study.shares))) for _ in range(trials)
+    )
     ends = np.array([[own[name] for name in _SCORES] for own in found])
     return _summary(ends, study.truths(population, (study.skill,))[0][list(_SCORES)])
 

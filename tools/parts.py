@@ -39,7 +39,7 @@ def _splits(name: str) -> tuple[Labelled, Labelled, np.ndarray]:
     data = ImageDataModule(DataOptions(name=name, image_size=32, augment=Augmentation()))
     train, test = data.subset("train").sample(_TRAIN + _VAL), data.subset("test").sample(_TEST)
     labelled = ((own.pictures(slice(None)), own.labels) for own in (train, test))
-    return next(labelled), next(labelled), data.read().units[test.rows]
+    return next(labelled), next(labelled), data.read().units[test.leads]
 
 
 def _moved(images: Tensor, pixels: float, distortion: float = 0.0) -> Tensor:

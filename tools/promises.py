@@ -16,6 +16,7 @@ from capsnets.uncertainty.calibrating import Batches
 from capsnets.uncertainty.risk import Answers, risk_threshold
 from capsnets.uncertainty.shift import Signatures, known_signatures, measure_shift
 from capsnets.uncertainty.thresholds import risk_answers
+from datamodules.load.subset import Subset
 from datamodules.load.unfamiliar import load_unfamiliar
 from experiments.config.tree import defaults, to_config
 from experiments.runs.trained import load_trained
@@ -75,7 +76,7 @@ def main() -> None:
     arguments = parser.parse_args()
     trained = load_trained(to_config(defaults() | {"ckpt": arguments.checkpoint}))
     predictor = trained.predictor
-    images = trained.data.subset("test")
+    images = Subset.of(trained.open_data(), "test")
     draws, labels = predictor.draw_all(images)
     test = predictor.interpret(draws)
     print((100 * risk_trials(predictor, test, labels)).round(1).to_string())
@@ -88,7 +89,7 @@ def main() -> None:
     sources: dict[str, Batches] = {
         "gamma 1.5 or its inverse": [batch.altered(lambda x: change_gamma(x, 0.5, generator)) for batch in some],
         "half the resolution": [batch.altered(lambda x: resample(x, 0.5, generator)) for batch in some],
-        **load_unfamiliar(arguments.folders, trained.data, images.size, trained.config.eval.ood_images),
+        **load_unfamiliar(arguments.folders, images.manifest, images.size, trained.config.eval.ood_images),
     }
     for name, batches in sources.items():
         source = predictor.interpret(predictor.draw_all(batches)[0])

@@ -22,7 +22,7 @@ _SIDE = 64
 def write(folder: Path) -> None:
     data = ImageDataModule(DataOptions(name="covid", image_size=_SIDE, channels=1))
     random, generator = np.random.default_rng(0), torch.Generator().manual_seed(0)
-    scans = np.unique(data.read().copies, return_index=True)[1]
+    scans = np.unique(np.asarray(data.read().copies), return_index=True)[1]
     counts = random.integers(5, 31, _PATIENTS)
     folder.mkdir(parents=True)
     rows = []

@@ -37,11 +37,11 @@ def _toys() -> ImageDataModule:
 def _predictions(checkpoint: Path, column: str, views: str) -> pd.DataFrame:
     data = _toys()
     test = data.subset("test")
-    images = test.select(np.flatnonzero(row_table(data.split())[column].to_numpy()[test.rows] == views))
+    images = test.select(np.flatnonzero(row_table(data.split())[column].to_numpy()[test.leads] == views))
     images = images.sample(_FAMILIAR_IMAGES if views == "familiar" else None)
     model = capsnets.load(checkpoint)
     probabilities = torch.cat([model(batch).softmax(1) for batch, _ in images]).numpy()
-    table = row_table(data.split()).loc[images.rows, ["path", "label", "group"]]
+    table = row_table(data.split()).loc[images.leads, ["path", "label", "group"]]
     table[[f"p_{name}" for name in data.classes]] = probabilities
     return table.assign(is_right=probabilities.argmax(1) == images.labels.numpy())
 

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 from scipy import special, stats
 
-from capsnets.evaluation.bootstrap import LEAST_CASES
 from capsnets.evaluation.intervals import ALPHA
+from capsnets.questions.scores import LEAST_CASES
 
 _NEAREST = 1e-6  # to 0 or 1; a probability in single precision says no more
 _NO_ESTIMATE = math.nan, math.nan, math.nan

@@ -13,24 +13,16 @@ import pandas as pd
 from scipy import stats
 
 from capsnets.checks import require_choice
-from capsnets.evaluation.bootstrap import RESAMPLES, reweighted, scorer_of
-from capsnets.evaluation.intervals import ALPHA, effective_patients, patients_behind, percentiles
-from capsnets.evaluation.metrics import Replicates, Scorer
-from capsnets.evaluation.scores import ranks_for
-from capsnets.predictions.table import decisions_of, has_findings, independent_units, probabilities_of, scorable
-from capsnets.targets import Target, target_of_table
-from datamodules.columns import MARK
+from capsnets.evaluation.bootstrap import RESAMPLES, reweighted, scorer_for
+from capsnets.evaluation.intervals import ALPHA, percentiles
+from capsnets.predictions import Predictions
+from capsnets.questions.scorer import Replicates, Scorer
+from capsnets.questions.scores import effective_patients
 
 # For speed, the patients of a large table are dealt into blocks, which are swapped whole. That costs almost no power.
 _LEAST_BLOCKS = 100
 _BLOCKS_TIMES_ROWS = 1_000_000
 _STEPS = 840  # of the largest part. All numbers up to 8 divide it, so equal sums of small counts stay equal
-
-
-def compared_scores(target: Target) -> list[str]:
-    if target.are_findings:
-        return ["macro_auroc", "macro_aupr", "nll"]
-    return ["accuracy", "balanced_accuracy", "macro_auroc", "nll"]
 
 
 def holm(p_values: np.ndarray) -> np.ndarray:
@@ -41,18 +33,19 @@ def holm(p_values: np.ndarray) -> np.ndarray:
     return corrected
 
 
-def _aligned(predictions: pd.DataFrame) -> dict[str, pd.DataFrame]:
-    if not {"model", "path"} <= set(predictions.columns) or predictions["model"].nunique() < 2:
+def _aligned(predictions: Predictions) -> dict[str, Predictions]:
+    table = predictions.table
+    if not {"model", "path"} <= set(table.columns) or table["model"].nunique() < 2:
         raise ValueError("A comparison needs the rows of two or more models, with the columns model and path.")
-    keys = [name for name in ("repeat", "path") if name in predictions]
-    models = scorable(predictions).groupby("model", sort=False)
+    keys = [title for title in ("repeat", "path") if title in table]
+    models = predictions.scorable.table.groupby("model", sort=False)
     tables = {str(name): rows.sort_values(keys, kind="stable", ignore_index=True) for name, rows in models}
     first, *others = tables
-    keys += [name for name in predictions if name == "label" or (has_findings(predictions) and name.startswith(MARK))]
+    keys += [title for title in predictions.target.label_columns if title in table]
     for name in others:
         if not tables[name][keys].equals(tables[first][keys]):
             raise ValueError(f"{name} and {first} were not tested on the same images, so they cannot be paired.")
-    return tables
+    return {name: predictions.with_table(rows) for name, rows in tables.items()}
 
 
 def _blocks(units: np.ndarray, comes_last: np.ndarray | None = None) -> np.ndarray:
@@ -67,18 +60,19 @@ def _effects(scorer: Scorer, blocks: np.ndarray, change: np.ndarray | float) -> 
     return reweighted(scorer, lambda some: 1 + change * (blocks[:, None] == some), blocks.max() + 1)
 
 
-def _ranked(table: pd.DataFrame) -> np.ndarray:
-    return stats.rankdata(probabilities_of(table), axis=0) / len(table)
+def _ranked(predictions: Predictions) -> np.ndarray:
+    return stats.rankdata(predictions.probabilities, axis=0) / len(predictions)
 
 
-def _differ(first: pd.DataFrame, second: pd.DataFrame) -> np.ndarray:
-    return np.asarray((decisions_of(first) != decisions_of(second)).any(1))
+def _differ(first: Predictions, second: Predictions) -> np.ndarray:
+    return np.asarray((first.decisions != second.decisions).any(1))
 
 
-def _parts(first: pd.DataFrame, second: pd.DataFrame, units: np.ndarray, ranks: Sequence[int] | None) -> Replicates:
+def _parts(first: Predictions, second: Predictions, units: np.ndarray, ranks: Sequence[int] | None) -> Replicates:
     """What each block adds to the difference: the score of both models' rows, with its first against its second."""
     # Ranks, since an AUROC does not depend on the scale of a model's probabilities.
-    pooled = scorer_of(pd.concat([first, second]), ranks, np.concatenate([_ranked(first), _ranked(second)]))
+    both = first.with_table(pd.concat([first.table, second.table]))
+    pooled = scorer_for(both, ranks, np.concatenate([_ranked(first), _ranked(second)]))
     agrees = np.bincount(units, _differ(first, second)) == 0
     blocks = np.tile(_blocks(units, agrees), 2)  # the few who disagree have a block each
     kept, swapped = (_effects(pooled, blocks, np.repeat([sign, -sign], len(units))) for sign in (1.0, -1.0))
@@ -100,13 +94,13 @@ def _p_value(difference: float, parts: np.ndarray) -> float:
     return min(1.0, float(chances[np.abs(sums) >= observed - 1e-6].sum()))
 
 
-def _disagreements(first: pd.DataFrame, second: pd.DataFrame, units: np.ndarray) -> dict[str, float]:
+def _disagreements(first: Predictions, second: Predictions, units: np.ndarray) -> dict[str, float]:
     """How far the models may lie apart in one patient, for each kind of score. `accuracy` stands for all decisions."""
 
     def typical(gaps: np.ndarray) -> float:
         return float(np.sqrt(np.square(gaps).max(1).mean()))
 
-    p, q = probabilities_of(first), probabilities_of(second)
+    p, q = first.probabilities, second.probabilities
     differing = np.bincount(units, _differ(first, second)).max()
     return {
         "accuracy": min(1.0, differing * effective_patients(units) / len(units)) or 1.0,
@@ -128,7 +122,7 @@ def _interval(difference: float, influences: np.ndarray, gap: float, behind: flo
 
 
 def compare_models(
-    predictions: pd.DataFrame, scores: Sequence[str] | None = None, order: Sequence[object] | None = None
+    predictions: pd.DataFrame | Predictions, scores: Sequence[str] | None = None, order: Sequence[object] | None = None
 ) -> pd.DataFrame:
     """Compare each pair of models by a permutation test of patients.
 
@@ -144,17 +138,17 @@ def compare_models(
         A row for each score and pair: `score`, `first`, `second`, `difference` (first minus second), its interval
         `low` and `high`, `p` and `p_corrected`.
     """
+    target = (predictions := Predictions.of(predictions)).target
     tables = _aligned(predictions)
-    units = independent_units(next(iter(tables.values())))
-    target = target_of_table(predictions.columns)
-    ranks, scores = ranks_for(target, order), compared_scores(target) if scores is None else scores
-    scorers = {name: scorer_of(table, ranks) for name, table in tables.items()}
+    units = next(iter(tables.values())).units
+    ranks, scores = target.ranks(order), target.compared_scores if scores is None else scores
+    scorers = {name: scorer_for(table, ranks) for name, table in tables.items()}
     values = {name: scorer.scores() for name, scorer in scorers.items()}
     for score in scores:
         require_choice("A score to compare", score, list(next(iter(values.values()))))
     blocks = _blocks(units)
     halved = {name: _effects(scorer, blocks, -0.5) for name, scorer in scorers.items()}
-    behind = {name: patients_behind(table, units, ranks) for name, table in tables.items()}
+    behind = {name: target.patients_behind(table.questions, units, ranks) for name, table in tables.items()}
     in_block = (units.max() + 1) / (blocks.max() + 1)
     pairs = list(itertools.combinations(tables, 2))
     parts = {(a, b): _parts(tables[a], tables[b], units, ranks) for a, b in pairs}

@@ -4,13 +4,15 @@ import numpy as np
 import pandas as pd
 
 from capsnets.checks import require_choice
-from capsnets.evaluation.metrics import CALIBRATION_BINS
-from capsnets.predictions.table import against_rest, classes_of, labels_of, probabilities_of, scorable
+from capsnets.predictions import Predictions
+from capsnets.questions.answers import Answers
+from capsnets.questions.scorer import CALIBRATION_BINS
 
 
-def _against_rest(predictions: pd.DataFrame, positive: str) -> pd.DataFrame:
-    require_choice("The positive class", positive, classes_of(predictions))
-    rows = against_rest(scorable(predictions))[positive]
+def _against_rest(table: pd.DataFrame, positive: str) -> pd.DataFrame:
+    predictions = Predictions.of(table)
+    require_choice("The positive class", positive, predictions.target.names)
+    rows = predictions.scorable.contrasts[positive]
     if rows["is_true"].nunique() < 2:
         raise ValueError(f"A curve needs images of {positive} and of other classes.")
     return rows
@@ -86,24 +88,16 @@ def calibration_curve(contrast: pd.DataFrame) -> pd.DataFrame:
     return contrast[["p", "is_true"]].groupby(bins).mean()
 
 
-def confusion(table: pd.DataFrame) -> np.ndarray:
-    """Images by true and predicted class."""
-    count = len(classes_of(table))
-    cells = labels_of(table) * count + labels_of(table, "prediction")
+def confusion(answers: Answers) -> np.ndarray:
+    """Counts the images by true and predicted class."""
+    count = len(answers.classes)
+    cells = answers.labels * count + answers.predicted
     return np.bincount(cells, minlength=count**2).reshape(count, count)
 
 
-def reliability(table: pd.DataFrame, prefix: str = "p_") -> pd.DataFrame:
-    """`confidence`, `accuracy` and the `share` of the images in each bin of confidence that has any."""
-    probabilities = probabilities_of(table, prefix)
-    images = pd.DataFrame({"confidence": probabilities.max(1), "accuracy": probabilities.argmax(1) == labels_of(table)})
+def reliability(answers: Answers, prefix: str = "p_") -> pd.DataFrame:
+    """Returns `confidence`, `accuracy` and the `share` of the images in each bin of confidence that has any."""
+    probabilities = answers.by_class(prefix)
+    images = pd.DataFrame({"confidence": probabilities.max(1), "accuracy": probabilities.argmax(1) == answers.labels})
     bins = images.groupby((images["confidence"] * CALIBRATION_BINS).astype(int).clip(upper=CALIBRATION_BINS - 1))
     return bins.mean().assign(share=bins.size() / len(images))
-
-
-def risk_curve(table: pd.DataFrame) -> np.ndarray:
-    """The error rate among the n most confident images, for each n. Tied images share their errors."""
-    predicted = labels_of(table, "prediction")
-    confidence = probabilities_of(table)[np.arange(len(table)), predicted]
-    errors = pd.Series(predicted != labels_of(table)).groupby(confidence).transform("mean").to_numpy()
-    return errors[np.argsort(-confidence)].cumsum() / np.arange(1, len(errors) + 1)

@@ -2,24 +2,25 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
-import pandas as pd
+import torch
 
 from capsnets.evaluation.result import TestSet
 from capsnets.provenance import SeenImages, digests_of, merged_digests
-from datamodules.columns import REASON
-from datamodules.labels import shared_marks
+from capsnets.uncertainty.predictor import Predictor
+from datamodules.columns import CALIBRATION, EXCLUDED, TEST, UNUSED, VAL
+from datamodules.discover.inputs import Arrays
+from datamodules.labels import Labels
+from datamodules.load.subset import Subset
+from datamodules.manifest import Manifest
+from datamodules.options import DataOptions
+from datamodules.pipeline import build_manifest
 from datamodules.split.parts import divide, shuffled
 
-if TYPE_CHECKING:
-    from capsnets.uncertainty.predictor import Predictor
-    from datamodules.load.module import ImageDataModule
-
 log = logging.getLogger(__name__)
-
-Labelled = tuple[pd.DataFrame, np.ndarray, list[str]]  # the listing, its labels as numbers, and warnings
 
 
 def _spelling(name: str) -> str:
@@ -48,77 +49,58 @@ def _class_names(theirs: Sequence[str], ours: Sequence[str], class_map: Mapping[
     return names
 
 
-def _with_models_target(predictor: "Predictor", data: "ImageDataModule") -> "ImageDataModule":
-    """A table of findings is read for those of the model."""
-    finding = predictor.origin.get("data", {}).get("finding")
-    if predictor.target.are_findings and not data.has_findings:
-        return data.with_options(findings=predictor.classes, finding=None)
-    if predictor.target.are_findings or not data.has_findings:
-        return data
-    if finding is None or data.options.findings:
-        raise ValueError(f"{data.title} has findings, and the model has classes. Choose one with data.finding=NAME.")
-    return data.with_options(finding=finding)
+def _read_for(predictor: Predictor, options: DataOptions, arrays: Arrays | None) -> Manifest:
+    """A table that gives another kind of labels than the model's is read again, for the model's findings."""
+    manifest, finding = build_manifest(options, arrays), predictor.origin.get("data", {}).get("finding")
+    if manifest.labels.kind == predictor.target.label_kind:
+        return manifest
+    if manifest.labels.kind == Labels.kind:
+        return build_manifest(replace(options, findings=predictor.classes, finding=None), arrays)
+    if finding is None or options.findings:
+        raise ValueError(
+            f"{manifest.title} has findings, and the model has classes. Choose one with data.finding=NAME."
+        )
+    return build_manifest(replace(options, finding=finding), arrays)
 
 
-def _with_findings(data: "ImageDataModule", ours: Sequence[str], class_map: Mapping[Any, Any]) -> Labelled:
-    names, marks = _class_names(data.classes, ours, class_map), np.asarray(data.source.marks)
-    of_ours = [[at for at, name in enumerate(data.classes) if names[name] == own] for own in ours]
-    labels = np.stack([shared_marks(marks[:, own].T) if own else np.full(len(marks), -1) for own in of_ours], 1)
-    manifest = list_images(data.source.with_findings(ours, labels), data.copies)
-    warnings = []
-    if unseen := [name for name in data.classes if names[name] not in ours]:
-        warnings.append(f"The model knows no finding {', '.join(unseen)}, so those labels are not used.")
-    if lacking := [own for own, places in zip(ours, of_ours, strict=True) if not places]:
-        warnings.append(f"{data.title} has no labels for {', '.join(lacking)}. Means over findings leave those out.")
-    return manifest, labels, warnings
+def open_external(
+    predictor: Predictor, options: DataOptions, arrays: Arrays | None, class_map: Mapping[Any, Any] | None
+) -> TestSet:
+    """Takes all labelled samples of an input for a test, under the model's names for their classes or findings."""
+    manifest = _read_for(predictor, predictor.options_alike(options), arrays)
+    ours, words, title = predictor.classes, predictor.target.wording, manifest.title
+    is_used = ~np.isin(np.array(manifest.labels.texts(), object), list(options.exclude_classes))
+    if not is_used.any():
+        raise ValueError(f"{title} has no labelled image to score. Check input= and data.exclude_classes.")
+    theirs = manifest.labels.labelled_names(is_used)
+    names = _class_names(theirs, ours, class_map or {})
+    labels = manifest.labels.renamed(names, ours)
+    manifest = replace(manifest, labels=labels, parts=np.where(is_used, TEST, UNUSED), reasons=None)
+    if unseen := sorted(set(names.values()) - set(ours)):
+        manifest.remarks.warn(f"The model knows no {words.noun} {', '.join(unseen)}. {words.unknown}")
+    if lacking := [name for name in ours if name not in names.values()]:
+        manifest.remarks.warn(
+            f"{title} has no {words.lacking} {', '.join(lacking)}. Means over {words.plural} leave those out."
+        )
+    leads = manifest.leads[is_used[manifest.leads]]
+    images = Subset(manifest, leads, torch.tensor(labels.numbered(ours)[leads]).long())
+    return TestSet(images, is_external=True).unseen_by(predictor)
 
 
-def _with_classes(data: "ImageDataModule", ours: Sequence[str], class_map: Mapping[Any, Any]) -> Labelled:
-    manifest = data.listing[~data.listing["label"].isin(data.options.exclude_classes)]
-    if manifest.empty:
-        raise ValueError(f"{data.title} has no labelled image to score. Check input= and data.exclude_classes.")
-    manifest = manifest.assign(
-        label=manifest["label"].map(_class_names(list(manifest["label"].unique()), ours, class_map))
-    )
-    warnings = []
-    if unseen := sorted(set(manifest["label"]) - set(ours)):
-        warnings.append(f"The model knows no class {', '.join(unseen)}. Those images count as unseen, not as errors.")
-    if lacking := [own for own in ours if own not in set(manifest["label"])]:
-        warnings.append(f"{data.title} has no images of {', '.join(lacking)}. Means over classes leave those out.")
-    return manifest, pd.Index(ours).get_indexer(manifest["label"]), warnings
-
-
-def open_external(predictor: "Predictor", data: "ImageDataModule", class_map: Mapping[Any, Any] | None) -> TestSet:
-    """All labelled samples of `data`, under the model's names for their classes or findings."""
-    data = _with_models_target(predictor, data)
-    read = _with_findings if data.has_findings else _with_classes
-    manifest, labels, warnings = read(data, predictor.classes, class_map or {})
-    manifest = with_splits(manifest, np.full(len(manifest), "test", object)).drop(columns=REASON, errors="ignore")
-    for warning in warnings:
-        log.warning(warning)
-    is_lead = np.isin(manifest.index, data.samples.leads)
-    images = data.split_of(manifest.index[is_lead].to_numpy(), labels[is_lead])
-    return TestSet(data, manifest, images, [*data.warnings, *warnings], is_external=True).unseen_by(predictor)
-
-
-def recalibrate(predictor: "Predictor", site: TestSet, **settings: Any) -> pd.DataFrame:
-    """Half of the patients fit the temperature, and half the prediction sets. Returns the manifest, with that split."""
-    images, source = site.labelled, site.data.source
-    strata = source.labels[images.rows] if site.data.has_findings else images.labels.numpy()
-    rows_of = site.data.samples.rows_of
-    halves = divide(strata, site.data.units[images.rows], shuffled(source, 0)[images.rows], [0.5])
+def recalibrate(predictor: Predictor, site: TestSet, **settings: Any) -> Manifest:
+    """Half of the patients fit the temperature, and half the prediction sets. Returns the manifest with that split."""
+    images, manifest = site.labelled, site.manifest
+    ranks = shuffled(manifest.pictures.digests[images.leads], 0)
+    halves = divide(manifest.strata[images.leads], images.units, ranks, [0.5])
     val, held_out = (images.select(np.flatnonzero(halves == half)) for half in (0, 1))
     if not (val.size and held_out.size):
         raise ValueError("Calibrating needs labelled images of at least two patients or groups. Add some to input.")
     predictor.calibrate(None, val, held_out, **settings)
-    manifest = site.manifest.replace({"split": {"test": "unused"}})
-    manifest.loc[rows_of(val.rows), "split"] = "val"
-    manifest.loc[rows_of(held_out.rows), "split"] = "calibration"
-    met = {
-        "seen_images": digests_of(source, rows_of(images.rows)),
-        "trained_images": digests_of(source, images.rows[:0]),
-    }
+    parts = np.where(manifest.is_leak, EXCLUDED, UNUSED)
+    parts[manifest.rows_of(val.leads)], parts[manifest.rows_of(held_out.leads)] = VAL, CALIBRATION
+    manifest = replace(manifest, parts=parts)
+    met = {"seen_images": digests_of(manifest, images.leads), "trained_images": digests_of(manifest, images.leads[:0])}
     predictor.origin |= merged_digests(predictor.origin, met)
-    predictor.origin.pop("answers", None)  # they were under the other temperature
-    predictor.provenance = predictor.provenance.with_seen(SeenImages.of(manifest, source))
+    predictor.origin.pop("answers", None)  # They were under the other temperature.
+    predictor.provenance = predictor.provenance.with_seen(SeenImages.in_manifest(manifest))
     return manifest

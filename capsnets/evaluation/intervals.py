@@ -9,69 +9,20 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-import pandas as pd
 
-from capsnets.evaluation.bootstrap import resample, scored_findings, scorer_of
-from capsnets.evaluation.metrics import ECE_NOISE
-from capsnets.predictions.table import (
-    classes_of,
-    has_findings,
-    independent_units,
-    labels_of,
-    probabilities_of,
-    question_tables,
-)
-from capsnets.targets import PRESENT
+from capsnets.evaluation.bootstrap import resample, scorer_for
+from capsnets.predictions import Predictions
+from capsnets.questions.answers import Answers
+from capsnets.questions.scorer import ECE_NOISE
 
 ALPHA = 0.05
 _OUTWARD = 0.75  # of the resamples. At 1/2 (mid-p) a binomial rate's coverage dips to 91.8%, and at 3/4 to 93.7%
 
 
-def effective_patients(units: np.ndarray) -> float:
-    """Kish's count: the number of patients if all have as many rows, and fewer if some outweigh the others."""
-    return len(units) ** 2 / max(1.0, float(np.square(np.bincount(units)).sum()))
-
-
-def _behind_findings(table: pd.DataFrame, units: np.ndarray) -> dict[str, float]:
-    behind, rarest = {"accuracy": effective_patients(units)}, []
-    for name, own in scored_findings(table).items():
-        counts = patients_behind(own, units[own.index], None)
-        behind |= {key.replace(PRESENT, name): count for key, count in counts.items() if key.endswith(f"/{PRESENT}")}
-        rarest.append(behind[f"auroc/{name}"])
-    means = "macro_auroc", "macro_aupr", "macro_f1", "balanced_accuracy"
-    return behind | dict.fromkeys(means, len(rarest) * min(rarest, default=1))
-
-
-def patients_behind(table: pd.DataFrame, units: np.ndarray, ranks: Sequence[int] | None) -> dict[str, float]:
-    """For each score, the n such that one more patient can move it by about 1/n. `accuracy` stands for plain means."""
-    if has_findings(table):
-        return _behind_findings(table, units)
-    true, predicted = labels_of(table), labels_of(table, "prediction")
-    behind = {"accuracy": effective_patients(units)}
-    present = []
-    for k, name in enumerate(classes_of(table)):
-        rows = {"sensitivity": true == k, "specificity": true != k, "ppv": predicted == k, "npv": predicted != k}
-        own = {score: effective_patients(units[chosen]) for score, chosen in rows.items()}
-        own["auroc"] = min(own["sensitivity"], own["specificity"])
-        own["aupr"] = own["sensitivity"]
-        behind |= {f"{score}/{name}": count for score, count in own.items()}
-        if own["sensitivity"]:
-            present.append((own["sensitivity"], own["specificity"], own["ppv"]))
-    (rarest, _, _), *others = sorted(present)
-    behind["balanced_accuracy"] = behind["macro_aupr"] = len(present) * rarest
-    behind["macro_f1"] = len(present) * min(ill + called for ill, _, called in present) / 2
-    behind["macro_auroc"] = len(present) / (1 / rarest + sum(1 / rest for _, rest, _ in others))
-    if ranks is not None:
-        first, second = np.array(ranks)[true], np.array(ranks)[predicted]
-        by_chance = first.var() + second.var() + (first.mean() - second.mean()) ** 2
-        behind["quadratic_kappa"] = behind["accuracy"] * by_chance / max(ranks) ** 2
-    return behind
-
-
-def _largest_loss(table: pd.DataFrame) -> float:
+def _largest_loss(answers: Answers) -> float:
     """NLL has no worst value. This is the largest seen or, if that is more, the loss of a typical mistake."""
-    losses = -np.log(probabilities_of(table).clip(1e-30))
-    seen = losses[np.arange(len(losses)), labels_of(table)].max()
+    losses = -np.log(answers.probabilities.clip(1e-30))
+    seen = losses[np.arange(len(losses)), answers.labels].max()
     return float(max(seen, np.sort(losses, 1)[:, 1].mean()))
 
 
@@ -96,18 +47,20 @@ def _corrected(name: str, value: float, replicates: np.ndarray, class_sizes: np.
     return value - bias + stretch * (replicates - replicates.mean())
 
 
-def intervals(table: pd.DataFrame, ranks: Sequence[int] | None = None, seed: int = 0) -> dict[str, tuple[float, float]]:
-    """For each score that the `Scorer` gives. One patient alone gives no interval."""
-    scorer = scorer_of(table, ranks)
+def intervals(
+    predictions: Predictions, ranks: Sequence[int] | None = None, seed: int = 0
+) -> dict[str, tuple[float, float]]:
+    """Returns one for each score that the `Scorer` gives. One patient alone gives no interval."""
+    scorer = scorer_for(predictions, ranks)
     values = scorer.scores()
-    units = independent_units(table)
+    units = predictions.units
     found = dict.fromkeys(values, (math.nan, math.nan))
     if not units.any():
         return found
     replicates = resample(scorer, units, seed)
-    behind = patients_behind(table, units, ranks)
+    behind = predictions.target.patients_behind(predictions.questions, units, ranks)
     ends = {
-        "nll": (0.0, max(_largest_loss(own) for own in question_tables(table).values() if len(own))),
+        "nll": (0.0, max(_largest_loss(answers) for answers in predictions.questions.values() if len(answers.table))),
         "brier": (0.0, 2.0),
     }
     ends["quadratic_kappa"] = (max(-1, values.get("quadratic_kappa", 0) - 1), 1.0)

@@ -1,8 +1,11 @@
 """The statistics in words, for a paper's methods paragraph."""
 
 from capsnets.evaluation.bootstrap import RESAMPLES
-from capsnets.evaluation.metrics import CALIBRATION_BINS
 from capsnets.evaluation.subgroups import LEAST_OF_CLASS, LEAST_PATIENTS
+from capsnets.questions.scorer import CALIBRATION_BINS
+from capsnets.targets.base import Wording
+from capsnets.targets.classes import Classes
+from capsnets.targets.findings import Findings
 
 
 def describe_statistics(
@@ -20,11 +23,15 @@ def describe_statistics(
     Returns:
         A few sentences.
     """
-    each = "finding from the cases that had its label, and then averaged" if findings else "class against the rest"
+    return statistics_text((Findings if findings else Classes).wording, count, units, compared, subgroups)
+
+
+def statistics_text(wording: Wording, count: int, units: str, compared: bool, subgroups: bool) -> str:
     text = (
-        f"AUROC and average precision were computed for each {each}, and the expected calibration error (ECE) with "
-        f"{CALIBRATION_BINS} bins of equal width. The 95% intervals come from {RESAMPLES:,} Bayesian bootstrap "
-        f"resamples of the {count:,} {units}. Each resample included one pseudo-observation with an extreme score, as "
+        f"AUROC and average precision were computed for each {wording.scored_for}, and the expected calibration "
+        f"error (ECE) with {CALIBRATION_BINS} bins of equal width. The 95% intervals come from {RESAMPLES:,} "
+        f"Bayesian bootstrap resamples of the {count:,} {units}. "
+        "Each resample included one pseudo-observation with an extreme score, as "
         "the Clopper-Pearson interval does, so that the intervals hold where errors are few. The intervals of F1 and "
         f"ECE were corrected for bias. The intervals reflect the sampling of the test {units}, and not the variation "
         "between training runs. The calibration slope and intercept come from logistic regressions on the predicted "

@@ -1,9 +1,8 @@
 """How well each score tells unfamiliar images from familiar ones."""
 
 import numpy as np
-import pandas as pd
 
-from capsnets.predictions.table import ood_scores
+from capsnets.predictions import Predictions
 
 
 def separation(known: np.ndarray, strange: np.ndarray) -> dict[str, float]:
@@ -21,14 +20,14 @@ def separation(known: np.ndarray, strange: np.ndarray) -> dict[str, float]:
 
 
 @np.errstate(divide="ignore", invalid="ignore")
-def score_ood(known: pd.DataFrame, strange: pd.DataFrame) -> dict[str, float]:
+def score_ood(known: Predictions, strange: Predictions) -> dict[str, float]:
     """The unfamiliar images' means and shares, and `<score>/<auroc, aupr or fpr95>`."""
     means = {"flagged": "ood", "referred": "refer", "confidence": "confidence", "paper_confidence": "paper_confidence"}
-    metrics = {name: float(strange[column].mean()) for name, column in means.items() if column in strange}
+    metrics = {name: float(strange.table[column].mean()) for name, column in means.items() if column in strange.table}
     for column in "epistemic", "paper_epistemic":
-        if column in strange:
-            metrics[f"{column}_ratio"] = float(np.divide(strange[column].mean(), known[column].mean()))
-    familiar = ood_scores(known)
-    for score, values in ood_scores(strange).items():
+        if column in strange.table:
+            metrics[f"{column}_ratio"] = float(np.divide(strange.table[column].mean(), known.table[column].mean()))
+    familiar = known.ood_scores()
+    for score, values in strange.ood_scores().items():
         metrics |= {f"{score}/{name}": value for name, value in separation(familiar[score], values).items()}
     return metrics

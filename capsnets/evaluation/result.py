@@ -1,108 +1,112 @@
 """A model on a test set: its predictions, and their scores."""
 
-import html
 import logging
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Self
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import pandas as pd
 
-from capsnets.evaluation.bootstrap import LEAST_CASES
-from capsnets.evaluation.leaks import find_leaks
-from capsnets.evaluation.scores import Metrics, ranks_for, score, score_groups, too_rare
+from capsnets.evaluation.scores import score, score_groups, too_rare
 from capsnets.evaluation.subgroups import score_subgroups, subgroup_column
-from capsnets.predictions.decisions import RULE_FREE, table_of
-from capsnets.predictions.table import own_column, with_manifest
+from capsnets.leaks import find_leaks
+from capsnets.predictions import Predictions, title_in_predictions
+from capsnets.questions.scorer import Metrics
+from capsnets.questions.scores import LEAST_CASES
+from capsnets.showing import ShowsItself
 from capsnets.targets import Target
 from capsnets.training.features import cached_features
 from capsnets.uncertainty.groups import answer_groups, has_group_answers
+from capsnets.uncertainty.predictor import Predictor
 from capsnets.uncertainty.tabulate import tabulate, tabulate_frames
-from datamodules.columns import REASON, SAMPLE
+from datamodules.columns import SAMPLE
+from datamodules.earlier.splits import keeps_leaks
+from datamodules.load.subset import Subset
+from datamodules.manifest import Manifest
 from datamodules.split.audit import describe_leaks
-
-if TYPE_CHECKING:
-    from capsnets.uncertainty.predictor import Predictor
-    from datamodules.load.module import ImageDataModule
+from datamodules.split.parts import excluding
+from datamodules.tables import row_table, sample_table
 
 log = logging.getLogger(__name__)
 
 _OF_SUBGROUPS = "accuracy", "balanced_accuracy", "macro_auroc", "macro_aupr", "sensitivity", "specificity"
-_SUMMARY = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced accuracy", "macro_auroc": "AUROC"}
-_SUMMARY_OF_FINDINGS = {"macro_auroc": "Mean AUROC", "macro_aupr": "Mean average precision"}
+_RULE_FREE = (  # No threshold changes these.
+    *("images", "groups", "macro_auroc", "auroc", "macro_aupr", "aupr", "nll", "brier", "ece"),
+    *("calibration_slope", "calibration_intercept"),
+)
+_TITLES = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced accuracy", "macro_auroc": "AUROC"}
+_TITLES["macro_aupr"] = "Mean average precision"
 
 
 @dataclass(frozen=True)
 class TestSet:
     __test__ = False  # for pytest
 
-    data: "ImageDataModule"
-    manifest: pd.DataFrame  # `label` is the model's name for the class, where it has one
-    images: Split  # a class that the model does not know is -1
-    warnings: list[str] = field(default_factory=list)
+    images: Subset  # Its manifest has the model's names for the labels. A class that the model does not know is -1.
     is_external: bool = False
 
     @classmethod
-    def of(cls, data: "ImageDataModule", classes: Sequence[str] | None = None) -> Self:
-        """The test split. `classes` are those of the model that is to be scored."""
-        if classes is not None and list(classes) != data.classes:
+    def of(cls, manifest: Manifest, classes: Sequence[str] | None = None) -> Self:
+        """Takes the test split. `classes` are those of the model that is to be scored."""
+        if classes is not None and list(classes) != manifest.classes:
             raise ValueError(
-                f"The model is for other classes ({', '.join(classes)}) than {data.title} has "
-                f"({', '.join(data.classes)}). Choose the data that it was trained on, or score these as external."
+                f"The model is for other classes ({', '.join(classes)}) than {manifest.title} has "
+                f"({', '.join(manifest.classes)}). Choose the data that it was trained on, or score these as external."
             )
-        if classes is not None and not data.splits["test"].size:
+        if not (images := Subset.of(manifest, "test")).size and classes is not None:
             raise ValueError("The model was trained on all images of this data set. Give others, with input=.")
-        return cls(data, data.manifest, data.splits["test"], data.warnings)
+        return cls(images)
 
-    def unseen_by(self, predictor: "Predictor") -> Self:
-        """Without the images that the model has met, their copies and their patients' other images."""
-        if self.data.options.keep_leaks:
+    @property
+    def manifest(self) -> Manifest:
+        return self.images.manifest
+
+    @property
+    def warnings(self) -> list[str]:
+        return self.manifest.remarks.warnings
+
+    def unseen_by(self, predictor: Predictor) -> Self:
+        """Leaves out the images that the model has met, their copies and their patients' other images."""
+        manifest, leads = self.manifest, self.images.leads
+        if keeps_leaks(manifest.options):
             return self
-        is_own = not self.is_external and predictor.origin.get("data", {}).get("fingerprint") == self.data.fingerprint
-        found, unchecked = find_leaks(predictor, self.data, is_own)
-        reasons = pd.Series(found[self.images.rows], self.images.rows, object)
-        reasons, images = reasons[reasons != ""], self.images.select(np.flatnonzero(reasons == ""))
-        if not images.size:
+        is_own = not self.is_external and predictor.origin.get("data", {}).get("fingerprint") == manifest.fingerprint
+        found, unchecked = find_leaks(predictor, manifest, is_own)
+        if not (images := self.images.select(np.flatnonzero(found[leads] == ""))).size:
             raise ValueError("The model was fitted on all of these images or their patients. Give others to score.")
-        manifest = self.manifest.copy()
-        if len(reasons):
-            rows = self.data.samples.rows_of(reasons.index.to_numpy())
-            manifest[REASON] = manifest.get(REASON, "")
-            manifest.loc[rows, REASON] = reasons[self.data.samples.lead[rows]].to_numpy()
-            manifest.loc[rows, "split"] = "excluded"
-        warnings = list(filter(None, [unchecked, len(reasons) and describe_leaks(reasons.to_numpy())]))
-        for warning in warnings:
-            log.warning(warning)
-        return replace(self, manifest=manifest, images=images, warnings=[*self.warnings, *map(str, warnings)])
+        reasons = np.where(np.isin(manifest.lead_of_row, leads), found[manifest.lead_of_row], "")
+        manifest = replace(excluding(manifest, reasons), remarks=manifest.remarks.copy())
+        for warning in filter(None, [unchecked, describe_leaks(found[leads]) if any(reasons) else ""]):
+            manifest.remarks.warn(warning)
+        return replace(self, images=replace(images, manifest=manifest))
 
     def sample(self, most: int | None) -> Self:
         return replace(self, images=self.images.sample(most))
 
     @property
-    def labelled(self) -> Split:
-        """Without the images of classes that the model does not know."""
+    def labelled(self) -> Subset:
+        """The images of classes that the model does not know are not among these."""
         is_known = (self.images.labels >= 0).view(self.images.size, -1).any(1)
         return self.images.select(is_known.nonzero()[:, 0].numpy())
 
-    @property
-    def leaks(self) -> int:
-        """The samples that are left out of the scores."""
-        rows = self.data.by_sample(self.manifest)
-        return int((rows[REASON] != "").sum()) if REASON in rows else 0
 
+def summary(target: Target, models: Mapping[str, Metrics]) -> pd.DataFrame:
+    """Returns the main scores of each model, as text with their intervals."""
 
-def summary(metrics: Mapping[str, Metrics]) -> pd.DataFrame:
-    """The main scores of each model, as text with their intervals."""
-
-    def row(own: Metrics, split: str) -> dict[str, str]:
-        titles = _SUMMARY if f"{split}/accuracy" in own else _SUMMARY_OF_FINDINGS
-        ends = {title: [own[f"{split}/{key}{end}"] for end in ("", "_low", "_high")] for key, title in titles.items()}
+    def row(metrics: Metrics, split: str) -> dict[str, str]:
+        ends = {
+            _TITLES[key]: [metrics[f"{split}/{key}{end}"] for end in ("", "_low", "_high")]
+            for key in target.main_scores
+            if key in _TITLES
+        }
         return {title: "{:.3f} ({:.3f} to {:.3f})".format(*values) for title, values in ends.items()}
 
-    rows = {name: row(own, "test") for name, own in metrics.items()}
-    rows |= {f"{name}, by patient": row(own, "group") for name, own in metrics.items() if "group/answers" in own}
+    rows = {name: row(metrics, "test") for name, metrics in models.items()}
+    rows |= {
+        f"{name}, by patient": row(metrics, "group") for name, metrics in models.items() if "group/answers" in metrics
+    }
     return pd.DataFrame.from_dict(rows, orient="index")
 
 
@@ -112,53 +116,47 @@ def rare_findings_note(metrics: Metrics) -> list[str]:
     return [text] if names else []
 
 
-class ShowsItself:
-    """A result that prints as a table, in a terminal and in a notebook."""
-
-    def summary(self) -> tuple[pd.DataFrame, list[str]]:
-        raise NotImplementedError
-
-    def __repr__(self) -> str:
-        table, notes = self.summary()
-        return "\n".join([table.to_string(), *notes])
-
-    def _repr_html_(self) -> str:
-        table, notes = self.summary()
-        return str(table.to_html()) + "".join(f"<p>{html.escape(note)}</p>" for note in notes)
-
-
 @dataclass(frozen=True, repr=False)
 class Evaluation(ShowsItself):
     """What `evaluate` returns. `experiments.report` writes it up."""
 
     metrics: Metrics  # the keys of metrics.json
-    predictions: pd.DataFrame  # the columns of predictions.csv
+    by_sample: Predictions
     subgroups: pd.DataFrame | None
-    predictor: "Predictor"
+    predictor: Predictor
     test: TestSet
-    group_predictions: pd.DataFrame | None = None  # where patients have several samples and one label
+    by_group: Predictions | None = None  # where patients have several samples and one label
     frames: pd.DataFrame | None = None  # where samples have several
 
+    @property
+    def predictions(self) -> pd.DataFrame:
+        return self.by_sample.table
+
+    @property
+    def group_predictions(self) -> pd.DataFrame | None:
+        return None if self.by_group is None else self.by_group.table
+
     def summary(self) -> tuple[pd.DataFrame, list[str]]:
-        note = f"{self.metrics['test/images']:,} {self.test.data.unit} of {self.test.data.title}, with 95% intervals."
-        notes = [note, self.predictor.decision_rule, *rare_findings_note(self.metrics), *self.test.warnings]
-        return summary({self.predictor.name: self.metrics}), notes
+        manifest, predictor = self.test.manifest, self.predictor
+        note = f"{self.metrics['test/images']:,} {manifest.unit} of {manifest.title}, with 95% intervals."
+        notes = [note, predictor.decision_rule, *rare_findings_note(self.metrics), *self.test.warnings]
+        return summary(predictor.target, {predictor.name: self.metrics}), notes
 
 
-def require_scorable(target: Target, manifest: pd.DataFrame, by: Sequence[str], order: Sequence[object] | None) -> None:
-    """Before any long work."""
-    ranks_for(target, order)
+def require_scorable(target: Target, manifest: Manifest, by: Sequence[str], order: Sequence[object] | None) -> None:
+    """This is called before any long work."""
+    target.ranks(order)
     for name in by:
-        subgroup_column([own_column(column) for column in manifest.columns], name)
+        subgroup_column(list(map(title_in_predictions, row_table(manifest).columns)), name)
 
 
 def _kind(key: str) -> str:
-    """The score that a key is of, without its class or the end of its interval."""
+    """Returns the score that a key is of, without its class or the end of its interval."""
     return re.sub("_low$|_high$", "", key.partition("/")[0])
 
 
 def score_with_subgroups(
-    predictions: pd.DataFrame, by: Sequence[str], order: Sequence[object] | None
+    predictions: Predictions, by: Sequence[str], order: Sequence[object] | None
 ) -> tuple[Metrics, pd.DataFrame | None]:
     metrics = score(predictions, order=order)
     if not by:
@@ -170,8 +168,8 @@ def score_with_subgroups(
     return metrics, subgroups
 
 
-def _internal(predictor: "Predictor", order: Sequence[object] | None) -> Metrics:
-    """The model's own test, by the rule that is in use now. A score that cannot be had by that rule is left out."""
+def _internal(predictor: Predictor, order: Sequence[object] | None) -> Metrics:
+    """Scores the model's own test by the rule that is in use now, as far as the checkpoint allows."""
     stored = dict(predictor.origin.get("scores", {}))
     then, now = stored.pop("options", {"positive": "unknown"}), predictor.calibration.options
     had_point = any(map(then.get, ("positive", "sensitivity", "specificity")))
@@ -179,41 +177,51 @@ def _internal(predictor: "Predictor", order: Sequence[object] | None) -> Metrics
         return stored
     if not (now.has_point or had_point):  # only the referral has changed
         return {key: value for key, value in stored.items() if "referred" not in key and "flagged" not in key}
-    kept = {key: value for key, value in stored.items() if _kind(key.removeprefix("test/")) in RULE_FREE}
+    kept = {key: value for key, value in stored.items() if _kind(key.removeprefix("test/")) in _RULE_FREE}
     if "answers" not in predictor.origin:
         return kept
+    target, answers = predictor.target, predictor.origin["answers"]
     points = [question.thresholds.operating_point for question in predictor.questions]
-    return score(table_of(predictor.origin["answers"], predictor.target, points), order=order) | kept
+    columns = {f"p_{name}": p for name, p in zip(target.names, answers["probabilities"].numpy().T, strict=True)}
+    columns |= target.decided_columns(answers["probabilities"], answers["labels"], points)
+    return score(Predictions(target, pd.DataFrame(columns | {"group": answers["groups"].numpy()})), order=order) | kept
 
 
-def _predict(predictor: "Predictor", test: TestSet) -> tuple[pd.DataFrame, pd.DataFrame | None]:
-    """The tables of samples and of frames."""
-    data, leads = test.data, test.images.rows
-    with cached_features(predictor.models, data.options):
-        draws = predictor.draw_all(test.images)[0]
+def predict_subset(predictor: Predictor, images: Subset) -> tuple[Predictions, pd.DataFrame | None]:
+    """Returns the samples' predictions in the manifest's order, and the table of their frames."""
+    manifest, leads = images.manifest, images.leads
+    with cached_features(predictor.models, manifest.options):
+        draws = predictor.draw_all(images)[0]
     answers, frames = tabulate(predictor, draws).set_axis(leads), None
     if draws.shares is not None:
-        names = list(map(data.samples.name_of, leads.tolist()))
-        places = list(map(data.samples.frame_places, leads.tolist()))
+        names = list(map(manifest.sample_name, leads.tolist()))
+        places = [
+            [
+                place
+                for row in manifest.members[lead]
+                for place in manifest.frame_places(row, manifest.pictures.frame_facts(row))
+            ]
+            for lead in leads.tolist()
+        ]
         frames = tabulate_frames(predictor.target, answers, draws.shares, names, places)
         frames = frames.sort_values([SAMPLE, "plane", "frame", "path"], kind="stable", ignore_index=True)
-    manifest = data.by_sample(test.manifest).loc[np.sort(leads)].drop(columns=REASON, errors="ignore")
-    return with_manifest(answers.sort_index(), manifest, predictor.target), frames
+    samples = sample_table(replace(manifest, masks={}, reasons=None)).loc[np.sort(leads)]
+    return Predictions.joined(predictor.target, answers.sort_index(), samples), frames
 
 
 def score_test_set(
-    predictor: "Predictor", test: TestSet, by: Sequence[str] = (), order: Sequence[object] | None = None
+    predictor: Predictor, test: TestSet, by: Sequence[str] = (), order: Sequence[object] | None = None
 ) -> Evaluation:
     require_scorable(predictor.target, test.manifest, by, order)
-    predictions, frames = _predict(predictor, test)
+    predictions, frames = predict_subset(predictor, test.images)
     metrics, subgroups = score_with_subgroups(predictions, by, order)
     groups = None
-    if has_group_answers(predictor, predictions):
+    if has_group_answers(predictor, predictions.table):
         groups = answer_groups(predictor, predictions)
         metrics |= score_groups(groups, order)
     if test.is_external:
         metrics |= {
             f"internal/{key.removeprefix('test/')}": value for key, value in _internal(predictor, order).items()
         }
-    metrics = predictor.facts() | metrics | {"excluded_as_leaks": test.leaks}
+    metrics = predictor.facts() | metrics | {"excluded_as_leaks": test.manifest.leaks}
     return Evaluation(metrics, predictions, subgroups, predictor, test, groups, frames)

@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from capsnets.uncertainty.predictor import Predictor
+from datamodules.load.subset import Subset
 from datamodules.read.blur import gaussian_blur
-
-if TYPE_CHECKING:
-    from capsnets.uncertainty.predictor import Predictor
 
 Robustness = dict[str, dict[float, dict[str, float]]]  # by distortion, level and measure
 
@@ -71,25 +70,20 @@ _TOLERATED_FALL = 0.02
 _FEWEST_LOST_IMAGES = 5  # fewer may be chance
 
 
-def measure_robustness(predictor: "Predictor", test: Split) -> Robustness:
+def measure_robustness(predictor: Predictor, test: Subset) -> Robustness:
     """`test` is gone through once for each level."""
 
     def measure(distortion: Distortion | None = None, level: float = 0) -> dict[str, float]:
         generator = torch.Generator().manual_seed(0)
         batches = (
-            (altered(x, lambda own: distortion.apply(own, level, generator)) if distortion else x, y) for x, y in test
+            batch.altered(lambda x: distortion.apply(x, level, generator)) if distortion else batch for batch in test
         )
         draws, labels = predictor.draw_all(batches)
         prediction = predictor.interpret(draws)
-        is_right = prediction.classes == labels
-        if predictor.target.are_findings:
-            rates = torch.stack([(is_right & (labels == mark)).sum(0) / (labels == mark).sum(0) for mark in (0, 1)])
-            values = {"balanced_accuracy": rates.mean(0).nanmean()}
-        else:
-            values = {"accuracy": is_right}
-        values |= {"flagged": prediction.ood}
+        values = {"flagged": prediction.ood}
         values |= {"aleatoric": prediction.uncertainty.aleatoric, "epistemic": prediction.uncertainty.epistemic}
-        return {name: float(value.double().mean()) for name, value in values.items()}
+        score = dict([predictor.target.decision_score(prediction.classes, labels)])
+        return score | {name: float(value.double().mean()) for name, value in values.items()}
 
     clean = measure()
     return {

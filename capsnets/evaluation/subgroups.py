@@ -7,9 +7,8 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import pandas as pd
 
-from capsnets.evaluation.bootstrap import scored_findings
 from capsnets.evaluation.scores import score
-from capsnets.predictions.table import against_rest, has_findings, independent_units, own_column, scorable
+from capsnets.predictions import Predictions, title_in_predictions
 
 MISSING = "(missing)"
 LEAST_PATIENTS = 10  # for a subgroup to have any score
@@ -22,10 +21,10 @@ _WORST_CLASS = [f"conformal/{kind}worst_class_coverage" for kind in ("", "margin
 def subgroup_column(columns: Sequence[str], name: object) -> str:
     """The column that the user means, whatever its case."""
     spellings = {column.casefold(): column for column in columns} | {column: column for column in columns}
-    for spelling in own_column(str(name)), str(name), str(name).casefold():
+    for spelling in title_in_predictions(str(name)), str(name), str(name).casefold():
         if spelling in spellings:
             return spellings[spelling]
-    shown = [column for column in columns if own_column(column) == column]
+    shown = [column for column in columns if title_in_predictions(column) == column]
     raise ValueError(f"There is no column {name!r} to score by. Choose from {', '.join(shown)}.")
 
 
@@ -55,10 +54,10 @@ def _subgroups(column: pd.Series, units: np.ndarray) -> pd.Categorical:
     )
 
 
-def _unsupported(members: pd.DataFrame, labelled: Collection[str]) -> set[str]:
+def _unsupported(members: Predictions, labelled: Collection[str]) -> set[str]:
     """The scores that rest on too few of a subgroup's patients. `labelled` are the classes that means are over."""
     found: set[str] = set()
-    for name, rows in against_rest(members).items():
+    for name, rows in members.contrasts.items():
         true, called = rows["is_true"], rows["is_called"]
         sides = {"sensitivity": true, "specificity": ~true, "ppv": called, "npv": ~called}
         rare = {key for key, side in sides.items() if rows["unit"][side].nunique() < LEAST_OF_CLASS}
@@ -70,7 +69,7 @@ def _unsupported(members: pd.DataFrame, labelled: Collection[str]) -> set[str]:
 
 
 def score_subgroups(
-    predictions: pd.DataFrame, by: str | Sequence[str], order: Sequence[object] | None = None
+    predictions: pd.DataFrame | Predictions, by: str | Sequence[str], order: Sequence[object] | None = None
 ) -> pd.DataFrame:
     """Score each subgroup of one model's predictions.
 
@@ -83,13 +82,14 @@ def score_subgroups(
         A row for each subgroup: `column`, `value`, its size in `images` and `groups`, and its scores with their
         intervals. All scores are NaN for fewer than 10 patients, and so is a score that needs a class of fewer than 5.
     """
-    table = scorable(predictions)
-    units = independent_units(table)
-    labelled = set(scored_findings(table)) if has_findings(table) else set(table["label"].astype(str))
+    scorable = Predictions.of(predictions).scorable
+    table, units = scorable.table, scorable.units
+    labelled = scorable.target.scored_names(scorable.questions)
     rows = []
     for name in [by] if isinstance(by, str) else by:
         values = _subgroups(table[subgroup_column(list(table.columns), name)], units)
-        for value, members in table.groupby(values, observed=True):
+        for value, subgroup in table.groupby(values, observed=True):
+            members = scorable.with_table(subgroup)
             scores = {key.removeprefix("test/"): number for key, number in score(members, order=order).items()}
             unsupported = _unsupported(members, labelled)
             if scores["groups"] < LEAST_PATIENTS:

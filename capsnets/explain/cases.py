@@ -3,10 +3,10 @@
 import io
 import itertools
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import Protocol
 
 import numpy as np
 import pandas as pd
@@ -22,17 +22,17 @@ from capsnets.explain.relevance import DEFAULT_RULE, Level, relevance_path
 from capsnets.explain.trace import has_capsules
 from capsnets.formats.atomic import write_atomically
 from capsnets.models import Classifier
-from capsnets.predictions.decisions import describe_answer, describe_frame
-from capsnets.predictions.table import probabilities_of
+from capsnets.predictions import Predictions
+from capsnets.samples import is_pooled
+from capsnets.targets.base import Target
 from datamodules.columns import SAMPLE
-from datamodules.load.stream import ReadSample, read_batches
+from datamodules.load.stream import ReadSample, describe_frame, read_batches
+from datamodules.load.subset import Subset
+from datamodules.manifest import Manifest
 from datamodules.progress import progress
 from datamodules.read.files import mask_of
 from datamodules.read.image import ImageReader, UnreadableImage, content_box
-from datamodules.source import Source
-
-if TYPE_CHECKING:
-    from capsnets.uncertainty.predictor import Predictor
+from datamodules.read.unread import UnreadScan
 
 log = logging.getLogger(__name__)
 
@@ -40,57 +40,53 @@ _ALTERNATIVES = 3
 _LARGEST_DRAWN = 320
 
 
+class Answering(Protocol):
+    """This is what explanations need of a Predictor."""
+
+    models: list[Classifier]
+    target: Target
+
+    def answer(self, samples: Sequence[ReadSample]) -> tuple[pd.DataFrame, pd.DataFrame | None]: ...
+
+
 @dataclass
 class Cases:
     images: Tensor
-    inputs: Sequence[InputImage]
+    inputs: Sequence[UnreadScan]
     reader: ImageReader
+    answers: pd.DataFrame
     labels: Tensor | None = None
     private: bool = True
-    answers: pd.DataFrame | None = None  # where an image alone does not give its sample's answer
 
     @classmethod
-    def read(cls, predictor: "Predictor", samples: Sequence[ReadSample], target: int | None) -> "Cases":
+    def read(cls, predictor: Answering, samples: Sequence[ReadSample], target: int | None) -> "Cases":
         """Each sample is shown by its frame with the largest share in the class that is explained."""
-        form, reader = predictor.form, predictor.reader
-        if not (form.is_pooled or form.covariates):
-            return cls(cast(Tensor, as_inputs(samples, form)), [own.sample.scans[0] for own in samples], reader)
-        answers, frames = predictor.answer_samples(samples)
+        answers, frames = predictor.answer(samples)
         places = [0] * len(samples)
         if frames is not None:
-            shares = frames["share" if target is None else f"share_{predictor.classes[target]}"].to_numpy()
-            starts = np.cumsum([0, *(len(own.pixels) for own in samples)])
+            shares = frames["share" if target is None else f"share_{predictor.target.names[target]}"].to_numpy()
+            starts = np.cumsum([0, *(len(sample.pixels) for sample in samples)])
             places = [int(shares[start:stop].argmax()) for start, stop in itertools.pairwise(starts)]
             rows = starts[:-1] + places
             chosen = frames.loc[rows, [SAMPLE, "frame", "plane"]].assign(share=shares[rows], frames=np.diff(starts))
             answers = pd.concat(
                 [answers.assign(path=frames["path"][rows].to_numpy()), chosen.set_axis(answers.index)], axis=1
             )
-        images = torch.from_numpy(np.stack([own.pixels[at] for own, at in zip(samples, places, strict=True)])) / 255
-        inputs = [own.frame(at, reader) for own, at in zip(samples, places, strict=True)]
-        return cls(images, inputs, reader, answers=answers)
+        shown = list(zip(samples, places, strict=True))
+        images = torch.from_numpy(np.stack([sample.pixels[place] for sample, place in shown])) / 255
+        return cls(images, [sample.frame(place) for sample, place in shown], samples[0].manifest.reader, answers)
 
     @classmethod
     def joined(cls, parts: Sequence["Cases"]) -> "Cases":
-        answers = None if parts[0].answers is None else pd.concat([own.answers for own in parts], ignore_index=True)
-        inputs = [image for own in parts for image in own.inputs]
-        return cls(torch.cat([own.images for own in parts]), inputs, parts[0].reader, answers=answers)
+        answers = pd.concat([part.answers for part in parts], ignore_index=True)
+        inputs = [image for part in parts for image in part.inputs]
+        return cls(torch.cat([part.images for part in parts]), inputs, parts[0].reader, answers)
 
     @classmethod
-    def of(cls, predictor: "Predictor", source: Source, split: Split, target: int | None) -> "Cases":
-        if split.samples is None:
-            cases = cls(
-                split.pictures(slice(None)), [InputImage.of(source, row) for row in split.rows], predictor.reader
-            )
-        else:
-            batches = read_batches((InputSample.of(split.samples, row) for row in split.rows.tolist()), predictor.form)
-            cases = cls.joined([cls.read(predictor, batch, target) for batch in batches])
-        return replace(cases, labels=split.labels, private=not source.public)
-
-    def answered_by(self, predictor: "Predictor") -> pd.DataFrame:
-        if self.answers is not None:
-            return self.answers
-        return predictor.answer_images(self.images, [own.name for own in self.inputs])
+    def of(cls, predictor: Answering, subset: Subset, target: int | None) -> "Cases":
+        batches = read_batches(subset.manifest, subset.leads, *predictor.models[0].input)
+        cases = cls.joined([cls.read(predictor, batch, target) for batch in batches])
+        return replace(cases, labels=subset.labels, private=not subset.manifest.public)
 
     def original(self, index: int) -> tuple[Tensor, tuple[slice, slice]]:
         """The picture as stored, at a size fit for a report, and the part of the model's square that it fills."""
@@ -101,7 +97,7 @@ class Cases:
 
     def part(self, start: int, stop: int) -> "Cases":
         labels = None if self.labels is None else self.labels[start:stop]
-        answers = None if self.answers is None else self.answers[start:stop]
+        answers = self.answers[start:stop]
         return replace(
             self, images=self.images[start:stop], inputs=self.inputs[start:stop], labels=labels, answers=answers
         )
@@ -113,7 +109,7 @@ class Cases:
         """By the image's place, where one lies beside it."""
         masks = {}
         for index, image in enumerate(self.inputs):
-            if image.path and (file := mask_of(image.path)):
+            if image.path and (file := next(iter(image.masks), None) or mask_of(image.path)):
                 try:
                     masks[index] = replace(self.reader, bit_depth=None, guessed_depth=None).read(
                         file, self.images.shape[-1], 1
@@ -165,40 +161,46 @@ def heatmaps_of(
     return maps[0] if len(maps) == 1 else (maps / scales * scales.mean(0)).mean(0)
 
 
-def explain_inputs(
-    predictor: "Predictor", samples: Iterable[InputSample], target: str | None, method: str | None = None
+def explain_samples(
+    predictor: Answering, manifest: Manifest, leads: np.ndarray, target: str | None, method: str | None = None
 ) -> Explanation:
     """See `Predictor.explain`."""
-    index = target_index(predictor.classes, target)
+    index = target_index(predictor.target.names, target)
     pictures: list[Tensor] = []
     heatmaps: list[Tensor] = []
     targets, tables = [], []
-    for batch in read_batches(progress(samples, "Explaining", unit=predictor.unit), predictor.form, BATCH):
+    channels, size = predictor.models[0].input
+    for batch in read_batches(manifest, progress(leads, "Explaining", unit=manifest.unit[:-1]), channels, size, BATCH):
         cases = Cases.read(predictor, batch, index)
-        tables.append(cases.answered_by(predictor))
+        tables.append(cases.answers)
         chosen = predictor.target.leading(tables[-1]).tolist() if index is None else [index] * len(batch)
         for place, heatmap in enumerate(heatmaps_of(predictor.models, cases.images, torch.tensor(chosen), method)):
             picture, box = cases.original(place)
             pictures.append(picture)
             heatmaps.append(heatmap[box])
-        targets += [predictor.classes[number] for number in chosen]
+        targets += [predictor.target.names[number] for number in chosen]
     return Explanation(
-        pictures, heatmaps, targets, pd.concat(tables, ignore_index=True), method or main_method(predictor.models[0])
+        pictures,
+        heatmaps,
+        targets,
+        pd.concat(tables, ignore_index=True),
+        method or main_method(predictor.models[0]),
+        predictor.target.describe_answer,
     )
 
 
 def explain_batch(
-    predictor: "Predictor", images: Tensor, answers: pd.DataFrame, target: int | None, rule: str
+    predictor: Answering, images: Tensor, answers: pd.DataFrame, target: int | None, rule: str
 ) -> dict[str, Tensor]:
     model = predictor.models[0]
     leading = torch.tensor(predictor.target.leading(answers)).long()
     classes = leading if target is None else torch.full_like(leading, target)
     arrays = {
-        "probabilities": torch.from_numpy(probabilities_of(answers)),
+        "probabilities": torch.from_numpy(Predictions(predictor.target, answers).probabilities),
         "ood": torch.tensor(answers["ood"].tolist()),
     }
     arrays |= {"predictions": leading, "targets": classes}
-    arrays |= {"frames": torch.tensor(answers["frame"].tolist())} if predictor.form.is_pooled else {}
+    arrays |= {"frames": torch.tensor(answers["frame"].tolist())} if is_pooled(model) else {}
     classes = classes.to(images.device)
     if not has_capsules(model):
         return arrays | {"heatmaps": heatmaps_of(predictor.models, images, classes)}
@@ -250,7 +252,7 @@ def _capsules(model: Classifier, image: Tensor, shown: Sequence[int], target: in
 
 
 def study_case(
-    predictor: "Predictor", cases: Cases, index: int, answers: pd.DataFrame, arrays: dict[str, Tensor], rule: str
+    predictor: Answering, cases: Cases, index: int, answers: pd.DataFrame, arrays: dict[str, Tensor], rule: str
 ) -> Case:
     """Of an ensemble, the capsules and the feature maps are the first member's."""
     models, model, row = predictor.models, predictor.models[0], answers.iloc[index].to_dict()
@@ -266,8 +268,8 @@ def study_case(
         image=image[0].cpu(),
         original=original,
         mask=mask[0][0][box] if (mask := cases.part(index, index + 1).masks()) else None,
-        label=None if cases.labels is None else predictor.target.describe(cases.labels[index]),
-        answer=describe_answer(row) if predictor.target.are_findings else row["prediction"],
+        label=None if cases.labels is None else predictor.target.describe_label(cases.labels[index]),
+        answer=row["prediction"] if len(predictor.target.questions) == 1 else predictor.target.describe_answer(row),
         frame=describe_frame(row),
         target=target,
         is_ood=bool(arrays["ood"][index]),

@@ -2,6 +2,7 @@
 
 import io
 import textwrap
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 from torch import Tensor
 
-from capsnets.predictions.decisions import describe_answer, describe_frame
+from datamodules.load.stream import describe_frame
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -39,6 +40,7 @@ class Explanation:
     targets: list[str]  # the class that each map explains
     predictions: pd.DataFrame
     method: str
+    describe_answer: Callable[[Mapping[str, Any]], str]
 
     def __len__(self) -> int:
         return len(self.heatmaps)
@@ -57,7 +59,7 @@ class Explanation:
             plain, marked = (figure.add_subplot(rows, 2 * columns, 2 * index + place) for place in (1, 2))
             plain.imshow(self.pictures[index].expand(3, -1, -1).permute(1, 2, 0).numpy())
             overlay(marked, self.pictures[index], self.heatmaps[index])
-            lines = (line for say in (describe_answer, describe_frame) for line in textwrap.wrap(say(answer), 32))
+            lines = (line for say in (self.describe_answer, describe_frame) for line in textwrap.wrap(say(answer), 32))
             said = "\n".join([Path(answer["path"]).name, *lines])
             for axes, title in (plain, said), (marked, f"What speaks for\n{self.targets[index]}"):
                 axes.set_title(title, fontsize=10, parse_math=False)

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from capsnets.checks import require_choice, require_count
 from capsnets.explain.trace import device_of
 from capsnets.models import Classifier
-from capsnets.targets import Target, target_of
+from capsnets.targets import target_of
+from capsnets.targets.base import Target
+from capsnets.targets.classes import Classes
 from datamodules.read.blur import gaussian_blur
 
 
@@ -33,7 +35,7 @@ def _curve(
 ) -> Tensor:
     require_count("steps", steps)
     device = start.device
-    target = Target([])
+    target: Target = Classes([])
     if isinstance(model, Classifier):  # the curves also take any function from images to logits
         target = target_of(model)
         start, end, heatmaps, classes = (part.to(device_of(model)) for part in (start, end, heatmaps, classes))

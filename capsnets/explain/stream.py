@@ -6,19 +6,16 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from capsnets.explain.assessment import BATCH
-from capsnets.explain.cases import Case, Cases, explain_batch, study_case, target_index
+from capsnets.explain.cases import Answering, Case, Cases, explain_batch, study_case, target_index
 from capsnets.explain.pointing import FocusTally
 from capsnets.formats.arrays import ArrayStream
 from datamodules.load.stream import read_batches
+from datamodules.manifest import Manifest
 from datamodules.progress import progress
-
-if TYPE_CHECKING:
-    from capsnets.uncertainty.predictor import Predictor
 
 log = logging.getLogger(__name__)
 
@@ -26,16 +23,16 @@ log = logging.getLogger(__name__)
 class InputImages:
     """Images read a batch at a time. `problems` says what was wrong with those that were skipped so far."""
 
-    def __init__(self, predictor: "Predictor", data: Any, target: int | None) -> None:
-        self.predictor, self.target = predictor, target
-        self.inputs = list(predictor.list_samples(data))
+    def __init__(self, predictor: Answering, manifest: Manifest, leads: np.ndarray, target: int | None) -> None:
+        self.predictor, self.manifest, self.leads, self.target = predictor, manifest, leads, target
         self.problems: dict[str, str] = {}
 
     def __iter__(self) -> Iterator[Cases]:
-        for batch in read_batches(self.inputs, self.predictor.form, BATCH):
-            errors = {own.sample.name: own.error for own in batch if own.error}
+        channels, size = self.predictor.models[0].input
+        for batch in read_batches(self.manifest, self.leads, channels, size, BATCH):
+            errors = {sample.name: sample.error for sample in batch if sample.error}
             self.problems |= {name: f"{name} cannot be read: {why}." for name, why in errors.items()}
-            if readable := [own for own in batch if not own.error]:
+            if readable := [sample for sample in batch if not sample.error]:
                 yield Cases.read(self.predictor, readable, self.target)
 
     def first(self, count: int) -> Cases:
@@ -43,7 +40,7 @@ class InputImages:
         parts = []
         for batch in self:
             parts.append(batch)
-            if sum(len(own.images) for own in parts) >= count:
+            if sum(len(part.images) for part in parts) >= count:
                 break
         if not parts:
             raise ValueError("\n".join(self.problems.values()))
@@ -60,7 +57,7 @@ class Explained:
 
 
 def explain_to_disk(
-    predictor: "Predictor",
+    predictor: Answering,
     batches: Iterable[Cases],
     total: int,
     drawn: int,
@@ -83,7 +80,7 @@ def explain_to_disk(
         try:
             for cases in progress(batches, "Explaining", math.ceil(total / BATCH), unit="batch"):
                 cases.images = cases.images.to(device)
-                answers = cases.answered_by(predictor)
+                answers = cases.answers
                 arrays = explain_batch(predictor, cases.images, answers, index, rule)
                 result.names += [image.name for image in cases.inputs]
                 stream.append({name: value.cpu().numpy() for name, value in arrays.items()})

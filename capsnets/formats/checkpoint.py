@@ -53,6 +53,7 @@ def describe(model: Classifier) -> Checkpoint:
         "pytorch-lightning_version": _lightning_version(),  # so that a Trainer takes the file as `ckpt_path`
         "model": dict(model.spec),
         "classes": list(model.classes),
+        "target": model.target,
     }
 
 
@@ -138,7 +139,7 @@ def _restore(checkpoint: Mapping[str, Any], backend: str) -> Classifier:
         load_weights(model, checkpoint)
     except (RuntimeError, TypeError, AttributeError):
         raise ValueError("The checkpoint's weights do not fit the model that it describes. Copy it again.") from None
-    model.classes = list(checkpoint["classes"])
+    model.classes, model.target = list(checkpoint["classes"]), checkpoint.get("target")
     return model.eval()
 
 

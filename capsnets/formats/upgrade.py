@@ -1,18 +1,18 @@
 """Checkpoints and configurations of earlier formats, brought to today's as they are opened.
 
 Format 2 added keys to format 1. Format 3 divides the calibration into parts, and keeps paths out of checkpoints.
-Format 4 adds samples of several frames, covariates and findings. Format 5 adds balanced routing.
+Format 4 adds samples of several frames, covariates and findings. Format 5 adds balanced routing. Format 6
+names the target, and decides the grey scale for a whole set. `datamodules.earlier` reads and splits as each format did.
 """
 
 import copy
 from collections.abc import Mapping
 from typing import Any
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 _ACQUISITION = "blur", "sharpen", "resolution", "gamma", "contrast", "noise"
 _FORMAT1_DEFAULTS: dict[str, Any] = {
     **{f"data.augment.{kind}": 0.0 for kind in _ACQUISITION},
-    **dict.fromkeys(["data.format1_listing", "data.format1_pixels"], True),
     **dict.fromkeys(["data.near_copies", "data.dicom_groups", "trainer.sparse_validation"], False),
     **{"uncertainty.sets": "marginal", "uncertainty.layers": "last", "uncertainty.flatten": False},
     "explain.rule": "contribution",
@@ -28,6 +28,11 @@ _FORMAT4_MODELS: dict[str, dict[str, Any]] = {
     "vmg_pretrained": {"balanced": False, "contrast": 0.0},
     "pretrained": {"contrast": 0.0},
 }
+_FLAGS = (
+    *(("read_as", 1, "format1_pixels"), ("read_as", 2, "format2_depth"), ("read_as", 4, "format4_frames")),
+    *(("split_as", 1, "format1_listing"), ("split_as", 2, "keep_leaks"), ("split_as", 4, "format4_frames")),
+)
+_USUAL_BATCH = 32  # Before format 6, it stood for a size that suits the number of frames.
 _FORMAT4_VMG_RECIPE = {"recipe.lr": 0.006, "recipe.schedule": "cosine", "recipe.spread": 0.3}
 _FORMAT4_ROUTING = {"iterations": 3, "init_scale": 0.03, "posterior_scale": 0.1}
 _FORMAT4_PRIORS = {"alpha0": 1.0, "beta0": 1.0, "m0": 0.0, "psi0": 10.0, "nu0": 17.0}
@@ -58,8 +63,10 @@ def earlier_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
     started_in = config.get("started_in") or FORMAT_VERSION
     values = dict(_FORMAT1_DEFAULTS) if started_in == 1 else {}
     model = config.get("model", {}).get("name")
+    if started_in <= 5:
+        values |= {"data.read_as": started_in, "data.split_as": started_in}
     if started_in <= 4:
-        values |= {"data.format4_frames": True, "recipe.matrix_muon": 0.0}
+        values |= {"recipe.matrix_muon": 0.0}
         values |= {f"model.{name}": value for name, value in _FORMAT4_MODELS.get(model, {}).items()}
         values |= _FORMAT4_VMG_RECIPE if model == "vmg" else {}
     if started_in <= 3:
@@ -67,8 +74,6 @@ def earlier_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
     if started_in <= 2:
         values |= {
             "data.resize": "stretch",
-            "data.format2_depth": True,
-            "data.keep_leaks": True,
             "study.final": "refit",
             "eval.robustness_images": 500,
             "planted.images": 100,
@@ -77,6 +82,24 @@ def earlier_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
     if started_in <= 2 and model in _PRETRAINED:
         values |= _format2_pretrained(model, config["data"]["name"])
     return values
+
+
+def stored_alike(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the values that a command may give and that an earlier release stored as it did the default."""
+    return (
+        {"data.batch_size": _USUAL_BATCH}
+        if config.get("started_in") and config["data"].get("batch_size") is None
+        else {}
+    )
+
+
+def _with_formats(data: dict[str, Any]) -> None:
+    """Formats 3 to 5 kept a flag for each way in which a still earlier run read or split its images."""
+    for name, version, flag in _FLAGS:
+        if data.get(flag):
+            data.setdefault(name, version)
+    for _, _, flag in _FLAGS:
+        data.pop(flag, None)
 
 
 def upgrade_config(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -93,7 +116,12 @@ def upgrade_config(stored: Mapping[str, Any]) -> dict[str, Any]:
         config.setdefault("started_in", 3)
     elif "matrix_muon" not in config["recipe"]:
         config["started_in"] = config.get("started_in") or 4
-    if "model" in config:
+    elif "target" not in data:
+        config["started_in"] = config.get("started_in") or 5
+    if "target" not in data:
+        _with_formats(data)
+        data |= {"target": None} | ({"batch_size": None} if data.get("batch_size") == _USUAL_BATCH else {})
+    if "model" in config and (config.get("started_in") or FORMAT_VERSION) <= 4:
         config["model"] = _without_unused(config["model"])
     config.setdefault("study", {}).setdefault("search", False)  # before format 3, a study could not tune
     for key, value in earlier_defaults(config).items():
@@ -124,13 +152,13 @@ def _calibration(flat: dict[str, Any]) -> dict[str, Any]:
 def upgrade_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
     if checkpoint["format_version"] == FORMAT_VERSION:
         return checkpoint
-    for member in checkpoint, *checkpoint.get("other_members", ()):
+    version = checkpoint["format_version"]
+    for member in (checkpoint, *checkpoint.get("other_members", ())) if version <= 4 else ():
         member["model"] = _FORMAT4_MODELS.get(member["model"].get("name"), {}) | _without_unused(member["model"])
-    if checkpoint["format_version"] == 4:
-        checkpoint.setdefault("data", {})["format4_frames"] = True
-    if checkpoint["format_version"] == 3 and "name" in checkpoint.get("data", {}):
-        checkpoint["data"] |= {"sample": "none", "format4_frames": True}
-    if checkpoint["format_version"] >= 3:
+    if version >= 3:
+        _with_formats(data := checkpoint.setdefault("data", {}))
+        checkpoint["data"] = {"read_as": version, "split_as": version} | data
+        checkpoint["data"] |= {"sample": "none"} if version == 3 and "name" in data else {}
         return checkpoint | {"format_version": FORMAT_VERSION}
     for member in checkpoint, *checkpoint.get("other_members", ()):
         if member["model"].get("name") in _PRETRAINED:
@@ -139,12 +167,12 @@ def upgrade_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
         checkpoint["data"] = upgrade_config({"data": checkpoint["data"]})["data"]
         checkpoint["data"].pop("augment", None)
     else:
-        checkpoint["data"] = {"resize": "stretch", "format2_depth": True}
+        checkpoint["data"] = {"resize": "stretch", "read_as": 2}
     if "calibration" in checkpoint:
         checkpoint["calibration"] = _calibration(checkpoint["calibration"])
         if "scores" in checkpoint and not checkpoint["calibration"]["options"].get("positive"):
             checkpoint["scores"]["options"] = checkpoint["calibration"]["options"]  # with a point, the rule is unknown
-    if checkpoint["format_version"] == 1 and "training" in checkpoint:
+    if version == 1 and "training" in checkpoint:
         progress = checkpoint["training"]["progress"]
         progress["batches"] = progress["step"]
     return checkpoint | {"format_version": FORMAT_VERSION}

@@ -3,27 +3,24 @@
 import torch
 from torch import Tensor
 
-from capsnets.evaluation.metrics import validation_scores
 from capsnets.targets import Target
 
 
 class TrainingMeter:
     def __init__(self) -> None:
-        self.totals = torch.zeros(3)  # this process's loss, correct answers and images
-        self.has_accuracy = True
+        self.totals = torch.zeros(3)  # this process's loss, correct answers and labels
 
-    def add(self, loss: Tensor, logits: Tensor, labels: Tensor) -> None:
-        # Findings have no one accuracy, and their loss is shown for one finding, as their validation NLL is.
-        self.has_accuracy = labels.ndim == 1
-        correct = (logits.argmax(1) == labels).sum() if self.has_accuracy else labels.new_zeros(())
+    def add(self, target: Target, loss: Tensor, logits: Tensor, labels: Tensor) -> None:
+        """The loss is shown for one label, as the validation NLL is."""
+        correct = target.correct_answers(logits, labels)
         step = torch.stack([loss.detach() * len(labels), correct, torch.full_like(correct, labels.numel())])
         self.totals = self.totals.to(step.device) + step
 
-    def pop(self) -> dict[str, float]:
-        loss, correct, images = self.totals.tolist()
+    def pop(self, target: Target) -> dict[str, float]:
+        loss, correct, labels = self.totals.tolist()
         self.totals = torch.zeros(3)
-        totals = {"loss": loss, "accuracy": correct} if self.has_accuracy else {"loss": loss}
-        return {name: total / images for name, total in totals.items() if images}
+        totals = {"loss": loss} | ({"accuracy": correct} if "accuracy" in target.main_scores else {})
+        return {name: total / labels for name, total in totals.items() if labels}
 
 
 class ValidationMeter:
@@ -39,4 +36,4 @@ class ValidationMeter:
             torch.distributed.all_gather_object(gathered, gathered[0])
         self.answers = []
         logits, labels = (torch.cat(parts) for parts in zip(*gathered, strict=True))
-        return validation_scores(target.probabilities(logits), labels, target)
+        return target.validation_scores(target.probabilities(logits), labels)

@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from capsnets.norm import refresh_statistics
+from datamodules.load.batch import Batch
 from datamodules.load.batches import TrainingBatches
 
 _FEWEST, _MOST = 512, 2048
@@ -18,34 +19,34 @@ class StatisticsRefresher:
     """Uses the same unaugmented few images each time if the loader is ours, and else the latest batches."""
 
     def __init__(self, loader: Any = None, train_size: int = 0) -> None:
-        self.split = loader.split if isinstance(loader, TrainingBatches) else None
+        self.subset = loader.subset if isinstance(loader, TrainingBatches) else None
         self.count = min(train_size, max(_FEWEST, min(_MOST, train_size // 25)))
-        if self.split is not None:
-            self.count = min(self.count, math.ceil(_MOST / self.split.mean_frames))
-        self.latest: deque[Inputs] = deque()
+        if self.subset is not None:
+            self.count = min(self.count, math.ceil(_MOST / self.subset.mean_frames))
+        self.latest: deque[Batch] = deque()
         self.are_stale = False
 
-    def see(self, images: Inputs) -> None:
+    def see(self, batch: Batch) -> None:
         self.are_stale = True
-        if self.split is None:
-            self.latest.append(images.detach() if isinstance(images, Tensor) else images)
-            while sum(map(len, self.latest)) - len(self.latest[0]) >= self.count:
+        if self.subset is None:
+            self.latest.append(batch.altered(Tensor.detach))
+            while sum(kept.size for kept in self.latest) - self.latest[0].size >= self.count:
                 self.latest.popleft()
 
-    def _batches(self) -> Iterator[Inputs]:
-        if self.split is None:
+    def _batches(self) -> Iterator[Batch]:
+        if self.subset is None:
             yield from self.latest
             return
-        chosen = np.random.default_rng(0).permutation(self.split.size)[: self.count]
-        for positions in np.array_split(chosen, math.ceil(len(chosen) / self.split.batch_size)):
-            yield self.split.take(positions)[0]
+        chosen = np.random.default_rng(0).permutation(self.subset.size)[: self.count]
+        for positions in np.array_split(chosen, math.ceil(len(chosen) / self.subset.batch_size)):
+            yield self.subset.take(positions)
 
-    def refresh(self, model: nn.Module, run: Callable[[Inputs], object]) -> None:
+    def refresh(self, model: nn.Module, run: Callable[[Batch], object]) -> None:
         if not self.are_stale:
             return
         modes = {layer: layer.training for layer in model.modules()}
         device = next(model.parameters()).device
-        refresh_statistics(model.eval(), (images.to(device) for images in self._batches()), run)
+        refresh_statistics(model.eval(), (batch.to(device) for batch in self._batches()), run)
         for layer, mode in modes.items():
             layer.training = mode
         self.are_stale = False

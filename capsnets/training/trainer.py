@@ -56,7 +56,7 @@ def _plain_speaking_lightning() -> Iterator[None]:
 
 def _epochs_between_validations(data: Any, epochs: int) -> int:
     """Enough steps to train on about twice as many images as a validation takes, and yet a few validations in a run."""
-    train, val = (len(data.splits[name].labels) for name in ("train", "val"))
+    train, val = (data.subset(part).size for part in ("train", "val"))
     interval = 2 * val // train
     return max(1, min(interval, epochs // _FEWEST_VALIDATIONS) if epochs > 0 else interval)
 

@@ -1,20 +1,14 @@
 """Fitting a calibration, part by part."""
 
-from collections.abc import Iterable, Sequence, Sized
+from collections.abc import Iterable, Sized
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
-from capsnets.uncertainty.calibration import (
-    Calibration,
-    ConformalScores,
-    FindingScales,
-    HeldOut,
-    Novelty,
-    require_operating_point,
-)
+from capsnets.uncertainty.calibrated import CalibratedModel
+from capsnets.uncertainty.calibration import Calibration, ConformalScores, HeldOut, Novelty, require_operating_point
 from capsnets.uncertainty.density import fit_gaussian
 from capsnets.uncertainty.drawing import Draws
 from capsnets.uncertainty.flattening import fit_ramp
@@ -23,36 +17,20 @@ from capsnets.uncertainty.options import CalibrationOptions, OodScore
 from capsnets.uncertainty.prediction import Prediction, interpret
 from capsnets.uncertainty.questions import questions_of
 from capsnets.uncertainty.shift import MOST_IMAGES
-from capsnets.uncertainty.temperature import fit_finding_scales, fit_temperature
-from datamodules.load.batch import Batch
+from datamodules.load.subset import Subset
 
-if TYPE_CHECKING:
-    from capsnets.uncertainty.predictor import Predictor
-
-Batches = Iterable[Batch]
+Batches = Iterable[Any]  # Each is a `Batch` or a pair (images, labels).
 
 
 def _groups(batches: Batches, count: int, first: int) -> Tensor:
     """The patients, numbered from `first`. Plain batches name none, so each image is its own."""
-    if not isinstance(batches, Split) or batches.units is None:
+    if not isinstance(batches, Subset):
         return first + torch.arange(count)
-    return first + torch.from_numpy(batches.units[batches.rows]).unique(return_inverse=True)[1]
-
-
-def _finding_scales(
-    logits: Tensor, labels: Tensor, train_labels: Sequence[Tensor], earlier: FindingScales | None
-) -> dict[str, Any]:
-    """A finding that a new site does not label keeps its `earlier` scales."""
-    every = torch.cat([labels, *train_labels])
-    parts = [*fit_finding_scales(logits, labels), ((every > 0).sum(0) + 0.5) / ((every >= 0).sum(0) + 1)]
-    if earlier is not None:
-        is_labelled = (every >= 0).any(0)
-        parts = [new.where(is_labelled, old) for new, old in zip(parts, vars(earlier).values(), strict=True)]
-    return {"scales": FindingScales(*parts), "temperature": float(parts[0].log().mean().exp())}
+    return first + torch.from_numpy(batches.units).unique(return_inverse=True)[1]
 
 
 def fit_calibration(
-    predictor: "Predictor", train: Batches | None, val: Batches, held_out: Batches, options: CalibrationOptions
+    predictor: CalibratedModel, train: Batches | None, val: Batches, held_out: Batches, options: CalibrationOptions
 ) -> tuple[Calibration, Draws, Tensor]:
     """See `Predictor.calibrate`. Also returns the draws and labels of `val`."""
     target = predictor.target
@@ -63,16 +41,14 @@ def fit_calibration(
     if train is not None:
         draws, labels = predictor.draw_all(train, sample=False, layers=options.layers)
         train_labels.append(labels)
-        classes = labels.new_zeros(len(labels)) if target.are_findings else labels
-        density = [fit_gaussian(features, classes) for features in draws.features]
+        density = [fit_gaussian(features, target.clusters(labels)) for features in draws.features]
         neighbours = list(map(fit_neighbours, density, draws.features, val_draws.features))
-    if target.are_findings:
-        scales = _finding_scales(val_draws.logits, val_labels, train_labels, predictor.calibration.scales)
-    else:
-        scales = {"temperature": fit_temperature(val_draws.logits, val_labels)}
+    temperature, scales = target.fit_scales(val_draws.logits, val_labels, train_labels, predictor.calibration.scales)
     # An operating point and a risk rest on what is fitted here, so they come last.
     plain = replace(options.without_point(), risk=None)
-    fitted = Calibration(options=plain, seed=predictor.seed, novelty=Novelty(density, neighbours), **scales)
+    fitted = Calibration(
+        options=plain, seed=predictor.seed, novelty=Novelty(density, neighbours), temperature=temperature, scales=scales
+    )
 
     def answer(draws: Draws) -> Prediction:
         return interpret(draws, target, questions_of(fitted, target))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from capsnets.checks import require_choice
+from capsnets.questions.scaling import Scales
 from capsnets.targets import Target
 from capsnets.uncertainty.density import Gaussian
 from capsnets.uncertainty.flattening import Ramp
@@ -58,21 +59,12 @@ class Novelty:
     signatures: dict[str, Tensor] = field(default_factory=dict)  # `values` and predicted `classes` of some of those
 
 
-@dataclass(frozen=True)
-class FindingScales:
-    """For each finding. Its logit is divided by its temperature, and then gains its offset."""
-
-    temperatures: Tensor
-    offsets: Tensor
-    prevalences: Tensor
-
-
 @dataclass(frozen=True, kw_only=True)
 class Calibration:
     options: CalibrationOptions = field(default_factory=CalibrationOptions)
     seed: int = 0  # of the weight draws that all this was fitted with
     temperature: float = 1.0
-    scales: FindingScales | None = None  # for findings, `temperature` is only the geometric mean of theirs
+    scales: Scales | None = None  # for findings, `temperature` is only the geometric mean of theirs
     prevalence: float | None = None  # in the calibration of one finding, which has its offset too
     offset: float = 0.0
     novelty: Novelty = Novelty()
@@ -84,7 +76,7 @@ class Calibration:
     @classmethod
     def stored_in(cls, checkpoint: Mapping[str, Any]) -> Self:
         parts = {"options": CalibrationOptions, "novelty": Novelty, "conformal": ConformalScores}
-        parts["scales"] = FindingScales
+        parts["scales"] = Scales
         stored = checkpoint.get("calibration", {}).items()
         return cls(**{name: parts.get(name, HeldOut)(**own) if isinstance(own, dict) else own for name, own in stored})
 
@@ -97,9 +89,9 @@ class Calibration:
 
 
 def require_operating_point(options: CalibrationOptions, target: Target) -> None:
-    """A whole one, or none. With findings, it is for each of them unless one is named."""
+    """It must be whole or absent. With named questions, it is for each of them unless one is named."""
     wanted = (options.sensitivity is not None) + (options.specificity is not None)
-    if wanted != (options.positive is not None) and not (target.are_findings and wanted == 1):
+    if wanted != (options.positive is not None) and not (all(target.questions) and wanted == 1):
         raise ValueError(
             "An operating point needs the positive class and either a sensitivity or a specificity, as in "
             "uncertainty.positive=malignant uncertainty.sensitivity=0.95."

@@ -13,6 +13,7 @@ from capsnets.models.base import stem_owners
 from capsnets.samples import chunks_of, is_pooled, joined, layout_and_covariates, pool_frames
 from capsnets.targets import target_of
 from capsnets.uncertainty.density import encode_for_all, features_of
+from datamodules.load.batch import Batch
 
 
 class Draws(NamedTuple):
@@ -53,13 +54,13 @@ def _shares(model: Classifier, frames: Output, layout: Layout) -> Tensor:
 
 
 @torch.no_grad()
-def draw(models: Sequence[Classifier], inputs: Inputs, count: int | None, seed: int, layers: str) -> Draws:
+def draw(models: Sequence[Classifier], batch: Batch, count: int | None, seed: int, layers: str) -> Draws:
     """With no `count`, only the posterior mean. Hidden layers are held for a few frames at a time."""
     # Members get equal weight: beside a stochastic one, a deterministic one is repeated.
     repeats = count if count and any(map(is_stochastic, models)) else 1
     parts: list[list[FrameDraws]] = [[] for _ in models]
-    for images in chunks_of(models[0], inputs):
-        encoded = encode_for_all(models, stem_owners(models), images, layers)
+    for chunk in chunks_of(models[0], batch):
+        encoded = encode_for_all(models, stem_owners(models), chunk.pixels, layers)
         for member, (model, (stem, statistics)) in enumerate(zip(models, encoded, strict=True)):
             mean = model.classify(stem)
             is_drawn = count and is_stochastic(model)
@@ -69,7 +70,7 @@ def draw(models: Sequence[Classifier], inputs: Inputs, count: int | None, seed: 
     for model, own in zip(models, parts, strict=True):
         means, features, drawn = zip(*own, strict=True)
         frames = FrameDraws(joined(means), torch.cat(features), torch.cat(drawn, 1))
-        layout, covariates = layout_and_covariates(model, inputs, frames.logits.device)
+        layout, covariates = layout_and_covariates(model, batch, frames.logits.device)
         members.append(of_samples(model, frames, layout, covariates))
         shares += [_shares(model, frames.mean, layout)] if is_pooled(model) else []
     return as_draws(members)._replace(shares=torch.stack(shares).mean(0) if shares else None)

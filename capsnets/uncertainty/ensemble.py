@@ -9,7 +9,8 @@ import torch
 
 from capsnets.models import Classifier
 from capsnets.provenance import Provenance, SeenImages, merged_digests
-from capsnets.uncertainty.calibration import Calibration, FindingScales
+from capsnets.questions.scaling import Scales
+from capsnets.uncertainty.calibration import Calibration
 from capsnets.uncertainty.options import DEFAULT_SAMPLES
 from capsnets.uncertainty.predictor import Predictor
 
@@ -34,7 +35,7 @@ def _stand_in(calibrations: Sequence[Calibration]) -> Calibration:
     )
     temperature = statistics.geometric_mean(own.temperature for own in calibrations)
     each = zip(*(vars(own.scales).values() for own in calibrations if own.scales), strict=True)
-    scales = first.scales and FindingScales(*(torch.stack(part).mean(0) for part in each))
+    scales = first.scales and Scales(*(torch.stack(part).mean(0) for part in each))
     return replace(first, temperature=temperature, scales=scales, novelty=novelty)
 
 
@@ -56,7 +57,7 @@ def _provenance(members: Sequence[Predictor]) -> Provenance:
         return replace(first, seen=list(others.values()))
     table = pd.concat([fold.table for fold in folds])
     table = table.sort_values("split", key=lambda split: split != "train", kind="stable").drop_duplicates("path")
-    return replace(first, seen=[SeenImages(table, folds[0].source), *others.values()])
+    return replace(first, seen=[SeenImages(table, folds[0].manifest), *others.values()])
 
 
 def combine(members: Sequence[Predictor]) -> Predictor:

@@ -7,21 +7,18 @@ they are independent. Sets, thresholds and a risk are then calibrated on those p
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from capsnets.predictions.table import is_users_column, probabilities_of
+from capsnets.predictions import Predictions, is_manifests_column
+from capsnets.uncertainty.calibrated import CalibratedModel
 from capsnets.uncertainty.calibration import Calibration, ConformalScores, HeldOut
 from capsnets.uncertainty.questions import Question, known_with_flags
 from capsnets.uncertainty.tabulate import UNREADABLE, decisions
-from datamodules.columns import MARK
-
-if TYPE_CHECKING:
-    from capsnets.uncertainty.predictor import Predictor
 
 LEAST_SHARE_ALIKE = 0.8  # of the patients with several samples must have one label, or the label is not a patient's
 _POWERS = torch.linspace(0, 1, 21)
@@ -91,16 +88,16 @@ def _share_alike(groups: np.ndarray, labels: np.ndarray) -> float:
     return float((rows["nunique"][rows["size"] > 1] == 1).mean()) if (rows["size"] > 1).any() else 1.0
 
 
-def has_group_answers(predictor: "Predictor", table: pd.DataFrame, is_labelled: bool = True) -> bool:
+def has_group_answers(model: CalibratedModel, table: pd.DataFrame, is_labelled: bool = True) -> bool:
     """Whether patients have several samples, and one label. Without labels, the held-out patients say."""
     if "group" not in table or not (named := table[table["group"] != ""])["group"].duplicated().any():
         return False
     if is_labelled:
         return _share_alike(named["group"].to_numpy(), named["label"].to_numpy()) >= LEAST_SHARE_ALIKE
-    known = predictor.calibration.out_of_fold or predictor.calibration.known
+    known = model.calibration.out_of_fold or model.calibration.known
     if known.groups is None:
         return True
-    labels = (known.labels > 0 if known.labels.ndim > 1 else known.labels).unique(dim=0, return_inverse=True)[1]
+    labels = known.labels.clamp_min(0).unique(dim=0, return_inverse=True)[1]
     return _share_alike(known.groups.numpy(), labels.numpy()) >= LEAST_SHARE_ALIKE
 
 
@@ -109,37 +106,34 @@ def _shared(rows: pd.api.typing.DataFrameGroupBy, titles: Sequence[str]) -> pd.D
     return rows[list(titles)].first().astype(object).where(rows[list(titles)].nunique() == 1, "")
 
 
-def answer_groups(predictor: "Predictor", table: pd.DataFrame) -> pd.DataFrame:
-    """A row for each group of a predictions table. A sample with no group is one by itself."""
-    target = predictor.target
-    table = table.sort_values("path", kind="stable", ignore_index=True)
+def answer_groups(model: CalibratedModel, predictions: Predictions) -> Predictions:
+    """Returns a row for each group. A sample with no group is one by itself."""
+    target = model.target
+    table = predictions.table.sort_values("path", kind="stable", ignore_index=True)
     keys = table["group"].where(table["group"] != "", pd.Series(range(len(table)), dtype=object))
     numbers = pd.Series(pd.factorize(keys)[0])
     rows = table.groupby(numbers)
     facts = rows[["group", "path"]].first().assign(samples=rows.size())
-    is_read = np.isfinite(probabilities_of(table)).all(1)
+    is_read = np.isfinite(predictions.with_table(table).probabilities).all(1)
     if not is_read.any():
-        return facts.assign(refer=True, reason=UNREADABLE)
+        return Predictions(target, facts.assign(refer=True, reason=UNREADABLE))
     read = table[is_read].astype({"ood": float}).groupby(numbers[is_read])
     places, ood = torch.tensor(read.ngroup().to_numpy()), torch.tensor((read["ood"].mean() >= 0.5).to_numpy())
     parts = []
-    for own, (pooling, question) in zip(
-        target.split_table(table[is_read]).values(), predictor.group_questions, strict=True
-    ):
-        probabilities = pooling(torch.from_numpy(probabilities_of(own)), places)
+    of_samples = predictions.with_table(table[is_read]).answers.values()
+    for answers, (pooling, question) in zip(of_samples, map(for_groups, model.questions), strict=True):
+        probabilities = pooling(torch.from_numpy(answers.probabilities), places)
         judged = question.thresholds.judge(probabilities, question.calibration.options.coverage)
-        epistemic = own["epistemic"].groupby(places.numpy()).mean()
+        epistemic = answers.table["epistemic"].groupby(places.numpy()).mean()
         parts.append(decisions(question, probabilities, *judged, ood).assign(epistemic=epistemic))
-    answers = target.join_tables(parts).set_axis(read.size().index).assign(ood_score=read["ood_score"].median())
-    answers = answers.reindex(facts.index)
+    joined = target.join_tables(parts).set_axis(read.size().index).assign(ood_score=read["ood_score"].median())
+    joined = joined.reindex(facts.index)
     is_whole = pd.Series(is_read).groupby(numbers).all()
-    answers["refer"] = answers["refer"].where(is_whole, True).astype(bool)
-    answers["reason"] = answers["reason"].astype(object).where(is_whole, UNREADABLE)
-
-    titles = [title for title in table if title not in facts and is_users_column(title, target)]
+    joined["refer"] = joined["refer"].where(is_whole, True).astype(bool)
+    joined["reason"] = joined["reason"].astype(object).where(is_whole, UNREADABLE)
+    titles = [title for title in table if title not in facts and is_manifests_column(title, target)]
     shared = _shared(rows, titles)
     if "copies" in table:  # it ties patients together in the statistics
         shared["copies"] = rows["copies"].max()
-    marks = [MARK + name for name in target.names if target.are_findings and MARK + name in shared]
-    kept = [title for title in shared if title in ("label", *marks) or (shared[title] != "").any()]
-    return pd.concat([facts, answers, shared[kept]], axis=1).reset_index(drop=True)
+    kept = [title for title in shared if title in ("label", *target.label_columns) or (shared[title] != "").any()]
+    return Predictions(target, pd.concat([facts, joined, shared[kept]], axis=1).reset_index(drop=True))

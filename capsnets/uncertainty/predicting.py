@@ -1,90 +1,63 @@
-"""New samples through a Predictor, a batch at a time, so that no image is held beyond its batch."""
+"""New samples through a model, a batch at a time, so that no image is held beyond its batch."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
-from torch import Tensor
 
-from capsnets.predictions.table import answer_columns, own_column
+from capsnets.predictions import Predictions, answer_columns
+from capsnets.uncertainty.calibrated import CalibratedModel
 from capsnets.uncertainty.shift import ShiftTest
-from capsnets.uncertainty.tabulate import tabulate, tabulate_frames, with_unreadable
-from datamodules.columns import SAMPLE
-from datamodules.load.stream import ReadSample, read_batches
-from datamodules.options import Columns, DataOptions
+from capsnets.uncertainty.tabulate import UNREADABLE, tabulate, tabulate_frames
+from datamodules.load.stream import ReadSample, as_batch, read_batches
+from datamodules.manifest import Manifest
 from datamodules.progress import progress
-
-if TYPE_CHECKING:
-    from capsnets.uncertainty.predictor import Predictor
+from datamodules.tables import sample_table
 
 
 class Answered(NamedTuple):
-    table: pd.DataFrame  # a row for each sample
+    leads: Sequence[int]
+    predictions: Predictions
     frames: pd.DataFrame | None  # where a sample may have several
 
 
-def list_samples(predictor: "Predictor", data: Any) -> Iterable[InputSample]:
-    """Put together as the training samples were, but for `predictor.input_options`. Files come as a list."""
-    given, origin, form = predictor.input_options, predictor.origin, predictor.form
-    options = DataOptions(**{"sample": predictor.usual_sample, "covariates": list(form.covariates), **given})
-    if options.joins_files and not form.is_pooled:
-        raise ValueError("This model takes single images, so leave data.sample out. Patients get an answer anyway.")
-    if set(options.covariates) != set(form.covariates):
-        raise ValueError("A model keeps the covariates that it was trained with. Leave data.covariates out.")
-    listing = Listing(options, predictor.classes, origin.get("group_rule", {}), "sample" not in given)
-    stored = origin.get("data", {}).get("columns") or {}
-    usual = Columns(path=stored.get("path"), group=stored.get("group"))
-    if usual.choices() and not options.columns.choices():
-        with suppress(ValueError):  # another table may have other titles
-            return list_input_samples(data, replace(listing, options=replace(options, columns=usual)), form.is_pooled)
-    return list_input_samples(data, listing, form.is_pooled)
+def brief_columns(model: CalibratedModel) -> list[str]:
+    """New images are not scored, so their table leaves out the details that only scores need."""
+    has_threshold = model.thresholds.operating_point and len(model.questions) == 1
+    return answer_columns(model.target) + ["threshold"] * bool(has_threshold)
 
 
-def answer_batch(predictor: "Predictor", read: Sequence[ReadSample], shift: ShiftTest | None = None) -> Answered:
-    """With `path` and the answers. Raises at a sample that could not be read."""
-    draws = predictor.draw(as_inputs(read, predictor.form))
-    prediction = predictor.interpret(draws)
+def answer_samples(
+    model: CalibratedModel, samples: Sequence[ReadSample], shift: ShiftTest | None = None
+) -> tuple[pd.DataFrame, pd.DataFrame | None]:
+    """Returns the tables of the samples and of their frames. Raises at a sample that could not be read."""
+    draws = model.draw(as_batch(samples))
+    prediction = model.interpret(draws)
     if shift:
         shift.add(prediction)
-    paths = pd.Series([own.sample.path for own in read], dtype=object)
-    table = tabulate(predictor, draws, prediction).assign(path=paths)[prediction_columns(predictor)]
+    paths = pd.Series([sample.manifest.name_of(sample.lead) for sample in samples], dtype=object)
+    table = tabulate(model, draws, prediction).assign(path=paths)[brief_columns(model)]
     if draws.shares is None:
-        return Answered(table, None)
-    names, places = [own.sample.name for own in read], [own.places for own in read]
-    return Answered(table, tabulate_frames(predictor.target, table, draws.shares, names, places))
+        return table, None
+    names, places = [sample.name for sample in samples], [sample.places for sample in samples]
+    return table, tabulate_frames(model.target, table, draws.shares, names, places)
 
 
-def answer_images(predictor: "Predictor", images: Tensor, paths: Sequence[str]) -> pd.DataFrame:
-    table = tabulate(predictor, predictor.draw(images)).assign(path=pd.Series(paths, dtype=object))
-    return table[prediction_columns(predictor)]
-
-
-def prediction_columns(predictor: "Predictor") -> list[str]:
-    has_one_threshold = predictor.thresholds.operating_point and not predictor.target.are_findings
-    return answer_columns(predictor.target) + ["threshold"] * bool(has_one_threshold)
-
-
-def _with_ids(table: pd.DataFrame, samples: Sequence[InputSample], is_pooled: bool, has_groups: bool) -> pd.DataFrame:
-    columns = {SAMPLE: [own.name for own in samples]} if is_pooled else {}
-    columns |= {"group": [own.group for own in samples]} if has_groups else {}
-    for title in samples[0].cells:
-        name = own_column(title)
-        while name in table or name in columns or name == "group":
-            name = f"table_{name}"
-        columns[name] = [own.cells[title] for own in samples]
-    return pd.concat([table, pd.DataFrame(columns, table.index, dtype=object)], axis=1)
-
-
-def predict_batches(predictor: "Predictor", samples: Iterable[InputSample], shift: ShiftTest) -> Iterator[Answered]:
-    """The tables of predictions.csv and frames.csv, in parts."""
-    has_groups = isinstance(samples, list) and any(sample.group for sample in samples)
-    for batch in read_batches(progress(samples, "Predicting", unit=predictor.unit), predictor.form):
-        errors = {at: own.error for at, own in enumerate(batch) if own.error}
-        places = [at for at in range(len(batch)) if at not in errors]
-        table, frames = pd.DataFrame(columns=prediction_columns(predictor)), None
-        if places:
-            table, frames = answer_batch(predictor, [batch[at] for at in places], shift)
-        table = with_unreadable(table.set_axis(places), [own.sample.path for own in batch], errors)
-        yield Answered(_with_ids(table, [own.sample for own in batch], predictor.form.is_pooled, has_groups), frames)
+def predict_batches(
+    model: CalibratedModel, manifest: Manifest, leads: np.ndarray, shift: ShiftTest
+) -> Iterator[Answered]:
+    """Yields the tables of predictions.csv and frames.csv in parts. A sample that cannot be read is referred."""
+    rows, columns = sample_table(manifest), brief_columns(model)
+    for batch in read_batches(manifest, progress(leads, "Predicting", unit=model.unit), *model.input):
+        readable = [place for place, sample in enumerate(batch) if not sample.error]
+        table, frames = pd.DataFrame(columns=columns), None
+        if readable:
+            table, frames = answer_samples(model, [batch[place] for place in readable], shift)
+        table = table.drop(columns="path").set_axis(readable).reindex(range(len(batch)))
+        table["error"] = pd.Series([sample.error for sample in batch], dtype=object)
+        table["refer"] = table["refer"].ne(False)
+        table["reason"] = table["reason"].astype(object).mask(table["error"].notna(), UNREADABLE)
+        of_batch = [sample.lead for sample in batch]
+        joined = Predictions.joined(model.target, table, rows.loc[of_batch]).table
+        yield Answered(of_batch, Predictions(model.target, joined[[*columns, *joined.columns.drop(columns)]]), frames)

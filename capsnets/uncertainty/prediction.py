@@ -62,18 +62,18 @@ def _answer(logits: Tensor, question: Question, familiarity: Tensor, signature: 
     return Prediction(classes, samples, uncertainty, scores, unsure, members, unsure, familiarity, paper, signature)
 
 
-def _of_findings(parts: Sequence[Prediction]) -> Prediction:
+def _joined(target: Target, parts: Sequence[Prediction]) -> Prediction:
     def side_by_side(measures: Sequence[Uncertainty]) -> Uncertainty:
-        probabilities, *others = (torch.stack(own, 1) for own in zip(*measures, strict=True))
-        return Uncertainty(probabilities[..., 1], *others)
+        probabilities, *others = zip(*measures, strict=True)
+        return Uncertainty(target.join_probabilities(probabilities), *map(target.join, others))
 
     return parts[0]._replace(
-        classes=torch.stack([own.classes for own in parts], 1),
-        samples=torch.stack([own.samples[..., 1] for own in parts], 2),
-        uncertainty=side_by_side([own.uncertainty for own in parts]),
-        prediction_set=torch.stack([own.prediction_set for own in parts], 1),
-        unsure=torch.stack([own.unsure for own in parts], 1).sum(1) > 0,
-        paper=side_by_side([own.paper for own in parts]),
+        classes=target.join([part.classes for part in parts]),
+        samples=target.join_probabilities([part.samples for part in parts]),
+        uncertainty=side_by_side([part.uncertainty for part in parts]),
+        prediction_set=target.join([part.prediction_set for part in parts]),
+        unsure=torch.stack([part.unsure for part in parts], 1).sum(1) > 0,
+        paper=side_by_side([part.paper for part in parts]),
         findings=parts,
     )
 
@@ -85,12 +85,12 @@ def interpret(draws: Draws, target: Target, questions: Sequence[Question]) -> Pr
     familiarity = familiarity_at(distance, novelty.ramp)
     asked = zip(target.split_logits(draws.logits), questions, strict=True)
     parts = [_answer(logits, question, familiarity, signature) for logits, question in asked]
-    scores = {name: torch.stack([own.ood_scores[name] for own in parts]).mean(0) for name in parts[0].ood_scores}
+    scores = {name: torch.stack([part.ood_scores[name] for part in parts]).mean(0) for name in parts[0].ood_scores}
     scores["evidence"] = -draws.evidence
     if novelty.density:
         scores["density"] = distance
     if novelty.neighbours:
         scores["neighbours"] = isolation(novelty.density, novelty.neighbours, draws.features)
     scores["default"] = scores.get(options.ood_score, distance)
-    parts = [own._replace(ood_scores=scores, ood=scores["default"] > questions[0].thresholds.ood) for own in parts]
-    return _of_findings(parts) if target.are_findings else parts[0]
+    parts = [part._replace(ood_scores=scores, ood=scores["default"] > questions[0].thresholds.ood) for part in parts]
+    return _joined(target, parts) if len(parts) > 1 else parts[0]

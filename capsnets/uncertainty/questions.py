@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from capsnets.targets import PRESENT, Target
+from capsnets.targets import Target
 from capsnets.uncertainty.calibration import Calibration, ConformalScores, HeldOut
 from capsnets.uncertainty.options import CalibrationOptions
 from capsnets.uncertainty.thresholds import Thresholds, find_thresholds, unfamiliar_known
@@ -29,7 +29,7 @@ def known_with_flags(calibration: Calibration) -> HeldOut:
     return replace(known, ood=unfamiliar_known(calibration)) if known.ood is None and len(known.labels) else known
 
 
-def _of_finding(answers: HeldOut, at: int) -> HeldOut:
+def _of_one(answers: HeldOut, at: int) -> HeldOut:
     if not len(answers.labels):
         return HeldOut()
     rows = answers.labels[:, at] >= 0
@@ -38,32 +38,34 @@ def _of_finding(answers: HeldOut, at: int) -> HeldOut:
     return HeldOut(torch.stack([1 - p, p], 1), answers.labels[rows, at], groups, ood)
 
 
-def options_of_finding(options: CalibrationOptions, name: str, operating: HeldOut) -> CalibrationOptions:
+def options_of_question(
+    options: CalibrationOptions, name: str, answers: Sequence[str], operating: HeldOut
+) -> CalibrationOptions:
     """A finding that no held-out sample has, or that all have, cannot be given an operating point."""
     has_point = options.has_point and options.positive in (None, name) and len(operating.labels.unique()) == 2
-    return replace(options, positive=PRESENT) if has_point else options.without_point()
+    return replace(options, positive=answers[1]) if has_point else options.without_point()
 
 
-def _finding(calibration: Calibration, name: str, at: int) -> Calibration:
-    operating, folds = _of_finding(calibration.operating, at), calibration.out_of_fold
-    own = replace(
+def _question(calibration: Calibration, name: str, answers: Sequence[str], at: int) -> Calibration:
+    operating, folds = _of_one(calibration.operating, at), calibration.out_of_fold
+    single = replace(
         calibration,
-        options=options_of_finding(calibration.options, name, operating),
-        conformal=ConformalScores.of(_of_finding(calibration.conformal.answers, at)),
-        known=_of_finding(known_with_flags(calibration), at),
+        options=options_of_question(calibration.options, name, answers, operating),
+        conformal=ConformalScores.of(_of_one(calibration.conformal.answers, at)),
+        known=_of_one(known_with_flags(calibration), at),
         operating=operating,
-        out_of_fold=folds and _of_finding(folds, at),
+        out_of_fold=folds and _of_one(folds, at),
         scales=None,
     )
     if calibration.scales is None:
-        return replace(own, prevalence=0.5)
+        return replace(single, prevalence=0.5)
     temperature, offset, prevalence = (float(part[at]) for part in vars(calibration.scales).values())
-    return replace(own, temperature=temperature, offset=offset, prevalence=prevalence)
+    return replace(single, temperature=temperature, offset=offset, prevalence=prevalence)
 
 
 def questions_of(calibration: Calibration, target: Target, unit: str = "image") -> list[Question]:
     questions = []
     for at, (name, answers) in enumerate(target.questions.items()):
-        own = _finding(calibration, name, at) if target.are_findings else calibration
-        questions.append(Question(name, answers, own, find_thresholds(own, answers), unit))
+        single = _question(calibration, name, answers, at) if name else calibration
+        questions.append(Question(name, answers, single, find_thresholds(single, answers), unit))
     return questions

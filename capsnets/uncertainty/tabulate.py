@@ -1,29 +1,27 @@
 """From a Predictor's answers to the predictions table."""
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from capsnets.predictions.table import SCORE_COLUMNS, format_sets
+from capsnets.predictions import SCORE_COLUMNS
+from capsnets.questions.answers import AMBIGUOUS, format_sets
 from capsnets.targets import Target
+from capsnets.uncertainty.calibrated import CalibratedModel
 from capsnets.uncertainty.conformal import prediction_sets
 from capsnets.uncertainty.drawing import Draws
 from capsnets.uncertainty.prediction import Prediction
 from capsnets.uncertainty.questions import Question
 from capsnets.uncertainty.thresholds import bounds_of_sets
 from datamodules.columns import SAMPLE
+from datamodules.manifest import Place
 
-if TYPE_CHECKING:
-    from capsnets.uncertainty.predictor import Predictor
-
-Place = Mapping[str, object]  # where a frame comes from
 UNREADABLE = "unreadable file"
 UNFAMILIAR = "unfamiliar image"
-AMBIGUOUS = "several classes are possible"
 TOO_RISKY = "confidence too low for the risk"
 UNCALIBRATED = "the model has no calibration"
 
@@ -80,29 +78,20 @@ def _tabulate(question: Question, logits: Tensor, prediction: Prediction) -> pd.
     return pd.concat([decisions(question, probabilities, *judged), pd.DataFrame(columns)], axis=1)
 
 
-def tabulate(predictor: "Predictor", draws: Draws, prediction: Prediction | None = None) -> pd.DataFrame:
-    """A row for each sample: the answers, and what else the scores are computed from."""
-    prediction = prediction or predictor.interpret(draws)
-    logits = predictor.target.split_logits(draws.logits)
-    return predictor.target.join_tables(list(map(_tabulate, predictor.questions, logits, prediction.of_questions)))
+def tabulate(model: CalibratedModel, draws: Draws, prediction: Prediction | None = None) -> pd.DataFrame:
+    """Returns a row for each sample: the answers, and what else the scores are computed from."""
+    parts = (prediction or model.interpret(draws)).of_questions
+    return model.target.join_tables(
+        list(map(_tabulate, model.questions, model.target.split_logits(draws.logits), parts))
+    )
 
 
 def tabulate_frames(
     target: Target, answers: pd.DataFrame, shares: Tensor, names: Sequence[str], places: Sequence[Sequence[Place]]
 ) -> pd.DataFrame:
-    """A row for each frame of these samples. `share` is in the answer, and `share_<class>` in each class."""
-    rows = [{SAMPLE: name, **place} for name, own in zip(names, places, strict=True) for place in own]
+    """Returns a row for each frame of these samples. `share` is in the answer, and `share_<class>` in each class."""
+    rows = [{SAMPLE: name, **place} for name, frames in zip(names, places, strict=True) for place in frames]
     leading = torch.from_numpy(np.repeat(target.leading(answers), list(map(len, places)))).long()
     columns = {"share": shares.gather(1, leading[:, None])[:, 0].numpy(), **_by_class("share_", target.names, shares)}
     table = pd.DataFrame(rows, dtype=object).astype({"frame": int, "slices": int})
     return pd.concat([table, pd.DataFrame(columns)], axis=1)
-
-
-def with_unreadable(answers: pd.DataFrame, names: Sequence[str], errors: Mapping[int, str]) -> pd.DataFrame:
-    """A row for each name. An image that cannot be read is referred."""
-    table = answers.reindex(range(len(names)))
-    table["path"] = pd.Series(names, dtype=object)
-    table["error"] = pd.Series(map(errors.get, range(len(names))), dtype=object)
-    table["refer"] = table["refer"].ne(False)
-    table["reason"] = table["reason"].astype(object).mask(table["error"].notna(), UNREADABLE)
-    return table

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from capsnets.predictions.decisions import decide
-from capsnets.targets import Target
+from capsnets.questions.answers import Point, decide
+from capsnets.targets.classes import Classes
 from capsnets.uncertainty import risk
 from capsnets.uncertainty.calibration import Calibration, HeldOut, require_operating_point
 from capsnets.uncertainty.conformal import (
@@ -27,7 +27,7 @@ _ONE_GUIDE_IN = 5  # patients
 class Thresholds(NamedTuple):
     set_bounds: Tensor
     ood: float
-    operating_point: tuple[int, float] | None  # the positive class, and the least probability that predicts it
+    operating_point: Point | None
     least_confidence: float | None = None  # of an image that is not referred, under a risk
 
     def decide(self, probabilities: Tensor) -> Tensor:
@@ -48,7 +48,7 @@ def _require_answers(answers: HeldOut) -> None:
 
 
 def choose_point(options: CalibrationOptions, answers: HeldOut, classes: Sequence[str]) -> OperatingPoint | None:
-    require_operating_point(options, Target(classes))
+    require_operating_point(options, Classes(classes))
     if options.positive is None:
         return None
     _require_answers(answers)

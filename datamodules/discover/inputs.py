@@ -42,6 +42,7 @@ class Precedent:
     """How a model's training images were understood. New images are understood alike, and need no labels."""
 
     reader: ImageReader
+    takes_frames: bool = False
     classes: Collection[str] = ()  # A folder of such a name is no patient's.
     group_rule: Mapping[str, Any] = field(default_factory=dict)  # the option that finds its patients in paths
     columns: Mapping[str, Any] = field(default_factory=dict)  # the columns that the user named in training

@@ -47,7 +47,7 @@ class ImageDataModule(LightningDataModule):
         super().__init__()
         if not isinstance(options, DataOptions | None):
             raise ValueError("The first argument is a DataOptions. Pass images as in ImageDataModule(data='scans').")
-        self.options, self._arrays = labelled_input(options or DataOptions(), data, val, groups, classes)
+        self.options, self.arrays = labelled_input(options or DataOptions(), data, val, groups, classes)
         self.seed = seed
         self.holds_small_volumes = is_pair(data) and is_small_cube(np.shape(data[0][0]))  # Files say so themselves.
         self._given_split: tuple[Any, np.ndarray | None] | None = None
@@ -58,12 +58,14 @@ class ImageDataModule(LightningDataModule):
     def of(cls, manifest: Manifest, seed: int = 0) -> Self:
         data = cls(manifest.options, seed)
         data._read, data._split = manifest, None if manifest.parts is None else manifest
+        if manifest.parts is not None:  # Read at another size, the images keep this split.
+            data._given_split = manifest.split_names, manifest.reasons
         return data
 
     def read(self) -> Manifest:
         """Finds and decodes the images, once. No split is made, so any number of images and classes will do."""
         if self._read is None:
-            self._read = build_manifest(self.options, self._arrays)
+            self._read = build_manifest(self.options, self.arrays)
         return self._read
 
     def split(self) -> Manifest:

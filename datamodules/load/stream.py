@@ -1,7 +1,7 @@
 """A manifest's samples read from their files, a bounded number of frames at a time."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,26 +36,44 @@ class ReadSample(NamedTuple):
         return UnreadScan(str(self.places[place]["path"]), picture_of(frames[within])) if frames else scan
 
 
+def _read_row(manifest: Manifest, row: int, channels: int, size: int) -> tuple[list[np.ndarray], list[Place]]:
+    pictures, mode = manifest.pictures, manifest.reader.resize
+    if manifest.is_labelled and pictures.images.shape[1:] == (channels, size, size):  # Training has cached them.
+        return list(pictures.pixels(pictures.frame_ids(np.array([row])))), manifest.frame_places(
+            row, pictures.frame_facts(row)
+        )
+    scan = manifest.scan_at(row).read(manifest.reader)
+    check_size(1, 1, 1 if manifest.has_frames else len(scan.frames))
+    frames = resized_frames(scan, size, mode) if scan.frames else [resize(scan.picture, size, mode)]
+    return [fit_channels(frame, channels) for frame in frames], manifest.frame_places(row, facts_of(scan))
+
+
 def read_sample(manifest: Manifest, lead: int, channels: int, size: int) -> ReadSample:
     pixels: list[np.ndarray] = []
     places: list[Place] = []
     origins: list[tuple[int, int]] = []
-    rows, mode = sorted(manifest.members[lead].tolist()), manifest.reader.resize
+    rows = sorted(manifest.members[lead].tolist())
     for row in rows:
         try:
-            scan = manifest.scan_at(row).read(manifest.reader)
-            check_size(1, 1, 1 if manifest.has_frames else len(scan.frames))
-            if len(pixels) + max(1, len(scan.frames)) > MOST_FRAMES:
+            frames, of_frames = _read_row(manifest, row, channels, size)
+            if len(pixels) + len(frames) > MOST_FRAMES:
                 raise UnreadableImage(f"the sample is over the limit of {MOST_FRAMES:,} frames; divide it")
-            frames = resized_frames(scan, size, mode) if scan.frames else [resize(scan.picture, size, mode)]
-            pixels += (fit_channels(frame, channels) for frame in frames)
         except UnreadableImage as error:
-            return ReadSample(
-                manifest, lead, np.zeros(0), error=f"{manifest.name_of(row)}: " * (len(rows) > 1) + str(error)
-            )
-        places += manifest.frame_places(row, facts_of(scan))
-        origins += [(row, within) for within in range(len(places) - len(origins))]
+            which = f"{manifest.name_of(row)}: " if len(rows) > 1 else ""
+            return ReadSample(manifest, lead, np.zeros(0), error=f"{which}{error}")
+        pixels += frames
+        places += of_frames
+        origins += [(row, within) for within in range(len(frames))]
     return ReadSample(manifest, lead, np.stack(pixels), places, origins)
+
+
+def describe_frame(row: Mapping[str, Any]) -> str:
+    """Says which frame of a sample is shown, from its place, its `share` and the number of `frames`."""
+    if row.get("frames", 1) == 1:
+        return ""
+    numbered = f"Frame {row['frame']}" if row["frame"] else "This frame"
+    which = f"{row['plane'].capitalize()} slice {row['frame']}" if row["plane"] else numbered
+    return f"{which} has the largest share of {row['frames']:,}: {row['share']:.0%}"
 
 
 def read_batches(

@@ -27,8 +27,9 @@ class Subset:
     labels: Tensor  # one for each of `leads`
 
     @classmethod
-    def of(cls, manifest: Manifest, part: str) -> Self:
-        leads = manifest.leads_in(part)
+    def of(cls, manifest: Manifest, part: str | None) -> Self:
+        """With no part, it has all samples of the classes in use."""
+        leads = manifest.leads_in(part) if part else manifest.leads[manifest.is_in_use[manifest.leads]]
         return cls(manifest, leads, torch.tensor(manifest.numbered_labels[leads]).long())
 
     @property

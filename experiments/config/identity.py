@@ -5,7 +5,7 @@ import json
 from collections.abc import Collection
 from contextlib import suppress
 
-from capsnets.formats.upgrade import earlier_defaults
+from capsnets.formats.upgrade import earlier_defaults, stored_alike
 from experiments.config.tree import Tree, defaults, facts_of, flatten, settings, to_config, to_tree
 
 
@@ -37,4 +37,5 @@ def differences(stored: Tree, asked: Tree, given: Collection[str]) -> list[str]:
     """The keys in which a command departs from a stored run. A default that has changed since is no departure."""
     old, new = deciding_settings(stored), deciding_settings(asked)
     kept = {key for key, value in earlier_defaults(stored).items() if old.get(key) == value and key not in given}
+    kept |= {key for key, value in stored_alike(stored).items() if new.get(key) == value}
     return [key for key in old | new if key not in kept and old.get(key) != new.get(key)]

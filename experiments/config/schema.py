@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import AfterValidator, BeforeValidator
 
 from capsnets.checks import require_choice
-from capsnets.recipe import Epochs, Monitor, Recipe
+from capsnets.training.recipe import Epochs, Monitor, Recipe
 from capsnets.training.search_space import SearchOptions
 from capsnets.uncertainty.options import CalibrationOptions
 from datamodules.options import DataOptions

@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from pydantic.fields import FieldInfo
 
-from capsnets.recipe import Recipe
+from capsnets.training.recipe import Recipe
 from datamodules.options import Augmentation, DataOptions
 from datamodules.settings import flatten, is_options
 from experiments.config.schema import Config

@@ -4,7 +4,7 @@ from datamodules.settings import as_list
 from experiments.config.schema import Config
 
 _ALWAYS = "task", "out", "resume", "name", "logger", "experiment", "tuned", "ablation", "trainer.threads"
-_TRAINING = "seed", "backend", "model", "recipe", "data", "trainer", "callbacks", "uncertainty"
+_TRAINING = "seed", "backend", "as_published", "model", "recipe", "data", "trainer", "callbacks", "uncertainty"
 _SCORING = "eval.by", "eval.order"
 _TESTING = *_SCORING, "ood", "eval.ood_images"
 _CHECKPOINT = "ckpt", "backend", "model.backend", "trainer=", "trainer.accelerator"
@@ -41,7 +41,7 @@ def unused_settings(config: Config) -> list[str]:
         reads += tuple(key for task in as_list(config.then) for key in _AFTER_TRAINING[task])
     passed_over: tuple[str, ...] = () if config.logger.name == "wandb" else _OF_WANDB
     if config.task == "planted" and config.ckpt is None:
-        reads += ("model", "recipe")
+        reads += ("as_published", "model", "recipe")
         passed_over += ("data.augment", "data.epochs", "data.class_weighting", "recipe.imbalance")
     elif "ckpt" in reads:
         passed_over += (*_OF_TRAINING_ALONE, *_FIXED_BY_CHECKPOINT, "planted.steps")

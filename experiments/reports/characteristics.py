@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from datamodules import ImageDataModule
-from datamodules.columns import MARK, REASON
+from datamodules.columns import REASON
 from datamodules.discover.words import is_missing, words_of
+from datamodules.manifest import Manifest
 from datamodules.progress import printable
-from datamodules.tables import users_titles
+from datamodules.tables import sample_table, users_titles
 from experiments.reports.page import Page, Table
 
 SPLITS = {"train": "Training", "val": "Validation", "calibration": "Calibration", "test": "Test"}
@@ -50,10 +50,10 @@ def _lines(title: str, cells: pd.Series, parts: Sequence[pd.Index]) -> list[list
     return [*lines, missing] if lines else []
 
 
-def _table(key: str, title: str, data: ImageDataModule, rows: pd.DataFrame, parts: Mapping[str, pd.Series]) -> Table:
+def _table(key: str, title: str, unit: str, rows: pd.DataFrame, parts: Mapping[str, pd.Series]) -> Table:
     chosen = [rows[own] for own in parts.values()]
     patients = [own.index[(own["group"] == "") | ~own["group"].duplicated()] for own in chosen]
-    lines = [[data.unit.capitalize(), *(f"{len(own):,}" for own in chosen)]]
+    lines = [[unit.capitalize(), *(f"{len(own):,}" for own in chosen)]]
     caption = "No patient ids were found, so each row of the data counts once."
     if (rows["group"] != "").any():
         lines.insert(0, ["Patients", *(f"{len(own):,}" for own in patients)])
@@ -71,20 +71,22 @@ def _table(key: str, title: str, data: ImageDataModule, rows: pd.DataFrame, part
 
 
 def add_characteristics(
-    page: Page, data: ImageDataModule, manifest: pd.DataFrame, classes: Sequence[str], splits: Mapping[str, np.ndarray]
+    page: Page, manifest: Manifest, classes: Sequence[str], splits: Mapping[str, np.ndarray]
 ) -> None:
     """`splits` says of each row of the set whether it is in that part."""
-    rows = data.by_sample(manifest)
+    rows = sample_table(manifest)
     parts = {title: pd.Series(own[rows.index], rows.index) for title, own in splits.items()}
     is_used = pd.concat(parts, axis=1).any(axis=1)
-    members = {name: rows[MARK + name] == "1" if data.has_findings else rows["label"] == name for name in classes}
+    members = {name: pd.Series(manifest.labels.members(name)[rows.index], rows.index) for name in classes}
     by_class = {name: own & is_used for name, own in list(members.items())[:_MOST_PARTS]}
-    kind = "finding" if data.has_findings else "class"
-    tables = [_table("patients", f"Patients by {kind}", data, rows, {"All of them": is_used} | by_class)]
+    kind = manifest.labels.noun
+    tables = [_table("patients", f"Patients by {kind}", manifest.unit, rows, {"All of them": is_used} | by_class)]
     tables[0].caption += f" These are the first {_MOST_PARTS} of {len(classes)}." * (len(classes) > _MOST_PARTS)
     if len(parts := {title: own for title, own in parts.items() if own.any()}) > 1:
         tables.append(
-            _table("patients_by_split", "Patients by split", data, rows, dict(list(parts.items())[:_MOST_PARTS]))
+            _table(
+                "patients_by_split", "Patients by split", manifest.unit, rows, dict(list(parts.items())[:_MOST_PARTS])
+            )
         )
         counts = [
             [
@@ -95,8 +97,3 @@ def add_characteristics(
         ]
         tables[1].rows = [*tables[1].rows, *counts]
     page.add("The patients", *tables)
-
-
-def parts_of(data: ImageDataModule, manifest: pd.DataFrame) -> dict[str, np.ndarray]:
-    split = manifest["split"].reindex(data.listing.index).to_numpy()
-    return {title: split == name for name, title in SPLITS.items()}

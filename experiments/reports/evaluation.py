@@ -10,8 +10,10 @@ from capsnets.evaluation.mistakes import confident_mistakes
 from capsnets.evaluation.result import Evaluation, TestSet
 from capsnets.formats.tables import write_table
 from capsnets.uncertainty.predictor import Predictor
+from datamodules.load.subset import Subset
+from datamodules.tables import splits_table
 from experiments.reports import gallery, opening, scores, uncertainty
-from experiments.reports.characteristics import add_characteristics, parts_of
+from experiments.reports.characteristics import SPLITS, add_characteristics
 from experiments.reports.headings import page_about
 from experiments.reports.leading import disease_first
 from experiments.reports.methods import external_methods_text
@@ -27,16 +29,14 @@ _PUBLIC_SETS = {"noise", "digits", "mnist", "fashion_mnist", "cifar10"}
 def page_for(predictor: Predictor, test: TestSet) -> Page:
     facts = f"{predictor.facts()['params']:,} parameters."
     if not test.is_external:
-        page = page_about(f"Evaluation: {predictor.name}", facts, test.data)
-        page.warnings = list(dict.fromkeys([*page.warnings, *test.warnings]))
-        return page
-    facts += f" {test.images.size:,} labelled {test.data.unit}. {FILES_NOTE}"
-    return Page(f"External validation: {predictor.name} on {test.data.title}", facts, list(test.warnings))
+        return page_about(f"Evaluation: {predictor.name}", facts, test.manifest)
+    facts += f" {test.images.size:,} labelled {test.manifest.unit}. {FILES_NOTE}"
+    return Page(f"External validation: {predictor.name} on {test.manifest.title}", facts, list(test.warnings))
 
 
 def add_scores(page: Page, result: Evaluation, folder: Path) -> None:
-    data, manifest = result.test.data, result.test.manifest
-    write_table(folder / "splits.csv", data.by_file(manifest))
+    manifest = result.test.manifest
+    write_table(folder / "splits.csv", splits_table(manifest))
     for name in "predictions", "group_predictions", "frames", "subgroups":
         if (record := getattr(result, name)) is not None:
             write_table(folder / f"{name}.csv", record)
@@ -44,35 +44,39 @@ def add_scores(page: Page, result: Evaluation, folder: Path) -> None:
     if result.test.is_external:
         scores.add_external(page, result)
     scores.add_scores(page, result)
-    classes = disease_first(result.predictions, result.predictor.calibration.options.positive)
-    add_characteristics(page, data, manifest, classes, parts_of(data, manifest))
+    classes = disease_first(result.by_sample, result.predictor.calibration.options.positive)
+    add_characteristics(
+        page, manifest, classes, {title: manifest.split_names == name for name, title in SPLITS.items()}
+    )
 
 
 def add_mistakes(page: Page, result: Evaluation, folder: Path) -> None:
     """With the curves and, for an external validation, the files for a paper."""
     predictor = result.predictor
     scores.add_curves(
-        page, {predictor.name: result.predictions}, predictor.calibration.options.positive, predictor.decision_rule
+        page, {predictor.name: result.by_sample}, predictor.calibration.options.positive, predictor.decision_rule
     )
     if result.test.is_external:
         write_for_paper(page, folder, external_methods_text(result), is_external=True)
-    write_table(folder / "mistakes.csv", mistakes := confident_mistakes(result.predictions))
-    gallery.add_mistakes(page, mistakes, result.test.data, lambda _: predictor)
+    write_table(folder / "mistakes.csv", mistakes := confident_mistakes(result.by_sample))
+    gallery.add_mistakes(page, mistakes, result.test.manifest, lambda _: predictor)
 
 
-def add_spreads(page: Page, own: Predictor, other: Predictor | None, test: TestSet, ood: Mapping[str, Split]) -> None:
+def add_spreads(
+    page: Page, first: Predictor, other: Predictor | None, test: TestSet, ood: Mapping[str, Subset]
+) -> None:
     """Single predictions over many draws of the weights."""
-    predictors = {own.name: Predictor(own.models, SPREAD_SAMPLES, own.seed, own.calibration)}
+    predictors = {first.name: Predictor(first.models, SPREAD_SAMPLES, first.seed, first.calibration)}
     predictors |= {f"{other.name} (eval.compare)": other} if other else {}
     known = test.labelled.sample(4)
-    groups = {"familiar": ([known], [f"true: {own.target.describe(label)}" for label in known.labels])}
+    groups = {"familiar": ([known], [f"true: {first.target.describe_label(label)}" for label in known.labels])}
     if strange := {name: split.sample(2) for name, split in ood.items()}:
-        groups["unfamiliar"] = list(strange.values()), [name for name, split in strange.items() for _ in split.rows]
+        groups["unfamiliar"] = list(strange.values()), [name for name, split in strange.items() for _ in split.leads]
     for key, (splits, titles) in groups.items():
         images = torch.cat([split.pictures(slice(None)) for split in splits])
-        inputs = [split.take(slice(None))[0] for split in splits]
+        inputs = [split.take(slice(None)) for split in splits]
         samples = {
             name: torch.cat([predictor(part).samples for part in inputs], 1) for name, predictor in predictors.items()
         }
-        private = not test.data.source.public or (key == "unfamiliar" and not set(ood) <= _PUBLIC_SETS)
-        uncertainty.add_spreads(page, key, images, titles, samples, own.classes, private)
+        private = not test.manifest.public or (key == "unfamiliar" and not set(ood) <= _PUBLIC_SETS)
+        uncertainty.add_spreads(page, key, images, titles, samples, first.classes, private)

@@ -1,5 +1,6 @@
 """The flow of a study's images: found, excluded and split."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +8,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from capsnets.evaluation.study import Study
-from datamodules.columns import MARK
+from capsnets.targets.base import Wording
+from datamodules.tables import sample_table
 from experiments.reports.canvas import as_drawing, grid, short
 from experiments.reports.characteristics import SPLITS
 from experiments.reports.page import Table
@@ -20,7 +22,7 @@ class Flow:
     excluded: dict[str, int]  # by reason
     included: int
     classes: dict[str, int]  # or findings
-    kind: str  # which of those
+    wording: Wording
     unit: str  # what is counted, in the plural; excluded files are counted as files
     groups: int  # that the user's table or the files name
     ungrouped: int  # images with no patient
@@ -42,12 +44,12 @@ def span(values: Any, style: str = ",.0f") -> str:
 
 def flow_of(study: Study) -> Flow:
     plan = study.plan
-    data = plan.data
-    rows = data.by_sample(data.listing)
-    is_used = rows["label"].isin(data.classes) | data.has_findings
-    used = rows[is_used]
-    excluded = {str(reason): int(count) for reason, count in data.left_out["reason"].value_counts().items()}
-    excluded |= {f"class {name}": int(count) for name, count in rows["label"][~is_used].value_counts().items()}
+    manifest = plan.manifest
+    rows = sample_table(manifest)
+    used = rows[manifest.is_in_use[rows.index]]
+    excluded = dict(Counter(file.reason for file in manifest.remarks.left_out).most_common())
+    excluded |= {f"class {name}": int(count) for name, count in rows["label"].drop(used.index).value_counts().items()}
+    totals = manifest.labels.counts(used.index.to_numpy())
 
     def counts(part: str) -> Any:
         planned = [plan.count(fold.split, part) for fold in plan.folds]  # runs of format 2 recorded no counts
@@ -56,17 +58,14 @@ def flow_of(study: Study) -> Flow:
     return Flow(
         excluded=excluded,
         included=len(used),
-        classes={
-            name: int((used[MARK + name] == "1" if data.has_findings else used["label"] == name).sum())
-            for name in data.classes
-        },
-        kind=study.predictor.target.title,
-        unit=data.unit,
+        classes={name: totals[name] for name in manifest.classes},
+        wording=study.target.wording,
+        unit=manifest.unit,
         groups=used["group"][used["group"] != ""].nunique(),
         ungrouped=int((used["group"] == "").sum()),
         leaks=study.leaks,
         copies=int((used["copies"] != "").sum()),
-        units=len(np.unique(data.units[used.index])),
+        units=len(np.unique(manifest.units[used.index])),
         folds=len(plan.folds),
         parts={title: span(counts(part)) for part, title in SPLITS.items()},
     )
@@ -75,7 +74,10 @@ def flow_of(study: Study) -> Flow:
 def flow_table(flow: Flow) -> Table:
     rows = [["Found", f"{flow.found:,}"]]
     rows += [[f"Excluded: {reason}", f"{count:,}"] for reason, count in flow.excluded.items()]
-    rows += [["Included", f"{flow.included:,}"], *([f"{flow.kind} {k}", f"{n:,}"] for k, n in flow.classes.items())]
+    rows += [
+        ["Included", f"{flow.included:,}"],
+        *([f"{flow.wording.noun.capitalize()} {k}", f"{n:,}"] for k, n in flow.classes.items()),
+    ]
     rows += [["Left out of the scores as leaks", f"{flow.leaks:,}"]] * bool(flow.leaks)
     rows += [[f"{title}, in a fold", count] for title, count in flow.parts.items()]
     caption = f"The included {flow.unit} form {flow.units:,} groups, each of one patient or of copies of one picture."
@@ -99,11 +101,7 @@ def flow_chart(flow: Flow) -> Figure:
         axes.annotate("", entering, leaving, xycoords=end, textcoords=start, arrowprops=style)
 
     classes = [f"{short(name, 24)}: {count:,}" for name, count in flow.classes.items()]
-    classes = (
-        classes
-        if len(classes) <= _CLASSES_LISTED
-        else [f"{len(classes)} {'classes' if flow.kind == 'Class' else 'findings'}"]
-    )
+    classes = classes if len(classes) <= _CLASSES_LISTED else [f"{len(classes)} {flow.wording.plural}"]
     tied = f", in {flow.units:,} groups" if flow.units < flow.included else ""
     found = box(0.5, 0.94, f"{flow.found:,} {flow.unit} found")
     included = box(0.5, 0.6, f"{flow.included:,} included{tied}", *classes)

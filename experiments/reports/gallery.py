@@ -4,13 +4,15 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from capsnets.explain.cases import explain_inputs
-from capsnets.predictions.decisions import describe_answer, describe_frame
+from capsnets.explain.cases import explain_samples
+from capsnets.questions.answers import describe_decision
 from capsnets.training.features import cached_features
 from capsnets.uncertainty.predictor import Predictor
-from datamodules import ImageDataModule
+from datamodules.load.stream import describe_frame
+from datamodules.manifest import Manifest
 from experiments.reports.explanation_plots import exhibit
 from experiments.reports.page import Gallery, Page, Picture, percent
 
@@ -19,39 +21,37 @@ _MOST_SHOWN = 12
 
 
 def _pictures(
-    table: pd.DataFrame, target: str, data: ImageDataModule, predictor_for: Callable[[Row], Predictor], say: Any
+    table: pd.DataFrame, target: str, manifest: Manifest, predictor_for: Callable[[Row], Predictor], say: Any
 ) -> tuple[list[Picture], str]:
     """For the first rows, each with the heat map for the class in the column `target`. And the maps' method."""
-    leads = data.listing.loc[data.samples.leads]
-    places = dict(zip(leads["path"], leads.index, strict=True))
-    pictures, method = [], ""
+    leads = {manifest.name_of(lead): lead for lead in manifest.leads.tolist()}
+    pictures, method, explained = [], "", "the model's answer"
     for row in table.head(_MOST_SHOWN).to_dict("records"):
-        if row["path"] in places:  # a name that is not valid Unicode does not come back from a CSV as it was
+        if row["path"] in leads:  # a name that is not valid Unicode does not come back from a CSV as it was
             predictor = predictor_for(row)
-            with cached_features(predictor.models, data.options):
-                maps = explain_inputs(
-                    predictor,
-                    [InputSample.of(data.samples, places[row["path"]])],
-                    row["finding" if data.has_findings else target],
+            if is_named := all(predictor.target.questions):  # A row is then about one of several questions.
+                explained = f"the {predictor.target.wording.noun}"
+            with cached_features(predictor.models, manifest.options):
+                maps = explain_samples(
+                    predictor, manifest, np.array([leads[row["path"]]]), row["finding" if is_named else target]
                 )
             shown = maps.predictions.iloc[0].to_dict()
-            said = f"{row['finding']}. {say(row)}" if data.has_findings else say(row)
+            said = f"{row['finding']}. {say(row)}" if is_named else say(row)
             caption = "\n".join(
                 filter(None, [os.sep.join(shown["path"].split(os.sep)[-2:]), said, describe_frame(shown)])
             )
             pictures.append(Picture(target, exhibit(maps.pictures[0], maps.heatmaps[0]), caption, private=True))
             method = maps.method.replace("_", " ")
-    explained = "the finding" if data.has_findings else "the model's answer"
     return pictures, f"Each heat map shows what speaks for {explained}, by {method}."
 
 
 def add_mistakes(
-    page: Page, mistakes: pd.DataFrame, data: ImageDataModule, predictor_for: Callable[[Row], Predictor]
+    page: Page, mistakes: pd.DataFrame, manifest: Manifest, predictor_for: Callable[[Row], Predictor]
 ) -> None:
     def say(row: Row) -> str:
-        return f"Labelled {row['label']}; predicted {describe_answer(row)}"
+        return f"Labelled {row['label']}; predicted {describe_decision(row)}"
 
-    pictures, how = _pictures(mistakes, "prediction", data, predictor_for, say)
+    pictures, how = _pictures(mistakes, "prediction", manifest, predictor_for, say)
     caption = f"{len(pictures)} of {len(mistakes):,}; mistakes.csv lists all. {how}"
     page.add(
         "The most confident mistakes", Gallery(pictures, caption) if len(mistakes) else "No image was misclassified."
@@ -59,13 +59,13 @@ def add_mistakes(
 
 
 def add_suspects(
-    page: Page, suspects: pd.DataFrame, data: ImageDataModule, predictor_for: Callable[[Row], Predictor]
+    page: Page, suspects: pd.DataFrame, manifest: Manifest, predictor_for: Callable[[Row], Predictor]
 ) -> None:
     def say(row: Row) -> str:
-        own, other = percent(row["label_probability"]), percent(row["suggested_probability"])
-        return f"Labelled {row['label']} ({own}); looks like {row['suggested']} ({other})"
+        labelled, other = percent(row["label_probability"]), percent(row["suggested_probability"])
+        return f"Labelled {row['label']} ({labelled}); looks like {row['suggested']} ({other})"
 
-    pictures, how = _pictures(suspects, "suggested", data, predictor_for, say)
+    pictures, how = _pictures(suspects, "suggested", manifest, predictor_for, say)
     caption = (
         f"{len(pictures)} of the {len(suspects):,} images in suspect_labels.csv. Models that never saw them are fairly "
         f"sure of another class. The label may be wrong, or the image may be hard: only a person can tell. {how}"

@@ -8,8 +8,7 @@ import pandas as pd
 import torch
 from matplotlib.figure import Figure
 
-from datamodules import Source
-from datamodules.columns import MARK
+from datamodules.manifest import Manifest
 from datamodules.progress import printable
 from datamodules.split.shortcuts import Shortcut
 from experiments.reports.canvas import as_png, grid, short, show_image
@@ -28,9 +27,9 @@ def _groups(rows: pd.DataFrame) -> int:
     return int(rows["group"][rows["group"] != ""].nunique())
 
 
-def counts(manifest: pd.DataFrame, source: Source, unit: str) -> Table:
-    splits = [split for split in _SPLITS if split in set(manifest["split"])]
-    has_groups = _groups(manifest) > 0
+def counts(samples: pd.DataFrame, manifest: Manifest) -> Table:
+    splits = [split for split in _SPLITS if split in set(samples["split"])]
+    has_groups = _groups(samples) > 0
 
     def cell(rows: pd.DataFrame) -> str:
         return f"{len(rows):,}" + (f" ({_groups(rows):,})" if has_groups else "")
@@ -38,15 +37,14 @@ def counts(manifest: pd.DataFrame, source: Source, unit: str) -> Table:
     def line(name: str, rows: pd.DataFrame) -> list[str]:
         return [printable(name), *(cell(rows[rows["split"] == split]) for split in splits), cell(rows)]
 
-    members = {name: manifest[MARK + name] == "1" for name in source.findings}
-    members = members or {name: manifest["label"] == name for name in source.classes}
-    lines = [*(line(name, manifest[own]) for name, own in members.items()), line("All", manifest)]
-    caption = unit.capitalize() + (", and in brackets their groups." if has_groups else ". None has a group.")
-    return Table("counts", ["Finding" if source.findings else "Class", *splits, "All"], lines, caption, private=True)
+    lines = [line(name, samples[manifest.labels.members(name)[samples.index]]) for name in manifest.labels.names]
+    lines.append(line("All", samples))
+    caption = manifest.unit.capitalize() + (", and in brackets their groups." if has_groups else ". None has a group.")
+    return Table("counts", [manifest.labels.noun.capitalize(), *splits, "All"], lines, caption, private=True)
 
 
-def add_groups(page: Page, manifest: pd.DataFrame) -> None:
-    grouped = manifest[manifest["group"] != ""].groupby("group", sort=False)
+def add_groups(page: Page, table: pd.DataFrame) -> None:
+    grouped = table[table["group"] != ""].groupby("group", sort=False)
     sizes = grouped.size().sort_values(ascending=False, kind="stable")
     if sizes.empty:
         return
@@ -56,7 +54,7 @@ def add_groups(page: Page, manifest: pd.DataFrame) -> None:
         lines.append([printable(name), f"{size:,}", *(", ".join(rows[key].unique()) for key in ("label", "split"))])
     summary = (
         f"{len(sizes):,} groups have from {sizes.min():,} to {sizes.max():,} images, with a median of "
-        f"{sizes.median():g}. {len(manifest) - sizes.sum():,} images have no group."
+        f"{sizes.median():g}. {len(table) - sizes.sum():,} images have no group."
     )
     page.add("Groups", summary, Table("groups", ["Group", "Images", "Classes", "Splits"], lines, "The largest.", True))
 
@@ -74,43 +72,47 @@ def _rows_of_images(rows: Mapping[str, np.ndarray], columns: int) -> Figure:
     return figure
 
 
-def add_samples(page: Page, source: Source) -> None:
+def add_samples(page: Page, manifest: Manifest) -> None:
     rng = np.random.default_rng(0)
     rows = {
-        source.classes[label]: source.images[rng.permutation(np.flatnonzero(source.labels == label))[:_SAMPLES]]
-        for label in np.unique(source.labels)[:_MOST_CLASSES]
+        manifest.labels.stratum_names[label]: manifest.pictures.images[
+            rng.permutation(np.flatnonzero(manifest.strata == label))[:_SAMPLES]
+        ]
+        for label in np.unique(manifest.strata)[:_MOST_CLASSES]
     }
-    channels, size = source.images.shape[1:3]
+    channels, size = manifest.pictures.images.shape[1:3]
     caption = (
         f"Random images as a model gets them: {size} by {size} pixels, {'grey' if channels == 1 else 'in colour'}."
     )
-    if len(source.classes) > _MOST_CLASSES:
+    if len(manifest.labels.stratum_names) > _MOST_CLASSES:
         caption += f" These are the first {_MOST_CLASSES} classes."
-    page.add("Samples", Picture("samples", _rows_of_images(rows, _SAMPLES), caption, not source.public))
+    page.add("Samples", Picture("samples", _rows_of_images(rows, _SAMPLES), caption, not manifest.public))
 
 
-def add_frames(page: Page, index: SampleIndex) -> None:
-    if index.source.samples is None:
+def add_frames(page: Page, manifest: Manifest) -> None:
+    if not manifest.has_frames:
         return
     rows: dict[str, np.ndarray] = {}
-    counts = index.counts[index.leads]
-    for lead in np.random.default_rng(0).permutation(index.leads)[:_SAMPLES_WITH_FRAMES].tolist():
-        ids = index.frame_ids(lead)
-        name = f"{len(rows) + 1}. {Path(index.name_of(lead)).name}"
-        rows[name] = index.pixels(ids[np.unique(np.linspace(0, len(ids) - 1, _SAMPLES).round().astype(int))])
+    counts = manifest.frame_counts[manifest.leads]
+    for lead in np.random.default_rng(0).permutation(manifest.leads)[:_SAMPLES_WITH_FRAMES].tolist():
+        ids = manifest.pictures.frame_ids(manifest.members[lead])
+        name = f"{len(rows) + 1}. {Path(manifest.sample_name(lead)).name}"
+        rows[name] = manifest.pictures.pixels(
+            ids[np.unique(np.linspace(0, len(ids) - 1, _SAMPLES).round().astype(int))]
+        )
     caption = (
         f"Each row shows up to {_SAMPLES} frames of one sample. Samples have {counts.min():,} to {counts.max():,}."
     )
     png = _rows_of_images(rows, max(2, *map(len, rows.values())))
-    page.add("Samples", Picture("frames", png, caption, not index.source.public))
+    page.add("Samples", Picture("frames", png, caption, not manifest.public))
 
 
-def add_sizes(page: Page, source: Source) -> None:
-    if source.stored_as is None:
+def add_sizes(page: Page, manifest: Manifest) -> None:
+    if manifest.pictures.stored_as is None:
         return
-    forms = pd.DataFrame({name: source.stored_as[name] for name in ("width", "height", "bits")})
+    forms = pd.DataFrame({name: manifest.pictures.stored_as[name] for name in ("width", "height", "bits")})
     lines = []
-    for label, rows in forms.groupby(source.labels):
+    for label, rows in forms.groupby(manifest.strata):
         sizes = rows.value_counts(["width", "height"])
         width, height = sizes.index[0]
         spans = [
@@ -118,9 +120,9 @@ def add_sizes(page: Page, source: Source) -> None:
         ]
         depths = ", ".join(f"{bits} ({count:,})" for bits, count in rows["bits"].value_counts().items())
         commonest = f"{width} x {height} ({percent(sizes.iloc[0] / len(rows), 0)})"
-        lines.append([printable(source.classes[label]), *spans[:2], commonest, depths])
+        lines.append([printable(manifest.labels.stratum_names[label]), *spans[:2], commonest, depths])
     header = ["Class", "Width", "Height", "Commonest size", "Bits (images)"]
-    page.add("Sizes and depths", Table("sizes", header, lines, "The images as they are stored.", not source.public))
+    page.add("Sizes and depths", Table("sizes", header, lines, "The images as they are stored.", not manifest.public))
 
 
 def add_shortcuts(page: Page, shortcuts: Sequence[Shortcut], classes: int) -> None:
@@ -135,10 +137,10 @@ def add_shortcuts(page: Page, shortcuts: Sequence[Shortcut], classes: int) -> No
     page.add("Shortcuts", Table("shortcuts", header, lines, caption, private=True))
 
 
-def add_copies(page: Page, manifest: pd.DataFrame, source: Source, near: bool) -> None:
-    if not near:
+def add_copies(page: Page, table: pd.DataFrame, manifest: Manifest) -> None:
+    if not manifest.finds_near_copies:
         page.add("Copies", "Only exact copies were looked for. data.near_copies=true finds the others.")
-    copies = manifest[manifest["copies"] != ""]
+    copies = table[table["copies"] != ""]
     if copies.empty:
         page.add("Copies", "No copies were found.")
         return
@@ -154,7 +156,7 @@ def add_copies(page: Page, manifest: pd.DataFrame, source: Source, near: bool) -
     for key in spread.sort_values(["label", "split"], ascending=False).index[:_MOST_FAMILIES]:
         rows = families.get_group(key).head(_MOST_COPIES)
         names = [printable(f"{row.label}, {row.split}: {row.path}") for row in rows.itertuples()]
-        png = _rows_of_images({"": source.images[rows.index.to_numpy()]}, len(rows))
+        png = _rows_of_images({"": manifest.pictures.images[rows.index.to_numpy()]}, len(rows))
         pictures.append(Picture("copies", png, "\n".join(names), private=True))
     page.add("Copies", Gallery(pictures, "Those with different labels or splits come first."))
 

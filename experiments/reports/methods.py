@@ -6,18 +6,19 @@ from importlib.metadata import version
 import pandas as pd
 
 import capsnets
-from capsnets.evaluation.methods import describe_statistics
+from capsnets.evaluation.methods import statistics_text
 from capsnets.evaluation.result import Evaluation, rare_findings_note
 from capsnets.evaluation.study import Study
 from capsnets.layers.stochastic import Dropout, Matrices
 from capsnets.models import covariates
 from capsnets.models.base import Classifier
-from capsnets.predictions.table import against_rest, scorable
-from capsnets.recipe import Recipe
 from capsnets.samples import covariates_of
-from capsnets.targets import target_of
+from capsnets.training.recipe import Recipe
+from capsnets.training.spec import FitSpec
 from capsnets.uncertainty.predictor import Predictor
-from datamodules import ImageDataModule
+from datamodules.discover.groups.finding import describe_groups
+from datamodules.manifest import Manifest
+from datamodules.tables import left_out_table
 from experiments.reports.flow import Flow, span
 from experiments.reports.networks import describe_network, listed
 
@@ -43,9 +44,9 @@ def _range(values: Iterable[float]) -> str:
     return span(list(values), "g")
 
 
-def _frames(data: ImageDataModule) -> str:
-    counts = data.samples.counts[data.samples.leads]
-    return f" A sample had {span(counts.tolist())} frames (images, slices or slabs of slices)." * data.has_frames
+def _frames(manifest: Manifest) -> str:
+    counts = manifest.frame_counts[manifest.leads]
+    return f" A sample had {span(counts.tolist())} frames (images, slices or slabs of slices)." * manifest.has_frames
 
 
 def _pixels(predictor: Predictor, sizes: Sequence[int]) -> str:
@@ -62,15 +63,15 @@ def _of_groups(metrics: Mapping[str, float]) -> list[str]:
 
 
 def _images(study: Study, flow: Flow) -> str:
-    data = study.plan.data
-    classes = listed(
-        [f"{count:,} {'of class' if flow.kind == 'Class' else 'with'} {label}" for label, count in flow.classes.items()]
-    )
+    manifest = study.plan.manifest
+    classes = listed([f"{count:,} {flow.wording.having} {label}" for label, count in flow.classes.items()])
     reasons = listed([f"{count:,} ({reason})" for reason, count in flow.excluded.items()])
-    found = f"Of {flow.found:,} {flow.unit} found in {data.title}, we excluded {reasons}, which left"
-    text = f"{found if reasons else f'{data.title} has'} {flow.included:,} {flow.unit}: {classes}.{_frames(data)}"
+    found = f"Of {flow.found:,} {flow.unit} found in {manifest.title}, we excluded {reasons}, which left"
+    text = (
+        f"{found if reasons else f'{manifest.title} has'} {flow.included:,} {flow.unit}: {classes}.{_frames(manifest)}"
+    )
     if flow.groups:
-        text += f" {data.anonymous_grouping} Each group stayed on one side of every split."
+        text += f" {describe_groups(manifest, with_example=False)} Each group stayed on one side of every split."
     if flow.ungrouped:
         which = f"{flow.ungrouped:,} images" if flow.groups else "the images"
         text += f" No patient identifier was found for {which}, so a patient's images may lie on both sides of a split."
@@ -98,7 +99,7 @@ def _folds(study: Study, flow: Flow) -> str:
     return text
 
 
-def _loss(recipes: Sequence[Recipe], model: Classifier, is_weighted: bool, by_frequency: bool) -> str:
+def _loss(recipes: Sequence[Recipe], model: Classifier, is_weighted: bool, spec: FitSpec) -> str:
     terms = dict(_LOSSES)
     if model.decoder is not None:
         terms["reconstruction"] = "squared reconstruction error"
@@ -108,19 +109,15 @@ def _loss(recipes: Sequence[Recipe], model: Classifier, is_weighted: bool, by_fr
     text = f"The loss was {listed([f'{title} (weight {_range(own)})' for title, own in weights.items() if any(own)])}."
     if not is_weighted:
         return text
-    if target_of(model).are_findings:
-        return f"{text} The cases of rare findings were weighted up, and the logits corrected for that."
-    rare = f"Rare classes were weighted up to 1/{_range(recipe.imbalance for recipe in recipes)} of the commonest."
-    return f"{text} {'Classes were weighted by inverse frequency.' if by_frequency else rare}"
+    imbalance = _range(recipe.imbalance for recipe in recipes)
+    return f"{text} {spec.target.describe_weights(imbalance, spec.weights_by_frequency)}"
 
 
 def _model(study: Study, name: str) -> str:
-    procedure, options = study.procedures[name], study.plan.data.options
+    spec = study.specs[name]
     fits = [result for (model, _), result in study.results.items() if model == name]
-    recipes = [Recipe(**fit.predictor.origin["recipe"]).completed(None, options) for fit in fits]
-    if not procedure.search:  # checkpoints of format 2 hold only a part of their recipe
-        recipes = [procedure.recipe]
-    recipe, model = recipes[0], fits[0].predictor.models[0]
+    recipes = [spec.choices.with_values(fit.predictor.origin.get("tuned", {})).recipe for fit in fits]
+    recipe, model = spec.recipe, fits[0].predictor.models[0]
     if model.spec["name"] == covariates.NAME:
         return (
             f"The model {name} is a logistic regression on {listed(covariates_of(model))} alone, with a ridge penalty."
@@ -133,18 +130,18 @@ def _model(study: Study, name: str) -> str:
     sentences = [
         f"The model {name} ({span([fit.metrics['params'] for fit in fits])} parameters) is {network}.",
         _pixels(fits[0].predictor, [fit.predictor.input.size for fit in fits]),
-        f"It was trained{' from an earlier checkpoint' * bool(procedure.init)} on "
+        f"It was trained{' from an earlier checkpoint' * bool(spec.choices.init)} on "
         f"{span([fit.metrics['images_seen'] for fit in fits])} {fits[0].predictor.unit} presentations in batches of "
-        f"{span([fit.metrics.get('batch_size', options.batch_size) for fit in fits])}, by AdamW"
+        f"{span([fit.metrics.get('batch_size', spec.batch_size) for fit in fits])}, by AdamW"
         f"{' and Muon' * any(own.muon or own.matrix_muon for own in recipes)} "
         f"(peak learning rate {_range(own.lr for own in recipes)}, "
         f"{listed(sorted({own.schedule for own in recipes}))} schedule, weight decay "
         f"{_range(own.weight_decay for own in recipes)}), "
         + (f"with random {listed(changes)}." if changes else "without augmentation."),
-        _loss(recipes, model, any(weighted), options.class_weighting),
+        _loss(recipes, model, any(weighted), spec),
         f"The {'last weights' if recipe.monitor == 'last' else f'weights with {best} on validation images'} were kept.",
     ]
-    if procedure.search:
+    if spec.choices.search:
         sentences.append(
             f"In each fold, {listed(list(fits[0].predictor.origin['tuned']))} were tuned on that fold's validation "
             f"images alone, in {span([fit.metrics['search/trials'] for fit in fits])} trials of Optuna's TPE sampler."
@@ -160,15 +157,14 @@ def _model(study: Study, name: str) -> str:
 
 def _calibration(study: Study) -> str:
     options = study.predictor.calibration.options
-    are_findings = study.predictor.target.are_findings
-    scaling = "A temperature and an offset for each finding were" if are_findings else "A temperature was"
+    wording = study.target.wording
     text = (
-        f"{scaling} fitted on the validation images. Conformal prediction sets for "
+        f"{wording.scaling} fitted on the validation images. Conformal prediction sets for "
         f"{options.coverage:.0%} coverage {_SETS[options.sets]} were fitted on the calibration images."
     )
     if options.flatten:
         text += (
-            f" Probabilities were mixed with the {'prevalences' if are_findings else 'uniform distribution'} by a "
+            f" Probabilities were mixed with the {wording.flattened_to} by a "
             "weight that grows with the distance of an image's hidden features from those of the training images."
         )
     if options.risk is not None:
@@ -182,7 +178,7 @@ def _calibration(study: Study) -> str:
 
 def _final(study: Study, flow: Flow) -> str:
     predictor, counts = study.predictor, study.final_counts
-    name = next(iter(study.procedures))
+    name = next(iter(study.specs))
     text = f"The final model averages the {len(predictor.models)} networks of {name} from the folds."
     if len(predictor.models) == 1:
         text = (
@@ -190,7 +186,7 @@ def _final(study: Study, flow: Flow) -> str:
             f"with {counts['val'] + counts['calibration']:,} for validation and calibration."
         )
     text += " Its prediction sets were calibrated on the out-of-fold predictions, so their guarantee is approximate."
-    if (point := predictor.thresholds.operating_point) and not predictor.target.are_findings:
+    if (point := predictor.thresholds.operating_point) and len(predictor.questions) == 1:
         text += f" Its threshold, {point[1]:.3g}, was chosen on all out-of-fold predictions."
     return " ".join([text, *predictor.cautions(advice=False)])
 
@@ -214,34 +210,42 @@ def methods_text(study: Study, flow: Flow, hardware: str) -> str:
         study.subgroups is not None,
     )
     units = _units(count, study.predictions, flow.unit)
-    parts = [_images(study, flow), _folds(study, flow), *(_model(study, name) for name in study.procedures)]
+    parts = [_images(study, flow), _folds(study, flow), *(_model(study, name) for name in study.specs)]
     parts += [_calibration(study), "Scores were computed from the out-of-fold predictions of all folds together."]
-    parts += [describe_statistics(count, units, compared, subgroups, study.predictor.target.are_findings)]
+    parts += [statistics_text(study.target.wording, count, units, compared, subgroups)]
     parts += [*rare_findings_note(study.metrics), _final(study, flow)]
-    return " ".join([*parts, f"{_software()}, seed {next(iter(study.procedures.values())).seed}, on {hardware}."])
+    return " ".join([*parts, f"{_software()}, seed {next(iter(study.specs.values())).choices.seed}, on {hardware}."])
 
 
 def external_methods_text(result: Evaluation) -> str:
-    predictor, test, metrics, table = result.predictor, result.test, result.metrics, scorable(result.predictions)
-    data, count, model = test.data, int(metrics["test/groups"]), predictor.models[0]
-    cases = listed([f"{own['is_true'].sum():,} with {name}" for name, own in against_rest(table).items()])
-    excluded = [f"{number:,} files ({reason})" for reason, number in data.left_out["reason"].value_counts().items()]
-    excluded += [f"{test.leaks:,} {data.unit} that the model had met, as images, copies or patients"] * bool(test.leaks)
+    predictor, test, metrics, table = result.predictor, result.test, result.metrics, result.by_sample.scorable
+    manifest, count, model = test.manifest, int(metrics["test/groups"]), predictor.models[0]
+    cases = listed([f"{own['is_true'].sum():,} with {name}" for name, own in table.contrasts.items()])
+    excluded = [
+        f"{number:,} files ({reason})" for reason, number in left_out_table(manifest)["reason"].value_counts().items()
+    ]
+    excluded += [f"{manifest.leaks:,} {manifest.unit} that the model had met, as images, copies or patients"] * bool(
+        manifest.leaks
+    )
     unseen = len(result.predictions) - len(table)
-    excluded += [f"{unseen:,} {data.unit} without a label that the model knows"] * bool(unseen)
+    excluded += [f"{unseen:,} {manifest.unit} without a label that the model knows"] * bool(unseen)
     members = f"averages {len(predictor.models)} networks. The first" if len(predictor.models) > 1 else ""
     parts = [
-        f"We validated the model {predictor.name} on {len(table):,} {data.unit} of {data.title}: {cases}."
-        + _frames(data),
+        f"We validated the model {predictor.name} on {len(table):,} {manifest.unit} of {manifest.title}: {cases}."
+        + _frames(manifest),
         *[f"We left out {listed(excluded)}."] * bool(excluded),
-        data.anonymous_grouping,
+        describe_groups(manifest, with_example=False),
         f"The model {members} is {describe_network(model, 0)}.".replace("  ", " "),
         _pixels(predictor, [predictor.input.size]),
         "Its weights and its calibration were fixed before the validation, and nothing was fitted on these data.",
         predictor.decision_rule,
         *_of_groups(metrics),
-        describe_statistics(
-            count, _units(count, table, data.unit), False, result.subgroups is not None, predictor.target.are_findings
+        statistics_text(
+            predictor.target.wording,
+            count,
+            _units(count, table.table, manifest.unit),
+            False,
+            result.subgroups is not None,
         ),
         *rare_findings_note(metrics),
         *test.warnings,

@@ -10,6 +10,7 @@ from capsnets.layers.backbone_weights import RANDOM
 from capsnets.layers.matrix import RoutedCapsules
 from capsnets.layers.vector import VectorClassCapsules
 from capsnets.models.base import Classifier
+from capsnets.targets import target_of
 
 _ROUTINGS = {"VMGRouting": "variational mixture of Gaussians", "VBRouting": "variational Bayes", "EMRouting": "EM"}
 _POOLINGS = {"mean": "their mean", "max": "their maximum", "attention": "learned attention"}
@@ -48,9 +49,7 @@ def _of_samples(model: Classifier) -> str:
             f". Linear terms of {listed(list(head.covariates.schema))} were added to the logits; numbers were "
             "standardised and categories encoded on the training data, with an indicator for each missing value"
         )
-    return text + ". Each finding had its own logit, and missing labels were left out of the loss" * bool(
-        head and head.has_findings
-    )
+    return text + target_of(model).wording.head
 
 
 def describe_network(model: Classifier, finetuned: float) -> str:

@@ -3,77 +3,51 @@
 from collections.abc import Mapping
 from typing import Any
 
-import pandas as pd
-
 from capsnets.evaluation.result import Evaluation, rare_findings_note
 from capsnets.evaluation.study import Study
-from capsnets.predictions.table import against_rest, scorable
+from capsnets.predictions import Predictions
 from capsnets.uncertainty.predictor import Predictor
 from experiments.reports.leading import disease_of
 from experiments.reports.networks import listed
-from experiments.reports.page import number, percent, with_interval
-from experiments.reports.scores import of_groups
+from experiments.reports.page import percent, with_interval
+from experiments.reports.scores import of_groups, style_of
 
 Metrics = Mapping[str, Any]
 _MOST_NAMED = 8
 _FEW_CASES = 30
 
 
-def _task(predictor: Predictor, table: pd.DataFrame) -> str:
-    names, form = predictor.classes, predictor.form
-    kind = "findings" if predictor.target.are_findings else "classes"
-    named = listed(names) if len(names) <= _MOST_NAMED else f"{len(names)} {kind}"
-    task = (
-        f"look for {'the findings ' * (len(names) <= _MOST_NAMED)}{named}"
-        if predictor.target.are_findings
-        else f"tell apart {named}"
-    )
-    if disease := disease_of(table, predictor.calibration.options.positive):
+def _task(predictor: Predictor, predictions: Predictions) -> str:
+    names, wording = predictor.classes, predictor.target.wording
+    task = f"{wording.task} {listed(names)}"
+    if len(names) > _MOST_NAMED:
+        task = f"{wording.task.removesuffix(f' the {wording.plural}')} {len(names)} {wording.plural}"
+    if disease := disease_of(predictions, predictor.calibration.options.positive):
         task = f"tell “{disease}” from “{next(name for name in names if name != disease)}”"
-    seen = ["samples of several images" if form.is_pooled else "images", *form.covariates]
+    seen = ["samples of several images" if predictor.is_pooled else "images", *predictor.covariates]
     return f"to {task}, from {listed(seen)}"
 
 
-def _whom(table: pd.DataFrame, unit: str, title: str) -> str:
-    once = table.drop_duplicates("path")
+def _whom(predictions: Predictions, unit: str, title: str) -> str:
+    once = predictions.once.table
     patients = f" of {once['group'].nunique():,} patients" if (once["group"] != "").all() else ""
     return f"{len(once):,} {unit}s{patients} in {title}"
 
 
-def _how_well(metrics: Metrics, table: pd.DataFrame, predictor: Predictor, unit: str) -> str:
-    def said(key: str, style: Any = percent) -> str:
-        return with_interval(metrics, f"test/{key}", style)
+def _how_well(metrics: Metrics, predictions: Predictions, predictor: Predictor, unit: str) -> str:
+    def say(score: str) -> str:
+        return with_interval(metrics, f"test/{score}", style_of(score))
 
-    if predictor.target.are_findings:
-        scored = {name: own for name in predictor.classes if pd.notna(own := metrics[f"test/auroc/{name}"])}
-        if not scored:
-            return "No finding had enough cases to be scored."
-        worst, best = (choose(scored, key=scored.__getitem__) for choose in (min, max))
-        return (
-            f"The mean AUROC of the findings was {said('macro_auroc', number)}, from {scored[worst]:.2f} for {worst} "
-            f"to {scored[best]:.2f} for {best}. An AUROC of 0.5 is guessing, and 1 is perfect."
-        )
-    disease = disease_of(table, predictor.calibration.options.positive)
-    if disease and said(f"auroc/{disease}"):
-        return (
-            f"It found {said(f'sensitivity/{disease}')} of the {unit}s labelled “{disease}” (its sensitivity), and "
-            f"cleared {said(f'specificity/{disease}')} of the others (its specificity)."
-        )
-    rates = {name: own for name in predictor.classes if pd.notna(own := metrics[f"test/sensitivity/{name}"])}
-    worst = min(rates, key=rates.__getitem__)
-    commonest = table["label"].value_counts(normalize=True).iloc[0]
-    return (
-        f"It was right for {said('accuracy')} of the {unit}s; always naming the commonest class would give "
-        f"{percent(commonest)}. The hardest class was {worst}, of which it found {said(f'sensitivity/{worst}')}."
-    )
+    disease = disease_of(predictions, predictor.calibration.options.positive)
+    return predictor.target.describe_result(metrics, say, predictions.table, disease, unit)
 
 
-def _results(metrics: Metrics, table: pd.DataFrame, groups: pd.DataFrame | None, predictor: Predictor) -> str:
-    sentences = [_how_well(metrics, table, predictor, predictor.unit), "In brackets are 95% intervals."]
+def _results(metrics: Metrics, predictions: Predictions, groups: Predictions | None, predictor: Predictor) -> str:
+    sentences = [_how_well(metrics, predictions, predictor, predictor.unit), "In brackets are 95% intervals."]
     if groups is not None:
-        text = _how_well(of_groups(metrics), scorable(groups), predictor, "patient")
+        text = _how_well(of_groups(metrics), groups.scorable, predictor, "patient")
         sentences.append(f"With one answer for each patient, {text[0].lower()}{text[1:]}")
-    which = ", for at least one finding" * predictor.target.are_findings
+    which = predictor.target.wording.referred
     return " ".join(
         [
             *sentences,
@@ -82,17 +56,17 @@ def _results(metrics: Metrics, table: pd.DataFrame, groups: pd.DataFrame | None,
     )
 
 
-def _limits(metrics: Metrics, table: pd.DataFrame, is_external: bool) -> str:
+def _limits(metrics: Metrics, predictions: Predictions, is_external: bool) -> str:
     limits = [
         "These images were kept apart from the model's development, but its results may differ at yet other sites."
     ]
     if not is_external:
         limits = ["Training and test images come from one collection, so results elsewhere may be worse."]
-    if (table["group"] == "").any() and not is_external:
+    if (predictions.table["group"] == "").any() and not is_external:
         limits.append(
             "Some images have no patient id. If a patient is in both training and test, the scores are too high."
         )
-    cases = {name: own["unit"][own["is_true"]].nunique() for name, own in against_rest(table).items()}
+    cases = {name: rows["unit"][rows["is_true"]].nunique() for name, rows in predictions.contrasts.items()}
     rarest = min(filter(cases.get, cases), key=cases.__getitem__, default=None)
     if rarest and cases[rarest] < _FEW_CASES:
         limits.append(f"Only {cases[rarest]} independent cases of {rarest} were tested, so its scores are uncertain.")
@@ -100,10 +74,10 @@ def _limits(metrics: Metrics, table: pd.DataFrame, is_external: bool) -> str:
 
 
 def of_evaluation(result: Evaluation) -> list[str]:
-    predictor, table, test = result.predictor, scorable(result.predictions), result.test
+    predictor, table, test = result.predictor, result.by_sample.scorable, result.test
     what = f"This report tests a model ({predictor.name}) that was trained {_task(predictor, table)}."
-    whom = f"It was tested on {_whom(table, predictor.unit, test.data.title)}, which it had not been trained on."
-    results = _results(result.metrics, table, result.group_predictions, predictor)
+    whom = f"It was tested on {_whom(table, predictor.unit, test.manifest.title)}, which it had not been trained on."
+    results = _results(result.metrics, table, result.by_group, predictor)
     return [f"{what} {whom}", results, _limits(result.metrics, table, test.is_external)]
 
 
@@ -124,11 +98,11 @@ def _against_others(study: Study) -> list[str]:
 
 
 def of_study(study: Study) -> list[str]:
-    predictor, table, first = study.predictor, scorable(study.main.predictions), next(iter(study.pooled))
+    predictor, table, first = study.predictor, study.main.predictions.scorable, next(iter(study.pooled))
     what = f"This study trained a model ({first}) {_task(predictor, table)}."
     whom = (
-        f"It was tested on {_whom(table, predictor.unit, study.plan.data.title)} by cross-validation, so each answer "
-        "comes from a copy of the model that was trained without that case."
+        f"It was tested on {_whom(table, predictor.unit, study.plan.manifest.title)} by cross-validation, so each "
+        "answer comes from a copy of the model that was trained without that case."
     )
     results = " ".join([_results(study.metrics, table, study.main.groups, predictor), *_against_others(study)])
     return [f"{what} {whom}", results, _limits(study.metrics, table, False)]

@@ -8,7 +8,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from capsnets.evaluation import curves
-from capsnets.predictions.table import classes_of, has_findings
+from capsnets.predictions import Predictions
+from capsnets.questions.answers import Answers
 from experiments.reports.canvas import GREY, as_drawing, grid, legend_below, short
 
 Tables = Mapping[str, pd.DataFrame]
@@ -24,11 +25,11 @@ def curve_classes(contrasts: Tables, wanted: Sequence[str]) -> list[str]:
     return [name for name in wanted if name in drawn]
 
 
-def threshold_in_use(tables: Tables) -> str:
-    first = next(iter(tables.values()))
-    if "threshold" not in first:
-        return "threshold in use" if has_findings(first) else "most probable class"
-    ends = pd.concat([table["threshold"] for table in tables.values()]).agg(["min", "max"])
+def threshold_in_use(models: Mapping[str, Predictions]) -> str:
+    first = next(iter(models.values()))
+    if "threshold" not in first.table:
+        return "threshold in use" if len(first.answers) > 1 else "most probable class"
+    ends = pd.concat([predictions.table["threshold"] for predictions in models.values()]).agg(["min", "max"])
     return "threshold " + " to ".join(dict.fromkeys(f"{end:.3g}" for end in ends))
 
 
@@ -126,10 +127,10 @@ def calibration(reliabilities: Tables, risks: Mapping[str, np.ndarray]) -> Figur
 
 
 @as_drawing
-def confusion(table: pd.DataFrame, classes: Sequence[str]) -> Figure:
+def confusion(answers: Answers, classes: Sequence[str]) -> Figure:
     """With the classes in this order."""
-    order = list(map(classes_of(table).index, classes))
-    counts = curves.confusion(table)[np.ix_(order, order)]
+    order = list(map(list(answers.classes).index, classes))
+    counts = curves.confusion(answers)[np.ix_(order, order)]
     side = min(10, 2.6 + 0.36 * len(classes))
     figure, ((axes,),) = grid(1, 1, side + 0.4, side)
     shares = counts / counts.sum(1, keepdims=True).clip(min=1)

@@ -6,11 +6,13 @@ from typing import Any
 
 import pandas as pd
 
-from capsnets.evaluation.curves import reliability, risk_curve
+from capsnets.evaluation.curves import reliability
 from capsnets.evaluation.result import Evaluation, rare_findings_note
 from capsnets.evaluation.subgroups import LEAST_OF_CLASS
-from capsnets.predictions.table import against_rest, scorable
-from capsnets.targets import target_of_table
+from capsnets.predictions import Predictions
+from capsnets.questions.answers import Answers
+from capsnets.questions.scores import risk_curve
+from capsnets.targets.base import Target
 from capsnets.uncertainty.calibration import Calibration
 from capsnets.uncertainty.predictor import Predictor
 from experiments.reports import score_plots
@@ -38,15 +40,22 @@ _BY_CLASS: dict[str, tuple[str, Style]] = {
     "auroc": ("AUROC", number),
     "aupr": ("Average precision", number),
 }
-_OF_CLASSES = "accuracy", "balanced_accuracy", "macro_auroc"
-_OF_FINDINGS = "macro_auroc", "macro_aupr"
 PATIENTS = "One answer for each patient"
 
 
-def main_scores(metrics: Container[str], prefix: str = "test/") -> list[str]:
-    if f"{prefix}accuracy" not in metrics:
-        return list(_OF_FINDINGS)
-    return [score for score in (*_OF_CLASSES, "macro_f1", "quadratic_kappa") if prefix + score in metrics]
+def style_of(score: str) -> Style:
+    return (HEADLINE | _BY_CLASS).get(score.partition("/")[0], ("", number))[1]
+
+
+def main_scores(target: Target, metrics: Container[str], prefix: str = "test/") -> dict[str, tuple[str, Style]]:
+    """Returns each with its title and style. A score that has no entry here is titled by its name."""
+    scores = (score for score in target.main_scores if prefix + score in metrics)
+    return {score: HEADLINE.get(score, (score.replace("_", " ").capitalize(), number)) for score in scores}
+
+
+def rates_of(disease: str | None) -> dict[str, tuple[str, Style]]:
+    kinds = ("sensitivity", "specificity") if disease else ()
+    return {f"{kind}/{disease}": (f"{kind.capitalize()} for {disease}", percent) for kind in kinds}
 
 
 def of_groups(metrics: Metrics) -> Metrics:
@@ -62,10 +71,12 @@ def intervals_note(metrics: Metrics, unit: str = "image") -> str:
     return f"In brackets are 95% intervals, from a bootstrap over {metrics['test/groups']:,} {units}."
 
 
-def class_table(predictions: pd.DataFrame, metrics: Metrics, positive: str | None, unit: str) -> Table:
-    target = target_of_table(predictions.columns)
-    cases = {name: own["is_true"].sum() for name, own in against_rest(predictions.drop_duplicates("path")).items()}
-    columns = {score: own for score, own in _BY_CLASS.items() if target.are_findings or score != "aupr"}
+def class_table(predictions: Predictions, metrics: Metrics, positive: str | None, unit: str) -> Table:
+    target = predictions.target
+    cases = {name: rows["is_true"].sum() for name, rows in predictions.once.contrasts.items()}
+    columns = {
+        score: shown for score, shown in _BY_CLASS.items() if score != "aupr" or "macro_aupr" in target.main_scores
+    }
     rows = [
         [
             name,
@@ -74,19 +85,22 @@ def class_table(predictions: pd.DataFrame, metrics: Metrics, positive: str | Non
         ]
         for name in disease_first(predictions, positive)
     ]
-    header = [target.title, f"{unit.capitalize()}s", *(title for title, _ in columns.values())]
-    notes = ["Each class against the rest."] * (not target.are_findings) + rare_findings_note(dict(metrics))
+    header = [target.wording.noun.capitalize(), f"{unit.capitalize()}s", *(title for title, _ in columns.values())]
+    notes = [*filter(None, [target.wording.per_name]), *rare_findings_note(dict(metrics))]
     notes += ["Predictive values hold only at this set's mix of cases.", intervals_note(metrics, unit)]
     return Table("patient_classes" if unit == "patient" else "classes", header, rows, " ".join(notes))
 
 
-def subgroup_tables(subgroups: pd.DataFrame, classes: Sequence[str], unit: str) -> list[Table]:
+def subgroup_tables(target: Target, subgroups: pd.DataFrame, classes: Sequence[str], unit: str) -> list[Table]:
     """The overall scores, and the sensitivity and specificity for these classes."""
-    scores, first = main_scores(subgroups, "")[:3], ["Model"] * ("model" in subgroups) + ["Subgroup"]
+    scores, first = (
+        dict(list(main_scores(target, subgroups, "").items())[:3]),
+        ["Model"] * ("model" in subgroups) + ["Subgroup"],
+    )
     overall, rates = [], []
     for row in subgroups.to_dict("records"):
         names = [*([row["model"]] if "model" in row else []), f"{row['column']} = {row['value']}"]
-        cells = (with_interval(row, score, HEADLINE[score][1]) for score in scores)
+        cells = (with_interval(row, score, scores[score][1]) for score in scores)
         overall.append([*names, f"{row['images']:,}", f"{row['groups']:,}", *cells])
         for name in classes:
             cells = (
@@ -95,7 +109,7 @@ def subgroup_tables(subgroups: pd.DataFrame, classes: Sequence[str], unit: str) 
             )
             rates.append([*names, name, *cells])
     caption = "With 95% intervals. A small subgroup's interval is wide: read it before the score."
-    header = [*first, f"{unit.capitalize()}s", "Groups", *(HEADLINE[score][0] for score in scores)]
+    header = [*first, f"{unit.capitalize()}s", "Groups", *(scores[score][0] for score in scores)]
     few = f"A cell is empty where fewer than {LEAST_OF_CLASS} patients lie behind it."
     return [
         Table("subgroups", header, overall, caption, private=True),
@@ -145,14 +159,10 @@ def groups_note(metrics: Metrics) -> str:
     )
 
 
-def _headline(table: pd.DataFrame, metrics: Metrics, positive: str | None) -> Headline:
-    scores = {score: HEADLINE[score] for score in main_scores(metrics)}
-    if disease := disease_of(table, positive):
-        rates = {
-            f"{kind}/{disease}": (f"{kind.capitalize()} for {disease}", percent)
-            for kind in ("sensitivity", "specificity")
-        }
-        scores = {**rates, **{score: scores[score] for score in ("macro_auroc", "accuracy")}}
+def _headline(predictions: Predictions, metrics: Metrics, positive: str | None) -> Headline:
+    scores = main_scores(predictions.target, metrics)
+    if rates := rates_of(disease_of(predictions, positive)):
+        scores = rates | {score: HEADLINE[score] for score in ("macro_auroc", "accuracy")}
     figures: dict[str, str] = {}
     for score, (title, style) in scores.items():
         value, _, interval = with_interval(metrics, f"test/{score}", style).partition(" ")
@@ -160,29 +170,32 @@ def _headline(table: pd.DataFrame, metrics: Metrics, positive: str | None) -> He
     return Headline(figures | {"Referred to a person": percent(metrics["test/referred"])})
 
 
-def _add_accuracy(page: Page, result: Evaluation, table: pd.DataFrame) -> None:
+def _add_accuracy(page: Page, result: Evaluation, table: Predictions) -> None:
     predictor, metrics = result.predictor, result.metrics
     positive, rule, unit = predictor.calibration.options.positive, predictor.decision_rule, predictor.unit
     section = f"Accuracy on {metrics['test/images']:,} test {unit}s"
     page.add(
         section, _headline(table, metrics, positive), rule, under(rule, class_table(table, metrics, positive, unit))
     )
-    if not predictor.target.are_findings:
+    if "confusion" in predictor.target.sections:
         caption = f"{unit.capitalize()}s by true and predicted class. {rule}"
         page.add(
-            section, Picture.of("confusion", score_plots.confusion(table, disease_first(table, positive)), caption)
+            section,
+            Picture.of(
+                "confusion", score_plots.confusion(table.questions[""], disease_first(table, positive)), caption
+            ),
         )
-    if result.group_predictions is not None:
-        groups, own = scorable(result.group_predictions), of_groups(metrics)
+    if result.by_group is not None:
+        groups, own = result.by_group.scorable, of_groups(metrics)
         by_class = under(predictor.group_decision_rule, class_table(groups, own, positive, "patient"))
         page.add(PATIENTS, _headline(groups, own, positive), groups_note(metrics), by_class)
     page.warnings += predictor.cautions()
 
 
-def add_curves(page: Page, tables: Mapping[str, pd.DataFrame], positive: str | None, rule: str) -> None:
+def add_curves(page: Page, tables: Mapping[str, Predictions], positive: str | None, rule: str) -> None:
     """With a line for each model."""
     first = next(iter(tables.values()))
-    contrasts = {name: against_rest(scorable(table)) for name, table in tables.items()}
+    contrasts = {name: table.scorable.contrasts for name, table in tables.items()}
     wanted = shown_classes(first, positive)
     if not (classes := score_plots.curve_classes(next(iter(contrasts.values())), wanted)):
         return
@@ -213,7 +226,7 @@ def add_curves(page: Page, tables: Mapping[str, pd.DataFrame], positive: str | N
     )
 
 
-def _add_calibration(page: Page, table: pd.DataFrame, metrics: Metrics, calibration: Calibration) -> None:
+def _add_calibration(page: Page, answers: Answers, metrics: Metrics, calibration: Calibration) -> None:
     steps = {"The draws' mean": "_uncalibrated", "With the temperature: the paper's measure": "_paper"}
     steps |= {"Flattened where unfamiliar: as predicted": ""} if calibration.novelty.ramp else {}
     rows = [
@@ -221,8 +234,8 @@ def _add_calibration(page: Page, table: pd.DataFrame, metrics: Metrics, calibrat
         for stage, suffix in steps.items()
     ]
     fitted = f"The temperature, {metrics['temperature']:.2f}, was fitted on validation images."
-    stages = {"as predicted": reliability(table), "uncalibrated": reliability(table, "uncalibrated_")}
-    figure = score_plots.calibration(stages, {"as predicted": risk_curve(table)})
+    stages = {"as predicted": reliability(answers), "uncalibrated": reliability(answers, "uncalibrated_")}
+    figure = score_plots.calibration(stages, {"as predicted": risk_curve(answers)})
     caption = (
         "Left: points below the diagonal are overconfident, and larger points hold more images. "
         f"Right: the area under the curve is {metrics['test/aurc']:.4f}."
@@ -267,37 +280,44 @@ def _add_referral(page: Page, table: pd.DataFrame, predictor: Predictor) -> None
     page.add("Referral", Table("referral", header, rows, predictor.referral_rule))
 
 
-def finding_referrals(metrics: Metrics, predictor: Predictor) -> Table:
-    keys = "operating_point/threshold", "test/referred", "test/errors_referred"
-    rows = [[name, *(percent(metrics.get(f"{key}/{name}")) for key in keys)] for name in predictor.classes]
-    header = ["Finding", "Threshold", "Referred", "Errors that were referred"]
-    return Table("referral", header, rows, predictor.referral_rule, title="Thresholds and referral")
+def referral_tables(metrics: Metrics, predictor: Predictor) -> list[Table]:
+    target = predictor.target
+    return [
+        Table(
+            key,
+            [target.wording.noun.capitalize(), *columns],
+            [[name, *(percent(metrics.get(f"{score}/{name}")) for score in columns.values())] for name in target.names],
+            predictor.referral_rule,
+            title=title,
+        )
+        for key, title, columns in target.referral_tables
+    ]
 
 
 def add_scores(page: Page, result: Evaluation) -> None:
-    predictor, metrics, table = result.predictor, result.metrics, scorable(result.predictions)
+    predictor, metrics, table = result.predictor, result.metrics, result.by_sample.scorable
     classes = shown_classes(table, predictor.calibration.options.positive)
     _add_accuracy(page, result, table)
     if result.subgroups is not None:
-        tables = subgroup_tables(result.subgroups, classes, predictor.unit)
+        tables = subgroup_tables(predictor.target, result.subgroups, classes, predictor.unit)
         page.add("Subgroups", *(under(predictor.decision_rule, own) for own in tables))
     page.add("Calibration", line_table(metrics, classes))
-    if predictor.target.are_findings:
-        page.add("Referral", finding_referrals(metrics, predictor))
-        return
-    _add_calibration(page, table, metrics, predictor.calibration)
-    _add_sets(page, metrics, predictor.calibration)
-    _add_referral(page, table, predictor)
+    sections = predictor.target.sections
+    if "reliability" in sections:
+        _add_calibration(page, table.questions[""], metrics, predictor.calibration)
+    if "sets" in sections:
+        _add_sets(page, metrics, predictor.calibration)
+    if "referral" in sections:
+        _add_referral(page, table.table, predictor)
+    for referrals in referral_tables(metrics, predictor):
+        page.add("Referral", referrals)
 
 
 def add_external(page: Page, result: Evaluation) -> None:
     metrics, rule, unit = result.metrics, result.predictor.decision_rule, result.predictor.unit
     sides = ({"internal": "Internal test"} if "internal/images" in metrics else {}) | {"test": "External"}
     rows: list[Sequence[str]] = [[f"{unit.capitalize()}s", *(f"{metrics[f'{side}/images']:,}" for side in sides)]]
-    disease = disease_of(result.predictions, result.predictor.calibration.options.positive)
-    rates = {
-        f"{kind}/{disease}": (f"{kind.capitalize()} for {disease}", percent) for kind in ("sensitivity", "specificity")
-    }
+    rates = rates_of(disease_of(result.by_sample, result.predictor.calibration.options.positive))
     scores = {**rates, **HEADLINE} | {
         "referred": ("Referred to a person", percent),
         "flagged": ("Flagged as OOD", percent),
@@ -340,16 +360,16 @@ def add_external(page: Page, result: Evaluation) -> None:
         )
 
 
-def summary_rows(metrics: Metrics, unit: str) -> list[list[str]]:
+def summary_rows(target: Target, metrics: Metrics, unit: str) -> list[list[str]]:
     """For the terminal."""
     rows = []
-    for score in *(score for score in main_scores(metrics) if score != "macro_f1"), "nll", "ece":
-        title, style = HEADLINE[score]
+    scores = {score: shown for score, shown in main_scores(target, metrics).items() if score != "macro_f1"}
+    for score, (title, style) in (scores | {score: HEADLINE[score] for score in ("nll", "ece")}).items():
         if value := with_interval(metrics, f"test/{score}", style):
             inside = with_interval(metrics, f"internal/{score}", style)
             rows.append([title, value + (f"; internal {inside}" if inside else "")])
-    for score in main_scores(metrics, "group/")[:3] if "group/answers" in metrics else ():
-        rows.append([f"{HEADLINE[score][0]}, by patient", with_interval(metrics, f"group/{score}", HEADLINE[score][1])])
+    for score, (title, style) in list(main_scores(target, metrics, "group/").items())[:3]:
+        rows.append([f"{title}, by patient", with_interval(metrics, f"group/{score}", style)])
     rows.append([f"Coverage of {metrics['conformal/target']:.0%} sets", percent(metrics.get("conformal/coverage"))])
     referred = f"{percent(metrics['test/referred'])} of {unit}s"
     if errors := percent(metrics.get("test/errors_referred")):

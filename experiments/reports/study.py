@@ -7,11 +7,12 @@ from typing import Any
 
 import pandas as pd
 
-from capsnets.evaluation.curves import reliability, risk_curve
+from capsnets.evaluation.curves import reliability
 from capsnets.evaluation.mistakes import confident_mistakes, likely_wrong_labels
 from capsnets.evaluation.study import Pooled, Study
 from capsnets.formats.tables import write_table
-from capsnets.predictions.table import scorable
+from capsnets.predictions import Predictions
+from capsnets.questions.scores import risk_curve
 from experiments.reports import gallery, opening, score_plots, scores
 from experiments.reports.characteristics import add_characteristics
 from experiments.reports.flow import Flow, flow_chart, flow_of, flow_table
@@ -33,16 +34,13 @@ _DOUBT = {
 
 def comparison_table(study: Study, by_patient: bool = False) -> Table:
     each: Mapping[str, Metrics] = {
-        name: scores.of_groups(own.metrics) if by_patient else own.metrics for name, own in study.pooled.items()
+        name: scores.of_groups(pooled.metrics) if by_patient else pooled.metrics
+        for name, pooled in study.pooled.items()
     }
     first, unit = next(iter(each.values())), "patient" if by_patient else study.predictor.unit
-    columns = {score: HEADLINE[score] for score in scores.main_scores(first)}
-    if disease := disease_of(study.predictions, study.predictor.calibration.options.positive):
-        rates = {
-            f"{kind}/{disease}": (f"{kind.capitalize()} for {disease}", percent)
-            for kind in ("sensitivity", "specificity")
-        }
-        columns = {**rates, **{score: own for score, own in columns.items() if score != "macro_f1"}}
+    columns = scores.main_scores(study.target, first)
+    if rates := scores.rates_of(disease_of(study.main.predictions, study.predictor.calibration.options.positive)):
+        columns = rates | {score: shown for score, shown in columns.items() if score != "macro_f1"}
     rows = [
         [name, *(with_interval(own, f"test/{score}", style) for score, (_, style) in columns.items())]
         for name, own in each.items()
@@ -81,28 +79,29 @@ def _difference_table(comparisons: pd.DataFrame) -> Table:
 def _doubt_table(study: Study) -> Table:
     columns = {key: own for key, own in _DOUBT.items() if key in study.main.metrics}
     rows = [
-        [name, *(with_interval(own.metrics, key, style) for key, (_, style) in columns.items())]
-        for name, own in study.pooled.items()
+        [name, *(with_interval(pooled.metrics, key, style) for key, (_, style) in columns.items())]
+        for name, pooled in study.pooled.items()
     ]
     caption = "A case is referred if it is unfamiliar, or if the model is unsure."
-    caption += " Scores are means over the findings." * study.predictor.target.are_findings
+    caption = f"{caption} {study.target.wording.means}".strip()
     return Table("calibration", ["Model", *(title for title, _ in columns.values())], rows, caption)
 
 
 def _for_each_model(study: Study, make: Callable[[Pooled], Table]) -> Table:
-    tables = {name: make(own) for name, own in study.pooled.items()}
+    tables = {name: make(pooled) for name, pooled in study.pooled.items()}
     first = next(iter(tables.values()))
     rows = [[name, *row] for name, table in tables.items() for row in table.rows]
     return replace(first, header=["Model", *first.header], rows=rows)
 
 
 def _fold_table(study: Study) -> Table:
-    positive, are_findings = study.predictor.calibration.options.positive, study.predictor.target.are_findings
-    columns: dict[str, tuple[str, Any]] = (
-        {"Macro AUROC": ("test/macro_auroc", number)} if are_findings else {"Accuracy": ("test/accuracy", percent)}
-    )
+    positive = study.predictor.calibration.options.positive
+    score, (title, style) = next(iter(scores.main_scores(study.target, study.metrics).items()))
+    columns: dict[str, tuple[str, Any]] = {title: (f"test/{score}", style)}
     if positive is not None:
-        columns |= {"Threshold": ("operating_point/threshold" + f"/{positive}" * are_findings, number)}
+        columns |= {
+            "Threshold": ("operating_point/threshold" + f"/{positive}" * (positive in study.target.questions), number)
+        }
         columns |= {kind.capitalize(): (f"test/{kind}/{positive}", percent) for kind in ("sensitivity", "specificity")}
     repeated = ", repeat {repeat}" * (study.plan.repeats > 1)
     rows = [
@@ -111,23 +110,26 @@ def _fold_table(study: Study) -> Table:
         for row in study.folds.to_dict("records")
     ]
     caption = "Folds share training images, so their spread is no standard error."
-    header = ["Model", "Fold", f"Test {study.plan.data.unit}", *columns]
+    header = ["Model", "Fold", f"Test {study.plan.manifest.unit}", *columns]
     return Table("folds", header, rows, caption, study.plan.leave_out is not None)
 
 
 def _add_scores(page: Page, study: Study) -> None:
     predictor, rule, first = study.predictor, study.decision_rule, next(iter(study.pooled))
     positive, unit = predictor.calibration.options.positive, predictor.unit
-    tables = {name: scorable(own.predictions) for name, own in study.pooled.items()}
+    tables = {name: pooled.predictions.scorable for name, pooled in study.pooled.items()}
     classes = shown_classes(tables[first], positive)
 
     def add(section: str, *made: Table) -> None:
         page.add(section, *(under(rule, table) for table in made))
 
-    add(f"The models on {study.plan.data.title}", comparison_table(study))
+    add(f"The models on {study.plan.manifest.title}", comparison_table(study))
     if study.group_predictions is not None:
         by_class = _for_each_model(
-            study, lambda own: scores.class_table(own.groups, scores.of_groups(own.metrics), positive, "patient")
+            study,
+            lambda pooled: scores.class_table(
+                pooled.groups or pooled.predictions, scores.of_groups(pooled.metrics), positive, "patient"
+            ),
         )
         made = comparison_table(study, by_patient=True), replace(by_class, title="Each class, by patient")
         page.add(
@@ -135,51 +137,52 @@ def _add_scores(page: Page, study: Study) -> None:
         )
     if study.comparisons is not None:
         add("Differences between the models", _difference_table(study.comparisons))
-    each = f"Each {predictor.target.title.lower()}"
-    add(each, _for_each_model(study, lambda own: scores.class_table(own.predictions, own.metrics, positive, unit)))
+    each = f"Each {study.target.wording.noun}"
+    add(
+        each,
+        _for_each_model(study, lambda pooled: scores.class_table(pooled.predictions, pooled.metrics, positive, unit)),
+    )
     scores.add_curves(page, tables, positive, rule)
     if study.subgroups is not None:
-        add("Subgroups", *scores.subgroup_tables(study.subgroups, classes, unit))
+        add("Subgroups", *scores.subgroup_tables(study.target, study.subgroups, classes, unit))
     doubt = "Calibration and referral"
     add(doubt, _doubt_table(study))
-    page.add(doubt, _for_each_model(study, lambda own: scores.line_table(own.metrics, classes)))
-    if predictor.target.are_findings:
-        referrals = scores.finding_referrals(study.metrics, predictor)
+    page.add(doubt, _for_each_model(study, lambda pooled: scores.line_table(pooled.metrics, classes)))
+    for referrals in scores.referral_tables(study.metrics, predictor):
         page.add(doubt, under(f"These are of {first}, and the thresholds are the final model's.", referrals))
-    else:
-        confusion = score_plots.confusion(tables[first], disease_first(tables[first], positive))
+    if "confusion" in study.target.sections:
+        confusion = score_plots.confusion(tables[first].questions[""], disease_first(tables[first], positive))
         page.add(
             each, Picture.of("confusion", confusion, f"The predictions of {first}, by true and predicted class. {rule}")
         )
-        figure = score_plots.calibration(
-            *({name: measure(own) for name, own in tables.items()} for measure in (reliability, risk_curve))
-        )  # type: ignore[arg-type]
-        page.add(
-            doubt,
-            Picture.of(
-                "reliability", figure, "Points below the diagonal are overconfident, and larger points hold more cases."
-            ),
-        )
+    if "reliability" in study.target.sections:
+        answers = {name: table.questions[""] for name, table in tables.items()}
+        bins = {name: reliability(of_model) for name, of_model in answers.items()}
+        figure = score_plots.calibration(bins, {name: risk_curve(of_model) for name, of_model in answers.items()})
+        caption = "Points below the diagonal are overconfident, and larger points hold more cases."
+        page.add(doubt, Picture.of("reliability", figure, caption))
     add("Each fold", _fold_table(study))
 
 
 def _add_data(page: Page, study: Study, flow: Flow) -> None:
-    data = study.plan.data
+    manifest = study.plan.manifest
     folds = {f"Fold {fold.name}": fold.split == "test" for fold in study.plan.folds if fold.repeat == 1}
-    classes = disease_first(study.predictions, study.predictor.calibration.options.positive)
-    add_characteristics(page, data, data.listing, classes, folds)
+    classes = disease_first(study.main.predictions, study.predictor.calibration.options.positive)
+    add_characteristics(page, manifest, classes, folds)
     chart = Picture.of("flow", flow_chart(flow), "Each is tested once in each repeat.")
-    page.add(f"The {data.unit} of {data.title}", chart, flow_table(flow))
+    page.add(f"The {manifest.unit} of {manifest.title}", chart, flow_table(flow))
 
 
 def _add_errors(page: Page, study: Study, folder: Path) -> None:
     """Each heat map is by the first model's network that did not train on that image."""
-    data = next(iter(study.procedures.values())).prepare(study.plan.data)
+    manifest = study.plan.manifest
     write_table(folder / "mistakes.csv", mistakes := confident_mistakes(study.main.predictions))
-    gallery.add_mistakes(page, mistakes, data, study.predictor_for)
-    write_table(folder / "suspect_labels.csv", suspects := likely_wrong_labels(study.predictions))
-    places = study.main.predictions.drop_duplicates("path")[["path", "model", "repeat", "fold"]]
-    gallery.add_suspects(page, suspects.merge(places, on="path"), data, study.predictor_for)
+    gallery.add_mistakes(page, mistakes, manifest, study.predictor_for)
+    write_table(
+        folder / "suspect_labels.csv", suspects := likely_wrong_labels(Predictions(study.target, study.predictions))
+    )
+    places = study.main.predictions.once.table[["path", "model", "repeat", "fold"]]
+    gallery.add_suspects(page, suspects.merge(places, on="path"), manifest, study.predictor_for)
 
 
 def write_study(study: Study, folder: Path, hardware: str | None = None) -> Page:
@@ -197,8 +200,8 @@ def write_study(study: Study, folder: Path, hardware: str | None = None) -> Page
         flow.leaks
     )
     subtitle = f"{', '.join(study.pooled)}; {flow.included:,} {flow.unit}, {flow.folds} folds. {FILES_NOTE}"
-    warnings = [*data_warnings(plan.data), *qualifiers]
-    page = Page(f"Study of {plan.data.title}", subtitle, warnings, opening=opening.of_study(study))
+    warnings = [*data_warnings(plan.manifest), *qualifiers]
+    page = Page(f"Study of {plan.manifest.title}", subtitle, warnings, opening=opening.of_study(study))
     _add_scores(page, study)
     _add_data(page, study, flow)
     write_for_paper(page, folder, methods_text(study, flow, hardware), is_external=False)

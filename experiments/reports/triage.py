@@ -9,15 +9,16 @@ from typing import Any
 
 import pandas as pd
 
-from capsnets.predictions.decisions import describe_answer, describe_frame
-from capsnets.predictions.table import parse_set
-from capsnets.targets import DOUBTFUL_FINDING, Target
+from capsnets.questions.answers import AMBIGUOUS
+from capsnets.targets import Target
+from capsnets.targets.findings import DOUBTFUL_FINDING
 from capsnets.uncertainty.predictor import Predictor
 from capsnets.uncertainty.shift import FALSE_ALARMS, FEWEST_IMAGES, Shift
-from capsnets.uncertainty.tabulate import AMBIGUOUS, TOO_RISKY, UNCALIBRATED, UNFAMILIAR, UNREADABLE
+from capsnets.uncertainty.tabulate import TOO_RISKY, UNCALIBRATED, UNFAMILIAR, UNREADABLE
 from datamodules import UnreadableImage
 from datamodules.columns import SAMPLE
-from datamodules.load.stream import read_sample
+from datamodules.load.stream import describe_frame, read_sample
+from datamodules.manifest import Manifest
 from experiments.reports.page import Gallery, Headline, Page, Picture, Table
 
 _ACCEPTED = ""  # in place of a reason
@@ -47,26 +48,19 @@ _SHOWN_AS = "\0"  # the key of a row's sample and its frames' shares, which no c
 class Triage:
     """Counts the rows as they come, and keeps the most doubtful for each reason."""
 
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, target: Target, manifest: Manifest) -> None:
+        self.target, self.manifest = target, manifest
         self.reasons = Counter[str]()
         self.classes = Counter[tuple[str, bool]]()  # by prediction, and by whether it is referred
         self.doubtful: dict[str, list[dict[str, Any]]] = {reason: [] for reason in _SHOWN}
 
-    def add(self, table: pd.DataFrame, samples: Sequence[InputSample], frames: pd.DataFrame | None) -> None:
+    def add(self, table: pd.DataFrame, leads: Sequence[int], frames: pd.DataFrame | None) -> None:
         shares = {} if frames is None else dict(list(frames.groupby(SAMPLE, sort=False)["share"]))
-        for row, sample in zip(
-            table.astype(object).where(table.notna(), None).to_dict("records"), samples, strict=True
-        ):
+        for row, lead in zip(table.astype(object).where(table.notna(), None).to_dict("records"), leads, strict=True):
             reason = row["reason"] or _ACCEPTED
             self.reasons[reason] += 1
-            if self.target.are_findings:
-                self.classes.update(
-                    (name, bool(row[f"refer_{name}"])) for name in self.target.names if row[f"prediction_{name}"]
-                )
-            else:
-                self.classes[row["prediction"], row["refer"]] += 1
-            self.doubtful[reason].append(row | {_SHOWN_AS: (sample, shares.get(sample.name))})
+            self.classes.update(() if row["error"] else self.target.calls(row))
+            self.doubtful[reason].append(row | {_SHOWN_AS: (lead, shares.get(self.manifest.sample_name(lead)))})
         for reason, rows in self.doubtful.items():
             rows.sort(key=lambda row: -row["ood_score"] if row["ood"] else row["confidence"] or 0)
             del rows[_SHOWN[reason] :]
@@ -83,42 +77,43 @@ class Triage:
 
 
 def _caption(row: Mapping[str, Any], name: str, frame: str, target: Target) -> str:
-    lines = [str(Path(*Path(name).parts[-2:])), describe_answer(row), frame]
-    if row["reason"] == AMBIGUOUS:
-        lines.append(f"Referred: {' or '.join(parse_set(row['prediction_set']))}")
-    elif row["reason"] == DOUBTFUL_FINDING:
-        lines.append(f"Referred for {', '.join(name for name in target.names if row[f'refer_{name}'])}")
-    elif row["reason"]:
-        lines.append(f"Referred: {row['reason']}")
+    lines = [
+        str(Path(*Path(name).parts[-2:])),
+        target.describe_answer(row),
+        frame,
+        row["reason"] and target.describe_doubt(row),
+    ]
     return "\n".join(filter(None, lines))
 
 
-def _thumbnails(rows: Sequence[Mapping[str, Any]], form: Form, target: Target) -> list[Picture]:
+def _thumbnails(rows: Sequence[Mapping[str, Any]], manifest: Manifest, predictor: Predictor) -> list[Picture]:
     """From the files again, since a person needs more pixels than the model. A sample shows its deciding frame."""
     pictures = []
     for row in rows:
-        sample, shares = row[_SHOWN_AS]
-        image, frame = sample.scans[0], ""
+        lead, shares = row[_SHOWN_AS]
+        image, frame = manifest.scan_at(lead), ""
         with suppress(UnreadableImage):  # it has been moved since
-            if shares is not None and not (read := read_sample(sample, form)).error:
+            if shares is not None and not (read := read_sample(manifest, lead, *predictor.input)).error:
                 place = int(shares.argmax())
-                image = read.frame(place, form.reader)
+                image = read.frame(place)
                 frame = describe_frame({**read.places[place], "share": shares.max(), "frames": len(shares)})
-            picture = image.picture(form.reader).copy()
+            picture = image.picture(manifest.reader).copy()
             picture.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
             png = io.BytesIO()
             picture.save(png, "PNG", icc_profile=None)
-            pictures.append(Picture("scan", png.getvalue(), _caption(row, image.name, frame, target), private=True))
+            pictures.append(
+                Picture("scan", png.getvalue(), _caption(row, image.name, frame, predictor.target), private=True)
+            )
     return pictures
 
 
-def _add_patients(page: Page, groups: pd.DataFrame, rule: str) -> None:
+def _add_patients(page: Page, target: Target, groups: pd.DataFrame, rule: str) -> None:
     shown = groups.sort_values("refer", ascending=False, kind="stable").head(_PATIENTS_SHOWN)
     rows = [
         [
             row["group"] or row["path"],
             f"{row['samples']:,}",
-            describe_answer(row) if row.get("confidence") else "",
+            target.describe_answer(row) if row.get("confidence") else "",
             row["reason"] or "",
         ]
         for row in shown.astype(object).where(shown.notna(), None).to_dict("records")
@@ -159,7 +154,7 @@ def fill_page(
         page, triage, predictor.unit, [f"{predictor.decision_rule} {predictor.referral_rule}", _shift_note(shift)]
     )
     if groups is not None:
-        _add_patients(page, groups, predictor.group_decision_rule)
+        _add_patients(page, predictor.target, groups, predictor.group_decision_rule)
     for reason, rows in triage.doubtful.items():
         if not rows:
             continue
@@ -172,4 +167,4 @@ def fill_page(
             cells = [[row["path"], row["error"]] for row in rows]
             page.add(section, Table("unreadable", ["File", "Why"], cells, caption, private=True))
         else:
-            page.add(section, Gallery(_thumbnails(rows, predictor.form, predictor.target), caption, compact=True))
+            page.add(section, Gallery(_thumbnails(rows, triage.manifest, predictor), caption, compact=True))

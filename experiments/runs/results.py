@@ -13,7 +13,7 @@ from typing import Any
 import pandas as pd
 
 from capsnets.models.registry import default_options, list_models
-from capsnets.recipe import Recipe
+from capsnets.training.recipe import Recipe
 from experiments.config.identity import is_incidental
 from experiments.config.schema import Config
 from experiments.config.tree import Tree, flatten, to_tree, with_values
@@ -24,8 +24,8 @@ log = logging.getLogger(__name__)
 _TRAINING_GROUPS = "model", "recipe", "trainer", "callbacks", "data", "uncertainty"
 _IMPLIED = (  # by the number of images seen, and by the data's fingerprint
     *("data.epochs", "trainer.max_epochs", "trainer.max_steps", "data.root", "data.csv"),
-    *("data.near_copies", "data.dicom_groups", "data.keep_leaks", "data.format1_listing", "data.format1_pixels"),
-    *("data.format2_depth", "data.format4_frames", "data.sample", "trainer.sparse_validation"),
+    *("data.near_copies", "data.dicom_groups", "data.read_as", "data.split_as"),
+    *("data.sample", "trainer.sparse_validation"),
 )
 _LATER_METRICS = "ood/", "explain/"  # what eval and explain runs add to their training run
 

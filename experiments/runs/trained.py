@@ -2,27 +2,27 @@
 
 import logging
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-import datamodules
 from capsnets.devices import choose_device
-from capsnets.provenance import find_training_data, stored_options, with_unseen_as_test
+from capsnets.evaluation.external import open_external
+from capsnets.evaluation.result import TestSet
+from capsnets.training.calibrating import calibrate_on
+from capsnets.training_data import find_training_data, split_for_checkpoint, stored_options
 from capsnets.uncertainty.calibration import Calibration, require_operating_point
 from capsnets.uncertainty.cautions import unsupported_risks
 from capsnets.uncertainty.ensemble import combine
 from capsnets.uncertainty.options import DEFAULT_SAMPLES, FIXED_BY_FITTING
 from capsnets.uncertainty.predictor import Predictor
+from datamodules.discover.inputs import labelled_input
+from datamodules.manifest import Manifest
 from datamodules.options import READING_SETTINGS, DataOptions
+from datamodules.pipeline import build_manifest, build_split_manifest
 from experiments.config.schema import Config, DataSettings, ModelSettings
 from experiments.config.tree import Tree, as_path, flatten, to_tree, with_values
 from experiments.console import describe_error
 from experiments.runs.run import Run
-
-if TYPE_CHECKING:  # it imports Lightning, which takes longer than a prediction
-    from datamodules import ImageDataModule
 
 log = logging.getLogger(__name__)
 
@@ -65,11 +65,10 @@ class TrainedModel:
         stored = self.predictor.origin.get("data", {})
         return dict(stored) if "name" in stored else {}
 
-    def _open(self, options: DataOptions) -> "ImageDataModule":
-        changed = DataOptions(**with_values(to_tree(options), _given_data(self.config)))
-        return self.predictor.read_alike(datamodules.ImageDataModule(changed))
+    def _with_given(self, options: DataOptions) -> DataOptions:
+        return self.predictor.options_alike(DataOptions(**with_values(to_tree(options), _given_data(self.config))))
 
-    def find_training_data(self) -> "ImageDataModule | None":
+    def find_training_data(self) -> Manifest | None:
         """Where the user points, since the images may have moved, or else where they were."""
         given = _given_data(self.config)
         here = {key: given[key] for key in _OF_THIS_MACHINE}
@@ -77,47 +76,48 @@ class TrainedModel:
         found = moved and find_training_data(self.predictor, here | moved)
         return found or find_training_data(self.predictor, here)
 
-    @cached_property
-    def data(self) -> "ImageDataModule":
-        """The data set that the user named, and else the checkpoint's own, with its split."""
+    def open_data(self) -> Manifest:
+        """Opens the data set that the user named, and else the checkpoint's own, with its split."""
         config = self.config
         if "data" not in config.given and not self._stored:
             raise ValueError("The checkpoint does not say what it was trained on. Name the data set with data=.")
         if "data" in config.given and config.data.name != self._stored.get("name"):
-            return self._open(DataOptions(name=config.data.name, root=config.data.root))
+            return build_split_manifest(self._with_given(DataOptions(name=config.data.name, root=config.data.root)))
         given = _given_data(config)
         place = {key: given[key] for key in ("root", "csv", *_OF_THIS_MACHINE) if key in given}
         stored = stored_options(self.predictor, place)
-        asked = self._open(stored)
-        if asked.options.changed(list(given.keys() & vars(stored).keys()), stored):
-            return asked.with_options(keep_leaks=False)
-        own = find_training_data(self.predictor, place)
+        asked = self._with_given(stored)
+        if asked.changed(list(given.keys() & vars(stored).keys()), stored):
+            return build_split_manifest(replace(asked, split_as=None))
+        training = find_training_data(self.predictor, place)
+        if training and not {"root", "csv"} & given.keys():
+            return training
         # splits.csv leads to the model's own images wherever they are, but the user may have named others.
-        if own and {"root", "csv"} & given.keys() and not np.isin(own.source.digests, asked.source.digests).all():
-            own = None
-        return own or with_unseen_as_test(self.predictor, asked)
+        named = build_manifest(asked)
+        if training and np.isin(training.pictures.digests, named.pictures.digests).all():
+            return training
+        return split_for_checkpoint(self.predictor, named)
 
-    def external_data(self) -> "ImageDataModule":
+    def open_external(self) -> TestSet:
         config = self.config
         inputs = config.require("input", "FOLDER")
         if len(inputs) > 1:
             raise ValueError(f"task={config.task} takes one folder or table as input. Sweep over several with -m.")
         if config.data.name != "folder" and "data" in config.given:
             raise ValueError(f"Both data={config.data.name} and input= name the images to score. Give one of them.")
-        options = DataOptions(**with_values({}, _given_data(config)))
-        return self.predictor.read_alike(datamodules.ImageDataModule(options, data=as_path(inputs[0])))
+        options, _ = labelled_input(DataOptions(**with_values({}, _given_data(config))), as_path(inputs[0]))
+        return open_external(self.predictor, options, None, config.eval.class_map)
 
-    def was_trained_on(self, data: "ImageDataModule") -> bool:
+    def was_trained_on(self, data: Manifest) -> bool:
         return self._stored.get("fingerprint") == data.fingerprint
 
-    @property
-    def training_data(self) -> "ImageDataModule":
+    def require_training_data(self) -> Manifest:
         if self.is_mixed:
             raise ValueError(
                 "The ensemble's models have different splits, so no image is held out from all. Give input=."
             )
         if not self._stored:  # saved with no record of its data, so the user's word is all there is
-            return self.data
+            return self.open_data()
         if (data := self.find_training_data()) is None:
             raise ValueError(
                 "The images that this model was trained on are no longer at their place as they were. "
@@ -128,9 +128,9 @@ class TrainedModel:
     def ensure_calibrated(self) -> None:
         """An ensemble, or a checkpoint other than a finished run's best, is calibrated on the spot."""
         if not self.predictor.is_calibrated:
-            data = self.training_data
+            data = self.require_training_data()
             log.info("No calibration is stored for this model, so it is fitted now on its own validation images.")
-            self.predictor.calibrate_on(data, **vars(self.config.uncertainty))
+            calibrate_on(self.predictor, data, **vars(self.config.uncertainty))
 
     def calibrate_if_possible(self) -> None:
         if self.predictor.is_calibrated:
@@ -147,10 +147,10 @@ class TrainedModel:
 
     def read_as_given(self) -> None:
         """Files of `input` are read as the training images were, but for the options that the user gives."""
-        given = {key: value for key, value in _given_data(self.config).items() if key in READING_SETTINGS}
-        self.predictor.reader = replace(self.predictor.reader, **given)
         chosen = {key.partition(".")[0] for key in _given_data(self.config)}
-        self.predictor.input_options = {key: getattr(self.config.data, key) for key in _OF_INPUTS if key in chosen}
+        self.predictor.input_options = {
+            key: getattr(self.config.data, key) for key in (*_OF_INPUTS, *READING_SETTINGS) if key in chosen
+        }
 
     def require_supported_risk(self) -> None:
         """A risk that a checkpoint brings only warns: its training was not lost over it."""
@@ -158,7 +158,7 @@ class TrainedModel:
         if is_asked and (reason := unsupported_risks(self.predictor.questions)):
             raise ValueError(reason)
 
-    def start(self, run: Run, data: "ImageDataModule | None" = None) -> None:
+    def start(self, run: Run, data: Manifest | None = None) -> None:
         """Start a run about this model. Its metrics join the training run's in tables if they are of the same data."""
         predictor = self.predictor
         joins = data is not None and self.was_trained_on(data) and "scores" in predictor.origin  # last.ckpt has none

@@ -16,13 +16,17 @@ from lightning.pytorch.strategies import DDPStrategy
 
 from capsnets.devices import choose_device
 from capsnets.formats.tables import write_table
-from capsnets.provenance import Provenance, reopen
+from capsnets.provenance import Provenance
 from capsnets.training.display import ProgressDisplay
-from capsnets.training.fitting import Procedure, Training
+from capsnets.training.fitting import Training
 from capsnets.training.resuming import Resumable
+from capsnets.training.spec import Choices
 from capsnets.training.trainer import require_trainer_arguments
-from datamodules import ImageDataModule
+from capsnets.training_data import reopen
+from datamodules.manifest import Manifest
+from datamodules.pipeline import build_manifest, build_split_manifest
 from datamodules.settings import as_list
+from datamodules.tables import splits_table
 from experiments.config.instantiating import instantiate, make_callbacks
 from experiments.config.schema import Config
 from experiments.runs.launchers import require_launchers_shape
@@ -36,16 +40,16 @@ _OF_TRAINER = (
 )
 
 
-def procedure_of(config: Config) -> Procedure:
+def choices_of(config: Config) -> Choices:
     model = config.model
     pooling = {"pooling": model.pooling} if model.pooling else {}
-    return Procedure(
+    return Choices(
         model={"name": model.name, "region": model.region, "backend": model.backend, **pooling, **model.options},
         recipe=config.whole_recipe,
         seed=config.seed,
         init=config.init,
         calibration=config.uncertainty,
-        search=config.search if config.task == "study" and config.study.search else None,
+        search=config.search if config.task == "search" or (config.task == "study" and config.study.search) else None,
         trainer={name: getattr(config.trainer, name) for name in _OF_TRAINER},
     )
 
@@ -62,31 +66,38 @@ def check_trainer(config: Config) -> torch.device:
     return device
 
 
-def data_of_run(config: Config, folder: Path) -> ImageDataModule:
+def data_of_run(config: Config, folder: Path) -> Manifest:
     """A run that has started keeps its split, even where its options would now give another."""
     record = read_record(folder) if is_run(folder) else {}
     if "data" not in record:
-        return ImageDataModule(config.data, config.seed)
-    data = reopen(config.data, record["data"], folder / "splits.csv")
-    if data is None:
-        _ = ImageDataModule(config.data).source  # a missing folder has a better message
+        return build_split_manifest(config.data)
+    manifest = reopen(config.data, record["data"], folder / "splits.csv")
+    if manifest is None:
+        build_manifest(config.data)  # A missing folder has a better message.
         raise ValueError(f"The images have changed since {folder} was started. Restore them, or change out=.")
-    if record.get("classes", data.classes) != data.classes:
+    if record.get("classes", manifest.classes) != manifest.classes:
         raise ValueError(f"{folder} was started with the classes {', '.join(record['classes'])}. Restore those names.")
-    return data
+    return manifest
 
 
 class RunTraining(Training):
     """Creating one checks the settings and writes nothing."""
 
-    def __init__(self, config: Config, folder: Path, run_id: str = "", data: ImageDataModule | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        folder: Path,
+        run_id: str = "",
+        manifest: Manifest | None = None,
+        choices: Choices | None = None,
+    ) -> None:
         device = check_trainer(config)
         self.config = config
         self.folder = folder
         self.others = instantiate("trainer", config.trainer.others)
         self.callbacks = make_callbacks(config.callbacks)
         resumes = (folder / "checkpoints" / "last.ckpt").exists()  # and then needs no other file of weights
-        super().__init__(procedure_of(config), data or data_of_run(config, folder), resumes=resumes)
+        super().__init__(choices or choices_of(config), manifest or data_of_run(config, folder), resumes=resumes)
         self.device = device
         self.origin["run_id"] = run_id
         self.checkpoints = Resumable(
@@ -102,7 +113,7 @@ class RunTraining(Training):
         """splits.csv and the provenance. A resumed run has not read its `init`, so what that had met is kept."""
         earlier = Provenance.beside(folder / "checkpoints" / "best.ckpt", self.origin).seen[1:]
         self.provenance = self.provenance.with_seen(*earlier) if len(self.provenance.seen) == 1 else self.provenance
-        write_table(folder / "splits.csv", self.data.by_file(self.data.manifest))
+        write_table(folder / "splits.csv", splits_table(self.manifest))
         self.provenance.write(folder, self.origin)
 
     def fit(

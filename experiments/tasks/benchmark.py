@@ -15,20 +15,21 @@ from typing import Any
 
 import torch
 from lightning import Callback, Trainer
-from torch import Tensor
 
 from capsnets.benchmark import SAMPLES
 from capsnets.checks import require_choice
 from capsnets.devices import choose_device
 from capsnets.models.registry import default_options, list_models
-from capsnets.module import ClassifierModule
+from capsnets.training.module import ClassifierModule
+from datamodules.load.batch import Batch
+from datamodules.options import DEFAULT_BATCH_SIZE
 from experiments.config.schema import Config
 from experiments.console import print_table
 from experiments.reports.page import Page, Table
 from experiments.runs.machine import child_environment
 from experiments.runs.processes import LocalProcesses
 from experiments.runs.run import Run
-from experiments.runs.training import RunTraining, procedure_of
+from experiments.runs.training import RunTraining, choices_of
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,13 @@ def _measure(config: Config, name: str, backend: str, device: torch.device) -> d
         spec |= {"region": model.region, **model.options}
     if name == model.name or "data.image_size" in config.given:
         spec["image_size"] = config.data.image_size
-    arguments = json.dumps(spec), backend, device, config.data.batch_size, config.benchmark.seconds
+    arguments = (
+        json.dumps(spec),
+        backend,
+        device,
+        config.data.batch_size or DEFAULT_BATCH_SIZE,
+        config.benchmark.seconds,
+    )
     command = [sys.executable, "-m", "capsnets.benchmark", *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, text=True, env=child_environment())
     if result.returncode:
@@ -69,10 +76,10 @@ class _BareSteps(Callback):
 
     def __init__(self, training: RunTraining) -> None:
         recipe = training.config.recipe
-        size = training.data.splits["train"].size
+        size = len(training.manifest.leads_in("train"))
         self.module = ClassifierModule(copy.deepcopy(training.model), recipe, size).to(training.device).train()
         self.optimizer = recipe.optimizer(self.module)
-        self.batches: list[tuple[Tensor, Tensor]] = []
+        self.batches: list[Batch] = []
         self.seconds = 0.0
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, index: int) -> None:
@@ -83,7 +90,7 @@ class _BareSteps(Callback):
         start = time.perf_counter()
         while self.batches:
             self.optimizer.zero_grad()
-            self.module.loss(*self.batches.pop(), 0.5)[0].backward()
+            self.module.loss(self.batches.pop(), 0.5)[0].backward()
             self.optimizer.step()
         next(self.module.parameters()).cpu()
         self.seconds += time.perf_counter() - start
@@ -103,7 +110,7 @@ def _lightning_share(config: Config) -> float:
                 training.fit(LocalProcesses(), callbacks=[bare])
             finally:
                 logging.disable(logging.NOTSET)
-        data = training.data
+        data = training.manifest
         shares.append(bare.seconds / (training.tracked.progress.seconds - bare.seconds))
     return statistics.median(shares[1:])  # the first round loads the kernel
 
@@ -115,7 +122,7 @@ def perform(run: Run) -> None:
     names = config.benchmark.models or ([own] if "model" in config.given else list_models())
     for name in names:
         require_choice("Each of benchmark.models", name, list_models())
-    procedure_of(config).create_model(1, ["a", "b"], blank=True)
+    choices_of(config).create_model(1, ["a", "b"], blank=True)
     run.start()
     rows = []
     failures = 0
@@ -127,7 +134,7 @@ def perform(run: Run) -> None:
         failures += not result
         run.add_metrics({f"benchmark/{name}/{backend}/{key}": value for key, value in result.items()})
         rows.append([name, backend, *("" if result.get(key) is None else f"{result[key]:,.0f}" for key in _COLUMNS)])
-    caption = f"Batches of {config.data.batch_size} on {run.record['hardware']}."
+    caption = f"Batches of {config.data.batch_size or DEFAULT_BATCH_SIZE} on {run.record['hardware']}."
     if own in names:
         share = _lightning_share(config)
         run.add_metrics({f"benchmark/{own}/lightning_share": share})

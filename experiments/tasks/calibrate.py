@@ -4,9 +4,11 @@ import logging
 from dataclasses import replace
 from typing import Any
 
-from capsnets.evaluation.external import open_external, recalibrate
+from capsnets.evaluation.external import recalibrate
 from capsnets.formats.tables import write_table
+from capsnets.training.calibrating import calibrate_on
 from capsnets.uncertainty.options import FIXED_BY_FITTING
+from datamodules.tables import splits_table
 from experiments.runs.run import Run
 from experiments.runs.trained import TrainedModel, load_trained
 
@@ -32,22 +34,22 @@ def perform(run: Run) -> None:
     before = predictor.calibration
     manifest = None
     if config.input is not None:
-        site = open_external(predictor, trained.external_data(), config.eval.class_map)
+        site = trained.open_external()
         trained.ensure_calibrated()  # the density stays that of the training images
-        manifest = site.data.by_file(recalibrate(predictor, site, **options))
+        manifest = recalibrate(predictor, site, **options)
         log.info(
-            f"Calibrated on {site.labelled.size:,} {site.data.unit} of {site.data.title}. Test on others from there."
+            f"Calibrated on {site.labelled.size:,} {manifest.unit} of {manifest.title}. Test on others from there."
         )
     elif (before.out_of_fold or trained.is_mixed) and (options, predictor.seed) == (vars(before.options), before.seed):
         log.info("The folds' held-out scores are kept, and the new options are applied to them.")
         predictor.calibration = replace(before, operating=before.out_of_fold or before.operating)
         predictor.warn_of_thin_calibration()
     else:
-        predictor.calibrate_on(trained.training_data, **options)
+        calibrate_on(predictor, trained.require_training_data(), **options)
     trained.require_supported_risk()
     trained.start(run)
     if manifest is not None:
-        write_table(run.folder / "splits.csv", manifest)
+        write_table(run.folder / "splits.csv", splits_table(manifest))
     run.add_metrics(predictor.facts())
     path = predictor.save_in_run(run.folder)
     run.tracker.checkpoint(path)

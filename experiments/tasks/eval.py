@@ -4,13 +4,14 @@ import logging
 import math
 from collections.abc import Mapping
 
-from capsnets.evaluation.external import open_external
 from capsnets.evaluation.ood import score_ood
 from capsnets.evaluation.result import Evaluation, TestSet, rare_findings_note, require_scorable, score_test_set
 from capsnets.evaluation.robustness import measure_robustness, scanner_warnings
-from capsnets.predictions.table import scorable
+from capsnets.predictions import Predictions
 from capsnets.targets import Target
 from capsnets.uncertainty.predictor import Predictor
+from capsnets.uncertainty.tabulate import tabulate
+from datamodules.load.subset import Subset
 from datamodules.load.unfamiliar import load_unfamiliar
 from experiments.config.schema import Config
 from experiments.config.tree import as_path
@@ -26,36 +27,41 @@ _ROBUSTNESS_IMAGES = 500
 _ROBUSTNESS_IMAGES_ON_A_BACKBONE = 100
 
 
-def plan_scoring(config: Config, target: Target, test: TestSet, usual_ood: bool) -> dict[str, Split]:
+def plan_scoring(config: Config, target: Target, test: TestSet, usual_ood: bool) -> dict[str, Subset]:
     """Checks the settings before any long work, and loads the unfamiliar images."""
     require_scorable(target, test.manifest, config.eval.by, config.eval.order)
-    usual = ["noise", *["excluded"] * bool(test.data.splits["excluded"].size)] if usual_ood else []
+    usual = ["noise", *["excluded"] * bool(len(test.manifest.leads_in("excluded")))] if usual_ood else []
     names = usual if config.ood is None else config.ood
-    return load_unfamiliar(names, test.data, test.images.size, config.eval.ood_images)
+    return load_unfamiliar(names, test.manifest, test.images.size, config.eval.ood_images)
 
 
 def _compared(config: Config, predictor: Predictor) -> Predictor | None:
     if config.eval.compare is None:
         return None
     other = Predictor.load(as_path(config.eval.compare), evaluation.SPREAD_SAMPLES)
-    if (other.target, other.form[1:]) != (predictor.target, predictor.form[1:]):
+    if any(getattr(other, fact) != getattr(predictor, fact) for fact in ("target", "input", "is_pooled", "covariates")):
         raise ValueError("eval.compare is a model for other classes or another image shape. Train it on the same data.")
     return other
 
 
-def score(run: Run, page: Page, predictor: Predictor, test: TestSet, ood: Mapping[str, Split]) -> Evaluation:
+def score(run: Run, page: Page, predictor: Predictor, test: TestSet, ood: Mapping[str, Subset]) -> Evaluation:
     """What every `train` and `eval` measures."""
     result = score_test_set(predictor, test, run.config.eval.by, run.config.eval.order)
-    known = scorable(result.predictions)
-    strange = {name: predictor.answers(split) for name, split in ood.items()}
-    of_ood = {f"ood/{name}/{k}": v for name, own in strange.items() for k, v in score_ood(known, own).items()}
+    known = result.by_sample.scorable
+    strange = {
+        name: Predictions(predictor.target, tabulate(predictor, predictor.draw_all(images)[0]))
+        for name, images in ood.items()
+    }
+    of_ood = {f"ood/{name}/{k}": v for name, answers in strange.items() for k, v in score_ood(known, answers).items()}
     run.add_metrics(result.metrics | of_ood)
     evaluation.add_scores(page, result, run.folder)
-    uncertainty.add_ood(page, known, strange, run.metrics, predictor)
+    uncertainty.add_ood(
+        page, known.table, {name: answers.table for name, answers in strange.items()}, run.metrics, predictor
+    )
     return result
 
 
-def analyse(run: Run, page: Page, result: Evaluation, ood: Mapping[str, Split]) -> None:
+def analyse(run: Run, page: Page, result: Evaluation, ood: Mapping[str, Subset]) -> None:
     """What `eval` adds: curves, the mistakes, robustness and single predictions."""
     evaluation.add_mistakes(page, result, run.folder)
     count = run.config.eval.robustness_images
@@ -77,7 +83,7 @@ def analyse(run: Run, page: Page, result: Evaluation, ood: Mapping[str, Split]) 
 
 def summarise(run: Run, predictor: Predictor) -> None:
     header = ["Test", f"{run.metrics['test/images']:,} {predictor.unit}s; 95% intervals"]
-    print_table(header, scores.summary_rows(run.metrics, predictor.unit))
+    print_table(header, scores.summary_rows(predictor.target, run.metrics, predictor.unit))
     log.info(" ".join([predictor.decision_rule, *rare_findings_note(run.metrics)]))
     log.info(f"Report: {run.folder / 'report.html'}")
 
@@ -88,14 +94,14 @@ def perform(run: Run) -> None:
     predictor = trained.predictor
     _compared(config, predictor)
     if config.input is None:
-        test = TestSet.of(trained.data, predictor.classes).unseen_by(predictor)
-        log.info(test.data.describe())
+        test = TestSet.of(trained.open_data(), predictor.classes).unseen_by(predictor)
+        log.info(test.manifest.describe())
     else:
-        test = open_external(predictor, trained.external_data(), config.eval.class_map)
+        test = trained.open_external()
     test = test.sample(config.eval.images)
     ood = plan_scoring(config, predictor.target, test, not test.is_external)
     trained.calibrate_if_possible() if test.is_external else trained.ensure_calibrated()
-    trained.start(run, None if test.is_external else test.data)
+    trained.start(run, None if test.is_external else test.manifest)
     page = evaluation.page_for(predictor, test)
     analyse(run, page, score(run, page, predictor, test, ood), ood)
     page.publish(run.folder, run.tracker)

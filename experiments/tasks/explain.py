@@ -11,7 +11,8 @@ from capsnets.explain.decoding import decode_capsules
 from capsnets.explain.stream import Explained, InputImages, explain_to_disk
 from capsnets.explain.trace import has_capsules
 from capsnets.uncertainty.predictor import Predictor
-from datamodules.load.module import ImageDataModule
+from datamodules.load.subset import Subset
+from datamodules.manifest import Manifest
 from experiments.reports import explanations
 from experiments.reports.headings import page_about
 from experiments.reports.page import Page
@@ -99,13 +100,13 @@ def _report(run: Run, page: Page, predictor: Predictor, explained: Explained, ke
         explanations.add_case(page, place, case, predictor.classes, kept.private)
 
 
-def add_to(run: Run, page: Page, predictor: Predictor, data: ImageDataModule) -> None:
+def add_to(run: Run, page: Page, predictor: Predictor, manifest: Manifest) -> None:
     """Explain test images."""
     settings = run.config.explain
     drawn = settings.examples or _TEST_EXAMPLES
     tested = _faithfulness_images(run, predictor)
-    split = data.splits["test"].sample(max(drawn, _kept_images(predictor, tested)))
-    kept = Cases.of(predictor, data.source, split, target_index(predictor.classes, settings.target))
+    subset = Subset.of(manifest, "test").sample(max(drawn, _kept_images(predictor, tested)))
+    kept = Cases.of(predictor, subset, target_index(predictor.classes, settings.target))
     cases = kept.part(0, max(drawn, tested))
     explained = explain_to_disk(
         predictor, cases.batches(), len(cases.images), drawn, settings.target, settings.rule, run.folder
@@ -118,14 +119,14 @@ def _explain_input(run: Run, trained: TrainedModel) -> None:
     # Faithfulness is slow, so on the user's own images it is measured only if one of its settings asks for it.
     is_asked = any(f"explain.{key}" in run.config.given for key in _OF_FAITHFULNESS)
     tested = _faithfulness_images(run, predictor) if is_asked else 0
-    images = InputImages(predictor, run.config.input, target_index(predictor.classes, settings.target))
+    images = InputImages(
+        predictor, *predictor.find_samples(run.config.input), target_index(predictor.classes, settings.target)
+    )
     trained.calibrate_if_possible()
     kept = images.first(_kept_images(predictor, tested))
     trained.start(run)
     drawn = settings.examples or _INPUT_EXAMPLES
-    explained = explain_to_disk(
-        predictor, images, len(images.inputs), drawn, settings.target, settings.rule, run.folder
-    )
+    explained = explain_to_disk(predictor, images, len(images.leads), drawn, settings.target, settings.rule, run.folder)
     problems = list(images.problems.values())
     page = Page(f"Explanations: {trained.predictor.name}", f"{run.metrics['params']:,} parameters.", list(problems))
     _report(run, page, predictor, explained, kept, tested)
@@ -138,13 +139,11 @@ def perform(run: Run) -> None:
     trained = load_trained(run.config)
     target_index(trained.predictor.classes, run.config.explain.target)
     if run.config.input is None:
-        TestSet.of(trained.data, trained.predictor.classes)
+        TestSet.of(manifest := trained.open_data(), trained.predictor.classes)
         trained.calibrate_if_possible()
-        trained.start(run, trained.data)
-        page = page_about(
-            f"Explanations: {trained.predictor.name}", f"{run.metrics['params']:,} parameters.", trained.data
-        )
-        add_to(run, page, trained.predictor, trained.data)
+        trained.start(run, manifest)
+        page = page_about(f"Explanations: {trained.predictor.name}", f"{run.metrics['params']:,} parameters.", manifest)
+        add_to(run, page, trained.predictor, manifest)
         page.publish(run.folder, run.tracker)
     else:
         _explain_input(run, trained)

@@ -13,6 +13,7 @@ from capsnets.samples import sample_logits
 from capsnets.uncertainty import Predictor
 from capsnets.uncertainty.export import OUTPUTS, predictor_to_onnx
 from datamodules.discover.covariates import encode_covariates
+from datamodules.load.batch import Batch
 from experiments.runs.run import Run
 from experiments.runs.trained import load_trained
 
@@ -22,7 +23,7 @@ _TOLERANCE = 1e-2  # of an output's size; rounding stays far below it
 
 
 @torch.no_grad()
-def _checked(graph: bytes, predictor: Predictor, expect: Callable[[Inputs], dict[str, Tensor]]) -> float:
+def _checked(graph: bytes, predictor: Predictor, expect: Callable[[Batch], dict[str, Tensor]]) -> float:
     """The largest difference from the outputs that are expected."""
     import onnxruntime
 
@@ -33,10 +34,10 @@ def _checked(graph: bytes, predictor: Predictor, expect: Callable[[Inputs], dict
     gap = torch.zeros(())
     for batch in 1, 3:
         pixels = torch.randint(256, (batch, channels, size, size), generator=generator, dtype=torch.uint8).numpy()
-        frames = [pixels] if predictor.form.is_pooled else np.split(pixels, batch)
+        frames = [pixels] if predictor.is_pooled else np.split(pixels, batch)
         cells = {name: [own[-1] if own else "1"] * len(frames) for name, own in schema.items()}
-        outputs = expect(samples := SampleBatch.of(frames, cells))
-        given = {"images": samples.frames(samples.ids).numpy()}
+        outputs = expect(samples := Batch.of_frames(frames, cells))
+        given = {"images": samples.pixels.numpy()}
         given |= {"covariates": encode_covariates(schema, cells).numpy()} if schema else {}
         for actual, expected in zip(session.run(list(outputs), given), outputs.values(), strict=True):
             gap = gap.maximum((torch.from_numpy(actual) - expected).abs().max() / expected.abs().max().clamp_min(1))
@@ -48,9 +49,9 @@ def _checked(graph: bytes, predictor: Predictor, expect: Callable[[Inputs], dict
 
 
 def _add_logits(run: Run, predictor: Predictor, graph: bytes) -> None:
-    def expect(inputs: Inputs) -> dict[str, Tensor]:
+    def expect(batch: Batch) -> dict[str, Tensor]:
         device = next(predictor.models[0].parameters()).device
-        logits = torch.stack([sample_logits(model, inputs.to(device)) for model in predictor.models])
+        logits = torch.stack([sample_logits(model, batch.to(device)) for model in predictor.models])
         return {"logits": mean_logits(predictor.target, logits).cpu()}
 
     gap = _checked(graph, predictor, expect)
@@ -60,8 +61,8 @@ def _add_logits(run: Run, predictor: Predictor, graph: bytes) -> None:
 
 
 def _add_answers(run: Run, predictor: Predictor, graph: bytes) -> None:
-    def expect(inputs: Inputs) -> dict[str, Tensor]:
-        prediction = predictor(inputs)
+    def expect(batch: Batch) -> dict[str, Tensor]:
+        prediction = predictor(batch)
         # Noise has flat probabilities whatever the draws, so those are checked before the flattening too.
         return {name: OUTPUTS[name](prediction) for name in ("probabilities", "paper_probabilities", "ood_score")}
 

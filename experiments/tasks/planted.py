@@ -14,7 +14,7 @@ from experiments.reports import planted as report
 from experiments.reports.page import Page
 from experiments.runs.run import Run
 from experiments.runs.trained import TrainedModel, load_trained
-from experiments.runs.training import procedure_of
+from experiments.runs.training import choices_of
 
 log = logging.getLogger(__name__)
 
@@ -44,14 +44,14 @@ def perform(run: Run) -> None:
     settings = config.planted
     trained = None if config.ckpt is None else _taught_before(config)
     data = _scans_for(trained.predictor.models[0], config) if trained else ImageDataModule(config.data, config.seed)
-    model = trained.predictor.models[0] if trained else procedure_of(config).create_model(data.channels, KINDS)
-    scans = data.splits[settings.split].sample(settings.images or (_SCANS_ON_A_BACKBONE if model.has_grid else _SCANS))
+    model = trained.predictor.models[0] if trained else choices_of(config).create_model(data.channels, KINDS)
+    scans = data.subset(settings.split).sample(settings.images or (_SCANS_ON_A_BACKBONE if model.has_grid else _SCANS))
     if not scans.size:
         raise ValueError("This set has no test images. Use planted.split=val.")
     lesions = Lesions(settings.radius, settings.contrast)
     planted = lesions.plant_each_kind(scans.pictures(slice(None)), config.seed)
     if trained:
-        trained.start(run, data)
+        trained.start(run, data.split())
     else:
         run.start(tags=[config.model.name])
         teach_lesions(model, data, lesions, config.recipe, settings.steps, config.trainer.accelerator)
@@ -66,7 +66,7 @@ def perform(run: Run) -> None:
         "Artificial lesions were put into real scans, and a model learned to see them. Their places are known, so this "
         "page can show whether its heat maps point at them. Real lesions may be harder."
     ]
-    report.add_localisation(page, found, private=not data.source.public)
+    report.add_localisation(page, found, private=not data.read().public)
     page.publish(run.folder, run.tracker)
     print_table(report.HEADER, report.rows(found))
     for warning in page.warnings:

@@ -1,6 +1,5 @@
 """task=predict: predictions.csv and a triage page for a file or a folder."""
 
-import itertools
 import logging
 import os
 from pathlib import Path
@@ -9,10 +8,10 @@ from typing import Any
 import pandas as pd
 
 from capsnets.formats.tables import escape, to_csv, write_table
-from capsnets.predictions.decisions import describe_answer
-from capsnets.predictions.table import parse_set
+from capsnets.predictions import Predictions
+from capsnets.questions.answers import parse_set
 from capsnets.uncertainty.groups import answer_groups, has_group_answers
-from capsnets.uncertainty.predicting import list_samples, predict_batches
+from capsnets.uncertainty.predicting import predict_batches
 from capsnets.uncertainty.predictor import Predictor
 from capsnets.uncertainty.shift import Shift, ShiftTest
 from experiments.console import print_table
@@ -36,8 +35,11 @@ def _shown(row: dict[str, Any], name: str, predictor: Predictor) -> list[str]:
         return [name, "", "", "", "", f"unreadable: {row['error']}"]
     advice = f"refer: {row['reason']}" if row["refer"] else ""
     members = ", ".join(parse_set(row["prediction_set"]))
+    is_one_answer = len(predictor.questions) == 1
     answer = (
-        [describe_answer(row), ""] if predictor.target.are_findings else [row["prediction"], percent(row["confidence"])]
+        [row["prediction"], percent(row["confidence"])]
+        if is_one_answer
+        else [predictor.target.describe_answer(row), ""]
     )
     return [name, *answer, number(row["epistemic"]), members, advice]
 
@@ -62,28 +64,30 @@ def perform(run: Run) -> None:
     inputs = run.config.require("input", "FOLDER")
     trained = load_trained(run.config)
     predictor = trained.predictor
-    samples = list(list_samples(predictor, inputs))
+    manifest, leads = predictor.find_samples(inputs)
     trained.require_supported_risk()
     trained.calibrate_if_possible()
     trained.start(run)
     partial, partial_frames = (run.folder / f"{name}.partial.csv" for name in ("predictions", "frames"))
     for path in partial, partial_frames:
         path.unlink(missing_ok=True)
-    triage, shift_test, waiting = Triage(predictor.target), ShiftTest(predictor.calibration), iter(samples)
+    triage, shift_test = Triage(predictor.target, manifest), ShiftTest(predictor.calibration)
     shown: list[list[str]] = []
     grouped = []
-    for table, frames in predict_batches(predictor, samples, shift_test):
-        batch = list(itertools.islice(waiting, len(table)))
-        rows = table.head(_ROWS_SHOWN - len(shown)).to_dict("records")
-        shown += (_shown(row, sample.name, predictor) for row, sample in zip(rows, batch, strict=False))
-        triage.add(table, batch, frames)
+    for of_batch, predictions, frames in predict_batches(predictor, manifest, leads, shift_test):
+        rows = (table := predictions.table).head(_ROWS_SHOWN - len(shown)).to_dict("records")
+        shown += (_shown(row, manifest.sample_name(lead), predictor) for row, lead in zip(rows, of_batch, strict=False))
+        triage.add(table, of_batch, frames)
         grouped += [table] * ("group" in table)
         _append(partial, table)
         if frames is not None:
             _append(partial_frames, frames)
     groups = None
     if grouped and has_group_answers(predictor, whole := pd.concat(grouped, ignore_index=True), is_labelled=False):
-        write_table(run.folder / "group_predictions.csv", groups := answer_groups(predictor, whole))
+        write_table(
+            run.folder / "group_predictions.csv",
+            groups := answer_groups(predictor, Predictions(predictor.target, whole)).table,
+        )
     if partial_frames.exists():
         partial_frames.replace(run.folder / "frames.csv")
     partial.replace(target := run.folder / "predictions.csv")

@@ -10,16 +10,17 @@ from capsnets.explain.cases import target_index
 from capsnets.formats.atomic import write_atomically
 from capsnets.formats.checkpoint import read_checkpoint
 from capsnets.layers.backbone import Backbone
-from capsnets.targets import target_of_data
+from capsnets.questions.scorer import prefixed
 from capsnets.uncertainty.predictor import Predictor
-from datamodules import ImageDataModule
+from datamodules.load.subset import Subset
+from datamodules.pipeline import build_split_manifest
 from experiments.config.schema import Config
 from experiments.reports import plots
 from experiments.reports.headings import page_about
 from experiments.reports.page import Page, Picture
 from experiments.runs.processes import joined_processes
 from experiments.runs.run import Run
-from experiments.runs.training import RunTraining, data_of_run
+from experiments.runs.training import RunTraining, check_trainer, data_of_run
 from experiments.tasks import eval as evaluation
 from experiments.tasks import explain, export
 
@@ -39,18 +40,17 @@ def require_no_checkpoint(config: Config) -> None:
             raise ValueError(f"Training takes no {key}=. Add task=eval, predict or explain, or go on with resume=DIR.")
 
 
-def plan_test(training: RunTraining) -> dict[str, Split]:
+def plan_test(training: RunTraining) -> dict[str, Subset]:
     """Checks all that comes after the fit, before it. Returns the unfamiliar images."""
-    config, data = training.config, training.data
+    config, manifest = training.config, training.manifest
     if "explain" in config.then:
-        target_index(data.classes, config.explain.target)
-    return evaluation.plan_scoring(config, target_of_data(data), TestSet.of(data), "eval" in config.then)
+        target_index(manifest.classes, config.explain.target)
+    return evaluation.plan_scoring(config, training.spec.target, TestSet.of(manifest), "eval" in config.then)
 
 
-def _test(run: Run, page: Page, predictor: Predictor, test: TestSet, ood: Mapping[str, Split]) -> None:
-    if not test.data.has_findings:
-        commonest = test.data.class_counts("train").argmax()
-        run.add_metrics({"test/majority_accuracy": float((test.images.labels == commonest).double().mean())})
+def _test(run: Run, page: Page, predictor: Predictor, test: TestSet, ood: Mapping[str, Subset]) -> None:
+    baselines = predictor.target.baseline_scores(Subset.of(test.manifest, "train").labels, test.images.labels)
+    run.add_metrics(prefixed("test", baselines))
     model = predictor.models[0]
     is_slow = isinstance(model.stem, Backbone) and model.stem.mean.device.type == "cpu"
     timed = test.images.sample(
@@ -58,15 +58,15 @@ def _test(run: Run, page: Page, predictor: Predictor, test: TestSet, ood: Mappin
     )
     run.add_metrics({"test/images_per_second": inference_rate(model, timed)})
     result = evaluation.score(run, page, predictor, test, ood)
-    predictor.keep_test(run.metrics, result.predictions)
+    predictor.keep_test(run.metrics, result.by_sample)
     predictor.save_in_run(run.folder)
     if "eval" in run.config.then:
         evaluation.analyse(run, page, result, ood)
     if "explain" in run.config.then:
-        explain.add_to(run, page, predictor, test.data)
+        explain.add_to(run, page, predictor, test.manifest)
 
 
-def conclude(run: Run, page: Page, training: RunTraining, ood: Mapping[str, Split]) -> None:
+def conclude(run: Run, page: Page, training: RunTraining, ood: Mapping[str, Subset]) -> None:
     """All that follows the fit. A study's last model has no test images."""
     curves = plots.curves({training.config.model.name: [training.tracked.progress.history]})
     write_atomically(run.folder / "curves.png", curves)
@@ -83,8 +83,8 @@ def conclude(run: Run, page: Page, training: RunTraining, ood: Mapping[str, Spli
     predictor = training.finish(read_checkpoint(training.checkpoints.best))
     best = predictor.save_in_run(run.folder)
     run.add_metrics(training.metrics)
-    if has_test := training.data.splits["test"].size:
-        _test(run, page, predictor, TestSet.of(training.data), ood)
+    if has_test := len(training.manifest.leads_in("test")):
+        _test(run, page, predictor, TestSet.of(training.manifest), ood)
     if "export" in run.config.then:
         export.add_to(run, predictor)
     run.tracker.checkpoint(best)
@@ -106,16 +106,19 @@ def perform_as_worker(run: Run) -> None:
 def perform(run: Run) -> None:
     config = run.config
     require_no_checkpoint(config)
-    training = RunTraining(config, run.folder, run.record["id"], None if run.resume else ImageDataModule(config.data))
-    data = training.data
+    check_trainer(config)  # A mistake there should not wait for the images to be read.
+    training = RunTraining(
+        config, run.folder, run.record["id"], None if run.resume else build_split_manifest(config.data)
+    )
+    manifest = training.manifest
     training.checkpoints.read_last()
     parameters = training.model.count_parameters()
-    log.info(data.describe())
-    log.info(f"{config.model.name}: {parameters:,} parameters, {training.images_per_batch} {data.unit} a batch.")
+    log.info(manifest.describe())
+    log.info(f"{config.model.name}: {parameters:,} parameters, {training.spec.batch_size} {manifest.unit} a batch.")
     ood = plan_test(training)
-    run.start(data=data.fingerprint, classes=data.classes)
+    run.start(data=manifest.fingerprint, classes=manifest.classes)
     training.write_data(run.folder)
     with joined_processes(run.folder, config.trainer) as processes:
         training.fit(processes, run.tracker.logger, resume=run.to_resume)
     facts = f"{parameters:,} parameters, seed {config.seed}, {run.record['hardware']}."
-    conclude(run, page_about(config.model.name, facts, data), training, ood)
+    conclude(run, page_about(config.model.name, facts, manifest), training, ood)

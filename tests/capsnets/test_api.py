@@ -14,6 +14,7 @@ from capsnets.formats.checkpoint import read_checkpoint
 from capsnets.layers import ClassCapsules, PrimaryCapsules
 from capsnets.routing import VMGRouting
 from datamodules import Augmentation, DataOptions, ImageDataModule, read_image
+from datamodules.columns import FITTED
 from tests.capsnets.models.test_models import small
 from tests.helpers import QUICK, capsnets_cli, patch_picture, read_csv, read_json
 
@@ -90,8 +91,8 @@ def test_a_saved_predictor_gives_one_answer_through_every_door(fitted, pictures,
 def test_a_dataset_keeps_each_group_on_one_side():
     groups = np.arange(200) // 4
     images = TensorDataset(torch.rand(200, 1, 8, 8), torch.arange(200) // 4 % 2)
-    splits = capsnets.fit("cnn", images, groups=groups, max_steps=1, samples=1).training_data.split()
-    sides = [set(groups[split.leads]) for split in splits.values() if split.size]
+    manifest = capsnets.fit("cnn", images, groups=groups, max_steps=1, samples=1).training_data
+    sides = [set(groups[manifest.leads_in(part)]) for part in FITTED]
     assert [len(side) for side in sides] == pytest.approx([40, 5, 5], abs=1)  # two classes share each part
     assert len(set().union(*sides)) == 50
 

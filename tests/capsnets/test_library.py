@@ -120,7 +120,9 @@ def test_predict_takes_every_form(predictor, scans):
         assert predictor.predict(one)["p_benign"].tolist() == pytest.approx([table["p_benign"][0]], abs=1e-5)
     assert predictor(files[0]).probabilities[0, 0] == pytest.approx(table["p_benign"][0], abs=1e-5)
     assert predictor.predict(scans / "labels.csv")["path"].tolist() == table["path"].tolist()
-    assert len(predictor.predict(predictor.training_data)) == predictor.training_data.subset("test").size
+    assert len(predictor.predict(ImageDataModule.of(predictor.training_data))) == len(
+        predictor.training_data.leads_in("test")
+    )
 
 
 def test_predict_has_the_columns_and_answers_of_the_command_line(predictor, scans, tmp_path):
@@ -152,7 +154,7 @@ def test_an_explanation_shows_itself_and_points_at_the_square(predictor, scans, 
 def test_evaluate_scores_its_own_folders_test_images_and_all_of_another(predictor, scans, tmp_path):
     own = capsnets.evaluate(predictor, scans, by="site")
     assert set(own.predictions["split"]) == {"test"}
-    assert own.metrics["test/images"] == predictor.training_data.subset("test").size
+    assert own.metrics["test/images"] == len(predictor.training_data.leads_in("test"))
     other = write_classes(tmp_path / "other", {"Benign": 9, "cancer": 9}, seed=7)
     result = capsnets.evaluate(predictor, other, class_map={"cancer": "malignant"})
     assert (result.metrics["test/images"], result.metrics["internal/accuracy"]) == (18, own.metrics["test/accuracy"])

@@ -10,17 +10,22 @@ from scipy import special, stats
 from sklearn import metrics
 
 from capsnets import evaluation
-from capsnets.evaluation.bootstrap import scorer_of
+from capsnets.evaluation import intervals as interval_module
+from capsnets.evaluation.bootstrap import scorer_for
 from capsnets.evaluation.comparison import holm
-from capsnets.evaluation.curves import risk_curve
-from capsnets.evaluation.intervals import intervals
-from capsnets.evaluation.metrics import basic_scores
 from capsnets.evaluation.ood import separation
 from capsnets.formats.tables import read_table, write_table
+from capsnets.predictions import Predictions
+from capsnets.questions.scorer import basic_scores
+from capsnets.questions.scores import risk_curve
 from capsnets.uncertainty.calibration import Calibration, HeldOut
 from capsnets.uncertainty.thresholds import find_thresholds
 from experiments.reports.scores import add_curves
 from tools.intervals import STUDIES, difference_trials, score_trials, simulated
+
+
+def intervals(table):
+    return interval_module.intervals(Predictions.of(table))
 
 
 def table_of(probabilities, labels, classes="abcd", **columns):
@@ -61,7 +66,7 @@ def test_scores_match_scikit_learn():
     )
 
     times = np.random.default_rng(1).poisson(1, 500)
-    resampled = scorer_of(table, [1, 0, 2, 3])(times[:, None].astype(np.float32))
+    resampled = scorer_for(Predictions.of(table), [1, 0, 2, 3])(times[:, None].astype(np.float32))
     repeated = evaluation.score(table.loc[table.index.repeat(times)], order="bacd", with_intervals=False)
     assert {name: resampled[name][0] for name in expected} == pytest.approx(
         {name: repeated[f"test/{name}"] for name in expected}, abs=1e-5
@@ -255,7 +260,7 @@ def test_flipped_labels_are_found():
 
 def test_risk_and_separation_on_worked_examples():
     confidence = np.array([0.6, 0.9, 0.7, 0.7])
-    risk = risk_curve(table_of(np.stack([confidence, 1 - confidence], 1), [1, 0, 1, 0]))
+    risk = risk_curve(Predictions.of(table_of(np.stack([confidence, 1 - confidence], 1), [1, 0, 1, 0])).questions[""])
     assert risk.tolist() == pytest.approx([0, 0.25, 1 / 3, 0.5])
     result = separation(np.array([0.0, 1, 2, 5]), np.array([3.0, 4]))
     assert result == pytest.approx({"auroc": 0.75, "aupr": (1 / 2 + 2 / 3) / 2, "fpr95": 0.25})
@@ -274,5 +279,5 @@ def test_a_caption_says_when_classes_have_no_curve(classes):
     table = pd.DataFrame(np.eye(classes), columns=[f"p_{name}" for name in names])
     added = []
     page = SimpleNamespace(add=lambda title, *pictures: added.extend(pictures))
-    add_curves(page, {"cnn": table.assign(label=names, prediction=names)}, None, "")
+    add_curves(page, {"cnn": Predictions.of(table.assign(label=names, prediction=names))}, None, "")
     assert [own.caption.startswith("These are the 8 commonest") for own in added] == [classes > 8] * 4

@@ -11,6 +11,7 @@ from scipy.ndimage import gaussian_filter
 import capsnets
 from capsnets.evaluation import leaks
 from datamodules import DataOptions, ImageDataModule
+from datamodules.tables import row_table
 from tests.experiments.tasks.test_tasks import page_text
 from tests.helpers import TINY_BACKBONE, capsnets_cli, load_folder, read_json, refusal
 
@@ -73,7 +74,7 @@ def test_a_given_split_loses_its_crossing_rows_and_says_so(tmp_path):
     assert (metrics["test/images"], metrics["excluded_as_leaks"]) == (30, 3)
     assert "excluded as leaks" in page_text(tmp_path / "run")
     again = load_folder(root, csv=tmp_path / "run/splits.csv")
-    assert (again.split().fingerprint, again.leaks) == (read_json(tmp_path / "run/run.json")["data"], 3)
+    assert (again.split().fingerprint, again.split().leaks) == (read_json(tmp_path / "run/run.json")["data"], 3)
 
 
 def test_a_given_split_that_leaks_throughout_is_refused(tmp_path):
@@ -92,8 +93,8 @@ def test_another_split_seed_scores_only_patients_that_were_never_met(run, tmp_pa
 def test_later_images_of_the_same_patients_are_left_out(predictor, run, tmp_path):
     result = capsnets.evaluate(predictor, write_patients(tmp_path, range(1, 51), views=[7]))
     met = patients(run, "train", "val", "calibration")
-    assert set(result.row_table(test.split())["group"]) - set(result.predictions["group"]) == met
-    assert set(result.row_table(test.split())["reason"]) == {"", leaks.SAME_PATIENT}
+    assert set(row_table(result.test.manifest)["group"]) - set(result.predictions["group"]) == met
+    assert set(row_table(result.test.manifest)["reason"]) == {"", leaks.SAME_PATIENT}
 
 
 def test_another_hospital_that_numbers_its_patients_alike_is_scored_whole(predictor, tmp_path):
@@ -136,7 +137,7 @@ def test_a_copy_takes_its_patient_with_it_even_for_a_checkpoint_alone(run, scans
     shutil.copy(table["path"][table["split"] == "train"].iloc[0], other / pd.read_csv(other / "labels.csv")["file"][0])
     alone = capsnets.Predictor.load(shutil.copy(run / "checkpoints/best.ckpt", tmp_path))
     result = capsnets.evaluate(alone, other)
-    assert list(result.row_table(test.split())["reason"][:4]) == [leaks.SAME_IMAGE, *[leaks.SAME_PATIENT] * 2, ""]
+    assert list(row_table(result.test.manifest)["reason"][:4]) == [leaks.SAME_IMAGE, *[leaks.SAME_PATIENT] * 2, ""]
     assert "could not be looked for" in repr(result)
 
 

@@ -8,7 +8,7 @@ from capsnets.evaluation.robustness import measure_robustness, scanner_warnings
 from capsnets.formats.upgrade import upgrade_config
 from capsnets.models import Classifier, Output
 from capsnets.models.base import Input
-from capsnets.recipe import Recipe
+from capsnets.training.recipe import Recipe
 from capsnets.uncertainty import Predictor
 from datamodules import DataOptions
 from experiments.config.composing import as_tree, compose_with, given_keys

@@ -11,6 +11,7 @@ import experiments
 from capsnets.evaluation import read_predictions
 from capsnets.uncertainty.ensemble import combine
 from datamodules import DataOptions, ImageDataModule, read_image
+from datamodules.tables import row_table
 from tests.experiments.tasks.test_study import write_scans
 from tests.experiments.tasks.test_tasks import page_text
 from tests.helpers import TINY_BACKBONE, capsnets_cli, patch_picture, read_csv, write_classes
@@ -130,7 +131,7 @@ def test_the_methods_claim_nothing_that_did_not_happen(tmp_path):
     recipe = capsnets.Recipe(imbalance=5, augment={"rotate": 7})
     study, text = methods_of(tmp_path, model, [30, 20], recipe=recipe, final="refit")
     assert not [claim for claim in ("draws", "weighted", "mirror", "independent", "capsule") if claim in text]
-    trained = study.predictor.training_data.subset("train").size
+    trained = len(study.predictor.training_data.leads_in("train"))
     said = f"trained anew on {trained} of the 50 images", "rotations of up to 7 degrees", "cross-entropy (weight 1)"
     said += "32 pixels a side", "No patient identifier was found", "In 2 of 2 fits, every set holds every class"
     assert not [fact for fact in said if fact not in text]
@@ -169,7 +170,7 @@ def test_a_search_from_python_stays_within_each_fold(tmp_path):
 
 def test_calibration_counts_patients(scans):
     predictor = capsnets.fit("cnn", scans, max_steps=1, samples=1)
-    manifest = predictor.row_table(training_data.split())
+    manifest = row_table(predictor.training_data)
     patients = manifest["group"][manifest["split"] == "calibration"]
     assert len(predictor.calibration.conformal.groups.unique()) == patients.nunique() < len(patients)
 

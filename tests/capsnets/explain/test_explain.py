@@ -12,7 +12,7 @@ from capsnets.explain.pointing import pointing
 from capsnets.explain.receptive_field import receptive_field
 from capsnets.explain.relevance import EVERY_RULE, RULES
 from capsnets.explain.trace import Link, trace
-from capsnets.recipe import Recipe
+from capsnets.training.recipe import Recipe
 from tests.capsnets.formats.test_formats import RAMP, STORED
 from tests.capsnets.models.test_models import settled, small
 from tests.helpers import IMAGE_MODELS, WITHOUT_CAPSULES

@@ -9,7 +9,7 @@ from capsnets.explain.lesions import KINDS, Lesions
 from capsnets.explain.localisation import measure_localisation
 from capsnets.explain.pointing import pointing, share_inside
 from capsnets.norm import refresh_statistics
-from capsnets.recipe import Recipe
+from capsnets.training.recipe import Recipe
 from datamodules.read.blur import gaussian_blur
 from tests.capsnets.models.test_models import settled, small
 from tests.helpers import capsnets_cli, read_json, refusal

@@ -83,7 +83,7 @@ def test_a_sweep_of_the_first_release_goes_on_by_its_own_command(tmp_path):
 def test_a_stored_configuration_is_known_by_its_format(version):
     config = read_config(STORED / f"v{version}")
     assert (config.get("started_in") or FORMAT_VERSION) == version
-    assert config["data"].get("format4_frames", False) == (version <= 4)
+    assert config["data"].get("read_as", FORMAT_VERSION) == version
 
 
 def test_a_newer_run_folder_is_refused(tmp_path):

@@ -10,7 +10,7 @@ from capsnets.layers.stochastic import Matrices, sampling
 from capsnets.layers.texture import GaborConv, LocalBinaryPatterns
 from capsnets.losses import margin_loss, spread_loss
 from capsnets.norm import BatchNorm, ScoreNorm
-from capsnets.recipe import Recipe
+from capsnets.training.recipe import Recipe
 
 
 def lbp_codes(image, *options):

@@ -13,8 +13,8 @@ from capsnets.explain.trace import has_capsules, trace
 from capsnets.formats import onnx as export
 from capsnets.formats.upgrade import upgrade_checkpoint
 from capsnets.models.registry import default_options
-from capsnets.module import ClassifierModule
-from capsnets.recipe import Recipe, total_kl
+from capsnets.training.module import ClassifierModule
+from capsnets.training.recipe import Recipe, total_kl
 from datamodules import DataOptions, ImageDataModule
 from tests.helpers import IMAGE_MODELS, ON_BACKBONES, WITHOUT_CAPSULES, small_options
 

@@ -3,7 +3,6 @@
 import logging
 import shutil
 import signal
-from types import SimpleNamespace
 
 import pytest
 import timm
@@ -17,8 +16,9 @@ from capsnets.explain.methods import METHODS
 from capsnets.explain.trace import trace
 from capsnets.formats.checkpoint import read_checkpoint
 from capsnets.layers.backbone import Backbone
-from capsnets.module import ClassifierModule
-from capsnets.recipe import Recipe
+from capsnets.targets.classes import Classes
+from capsnets.training.module import ClassifierModule
+from capsnets.training.recipe import Recipe
 from datamodules import Augmentation, DataOptions, ImageDataModule
 from experiments.config.composing import as_tree, compose_with
 from experiments.config.identity import differences
@@ -211,9 +211,8 @@ def test_a_backbone_learns_more_slowly_than_its_head_and_a_transformer_most(tmp_
 
 def test_only_classes_beyond_the_imbalance_are_weighed_up():
     counts = torch.tensor([1000, 400, 10])
-    splits = {"train": SimpleNamespace(labels=torch.arange(3).repeat_interleave(counts))}
-    data = SimpleNamespace(splits=splits, options=DataOptions(), classes=list("abc"), has_findings=False)
-    shares = Recipe(imbalance=5).class_weights(data) * counts
+    labels = torch.arange(3).repeat_interleave(counts)
+    shares = Recipe(imbalance=5).class_weights(Classes("abc"), labels, by_frequency=False) * counts
     torch.testing.assert_close(shares, torch.tensor([1000, 400, 200]) * 1410 / 1600)
     with pytest.raises(ValueError, match=r"recipe\.imbalance"):
         Recipe(imbalance=0.5)

@@ -9,9 +9,11 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 
 import capsnets
 from capsnets.evaluation import compare_models, read_predictions, score
+from capsnets.questions.scaling import fit_finding_scales
 from capsnets.targets import Findings
-from capsnets.uncertainty.temperature import fit_finding_scales
+from datamodules.load.batch import Batch
 from datamodules.split.folds import plan_folds
+from datamodules.tables import row_table
 from tests.helpers import IMAGE_MODELS, capsnets_cli, load_folder, read_csv, read_json, refusal, small_options
 
 NAMES = ["left", "right", "top"]
@@ -75,7 +77,9 @@ def test_the_three_forms_give_the_same_marks(tmp_path):
     for form in forms:
         form.to_csv(tmp_path / "table.csv", index=False)
         data = load_folder(tmp_path)
-        marks = row_table(data.read()).assign(file=lambda own: own["path"].str[-16:]).set_index("file").loc[table["file"]]
+        marks = (
+            row_table(data.read()).assign(file=lambda own: own["path"].str[-16:]).set_index("file").loc[table["file"]]
+        )
         assert data.classes == NAMES
         np.testing.assert_array_equal(marks[[f"label_{name}" for name in NAMES]].astype(int), table[NAMES])
     assert load_folder(tmp_path, finding="top").classes == ["top absent", "top present"]
@@ -91,7 +95,9 @@ def test_a_missing_label_keeps_its_image_and_has_no_gradient(root):
 
 def test_folds_are_stratified_over_findings(root):
     data = load_folder(root)
-    counts = np.array([(data.read().labels.values[fold.split == "test"] > 0).sum(0) for fold in plan_folds(data, 4).folds])
+    counts = np.array(
+        [(data.read().labels.values[fold.split == "test"] > 0).sum(0) for fold in plan_folds(data.read(), 4).folds]
+    )
     assert (np.ptp(counts, axis=0) <= np.maximum(1, 0.25 * counts.mean(0))).all()
 
 
@@ -223,9 +229,8 @@ def test_a_study_chooses_each_findings_threshold_on_other_folds(root, tmp_path):
 def test_every_model_takes_a_step_on_findings(name):
     model = capsnets.create_model(name, 1, 3, findings=True, image_size=32, **small_options(name))
     module = capsnets.ClassifierModule(model, train_size=4)
-    loss, logits = module.loss(
-        torch.rand(4, 1, 32, 32), torch.tensor([[1, 1, 0], [0, 0, 0], [1, -1, 1], [0, 1, 0]]), 0.5
-    )
+    marks = torch.tensor([[1, 1, 0], [0, 0, 0], [1, -1, 1], [0, 1, 0]])
+    loss, logits = module.loss(Batch.of((torch.rand(4, 1, 32, 32), marks)), 0.5)
     loss.backward()
     assert logits.shape == (4, 3)
     assert all(own.grad.isfinite().all() for own in model.parameters() if own.grad is not None)

@@ -9,9 +9,10 @@ from lightning import Callback
 
 import capsnets
 from capsnets.layers.backbone import Backbone
-from capsnets.recipe import Recipe
 from capsnets.training.features import FeatureCache, _memory_of, cached_features
+from capsnets.training.recipe import Recipe
 from datamodules import DataOptions
+from datamodules.columns import FITTED
 from tests.capsnets.models.test_models import small
 from tests.capsnets.models.test_pretrained import QUIET, digits, weights_file
 
@@ -41,7 +42,7 @@ def test_each_image_is_computed_once_for_all_models_seeds_and_splits(tmp_path, c
     file = str(weights_file(tmp_path)[1])
     data = digits(cache_dir=tmp_path / "cache")
     capsnets.fit(small("vmg_pretrained", weights=file), data, max_epochs=2, **QUIET)
-    assert sum(computed) == sum(split.size for split in data.splits.values())
+    assert sum(computed) == len(data.split().leads_in(*FITTED, "test"))
     computed.clear()
     halved = digits(cache_dir=tmp_path / "cache", calibration_fraction=0.25)
     capsnets.fit(small("pretrained", weights=file), halved, max_epochs=2, seed=1, **QUIET)
@@ -57,7 +58,7 @@ def test_a_fit_ends_alike_with_the_cache_and_without_it(tmp_path, monkeypatch, c
     data = digits(cache_dir=tmp_path)
     cached, once = fit(), sum(computed)
     monkeypatch.setattr("capsnets.training.features._keys", lambda _: None)
-    monkeypatch.setattr("datamodules.load.batches.TrainingBatches.positions_of", lambda *_: None)
+    monkeypatch.setattr(FeatureCache, "of_filled", lambda _, model, batch: model.encode(batch.pixels))
     expected = fit()
     assert sum(computed) >= 2 * once + 2 * 64
     torch.testing.assert_close(cached.probabilities, expected.probabilities, atol=0.01, rtol=0)
@@ -71,7 +72,7 @@ def test_a_batch_that_a_callback_alters_is_trained_on_as_altered(tmp_path, compu
 
     data = digits(cache_dir=tmp_path)
     capsnets.fit(frozen(), data, max_steps=2, callbacks=[Darken()], **QUIET)
-    assert sum(computed) == sum(split.size for split in data.splits.values()) + 2 * 32
+    assert sum(computed) == len(data.split().leads_in(*FITTED, "test")) + 2 * 32
 
 
 def test_other_weights_settings_and_pixels_get_their_own_features(options):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from sklearn.metrics import roc_auc_score
 
-from capsnets.evaluation.metrics import Scorer, basic_scores
+from capsnets.questions.scorer import Scorer, basic_scores
 from capsnets.training.progress import BestWeights
 from tests.helpers import QUICK, capsnets_cli, read_csv, read_json
 

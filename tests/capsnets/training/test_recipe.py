@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from capsnets.norm import refresh_statistics
-from capsnets.recipe import Recipe
 from capsnets.training.optimizers import orthogonalise, orthogonalise_matrices
+from capsnets.training.recipe import Recipe
 from tests.capsnets.models.test_models import settled, small
 from tests.helpers import QUICK, capsnets_cli, read_csv, read_json
 

@@ -51,9 +51,14 @@ def test_test_images_that_init_has_seen_are_left_out_and_remembered(tmp_path):
     quick = {"max_steps": 1, "samples": 2, "accelerator": "cpu", "enable_progress_bar": False}
     first = capsnets.fit("cnn", ImageDataModule(DataOptions()), **quick)
     first.save(tmp_path / "first.ckpt")
-    assert capsnets.fit("cnn", first.training_data, init=tmp_path / "first.ckpt", **quick).training_data.leaks == 0
+    assert (
+        capsnets.fit(
+            "cnn", ImageDataModule.of(first.training_data), init=tmp_path / "first.ckpt", **quick
+        ).training_data.leaks
+        == 0
+    )
     second = capsnets.fit("cnn", ImageDataModule(DataOptions(split_seed=1)), init=tmp_path / "first.ckpt", **quick)
-    assert set(second.training_data.subset("test").leads) < set(first.training_data.subset("test").leads)
+    assert set(second.training_data.leads_in("test")) < set(first.training_data.leads_in("test"))
     assert torch.isin(first.origin["seen_images"], second.origin["seen_images"]).all()
 
 

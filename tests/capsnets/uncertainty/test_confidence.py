@@ -11,18 +11,19 @@ import torch
 
 import capsnets
 from capsnets.evaluation.ood import score_ood
-from capsnets.targets import Target
+from capsnets.predictions import Predictions
+from capsnets.questions.answers import AMBIGUOUS
+from capsnets.targets.classes import Classes
 from capsnets.uncertainty import Predictor, measure_uncertainty
 from capsnets.uncertainty.calibration import Calibration, ConformalScores, Novelty
 from capsnets.uncertainty.cautions import cautions
 from capsnets.uncertainty.conformal import conformal_quantile, least_coverage, prediction_sets, set_bounds
 from capsnets.uncertainty.export import OUTPUTS, predictor_to_onnx
 from capsnets.uncertainty.flattening import NLL_BUDGET, familiarity_at, fit_ramp, flatten, flatten_uncertainty
-from capsnets.uncertainty.predicting import list_samples
 from capsnets.uncertainty.questions import questions_of
 from capsnets.uncertainty.risk import Answers, risk_threshold
 from capsnets.uncertainty.shift import MOST_IMAGES, ShiftTest, Signatures, measure_shift
-from capsnets.uncertainty.tabulate import AMBIGUOUS, TOO_RISKY, UNFAMILIAR
+from capsnets.uncertainty.tabulate import TOO_RISKY, UNFAMILIAR
 from capsnets.uncertainty.thresholds import bounds_of_sets
 from experiments.config.tree import defaults, to_config, with_values
 from experiments.reports.page import Page
@@ -108,7 +109,7 @@ def test_unfamiliar_images_get_flat_probabilities_and_the_papers_measure_stays(p
         assert strange[f"paper_{column}"].equals(plain[column])
     assert strange["prediction"].equals(plain["prediction"])
     assert (known["confidence"] == known["paper_confidence"]).mean() > 0.9
-    metrics = score_ood(known, strange)
+    metrics = score_ood(Predictions.of(known), Predictions.of(strange))
     assert metrics["max_probability/auroc"] > 0.97
     assert metrics["paper_confidence"] > metrics["confidence"] + 0.1
 
@@ -159,7 +160,7 @@ def test_a_thin_class_is_named_and_does_not_join_every_default_set():
         conformal=ConformalScores(scores, labels), novelty=Novelty(ood_scores={"density": scores, "neighbours": scores})
     )
     assert bounds_of_sets(calibration, 2).tolist() == pytest.approx([0.1, 0.7])
-    (caution,) = cautions(questions_of(calibration, Target(["common", "rare"])), calibration.options)
+    (caution,) = cautions(questions_of(calibration, Classes(["common", "rare"])), calibration.options)
     assert "as little as 37% for rare (3)." in caution
 
 
@@ -239,7 +240,8 @@ def test_the_triage_page_shows_the_most_doubtful_first_and_names_as_text(trained
     table[["ood", "refer", "reason"]] = False, True, AMBIGUOUS
     table["confidence"] = np.linspace(0.9, 0.4, 60)
     table.loc[[3, 4], ["ood", "ood_score", "reason"]] = [[True, 5.0, UNFAMILIAR], [True, 7.0, UNFAMILIAR]]
-    triage, samples = Triage(model.predictor.target), list(list_samples(model.predictor, pictures / "right <b>&"))
+    manifest, samples = model.predictor.find_samples(pictures / "right <b>&")
+    triage = Triage(model.predictor.target, manifest)
     triage.add(table[:30], samples[:30], None)
     triage.add(table[30:], samples[30:], None)
     fill_page(page := Page(), triage, model.predictor, None, None)

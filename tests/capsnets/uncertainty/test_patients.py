@@ -11,7 +11,8 @@ from scipy.special import expit
 
 import capsnets
 from capsnets.evaluation import decision_curve, read_predictions, score
-from capsnets.targets import Target
+from capsnets.predictions import Predictions
+from capsnets.targets.classes import Classes
 from capsnets.uncertainty.calibration import Calibration, ConformalScores, HeldOut, Novelty
 from capsnets.uncertainty.groups import for_groups
 from capsnets.uncertainty.questions import questions_of
@@ -70,7 +71,7 @@ def test_patients_answers_are_calibrated_however_alike_their_images_are(shared, 
     known, new = held_out(1500, 4, shared, 0), held_out(4000, 4, shared, 1)
     parts = {"known": known, "operating": known, "out_of_fold": known, "conformal": ConformalScores.of(known)}
     calibration = Calibration(**parts, novelty=Novelty()).with_options(positive="ill", sensitivity=0.9)
-    pooling, question = for_groups(questions_of(calibration, Target(["well", "ill"]))[0])
+    pooling, question = for_groups(questions_of(calibration, Classes(["well", "ill"]))[0])
     assert pooling.power == pytest.approx(power, abs=0.11)
     patients = pooling.of_held_out(new)
     classes, members, _ = question.thresholds.judge(patients.probabilities, 0.9)
@@ -145,7 +146,7 @@ def test_the_disease_is_told_by_its_name_even_where_it_is_commoner(healthy, dise
     table = pd.DataFrame(
         {f"p_{name}": 0.5 for name in sorted([healthy, disease])} | {"label": [healthy, disease, disease]}
     )
-    assert disease_of(table) == disease
+    assert disease_of(Predictions.of(table)) == disease
 
 
 def test_the_patients_table_counts_patients_and_missing_values(study):

@@ -6,12 +6,12 @@ import torch
 from sklearn.covariance import ledoit_wolf_shrinkage
 
 import capsnets
+from capsnets.questions.scaling import fit_temperature
 from capsnets.uncertainty import Predictor, measure_uncertainty
 from capsnets.uncertainty.calibration import Calibration, ConformalScores, Novelty
 from capsnets.uncertainty.conformal import conformal_quantile
 from capsnets.uncertainty.density import _principal_axes, _shrinkage, fit_gaussian, log_distance
 from capsnets.uncertainty.neighbours import fit_neighbours, isolation
-from capsnets.uncertainty.temperature import fit_temperature
 from tests.capsnets.models.test_models import settled, small
 from tests.helpers import ROOT
 

@@ -7,8 +7,13 @@ import pytest
 import torch
 
 from datamodules import Augmentation
+from datamodules.labels import Labels
 from datamodules.load.augment import augment
 from datamodules.load.batches import TrainingBatches
+from datamodules.load.subset import Subset
+from datamodules.manifest import Manifest
+from datamodules.options import DataOptions
+from datamodules.read.pictures import Pictures
 
 ACQUISITION = {"blur": 1.5, "sharpen": 2, "resolution": 0.6, "gamma": 0.5, "contrast": 0.4, "noise": 0.05}
 
@@ -79,10 +84,11 @@ def test_all_at_once_stay_between_black_and_white():
 
 def test_batches_resume_exactly():
     pixels = np.random.default_rng(0).integers(256, size=(40, 1, 16, 16), dtype=np.uint8)
-    split = Split(pixels, np.arange(40), torch.arange(40) % 2)
+    options = DataOptions(batch_size=8, augment=Augmentation(shift=1, **ACQUISITION))
+    manifest = Manifest(options=options, pictures=Pictures.unidentified(pixels, 40), labels=Labels.blank(40))
 
     def digests(start):
-        batches = TrainingBatches(split, 8, Augmentation(shift=1, **ACQUISITION), 3, torch.device("cpu"))
+        batches = TrainingBatches(Subset.of(manifest, None), 3, torch.device("cpu"))
         return [hashlib.sha256(images.numpy().tobytes()).digest() for images, _ in batches.rest_of_epoch(start)]
 
     assert digests(8) == digests(5)[3:] != []

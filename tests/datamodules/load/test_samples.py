@@ -18,7 +18,7 @@ from capsnets.formats.onnx import shared_schema, to_onnx
 from capsnets.layers.attention import Attention
 from capsnets.layers.pooling import POOLINGS
 from capsnets.samples import MOST_FRAMES_LEARNED, frames_to_learn, sample_logits
-from capsnets.training.fitting import Procedure
+from capsnets.training.spec import Choices, FitSpec
 from datamodules import DataOptions, ImageDataModule
 from datamodules.discover.covariates import describe_covariates, encode_covariates
 from datamodules.load.batch import Batch
@@ -82,7 +82,7 @@ def test_a_large_sample_is_run_in_chunks_and_learned_from_its_heaviest_frames(mo
     model.stem.register_forward_hook(lambda _, inputs, __: sizes.append(len(inputs[0])))
     logits = capsnets.Predictor(model).draw(batch, sample=False).logits[0]
     assert sum(sizes) == 600 > max(sizes)
-    kept = frames_to_learn(model, batch, lambda own, ids: model.run(own.frames(ids)))
+    kept = frames_to_learn(model, batch, lambda chunk: model.run(chunk.pixels))
     assert kept.counts == [MOST_FRAMES_LEARNED]
     torch.testing.assert_close(sample_logits(model.eval(), kept), logits)
 
@@ -214,8 +214,8 @@ def test_another_site_is_scored_and_calibrated_by_sample(run, tmp_path):
 def test_cells_are_set_against_their_frame_only_among_many_frames(frames, contrast):
     clips = np.random.default_rng(0).integers(256, size=(12, frames, 32, 32), dtype=np.uint8)
     data = ImageDataModule(DataOptions(planes=1), data=(clips, np.arange(12) % 2))
-    procedure = Procedure(model={"name": "vmg_pretrained"}, recipe=capsnets.Recipe())
-    assert procedure.for_data(data).model.get("contrast") == contrast
+    choices = Choices(model={"name": "vmg_pretrained"}, recipe=capsnets.Recipe())
+    assert FitSpec.resolve(choices, data.split()).model_options.get("contrast") == contrast
 
 
 def test_contrast_hides_most_of_what_a_whole_frame_shares():

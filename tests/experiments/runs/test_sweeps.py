@@ -16,7 +16,7 @@ from experiments.config.composing import CONF
 from experiments.config.tree import flatten, to_config
 from experiments.runs.ledger import add_to_ledger
 from experiments.runs.results import find_runs
-from experiments.runs.training import procedure_of
+from experiments.runs.training import choices_of
 from experiments.tasks.dashboard import build_workspace
 from tests.experiments.runs.test_faults import assert_same_weights, last_step, wait_for_step
 from tests.helpers import (
@@ -259,7 +259,7 @@ def test_every_preset_composes_into_a_valid_job(preset):
         model = ["model=vmg_plus"] * (preset == "ablation=no_capsules")
         config = OmegaConf.to_container(compose("config", [preset, *model, "out=unused"]), resolve=True)
     name = config["model"]["name"] or ("vmg_pretrained" if preset == "data=folder" or "mnist3d" in preset else "vmg")
-    assert procedure_of(to_config(config)).create_model(1, ["a", "b"], blank=True).spec["name"] == name
+    assert choices_of(to_config(config)).create_model(1, ["a", "b"], blank=True).spec["name"] == name
     params = (yaml.safe_load((CONF / f"{preset.replace('=', '/')}.yaml").read_text()).get("hydra") or {}).get(
         "sweeper", {}
     )

@@ -6,6 +6,8 @@ import numpy as np
 from PIL import Image
 
 from datamodules import Source
+from datamodules.options import DataOptions
+from datamodules.read.pictures import Pictures
 from datamodules.split.shortcuts import find_shortcuts
 from tests.helpers import capsnets_cli, read_csv, read_json, refusal, write_classes
 
@@ -22,13 +24,19 @@ def test_only_what_predicts_the_label_is_a_shortcut():
     }
     stored_as = np.rec.fromarrays([300 + 700 * labels, 300 + 700 * labels, np.full(400, 8)], names="width,height,bits")
     images = rng.integers(100, size=(400, 1, 8, 8), dtype=np.uint8)
-    source = Source(images=images, digests=patients, labels=labels, classes=["a", "b"], columns=columns)
+    source = Source(
+        images=images, digests=patients, labels=labels, classes=["a", "b"], columns=columns, groups=patients
+    )
 
     def predictors():
-        return {found.feature for found in find_shortcuts(source, patients, np.arange(400)) if found.predicts}
+        return {
+            found.feature
+            for found in find_shortcuts(source.as_manifest(DataOptions()), np.arange(400))
+            if found.predicts
+        }
 
     assert predictors() == {"The column 'site'", "The column 'age'"}
-    source.stored_as = stored_as
+    source.decoded = Pictures(images, patients, stored_as=stored_as)
     images[labels == 1] += 20
     assert predictors() == {"The column 'site'", "The column 'age'", "Image size", "Brightness"}
 

@@ -20,6 +20,7 @@ from capsnets.evaluation import read_predictions
 from capsnets.formats.checkpoint import read_checkpoint
 from datamodules import DataOptions, ImageDataModule
 from datamodules.split.folds import leave_one_out_folds, stratified_folds
+from datamodules.tables import row_table
 from tests.experiments.runs.test_lightning import stop_at
 from tests.experiments.runs.test_sweeps import uploaded
 from tests.experiments.tasks.test_tasks import page_text
@@ -279,14 +280,14 @@ def test_a_wrong_plan_is_refused_before_any_training(home, tmp_path, overrides, 
 
 def test_folds_repeat_differently_and_can_leave_out_a_site(home):
     data = ImageDataModule(DataOptions(name="folder", root=home / "scans"))
-    tested = np.array([fold.split == "test" for fold in stratified_folds(data, 4, repeats=2)]).reshape(2, 4, 96)
+    tested = np.array([fold.split == "test" for fold in stratified_folds(data.read(), 4, repeats=2)]).reshape(2, 4, 96)
     assert (tested.sum(1) == 1).all()
     assert not any(np.array_equal(tested[0, 0], other) for other in tested[1])
     assert (tested[..., data.read().labels.values == 1].sum(2) == 8).all()
-    for fold in leave_one_out_folds(data, "site"):
+    for fold in leave_one_out_folds(data.read(), "site"):
         assert ((fold.split == "test") == (row_table(data.read())["site"] == fold.name)).all()
     data.read().units = np.where(np.arange(96) == 95, data.read().units[0], data.read().units)  # a patient of two sites
-    assert next(leave_one_out_folds(data, "site")).split[:2].tolist() == ["unused"] * 2
+    assert next(leave_one_out_folds(data.read(), "site")).split[:2].tolist() == ["unused"] * 2
 
 
 def test_unequal_patients_get_other_folds_in_each_repeat_and_stay_stratified():
@@ -295,10 +296,10 @@ def test_unequal_patients_get_other_folds_in_each_repeat_and_stay_stratified():
     labels = (patients % 3 == 0).astype(int)
     images = rng.integers(256, size=(len(patients), 8, 8), dtype=np.uint8)
     data = ImageDataModule(DataOptions(near_copies=False), data=(images, labels), groups=patients)
-    tested = np.array([fold.split == "test" for fold in stratified_folds(data, 5, repeats=2)]).reshape(2, 5, -1)
+    tested = np.array([fold.split == "test" for fold in stratified_folds(data.read(), 5, repeats=2)]).reshape(2, 5, -1)
     first, second = tested.argmax(1)[:, np.unique(patients, return_index=True)[1]]
     assert reference.adjusted_rand_score(first, second) < 0.1
     assert np.abs(tested @ labels / labels.sum() - 0.2).max() < 0.04
     assert np.abs(tested.mean(2) - 0.2).max() < 0.03
-    splits = [data.row_table(with_options(split_seed=seed).split())["split"] == "test" for seed in range(3)]
+    splits = [row_table(data.with_options(split_seed=seed).split())["split"] == "test" for seed in range(3)]
     assert max((splits[0] & splits[1]).mean(), (splits[1] & splits[2]).mean()) < 0.1

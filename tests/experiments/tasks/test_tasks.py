@@ -189,16 +189,16 @@ def test_predict_does_the_rest_when_one_file_is_unreadable(trained, inbox, tmp_p
 
 
 def test_predict_reads_one_batch_at_a_time(trained, pictures, monkeypatch):
-    from capsnets.uncertainty.predicting import list_samples, predict_batches
+    from capsnets.uncertainty.predicting import predict_batches
     from capsnets.uncertainty.shift import ShiftTest
 
     read = []
     original = ImageReader.scan
     monkeypatch.setattr(ImageReader, "scan", lambda *arguments: read.append(1) or original(*arguments))
     predictor = capsnets.Predictor.load(trained / "checkpoints/best.ckpt")
-    samples = list_samples(predictor, pictures)
+    samples = predictor.find_samples(pictures)
     read.clear()  # the search for patients looks at some thumbnails
-    next(predict_batches(predictor, samples, ShiftTest(predictor.calibration)))
+    next(predict_batches(predictor, *samples, ShiftTest(predictor.calibration)))
     assert len(read) == 64
 
 

@@ -4,20 +4,20 @@ import logging
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
-from capsnets.provenance import SeenImages, data_origin, find_training_data
+from capsnets.provenance import SeenImages, data_origin
+from capsnets.training_data import find_training_data
+from capsnets.uncertainty.predictor import Predictor
 from datamodules.columns import TEST
+from datamodules.discover.decoding import decode_files
 from datamodules.discover.groups.names import known_id
-from datamodules.source import Source
-from datamodules.split.copies import copies_of
-
-if TYPE_CHECKING:
-    from capsnets.uncertainty.predictor import Predictor
-    from datamodules.load.module import ImageDataModule
+from datamodules.discover.listing import FileRow
+from datamodules.manifest import Manifest
+from datamodules.split.copies import copies_of, is_common
+from datamodules.tables import row_table
 
 log = logging.getLogger(__name__)
 
@@ -28,19 +28,21 @@ _LEVEL = 0.001
 _MOST_PATIENTS_COMPARED = 2000
 
 
-def _pictures(seen: SeenImages, data: "ImageDataModule") -> tuple[Source, np.ndarray] | None:
-    """The source of the seen images and their rows in it, if all are still at hand."""
-    if seen.source is not None:
-        return seen.source, seen.table.index.to_numpy()
+def _pictures(seen: SeenImages, manifest: Manifest) -> tuple[Manifest, np.ndarray] | None:
+    """Returns the manifest of the seen images and their rows in it, if all are still at hand."""
+    if seen.manifest is not None:
+        return seen.manifest, seen.table.index.to_numpy()
     paths = [Path(path) for path in seen.table["path"]]
     if not all(map(os.path.isfile, paths)):
         return None
-    options = data.options.for_other_images(name="seen", root=os.path.commonpath(paths), image_size=None, channels=1)
+    options = manifest.options.for_other_images(
+        name="seen", root=os.path.commonpath(paths), image_size=None, channels=1
+    )
     try:
-        source = source_from_files(replace(options, dicom_groups=False), paths, [""] * len(paths), [""])
+        found = decode_files(list(map(FileRow, paths)), replace(options, dicom_groups=False), manifest.reader)
     except ValueError:
         return None
-    return (source, np.arange(len(paths))) if len(source.labels) == len(paths) else None
+    return (found, np.arange(len(paths))) if len(found) == len(paths) else None
 
 
 def _count_from_one_start(*sides: pd.Series) -> bool:
@@ -80,40 +82,38 @@ def _labels_disagree(ours: pd.DataFrame, theirs: pd.DataFrame) -> bool:
     return bool(is_comparable and differing >= max(3, by_chance / 2))
 
 
-def _with_known_ids(data: "ImageDataModule", known: set[str]) -> pd.DataFrame:
+def _with_known_ids(manifest: Manifest, known: set[str]) -> pd.DataFrame:
     """The listing. One image of each patient shows no ids by itself, but its names may hold those of the training."""
-    listing, root = data.listing, data.options.folder
-    if not (known and data.source.paths and data.options.find_groups):
+    listing, root = row_table(manifest), manifest.options.folder
+    if not (known and manifest.paths and manifest.options.find_groups):
         return listing
-    found = [
-        known_id(path, root if path.is_relative_to(root) else path.parent, known) or "" for path in data.source.paths
-    ]
+    found = [known_id(path, root if path.is_relative_to(root) else path.parent, known) or "" for path in manifest.paths]
     return listing.assign(group=listing["group"].where(listing["group"] != "", found))
 
 
 def _are_same_patients(
-    data: "ImageDataModule",
+    manifest: Manifest,
     ours: pd.DataFrame,
     seen: pd.DataFrame,
-    pictures: tuple[Source, np.ndarray] | None,
+    pictures: tuple[Manifest, np.ndarray] | None,
     is_met: np.ndarray,
 ) -> bool:
-    """Whether the ids that `data` shares with the `seen` images name the same people."""
+    """Whether the ids that `manifest` shares with the `seen` images name the same people."""
     is_shared = ours["group"].isin(set(seen["group"]) - {""}).to_numpy()
-    if not is_shared.any() or data.options.same_patients is not None:
-        return bool(data.options.same_patients)
+    if not is_shared.any() or manifest.options.same_patients is not None:
+        return bool(manifest.options.same_patients)
     ids = ours["group"][is_shared]
-    if 2 * is_met[is_shared].sum() > len(ids) or (data.source.paths and set(ours["path"]) & set(seen["path"])):
+    if 2 * is_met[is_shared].sum() > len(ids) or (manifest.paths and set(ours["path"]) & set(seen["path"])):
         return True
     is_hidden = ids.str.startswith("dicom-patient-").all()  # digests, so their numbering cannot be seen
     if not is_hidden and not _count_from_one_start(ours["group"], seen["group"]):
         return True
     can_tell = False
-    if pictures and pictures[0].signatures is not None and data.source.signatures is not None:
-        theirs, their_ids = pictures[0].signatures[pictures[1]], seen["group"].to_numpy()
+    if pictures and pictures[0].pictures.signatures is not None and manifest.pictures.signatures is not None:
+        theirs, their_ids = pictures[0].pictures.signatures[pictures[1]], seen["group"].to_numpy()
         is_new = is_shared & ~is_met
         if _resemble_their_patients(
-            data.source.signatures[is_new], ours["group"][is_new].to_numpy(), theirs, their_ids
+            manifest.pictures.signatures[is_new], ours["group"][is_new].to_numpy(), theirs, their_ids
         ):
             return True
         # Would the same test have found them? It is tried on as many of the seen patients' own pictures.
@@ -123,10 +123,12 @@ def _are_same_patients(
             theirs[is_spare], their_ids[is_spare], theirs[~is_spare], their_ids[~is_spare]
         )
     if can_tell or _labels_disagree(ours[is_shared], seen):
-        log.info(f"{ids.nunique():,} patient ids are also in the model's data, but the evidence is of other people.")
+        log.info(
+            f"{ids.nunique():,} patient ids are also in the model's manifest, but the evidence is of other people."
+        )
         return False
     raise ValueError(
-        f"{ids.nunique():,} patient ids of {data.title}, such as {ids.iloc[0]}, are also in the model's "
+        f"{ids.nunique():,} patient ids of {manifest.title}, such as {ids.iloc[0]}, are also in the model's "
         "training data. Two hospitals may number their patients alike, and the images do not tell. Pass "
         "data.same_patients=true to leave these patients out, or data.same_patients=false if they are other people. "
         "In Python, that is same_patients=True or False."
@@ -134,38 +136,42 @@ def _are_same_patients(
 
 
 def find_leaks(
-    predictor: "Predictor", data: "ImageDataModule", is_own: bool = False, trained_only: bool = False
+    predictor: Predictor, manifest: Manifest, is_own: bool = False, trained_only: bool = False
 ) -> tuple[np.ndarray, str]:
-    """For each image of `data`, why it cannot test the model, or ''. And what could not be checked.
+    """For each image of `manifest`, why it cannot test the model, or ''. And what could not be checked.
 
-    `is_own` says that `data` is split as in the model's training, so only what it has met elsewhere is in question.
+    `is_own` says that `manifest` is split as in the model's training, so only what it has met elsewhere is in question.
     With `trained_only`, an image that the model was only validated or calibrated on does not count.
     """
-    source, origin, history = data.source, predictor.origin, predictor.provenance.seen
-    here = {"download": False, "cache_dir": data.options.cache_dir}
-    if not (history or is_own) and (own := find_training_data(predictor, here)):
-        origin, history = data_origin(own) | origin, [SeenImages.of(own.manifest, own.source)]
+    origin, history = predictor.origin, predictor.provenance.seen
+    here = {"download": False, "cache_dir": manifest.options.cache_dir}
+    if not (history or is_own) and (training := find_training_data(predictor, here)):
+        origin, history = data_origin(training) | origin, [SeenImages.in_manifest(training)]
     digests = origin.get("trained_images" if trained_only else "seen_images", origin.get("seen_images"))
-    is_met = np.isin(source.digests.view(np.int64), [] if digests is None else digests.numpy())
-    reasons = np.where(is_met & data.samples.is_common(is_met), SAME_IMAGE, "").astype(object)
-    if source.public and not data.options.near_copies:
-        if source.splits is not None:  # a benchmark keeps the copies that cross its published split
-            reasons[(source.splits == TEST) & np.isin(source.digests, source.digests[source.splits != TEST])] = ""
+    is_met = np.isin(manifest.pictures.digests.view(np.int64), [] if digests is None else digests.numpy())
+    reasons = np.where(is_met & is_common(manifest, is_met), SAME_IMAGE, "").astype(object)
+    if manifest.public and not manifest.options.near_copies:
+        if manifest.given_parts is not None:  # a benchmark keeps the copies that cross its published split
+            reasons[
+                (manifest.given_parts == TEST)
+                & np.isin(manifest.pictures.digests, manifest.pictures.digests[manifest.given_parts != TEST])
+            ] = ""
         return reasons, ""
     has_pictures = is_own or bool(history)
     for seen in history[is_own:]:
         seen = replace(seen, table=seen.table[seen.table["split"] == "train"]) if trained_only else seen
         if seen.table.empty:
             continue
-        pictures = _pictures(seen, data)
+        pictures = _pictures(seen, manifest)
         has_pictures &= pictures is not None
-        if pictures and data.finds_near_copies:
-            is_copy = copies_of(source, *pictures, data.options)
-            reasons[(reasons == "") & is_copy & data.samples.is_common(is_copy)] = COPY
-        ours = _with_known_ids(data, known := set(seen.table["group"]) - {""})
-        if _are_same_patients(data, ours, seen.table, pictures, reasons != ""):
+        if pictures and manifest.finds_near_copies:
+            is_copy = copies_of(manifest, *pictures, manifest.options)
+            reasons[(reasons == "") & is_copy & is_common(manifest, is_copy)] = COPY
+        ours = _with_known_ids(manifest, known := set(seen.table["group"]) - {""})
+        if _are_same_patients(manifest, ours, seen.table, pictures, reasons != ""):
             reasons[(reasons == "") & ours["group"].isin(known)] = SAME_PATIENT
-    for ties, reason in (data.copies, COPY), (data.units, SAME_PATIENT):
+    assert manifest.copies is not None
+    for ties, reason in (manifest.copies, COPY), (manifest.units, SAME_PATIENT):
         reasons[(reasons == "") & np.isin(ties, ties[reasons != ""])] = reason
     if has_pictures:
         return reasons, ""

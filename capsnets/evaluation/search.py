@@ -5,7 +5,7 @@ import logging
 import shlex
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import optuna
 import pandas as pd
@@ -13,12 +13,16 @@ from lightning import Callback, Trainer
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 from optuna.trial import TrialState
 
+from capsnets.training.fitting import Training
 from capsnets.training.progress import BestWeights
 from capsnets.training.search_space import SearchSpace
+from capsnets.training.spec import Choices, Values
+from datamodules.load.module import ImageDataModule
+from datamodules.manifest import Manifest
 
 log = logging.getLogger(__name__)
 
-Values = dict[str, Any]  # by their names on the command line
+Fit = TypeVar("Fit", bound=Training)
 _RANDOM_TRIALS = 5  # before the sampler and the pruner trust what they have seen
 _ENDED = TrialState.COMPLETE, TrialState.PRUNED
 
@@ -54,7 +58,7 @@ def as_overrides(values: Values) -> str:
     return shlex.join(f"{key}={text}" for key, text in texts.items())
 
 
-class Search:
+class _Search:
     """With a `journal`, a search that was stopped goes on where it was."""
 
     def __init__(self, space: SearchSpace, seed: int, journal: Path | None = None) -> None:
@@ -130,3 +134,36 @@ class Search:
                 row | {f"val/{'nll' if monitor == 'last' else monitor}": score, "val/nll": -tie} | facts["settings"]
             )
         return ended[0][1]["settings"], pd.DataFrame(rows)
+
+
+def tune(
+    choices: Choices,
+    data: ImageDataModule,
+    open_trial: Callable[[Choices, Manifest, Values], Fit],
+    run_trial: Callable[[Fit, Callback], object],
+    journal: Path | None = None,
+) -> tuple[Fit, pd.DataFrame]:
+    """Tries settings on the validation images, and returns the best trial's training with the ranked trials.
+
+    The caller says how a trial is opened and run: in memory, or in a folder from which it can go on.
+    """
+    assert choices.search is not None
+    by_size = {choices.recipe.image_size: choices.prepare(data)}
+    trainings: dict[str, Fit] = {}
+
+    def training_for(values: Values) -> Fit:
+        if (key := as_overrides(values)) not in trainings:
+            trial = choices.with_values(values)
+            sized = by_size.setdefault(trial.recipe.image_size, trial.prepare(data))
+            sized.split()  # The images are read and split once for each size, and not once for each trial.
+            trainings[key] = open_trial(trial, trial.prepare(sized).split(), values)
+        return trainings[key]
+
+    search = _Search(SearchSpace(choices.search, choices.recipe.lr), choices.seed, journal)
+    best, trials = search.run(
+        lambda values, pruning: run_trial(training_for(values), pruning), str(choices.recipe.monitor)
+    )
+    training = training_for(best)
+    training.origin["tuned"] = best
+    training.metrics |= {"search/trials": len(trials), "search/pruned": int((trials["outcome"] == "pruned").sum())}
+    return training, trials

@@ -12,14 +12,10 @@ from scipy.sparse import csr_array
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from capsnets.targets import Target
-
 CALIBRATION_BINS = 15
 ECE_NOISE = "ece_noise"  # how far a weighting's bins lie from those of the rows as they are
-_OF_A_FINDING = "sensitivity", "specificity", "ppv", "npv", "auroc", "aupr"
-_MEANS_OF_FINDINGS = {f"macro_{kind}": kind for kind in ("auroc", "aupr", "f1")}
-_MEANS_OF_FINDINGS |= {kind: kind for kind in ("balanced_accuracy", "nll", "brier", "ece", ECE_NOISE, "coverage")}
 
+Metrics = dict[str, float]
 Replicates = dict[str, np.ndarray]  # each score under each weighting; NaN where a weighting cannot give it
 
 
@@ -53,8 +49,8 @@ class _Ranking:
         return np.stack([auroc, np.where(np.isnan(auroc), np.nan, precision)])
 
 
-def _macro(values: np.ndarray) -> np.ndarray:
-    """The mean over the classes that have images."""
+def macro_mean(values: np.ndarray) -> np.ndarray:
+    """Returns the mean over the classes that have images."""
     return np.nansum(values, 0) / np.isfinite(values).sum(0)
 
 
@@ -107,9 +103,9 @@ class Scorer:
             "auroc": auroc,
             "aupr": aupr,
         }
-        scores = {"accuracy": hits.sum(0) / total, "balanced_accuracy": _macro(by_class["sensitivity"])}
-        scores["macro_f1"] = _macro(np.where(true > 0, 2 * hits / (true + predicted), np.nan))
-        scores["macro_auroc"], scores["macro_aupr"] = _macro(auroc), _macro(aupr)
+        scores = {"accuracy": hits.sum(0) / total, "balanced_accuracy": macro_mean(by_class["sensitivity"])}
+        scores["macro_f1"] = macro_mean(np.where(true > 0, 2 * hits / (true + predicted), np.nan))
+        scores["macro_auroc"], scores["macro_aupr"] = macro_mean(auroc), macro_mean(aupr)
         scores |= {name: values @ weights / total for name, values in self.means.items()}
         gaps = self.overconfidence @ weights / total
         scores["ece"] = np.abs(gaps).sum(0)
@@ -125,38 +121,6 @@ class Scorer:
         """The scores of the rows as they are."""
         scores = self(np.ones((self.rows, 1)))
         return {name: float(value[0]) for name, value in scores.items() if name != ECE_NOISE}
-
-
-class FindingsScorer(Scorer):
-    """From a scorer of absent against present for each finding, with the rows that have its label.
-
-    Only scores of findings are averaged. Over all answers at once, the prevalences alone would score well.
-    """
-
-    def __init__(
-        self,
-        names: Sequence[str],
-        parts: Mapping[str, tuple[np.ndarray, Scorer]],
-        rows: int,
-        means: Mapping[str, np.ndarray],
-    ) -> None:
-        self.classes, self.parts, self.rows, self.means = names, parts, rows, dict(means)
-
-    @np.errstate(divide="ignore", invalid="ignore")
-    def __call__(self, weights: np.ndarray) -> Replicates:
-        unknown = np.full(weights.shape[1], np.nan)
-        each: dict[str, Replicates] = {name: {} for name in self.classes}
-        for name, (rows, scorer) in self.parts.items():
-            own = scorer(weights[rows])
-            each[name] = own | {kind: own[f"{kind}/{scorer.classes[1]}"] for kind in _OF_A_FINDING}
-            hits, precision = each[name]["sensitivity"], np.nan_to_num(each[name]["ppv"])
-            each[name] |= {"f1": np.nan_to_num(2 * hits * precision / (hits + precision)), "brier": own["brier"] / 2}
-        scores = {name: values @ weights / weights.sum(0) for name, values in self.means.items()}
-        for name, kind in _MEANS_OF_FINDINGS.items():
-            scores[name] = _macro(np.stack([own.get(kind, unknown) for own in each.values()]))
-        return scores | {
-            f"{kind}/{name}": own.get(kind, unknown) for kind in _OF_A_FINDING for name, own in each.items()
-        }
 
 
 def basic_scores(probabilities: "Tensor", labels: "Tensor", classes: Sequence[str]) -> dict[str, float]:
@@ -175,20 +139,6 @@ def basic_scores(probabilities: "Tensor", labels: "Tensor", classes: Sequence[st
     optional = {"auroc": scores["macro_auroc"]} | {f"sensitivity/{c}": scores[f"sensitivity/{c}"] for c in classes}
     always = {name: scores[name] for name in ("accuracy", "balanced_accuracy", "nll", "ece")}
     return always | {name: value for name, value in optional.items() if not np.isnan(value)}
-
-
-def validation_scores(probabilities: "Tensor", labels: "Tensor", target: "Target") -> dict[str, float]:
-    """For findings, the means of theirs. They have no accuracy, which the commonest answer would win."""
-    if not target.are_findings:
-        return basic_scores(probabilities, labels, target.names)
-    p, each = probabilities.detach().cpu().float().numpy(), []
-    for own, true, answers in zip(p.T, labels.cpu().numpy().T, target.questions.values(), strict=True):
-        if (true >= 0).any():
-            each.append(Scorer(np.stack([1 - own, own], 1)[true >= 0], true[true >= 0], answers).scores())
-    both = [own for own in each if not np.isnan(own["macro_auroc"])]
-    scores = {name: float(np.mean([own[name] for own in each])) for name in ("nll", "ece")}
-    ranked = {"auroc": "macro_auroc", "balanced_accuracy": "balanced_accuracy"} if both else {}
-    return scores | {name: float(np.mean([own[key] for own in both])) for name, key in ranked.items()}
 
 
 def prefixed(prefix: str, metrics: dict[str, float]) -> dict[str, float]:

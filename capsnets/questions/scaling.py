@@ -1,6 +1,7 @@
 """Temperature scaling (Guo et al., 2017) and, for findings, Platt scaling."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -8,6 +9,15 @@ from torch import Tensor
 _TEMPERATURE_LIMIT = 20.0
 # Standard deviations of priors: of a finding's log temperature around the shared one, and of its change in log-odds.
 _OWN_TEMPERATURE, _OWN_SHIFT = 0.25, 0.7
+
+
+@dataclass(frozen=True)
+class Scales:
+    """Each has a value for each question. Its logit is divided by its temperature, and then gains its offset."""
+
+    temperatures: Tensor
+    offsets: Tensor
+    prevalences: Tensor
 
 
 def fit_temperature(logits: Tensor, labels: Tensor) -> float:
