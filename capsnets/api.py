@@ -13,7 +13,7 @@ from capsnets.checks import require_choice
 from capsnets.evaluation.external import open_external
 from capsnets.evaluation.result import Evaluation, TestSet, score_test_set
 from capsnets.evaluation.study import FoldResult, Study
-from capsnets.evaluation.study_loop import FoldJob, run_study
+from capsnets.evaluation.study_loop import FoldJob, finish_and_test, run_study
 from capsnets.formats.checkpoint import read_checkpoint
 from capsnets.keywords import KEYWORDS, option_changes, usual_options
 from capsnets.models import Classifier, covariates
@@ -108,15 +108,6 @@ def _train(model: Model, choices: Choices, data: ImageDataModule, callbacks: Seq
     )[0]
 
 
-def _finished(training: Training) -> FoldResult:
-    predictor = training.finish()
-    if not (test := TestSet.of(training.manifest)).images.size:
-        return FoldResult(predictor, None, training.metrics)
-    tested = score_test_set(predictor, test)
-    predictor.keep_test(tested.metrics, tested.by_sample)
-    return FoldResult(predictor, tested.by_sample, training.metrics | tested.metrics, tested.frames)
-
-
 @showing_messages()
 def fit(
     model: Model,
@@ -152,7 +143,7 @@ def fit(
     data = _open(data, settings, val=val, groups=groups, classes=() if isinstance(model, str) else model.classes)
     choices = _choices(model, data, **settings)
     log.info((data := choices.prepare(data)).describe())
-    return _finished(_train(model, choices, data, callbacks)).predictor
+    return finish_and_test(_train(model, choices, data, callbacks)).predictor
 
 
 @showing_messages()
@@ -256,7 +247,7 @@ def cross_validate(
             log.info(f"Fit {number} of {len(jobs)}: {job.model}, {job.name}")
             model, own_callbacks = copy.deepcopy((models[job.model], callbacks))
             results.append(
-                _finished(_train(model, job.choices, prepared[job.model].with_split(job.split), own_callbacks))
+                finish_and_test(_train(model, job.choices, prepared[job.model].with_split(job.split), own_callbacks))
             )
         return results
 

@@ -55,17 +55,19 @@ def build_manifest(options: DataOptions, data: Any = None, precedent: Precedent 
         manifest = _of_files(given, options, precedent)
     else:
         manifest = _of_arrays(given, options, precedent) if isinstance(given, Arrays) else given
+    if precedent is None:
+        manifest.remarks.note(describe_groups(manifest, with_example=True))
+    manifest = with_samples(manifest, bool(precedent and precedent.takes_frames))
     covariates = find_covariates(options.covariates, manifest.columns)
     if isinstance(given, Files) and (
         unused := [title for title in manifest.columns if title not in covariates.values()]
     ):
         manifest.remarks.note(f"Columns not used for training: {some(unused, most=40)}.")
     if precedent:
-        return with_samples(replace(manifest, covariate_titles=covariates), precedent.takes_frames)
-    manifest.remarks.note(describe_groups(manifest, with_example=True))
+        return replace(manifest, covariate_titles=covariates)
     is_users = bool(manifest.paths and not manifest.public) or options.name == ARRAYS
     manifest = replace(manifest, covariate_titles=covariates, is_ordered_by_content=is_users)
-    return with_copies(with_samples(manifest))
+    return with_copies(manifest)
 
 
 def build_split_manifest(options: DataOptions) -> Manifest:

@@ -88,7 +88,8 @@ def test_there_is_no_import_cycle(depth):
 
 def test_few_modules_outside_targets_ask_for_the_kind_of_target():
     asks = re.compile(
-        r"\b(are|has)_findings\b|(target|labels|label)[._]kind (==|!=|in)|isinstance\([^)]*(Findings|Classes|Labels)\b|marks is (not )?None"
+        r"\b(are|has)_findings\b|(target|labels|label)[._]kind (==|!=|in)|"
+        r"isinstance\([^)]*(Findings|Classes|Labels)\b|marks is (not )?None"
     )
     sources = (path for package in ("capsnets", "experiments") for path in (ROOT / package).rglob("*.py"))
     asking = {path.name for path in sources if path.parent.name != "targets" and asks.search(path.read_text())}

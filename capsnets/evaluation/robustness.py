@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from capsnets.uncertainty.predictor import Predictor
+from datamodules.load.batch import Batch
 from datamodules.load.subset import Subset
 from datamodules.read.blur import gaussian_blur
 
@@ -76,7 +77,8 @@ def measure_robustness(predictor: Predictor, test: Subset) -> Robustness:
     def measure(distortion: Distortion | None = None, level: float = 0) -> dict[str, float]:
         generator = torch.Generator().manual_seed(0)
         batches = (
-            batch.altered(lambda x: distortion.apply(x, level, generator)) if distortion else batch for batch in test
+            batch.altered(lambda x: distortion.apply(x, level, generator)) if distortion else batch
+            for batch in map(Batch.of, test)
         )
         draws, labels = predictor.draw_all(batches)
         prediction = predictor.interpret(draws)

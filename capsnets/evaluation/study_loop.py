@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from capsnets.evaluation.result import require_scorable
+from capsnets.evaluation.result import TestSet, require_scorable, score_test_set
 from capsnets.evaluation.study import FoldResult, Study
+from capsnets.training.fitting import Training
 from capsnets.training.spec import Choices, FitSpec
 from capsnets.uncertainty.ensemble import combine
 from datamodules.split.folds import FoldPlan
@@ -20,6 +21,15 @@ class FoldJob(NamedTuple):
     name: str  # of the fold, or `REFIT`
     split: np.ndarray
     choices: Choices
+
+
+def finish_and_test(training: Training) -> FoldResult:
+    predictor = training.finish()
+    if not (test := TestSet.of(training.manifest)).images.size:
+        return FoldResult(predictor, None, training.metrics)
+    tested = score_test_set(predictor, test)
+    predictor.keep_test(tested.metrics, tested.by_sample)
+    return FoldResult(predictor, tested.by_sample, training.metrics | tested.metrics, tested.frames)
 
 
 def run_study(

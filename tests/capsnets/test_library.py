@@ -13,6 +13,7 @@ from capsnets.evaluation import read_predictions
 from capsnets.models import registry
 from datamodules import Augmentation, DataOptions, ImageDataModule
 from datamodules.load.unfamiliar import load_unfamiliar
+from datamodules.tables import row_table
 from tests.experiments.tasks.test_study import write_scans
 from tests.helpers import CNN, IMAGE_MODELS, capsnets_cli, read_csv, read_json, small_options, write_classes
 
@@ -36,7 +37,7 @@ def shrink(monkeypatch):
 
     def shrink(name):
         options = registry.default_options(name) | small_options(name)
-        for module in "capsnets.models.registry", "capsnets.training.fitting":
+        for module in "capsnets.models.registry", "capsnets.training.spec":
             monkeypatch.setattr(f"{module}.default_options", lambda _: dict(options))
 
     return shrink
@@ -96,7 +97,7 @@ def test_every_form_of_the_same_images_gives_the_same_weights(scans, monkeypatch
 
 def test_copies_among_arrays_stay_on_one_side():
     images = np.random.default_rng(0).integers(256, size=(30, 16, 16), dtype=np.uint8).repeat(3, axis=0)
-    manifest = ImageDataModule(data=(images, np.arange(90) // 3 % 2)).manifest
+    manifest = row_table(ImageDataModule(data=(images, np.arange(90) // 3 % 2)).split())
     assert manifest.groupby(np.arange(90) // 3)["split"].nunique().max() == 1
 
 

@@ -9,6 +9,7 @@ from datamodules.discover.groups.given import rule_of_groups
 from datamodules.discover.inputs import Precedent
 from datamodules.load import module
 from datamodules.pipeline import build_manifest
+from datamodules.read.image import ImageReader
 
 
 def partners(manifest, keys, paths):
@@ -34,7 +35,13 @@ def assert_prediction_agrees(training):
 def prediction_agrees_with_training(monkeypatch):
     def build_and_compare(options, arrays=None):
         training = build_manifest(options, arrays)
-        if training.paths and options.name == "folder" and options.folder.is_dir() and not training.from_run:
+        if (
+            training.paths
+            and options.name == "folder"
+            and options.folder.is_dir()
+            and not training.from_run
+            and callable(ImageReader.scan)
+        ):
             logging.disable()
             try:
                 assert_prediction_agrees(training)

@@ -14,6 +14,7 @@ import torch
 from PIL import Image
 
 from capsnets import Recipe
+from capsnets.training.spec import Choices, FitSpec
 from datamodules import Augmentation, DataOptions
 from datamodules.discover.files import labelled_files
 from datamodules.discover.groups.columns import keys_in
@@ -321,7 +322,7 @@ def test_options_that_reshape_a_set(tmp_path, caplog):
         [12, 3],
         4,
     )
-    assert Recipe().class_weights(data).tolist() == [0.625, 2.5]
+    assert FitSpec.resolve(Choices(model={}, recipe=Recipe()), data.split()).class_weights.tolist() == [0.625, 2.5]
     assert files_of(data, "test") < files_of(load_folder(root), "test")
 
 

@@ -113,7 +113,7 @@ def test_predict_joins_files_as_training_did_and_keeps_the_table(run, exams, tmp
 
     for name in table["file"][:3]:
         shutil.copy(exams / name, tmp_path)
-    with pytest.raises(ValueError, match="not clear which ones belong together"):
+    with pytest.raises(ValueError, match="not clear which files belong together"):
         predictor.predict(tmp_path)
     with pytest.raises(ValueError, match="covariate 'age'"):
         predictor.predict(tmp_path / table["file"].iloc[0])
@@ -127,7 +127,7 @@ def test_the_onnx_graph_takes_one_samples_frames_and_covariates(run, exams):
     batch = Batch.of_frames(
         [np.random.default_rng(0).integers(20, 90, (5, 1, 32, 32), dtype=np.uint8)], {"age": [""], "sex": ["M"]}
     )
-    given = {"images": batch.frames(batch.ids).numpy(), "covariates": np.array([[np.nan, 1]], np.float32)}
+    given = {"images": batch.pixels.numpy(), "covariates": np.array([[np.nan, 1]], np.float32)}
     np.testing.assert_allclose(
         session.run(["paper_probabilities"], given)[0], predictor(batch).paper.probabilities, atol=1e-4
     )
@@ -143,7 +143,7 @@ def test_members_with_other_categories_share_one_graph():
     cells = {"site": ["a", "b", "c", "d"]}
     batch = Batch.of_frames(list(np.zeros((4, 1, 1, 32, 32), np.uint8)), cells)
     given = {
-        "images": batch.frames(batch.ids).numpy(),
+        "images": batch.pixels.numpy(),
         "covariates": encode_covariates(shared_schema(models), cells).numpy(),
     }
     logits = torch.from_numpy(onnxruntime.InferenceSession(to_onnx(models)).run(None, given)[0])
@@ -230,8 +230,8 @@ def test_a_runs_split_serves_for_single_files_too(run, exams):
         ImageDataModule(DataOptions(csv=str(run / "splits.csv"), sample=sample), data=exams)
         for sample in (None, "none")
     )
-    assert joined.has_frames
-    assert not apart.has_frames
+    assert joined.read().has_frames
+    assert not apart.read().has_frames
     assert apart.subset("test").size == joined.subset("test").mean_frames * joined.subset("test").size
 
 
