@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from lightning import Callback
+from torch import nn
+from torchmetrics import Metric
 
 from capsnets.checks import require_choice
 from capsnets.evaluation.external import open_external
@@ -17,24 +19,38 @@ from capsnets.evaluation.study_loop import FoldJob, finish_and_test, run_study
 from capsnets.formats.checkpoint import read_checkpoint
 from capsnets.keywords import KEYWORDS, option_changes, usual_options
 from capsnets.models import Classifier, covariates
+from capsnets.models.base import Input
+from capsnets.models.registry import as_classifier, registered_name
+from capsnets.models.wrapped import channels_taken
 from capsnets.training.display import ProgressDisplay
 from capsnets.training.fitting import Training
+from capsnets.training.metrics import MoreMetrics
 from capsnets.training.recipe import Recipe
 from capsnets.training.search_space import SearchOptions, SearchSpace
-from capsnets.training.spec import Choices
+from capsnets.training.seeding import seeded
+from capsnets.training.spec import Choices, FitSpec
 from capsnets.training.transfer import network_of
 from capsnets.training_data import find_training_data
 from capsnets.uncertainty.options import CalibrationOptions
 from capsnets.uncertainty.predictor import Predictor
 from datamodules.discover.inputs import is_path
 from datamodules.load.module import ImageDataModule
+from datamodules.manifest import Manifest
 from datamodules.progress import showing_messages
 from datamodules.settings import as_list
 from datamodules.split.folds import plan_folds
 
 log = logging.getLogger(__name__)
 
-Model = str | Classifier
+Model = str | nn.Module
+
+
+def _name_of(model: Model) -> str:
+    if not isinstance(model, str | nn.Module):
+        raise ValueError(f"A model is a name from list_models(), or a torch.nn.Module that is created, not {model!r}.")
+    if isinstance(model, Classifier) and "name" in model.spec:
+        return str(model.spec["name"])
+    return model if isinstance(model, str) else type(model).__name__
 
 
 def _open(data: Any, settings: dict[str, Any], **arguments: Any) -> ImageDataModule:
@@ -61,16 +77,19 @@ def _choices(
     pooling: str | None = None,
     **trainer: Any,
 ) -> Choices:
-    spec: dict[str, Any] = {"name": model} if isinstance(model, str) else dict(model.spec)
+    name = _name_of(model)
+    spec: dict[str, Any] = {"name": name} if isinstance(model, str) else {}
+    if isinstance(model, Classifier) and registered_name(model):
+        spec = dict(model.spec)
     recipe = recipe or Recipe.for_model(spec.get("name"))
     recipe = replace(recipe, monitor=monitor or recipe.monitor)
-    if not isinstance(model, str):
+    if isinstance(model, Classifier):
         if pooling:
             raise ValueError("A model that is created already has its pooling. Give pooling to create_model.")
         if {data.options.image_size, model.input.size} - {None} != {model.input.size}:
             raise ValueError(f"The model takes {model.input.size} pixels. Leave the data's image_size out.")
         recipe = replace(recipe, image_size=model.input.size, thumbnail_size=None, volume_size=None)
-    elif init is not None and (initial := read_checkpoint(init)["model"]).get("name") == model:
+    elif spec and init is not None and (initial := read_checkpoint(init)["model"]).get("name") == name:
         spec = network_of(initial)
         recipe = replace(recipe, image_size=initial["image_size"], thumbnail_size=None, volume_size=None)
     return Choices(
@@ -84,9 +103,27 @@ def _choices(
     )
 
 
+def _prepare(model: Model, choices: Choices, data: ImageDataModule) -> ImageDataModule:
+    channels = None if isinstance(model, str) else channels_taken(model)
+    return choices.prepare(data.with_options(channels=channels) if channels else data)
+
+
+def _training(network: nn.Module | None, choices: Choices, manifest: Manifest) -> Training:
+    """A module that was not made by `create_model` takes its class's name, under which a checkpoint can find it."""
+    if network is None or (isinstance(network, Classifier) and network.spec):
+        return Training(choices, manifest, network)
+    spec = FitSpec.resolve(choices, manifest)
+    description = {"name": _name_of(network), "region": "all"}
+    input, num_classes = Input(spec.channels, manifest.options.side), len(spec.target.names)
+    if isinstance(network, Classifier):
+        input, num_classes = network.input, network.num_classes
+    with seeded(choices.seed):
+        return Training(choices, manifest, as_classifier(network, input, num_classes, description, spec.model_options))
+
+
 def _train(model: Model, choices: Choices, data: ImageDataModule, callbacks: Sequence[Callback]) -> Training:
     given = None if isinstance(model, str) else model
-    data = choices.prepare(data.with_options(channels=given.input.channels) if given else data)
+    data = _prepare(model, choices, data)
 
     def run(training: Training, *more: Callback) -> Training:
         shown = [] if "enable_progress_bar" in choices.trainer else [ProgressDisplay(training.tracked)]
@@ -94,16 +131,16 @@ def _train(model: Model, choices: Choices, data: ImageDataModule, callbacks: Seq
         return training
 
     if choices.search is None:
-        return run(Training(choices, data.split(), given), *callbacks)
+        return run(_training(given, choices, data.split()), *callbacks)
     from capsnets.evaluation.search import tune
 
     searched = SearchSpace(choices.search, choices.recipe.lr).specs
-    if given and any(key.startswith(("model.", "data.image_size")) for key in searched):
+    if given is not None and any(key.startswith(("model.", "data.image_size")) for key in searched):
         raise ValueError("To search a model's own options or its image size, give the model by its name.")
     return tune(
         choices,
         data,
-        lambda trial, manifest, _: Training(trial, manifest, copy.deepcopy(given)),
+        lambda trial, manifest, _: _training(copy.deepcopy(given), trial, manifest),
         lambda training, pruning: run(training, *copy.deepcopy(callbacks), pruning),
     )[0]
 
@@ -116,17 +153,20 @@ def fit(
     val: Any = None,
     groups: Any = None,
     callbacks: Sequence[Callback] = (),
+    metrics: Mapping[str, Metric] | None = None,
     **settings: Any,
 ) -> Predictor:
     """Train a model by its own recipe, and calibrate it. The same seed gives the command line's weights.
 
     Args:
-        model: A name from `list_models()`, or a model from `create_model`, which is trained in place.
+        model: A name from `list_models()`, or a module, which is trained in place. That is a model from
+            `create_model`, or any `torch.nn.Module` from images in [0, 1] to a logit for each class.
         data: A folder, a table, a DataFrame, a pair (images, labels), a Dataset or an `ImageDataModule`. Files are
             split as on the command line, so a fifth is kept for testing. A pair or a Dataset gets no test split.
         val: Validation images for a pair or a Dataset. By default, a fifth is held out.
         groups: The column of patients in a table. For a pair or a Dataset, each image's patient; of `val` if given.
         callbacks: Lightning callbacks.
+        metrics: Metrics of torchmetrics by name. Each validation logs them as `val/NAME`, for a logger or a callback.
         **settings: `label` is the column of labels, `findings` names one or more findings, and `target` the kind of
             target. `covariates` are columns that the model sees, and `sample` is the column that joins files.
             `batch_size` is 32 by default, or about 128 frames in all.
@@ -140,9 +180,11 @@ def fit(
     Returns:
         The calibrated model. `evaluate(predictor, data)` scores it on the test images.
     """
-    data = _open(data, settings, val=val, groups=groups, classes=() if isinstance(model, str) else model.classes)
+    classes = model.classes if isinstance(model, Classifier) else ()
+    data = _open(data, settings, val=val, groups=groups, classes=classes)
     choices = _choices(model, data, **settings)
-    log.info((data := choices.prepare(data)).describe())
+    log.info((data := _prepare(model, choices, data)).describe())
+    callbacks = [MoreMetrics(metrics), *callbacks] if metrics else callbacks
     return finish_and_test(_train(model, choices, data, callbacks)).predictor
 
 
@@ -207,12 +249,13 @@ def cross_validate(
     order: Sequence[object] | None = None,
     groups: Any = None,
     callbacks: Sequence[Callback] = (),
+    metrics: Mapping[str, Metric] | None = None,
     **settings: Any,
 ) -> Study:
     """Cross-validate and compare models on the same folds, as `task=study` does.
 
     Args:
-        models: Names or untrained models, the main one first. A dict gives them titles.
+        models: Names or untrained modules, the main one first. A dict gives them titles.
         data: Anything that `fit` takes. A split that comes with it is not used.
         folds: The number of folds. They are stratified, and keep each patient and each image's copies together.
         repeats: How often to repeat it, with other folds.
@@ -222,6 +265,7 @@ def cross_validate(
         order: As in `evaluate`.
         groups: As in `fit`.
         callbacks: As in `fit`. Each fit gets copies.
+        metrics: As in `fit`.
         **settings: As in `fit`, such as `seed`, `max_epochs` and `max_steps`. A `search` runs within each fold.
 
     Returns:
@@ -230,7 +274,7 @@ def cross_validate(
     require_choice("final", final, ("ensemble", "refit"))
     if not isinstance(models, Mapping):
         listed = as_list(models)
-        models = {model if isinstance(model, str) else model.spec.get("name", "model"): model for model in listed}
+        models = {_name_of(model): model for model in listed}
         if not 0 < len(models) == len(listed):
             raise ValueError("Name at least one model, and each once. To compare variants, give a dict of titles.")
     data = _open(data, settings, groups=groups)
@@ -239,7 +283,8 @@ def cross_validate(
         models = {**models, covariates.NAME: covariates.NAME}
         shared = {name: settings[name] for name in ("seed", "calibration", "accelerator") if name in settings}
         choices[covariates.NAME] = _choices(covariates.NAME, data, **shared)
-    prepared = {name: choices[name].prepare(data) for name in models}
+    prepared = {name: _prepare(model, choices[name], data) for name, model in models.items()}
+    callbacks = [MoreMetrics(metrics), *callbacks] if metrics else callbacks
 
     def run_jobs(jobs: Sequence[FoldJob]) -> list[FoldResult]:
         results = []

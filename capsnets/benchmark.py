@@ -1,6 +1,6 @@
 """Speed and memory of one model on one backend.
 
-python -m capsnets.benchmark '{"name": "vmg"}' kernel cuda 32 3
+python -m capsnets.benchmark '{"name": "vmg"}' kernel cuda 32 3 [PLUGIN ...]
 """
 
 import ctypes
@@ -20,8 +20,10 @@ import torch
 from capsnets.formats.onnx import example_images
 from capsnets.models import Classifier
 from capsnets.models.registry import create_blank_model, default_options
+from capsnets.plugins import import_plugins
 from capsnets.samples import sample_logits
 from capsnets.uncertainty import Predictor
+from datamodules.load.subset import Subset
 
 SAMPLES = 100  # draws of the weights, as in the paper
 
@@ -40,12 +42,12 @@ def seconds_per_call(call: Callable[[], object], seconds: float, device: torch.d
 
 
 @torch.no_grad()
-def inference_rate(model: Classifier, batches: Any) -> float:
+def inference_rate(model: Classifier, samples: Subset) -> float:
     """Samples a second for one forward pass, at the posterior mean."""
     device = next(model.parameters()).device
     model(example_images(model).to(device)).cpu()
     start = time.perf_counter()
-    count = sum(len(sample_logits(model, batch.to(device)).cpu()) for batch in batches)
+    count = sum(len(sample_logits(model, batch.to(device)).cpu()) for batch in samples.for_device(device))
     return count / (time.perf_counter() - start)
 
 
@@ -109,5 +111,6 @@ def measure(spec: dict[str, Any], backend: str, device: torch.device, batch: int
 
 
 if __name__ == "__main__":
-    spec, backend, device, batch, seconds = sys.argv[1:]
+    spec, backend, device, batch, seconds, *plugins = sys.argv[1:]
+    import_plugins(plugins)
     print(json.dumps(measure(json.loads(spec), backend, torch.device(device), int(batch), float(seconds))))

@@ -2,7 +2,8 @@
 
 import logging
 import warnings
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
@@ -42,3 +43,17 @@ def choose_device(accelerator: str = "auto") -> torch.device:
 def full_precision(device: torch.device) -> AbstractContextManager[object]:
     """Turns autocast off. Where it is off already, a trace is spared a subgraph."""
     return torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """A GPU's convolutions keep only 10 bits of each number by default, which would move a probability by a point."""
+    backends = torch.backends.cudnn.conv, torch.backends.cuda.matmul  # type: ignore[attr-defined]
+    before = [backend.fp32_precision for backend in backends]
+    for backend in backends:
+        backend.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for backend, precision in zip(backends, before, strict=True):
+            backend.fp32_precision = precision

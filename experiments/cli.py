@@ -13,7 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from datamodules.progress import printable
-from experiments.config.composing import CONF, as_tree, compose_with
+from experiments.config.composing import CONF, as_tree, compose_with, key_of, requeue_at_time_limit, use_plugins
 from experiments.config.help import help_text
 from experiments.config.overrides import explain_hydra_error, for_hydra
 from experiments.config.tree import resolve
@@ -54,7 +54,18 @@ def _for_a_study(arguments: list[str]) -> list[str]:
     return [text for text in arguments if text not in _MULTIRUN]  # it hands its folds to the launcher itself
 
 
+def _use_typed_plugins(arguments: list[str]) -> None:
+    """Hydra has to know their models and data sets before it composes a job."""
+    typed = [text for text in _overrides(arguments) if key_of(text) == "plugins"]
+    for override in OverridesParser.create().parse_overrides(typed):
+        if override.is_sweep_override():
+            raise ValueError("All jobs share their plugins. Write several as a list: plugins=[a.py,b.py].")
+        use_plugins(override.value())
+
+
 def _launch(arguments: list[str]) -> None:
+    _use_typed_plugins(arguments)
+    requeue_at_time_limit()
     if {"-h", "--help"} & set(arguments):
         print(help_text(_overrides(arguments)))
         return

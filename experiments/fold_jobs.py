@@ -10,8 +10,8 @@ from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig
 
-from experiments.config.composing import compose_with
-from experiments.config.overrides import quoted
+from experiments.config.composing import compose_with, use_plugins
+from experiments.config.overrides import quoted, resuming
 from experiments.config.tree import Tree, as_path
 from experiments.console import start_logging
 from experiments.job import execute_among_others
@@ -44,6 +44,7 @@ def _launched(trees: Sequence[Tree], study: Path, _: DictConfig) -> None:
     start_logging()
     keep_freed_memory()
     number = HydraConfig.get().job.num
+    use_plugins(trees[number]["plugins"])
     _run_job(trees[number], study, f"{number + 1} of {len(trees)}")
 
 
@@ -78,4 +79,5 @@ def run_fold_jobs(trees: Sequence[Tree], study: Path) -> None:
             except JobFailed as failure:
                 failures.append(str(failure))
     if failures:
-        raise ValueError(f"{len(failures)} of the study's runs failed, first {failures[0]} Go on with resume={study}")
+        command = resuming(study, trees[0]["plugins"])
+        raise ValueError(f"{len(failures)} of the study's runs failed, first {failures[0]} Go on with {command}")

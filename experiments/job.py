@@ -13,9 +13,10 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from capsnets.formats.upgrade import stored_alike
-from experiments.config.composing import as_tree, given_keys, key_of
+from experiments.config.composing import as_tree, given_keys, key_of, use_plugins
 from experiments.config.identity import deciding_settings, differences, fingerprint, identity, is_incidental
 from experiments.config.initial import with_initial_model
+from experiments.config.overrides import naming_plugins
 from experiments.config.tree import Tree, as_path, flatten, resolve, with_values
 from experiments.config.usage import unused_settings
 from experiments.console import describe_error, start_logging, wants_traceback
@@ -49,6 +50,11 @@ def _resumed(asked: Tree, typed: Collection[str]) -> Tree:
     if "out" in typed and as_path(asked["out"]).absolute() != folder:
         raise ValueError("A resumed run stays in its folder. Leave out= out.")
     stored = read_config(folder)
+    # A folder that someone sent must not decide which code is imported.
+    if stored.get("plugins") and not asked["plugins"] and "plugins" not in typed:
+        override = naming_plugins(stored["plugins"])
+        raise ValueError(f"{folder} was started with plugins. If you trust them, add {override}")
+    stored["plugins"] = asked["plugins"]
     old = deciding_settings(stored)
     new = deciding_settings(asked)
     old |= {key: value for key, value in stored_alike(stored).items() if new.get(key) == value}
@@ -161,11 +167,18 @@ def _run_of_sweep(asked: Tree, given: Collection[str]) -> Run:
     return Run(asked | {"out": str(folder)}, given, sweep.name, resume=is_run(folder))
 
 
+def _numbered(run: Run, number: int) -> Run:
+    """The tables compare each model with the one that the sweep named first."""
+    run.record.setdefault("job", number)
+    return run
+
+
 def run_job(composed: DictConfig) -> None:
     start_logging()
     keep_freed_memory()
     hydra = HydraConfig.get()
     asked = as_tree(composed)
+    use_plugins(asked["plugins"])  # A launcher's process has not imported them, and a preset may name some.
     given = given_keys(hydra, asked)
     for group in "data", "model", "trainer", "logger":
         if not isinstance(asked.get(group), dict):
@@ -177,7 +190,7 @@ def run_job(composed: DictConfig) -> None:
     asked = with_launchers_shape(asked, given)
     if hydra.mode == RunMode.MULTIRUN:
         name = f"{hydra.job.num + 1}, {job_name(asked)}"
-        execute_among_others(name, lambda: _run_of_sweep(asked, given))
+        execute_among_others(name, lambda: _numbered(_run_of_sweep(asked, given), hydra.job.num))
     elif asked["resume"] is not None:
         execute(Run(_resumed(resolve(asked), {key_of(text) for text in hydra.overrides.task}), resume=True))
     elif asked["task"] in ("study", "search") and (stored := _continued(as_path(asked["out"]), resolve(asked), given)):

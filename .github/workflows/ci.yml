@@ -17,6 +17,8 @@ jobs:
           - { os: ubuntu-latest, python: "3.11" }
           - { os: ubuntu-latest, python: "3.13" }
           - { os: ubuntu-24.04-arm, python: "3.12" }
+          - { os: macos-latest, python: "3.12" }
+          - { os: windows-latest, python: "3.12" }
     runs-on: ${{ matrix.os }}
     timeout-minutes: 45
     steps:
@@ -24,6 +26,12 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: bash .ci/run
-      - name: Smoke run
-        run: make run ARGS=experiment=smoke
+      - if: runner.os == 'Linux'
+        run: bash .ci/run && make run ARGS=experiment=smoke
+      # The other tests need Triton, or signals and file names that only Linux has.
+      - if: runner.os != 'Linux'
+        shell: bash
+        run: |
+          python -m pip install --editable '.[dev]'
+          python -m pytest tests/capsnets/{routing,layers,models} tests/capsnets/test_{api,own_modules,platforms}.py tests/experiments/config
+          python run.py experiment=smoke

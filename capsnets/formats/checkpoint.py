@@ -15,7 +15,7 @@ import torch
 from capsnets.formats.atomic import write_atomically
 from capsnets.formats.upgrade import FORMAT_VERSION, upgrade_checkpoint
 from capsnets.models import Classifier
-from capsnets.models.registry import create_blank_model
+from capsnets.models.registry import create_blank_model, list_models
 
 _WEIGHT_PREFIX = "model."  # as a LightningModule names them
 _ORIGIN = (
@@ -132,7 +132,19 @@ def load_weights(model: Classifier, checkpoint: Mapping[str, Any]) -> None:
     model.load_state_dict({key.removeprefix(_WEIGHT_PREFIX): value for key, value in checkpoint["state_dict"].items()})
 
 
+def require_known_model(spec: Mapping[str, Any]) -> None:
+    """A checkpoint names its model, and never imports it."""
+    if not spec.get("name"):
+        raise ValueError("This is a checkpoint of a model that is not registered. Register it, and save it again.")
+    if spec["name"] not in list_models():
+        raise ValueError(
+            f"The checkpoint's model {spec['name']!r} is not registered. Add plugins=[FILE.py] with the file that "
+            f"calls register_model({spec['name']!r}), or import that file in Python."
+        )
+
+
 def _restore(checkpoint: Mapping[str, Any], backend: str) -> Classifier:
+    require_known_model(checkpoint["model"])
     try:
         with torch.random.fork_rng(devices=[]):  # loading should not move the caller's random sequence
             model = create_blank_model(**checkpoint["model"], backend=backend)

@@ -1,4 +1,4 @@
-"""The networks. Each module in this folder is imported, so a new model needs only its own file."""
+"""The networks. Each module in this folder is imported, and registers its own models."""
 
 import importlib
 import pkgutil

@@ -6,6 +6,7 @@ from dataclasses import is_dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch import nn
 
 from capsnets.checks import require_choice, require_count, require_flag
 from capsnets.kernels import BACKENDS
@@ -14,9 +15,10 @@ from capsnets.layers.backbone_weights import PUBLISHED, RANDOM
 from capsnets.layers.pooling import Pooling
 from capsnets.layers.sample_head import SampleHead
 from capsnets.models.base import Classifier, Input
+from capsnets.models.wrapped import WrappedModule
 from capsnets.routing.base import Routing
 
-Builder = TypeVar("Builder", bound=Callable[..., Classifier])
+Builder = TypeVar("Builder", bound=Callable[..., nn.Module])
 ForFrames = Callable[[Mapping[str, Any], float], dict[str, Any]]
 
 OF_SAMPLES = "pooling", "covariates", "findings"  # what any model can be given, beside its own options
@@ -25,7 +27,7 @@ DEFAULT_POOLING = "attention"
 
 
 class Registration(NamedTuple):
-    builder: Callable[..., Classifier]
+    builder: Callable[..., nn.Module]
     recipe: Mapping[str, Any]
     for_frames: ForFrames | None
 
@@ -36,8 +38,9 @@ _MODELS: dict[str, Registration] = {}
 def register_model(name: str, recipe: Any = None, for_frames: ForFrames | None = None) -> Callable[[Builder], Builder]:
     """Register `builder(input, num_classes, **options)`, as a decorator.
 
-    The builder's keyword arguments are the model's options. One named `backend` is given the caller's backend, and an
-    annotation `Annotated[type, "text"]` gives an option its line of `--help`.
+    The builder returns any module from images to logits. Its keyword arguments are the model's options. One named
+    `backend` is given the caller's backend, and an annotation `Annotated[type, "text"]` gives an option its line of
+    `--help`.
 
     Args:
         name: The model's name, for `create_model` and `fit`.
@@ -61,6 +64,10 @@ def list_models() -> list[str]:
 def registration(name: str) -> Registration:
     require_choice("model", name, list_models())
     return _MODELS[name]
+
+
+def registered_name(model: Classifier) -> str | None:
+    return name if (name := model.spec.get("name")) in _MODELS else None
 
 
 def _plain(value: Any) -> Any:
@@ -99,8 +106,9 @@ def _pose_dimensions(model: Classifier) -> int:
 def _separate_classes(model: Classifier) -> None:
     model.separate_classes()
     iterations = {layer.iterations for layer in model.modules() if isinstance(layer, Routing)}
-    usual = default_options(model.spec["name"]).get("iterations")
-    if iterations == {1} and model.spec.get("iterations") not in (1, usual):
+    if iterations != {1} or "iterations" not in model.spec:
+        return
+    if model.spec["iterations"] not in (1, default_options(model.spec["name"])["iterations"]):
         raise ValueError("model.iterations has no effect here: findings do not compete for parts. Leave it out.")
 
 
@@ -118,6 +126,27 @@ def _add_sample_head(
         layer = Pooling(DEFAULT_POOLING if pooling == AUTO else pooling, model.num_classes, dimensions)
     model.sample_head = SampleHead(model.num_classes, layer, _plain(covariates or {}), findings)
     model.spec |= _plain({"pooling": layer and layer.kind, "covariates": covariates or None, "findings": findings})
+
+
+def as_classifier(
+    network: nn.Module,
+    input: Input,
+    num_classes: int,
+    description: Mapping[str, Any],
+    of_samples: Mapping[str, Any],
+) -> Classifier:
+    """Gives any module from images to logits what training and a checkpoint need. It shares the module's weights.
+
+    `description` has the model's `name`, its `region` and its options.
+    """
+    model = network if isinstance(network, Classifier) else WrappedModule(network, input, num_classes)
+    shape = {"in_channels": input.channels, "num_classes": num_classes, "image_size": input.size}
+    model.spec = {"name": description["name"], **shape, **description}
+    if description["region"] != "all":
+        model.restrict_to(description["region"])
+    if any(of_samples.values()):
+        _add_sample_head(model, **of_samples)
+    return model
 
 
 def create_blank_model(
@@ -148,15 +177,11 @@ def create_blank_model(
             require_flag(option, options[option])
     # Defaults are written out, so that a checkpoint still builds this network after a default has changed.
     options = _plain(defaults | options)
-    model = _MODELS[name].builder(Input(int(in_channels), int(image_size)), int(num_classes), **options, **routed)
-    model.restrict_to(region)
-    shape = {"in_channels": in_channels, "num_classes": num_classes, "image_size": image_size, "region": region}
-    model.spec = {"name": name, **_plain(shape), **options}
-    if model.spec.get("weights", RANDOM) not in (PUBLISHED, RANDOM):
-        model.spec["weights"] = "file"  # checkpoints get shared, and need no more than this
-    if any(of_samples.values()):
-        _add_sample_head(model, **of_samples)
-    return model
+    input = Input(int(in_channels), int(image_size))
+    network = _MODELS[name].builder(input, int(num_classes), **options, **routed)
+    if options.get("weights", RANDOM) not in (PUBLISHED, RANDOM):
+        options["weights"] = "file"  # checkpoints get shared, and need no more than this
+    return as_classifier(network, input, int(num_classes), {"name": name, "region": region, **options}, of_samples)
 
 
 def create_model(name: str, in_channels: int = 1, num_classes: int = 10, **options: Any) -> Classifier:

@@ -14,11 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from capsnets.devices import full_precision
+from capsnets.devices import full_precision, without_tf32
 from capsnets.layers.backbone import Backbone
 from capsnets.models import Classifier
 from capsnets.samples import chunks_of
 from datamodules.load.batch import Batch
+from datamodules.load.memory import can_stay_on
 from datamodules.load.subset import Subset
 from datamodules.options import DataOptions
 from datamodules.progress import progress
@@ -77,6 +78,8 @@ class FeatureCache:
         self.folder = cache_folder(options) / "features" / f"{fingerprint(backbone)}-{backbone.mean.device.type}"
         self._in_memory = _memory_of(self.folder)
         self._keys_by_id: dict[int, str] = {}
+        self._stays_on_device: bool | None = None
+        self._on_device: dict[str, Tensor] = {}
         self._can_write = True
 
     def __enter__(self) -> None:
@@ -100,12 +103,25 @@ class FeatureCache:
         Reading the pixels, or widening all the cells, would take longer than a step of the head.
         """
         keys = [self._keys_by_id[frame] for frame in batch.ids.tolist()]
-        features = self._stacked(lambda places: model.mask(batch.frames(places).pixels), keys)
-        return features.to(self.backbone.mean.device).permute(0, 3, 1, 2)
+        if all(key in self._on_device for key in keys):
+            return torch.stack([self._on_device[key] for key in keys]).permute(0, 3, 1, 2)
+        device = self.backbone.mean.device
+        features = self._stacked(lambda places: model.mask(batch.frames(places).pixels), keys).to(device)
+        if self._fits_on_device(features[0].nbytes):
+            # Each is a copy, since a view would keep its whole batch alive.
+            new = ((key, frame) for key, frame in zip(keys, features, strict=True) if key not in self._on_device)
+            self._on_device |= {key: frame.clone() for key, frame in new}
+        return features.permute(0, 3, 1, 2)
+
+    def _fits_on_device(self, bytes_a_frame: int) -> bool:
+        """It is decided once, since asking the device for its free memory makes the host wait."""
+        if self._stays_on_device is None:
+            self._stays_on_device = can_stay_on(self.backbone.mean.device, len(self._keys_by_id) * bytes_a_frame)
+        return self._stays_on_device
 
     def _compute(self, read: Read, places: dict[str, int]) -> dict[str, Tensor]:
         images = read(list(places.values()))
-        with full_precision(images.device):
+        with full_precision(images.device), without_tf32():  # Predictions use these features too.
             computed = self.backbone.compute(images)
         stored = computed.permute(0, 2, 3, 1).contiguous().to("cpu", torch.half if self.backbone.has_grid else None)
         for key, own in zip(places, stored, strict=True):

@@ -12,14 +12,17 @@ from lightning import LightningModule
 from lightning.pytorch.plugins import MixedPrecision
 from torch import Tensor
 
+from capsnets.devices import without_tf32
 from capsnets.formats.checkpoint import describe, read_checkpoint, restore_model
 from capsnets.layers.backbone import Backbone
 from capsnets.models import Classifier, Output
+from capsnets.models.registry import registered_name
 from capsnets.questions.scorer import prefixed
 from capsnets.samples import frames_to_learn, is_pooled, pool, sample_logits
 from capsnets.targets import require_target, target_for, target_of
+from capsnets.training.diagnostics import RoutingDiagnostics
 from capsnets.training.features import FeatureCache, frozen_backbone
-from capsnets.training.meters import TrainingMeter, ValidationMeter
+from capsnets.training.metrics import TargetScores, TrainingMeans, count_once
 from capsnets.training.recipe import Recipe, total_kl
 from capsnets.training.sample_head import fit_sample_head
 from capsnets.training.seeding import seeded
@@ -69,14 +72,15 @@ class ClassifierModule(LightningModule):
     ) -> None:
         super().__init__()
         self.model = model
-        self.recipe = recipe or Recipe.for_model(model.spec.get("name"))
+        self.recipe = recipe or Recipe.for_model(registered_name(model))
         self.train_size = train_size
         self.seed = torch.initial_seed() if seed is None else seed
         self.register_buffer("class_weights", class_weights, persistent=False)
         self.calibration: Calibration | None = None
         self.run_network: Callable[[Tensor], Output] = model.run
-        self.training_meter = TrainingMeter()
-        self._validation_meter = ValidationMeter()
+        self.training_means = TrainingMeans()
+        self._scores = TargetScores()
+        self._diagnostics = RoutingDiagnostics()
         self._statistics = StatisticsRefresher()
         self._counts_images = train_size is None
         self._recipes_optimizer: torch.optim.Optimizer | None = None
@@ -233,7 +237,7 @@ class ClassifierModule(LightningModule):
         key = self.seed, self.global_step, self.global_rank, *([part] if part else [])
         with seeded(hash(key) % 2**63, self.device):
             loss, logits = self.loss(batch, self.progress)
-        self.training_meter.add(target_of(self.model), loss, logits, batch.labels)
+        self.training_means.update(target_of(self.model), loss, logits, batch.labels)
         self._statistics.see(batch)
         return loss
 
@@ -242,7 +246,7 @@ class ClassifierModule(LightningModule):
             return sample_logits(self.model, batch)
 
     def _log_training(self) -> None:
-        if metrics := self.training_meter.pop(target_of(self.model)):
+        if metrics := self.training_means.pop():
             if (kl := total_kl(self.model)) is not None:
                 metrics["kl"] = kl.item()
             self.log_dict(prefixed("train", metrics | {"lr": self.trainer.optimizers[0].param_groups[0]["lr"]}))
@@ -260,20 +264,34 @@ class ClassifierModule(LightningModule):
     def on_validation_epoch_start(self) -> None:
         self._statistics.refresh(self.model, self._logits)
 
-    def validation_step(self, batch: Any, batch_idx: int) -> None:
-        self._validation_meter.add(self._logits(batch := Batch.of(batch)), batch.labels)
+    def _evaluate(self, batch: Batch) -> Tensor:
+        logits = self._logits(batch).float()
+        self._scores.update(target_of(self.model), logits, batch.labels)
+        return logits
 
-    def test_step(self, batch: Any, batch_idx: int) -> None:
-        self.validation_step(batch, batch_idx)
+    def validation_step(self, batch: Any, batch_idx: int) -> Tensor:
+        with self._diagnostics.watching(self.model, self.trainer.num_val_batches[0]):
+            return self._evaluate(Batch.of(batch))
+
+    @without_tf32()
+    def test_step(self, batch: Any, batch_idx: int) -> Tensor:
+        return self._evaluate(Batch.of(batch))
+
+    def _log_scores(self, part: str, loader: Any) -> None:
+        count_once(self._scores, loader)
+        self.log_dict(prefixed(part, self._scores.compute()))
+        self._scores.reset()
 
     def on_validation_epoch_end(self) -> None:
         if not self.trainer.sanity_checking:
             self._log_training()  # here, so that both curves share a row of the log
-        self.log_dict(prefixed("val", self._validation_meter.pop(target_of(self.model), self.trainer.world_size)))
+        self._log_scores("val", self.trainer.val_dataloaders)
+        self.log_dict(prefixed("routing", self._diagnostics.pop(self.model)))
 
     def on_test_epoch_end(self) -> None:
-        self.log_dict(prefixed("test", self._validation_meter.pop(target_of(self.model), self.trainer.world_size)))
+        self._log_scores("test", self.trainer.test_dataloaders)
 
+    @without_tf32()
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
         """Logits. With a calibration, their softmax (for findings, sigmoid) is the `Predictor`'s probabilities."""
         images = Batch.of(batch)

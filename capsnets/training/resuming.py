@@ -15,6 +15,7 @@ import torch
 from lightning import Callback, Trainer
 
 from capsnets.formats.checkpoint import Checkpoint, load_weights, read_checkpoint, write_checkpoint
+from capsnets.targets import target_of
 from capsnets.training.progress import BestWeights, Progress, snapshot
 from capsnets.training.signals import HeldSignals
 
@@ -103,7 +104,7 @@ class Resumable(Callback):
             group["peak_lr"] = group.get("peak_lr") or module.recipe.lr
         if training["precision"]:
             trainer.precision_plugin.load_state_dict(training["precision"])
-        module.training_meter.totals = torch.as_tensor(training["epoch_totals"]).clone()
+        module.training_means.restore(target_of(module.model), torch.as_tensor(training["epoch_totals"]))
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
             if state := training.get("callbacks", {}).get(callback.state_key):
                 callback.load_state_dict(state)
@@ -143,7 +144,7 @@ class Resumable(Callback):
             "progress": asdict(tracked.progress),
             "optimizer": trainer.optimizers[0].state_dict(),
             "precision": trainer.precision_plugin.state_dict(),
-            "epoch_totals": module.training_meter.totals.cpu(),
+            "epoch_totals": module.training_means.totals(),
             "callbacks": _callback_states(trainer),
         }
         write_checkpoint(latest, self.last)

@@ -5,7 +5,8 @@ import threading
 from types import FrameType
 from typing import Any
 
-_STOPPING = signal.SIGINT, signal.SIGTERM, signal.SIGUSR2  # the last is submitit's notice of pre-emption
+# SIGUSR2 is submitit's notice of pre-emption, and Windows does not have it.
+_STOPPING = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR2") if hasattr(signal, name)]
 
 
 class HeldSignals:

@@ -7,16 +7,24 @@ import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
-from lightning import Callback, LightningModule, Trainer
+from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
+from lightning.pytorch.plugins.environments import ClusterEnvironment
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 from capsnets.devices import choose_device
+from capsnets.launchers import require_shape
 from capsnets.training.guard import FiniteLoss
+from capsnets.training.module import ClassifierModule
+from capsnets.training.processes import count_devices, joined_processes
 from capsnets.training.progress import BestWeights
+from capsnets.training.strategy import with_strategy
+from datamodules.settings import as_list
 
 log = logging.getLogger(__name__)
 
@@ -61,8 +69,24 @@ def _epochs_between_validations(data: Any, epochs: int) -> int:
     return max(1, min(interval, epochs // _FEWEST_VALIDATIONS) if epochs > 0 else interval)
 
 
+def _fit_in_group(
+    module: ClassifierModule, data: Any, callbacks: Sequence[Callback], settings: dict[str, Any], *group: Any
+) -> Trainer:
+    """This is one process's part. `group` is its `ClusterEnvironment`, unless the settings' plugins have one."""
+    settings = with_strategy(settings, module, data) | {"plugins": [*group, *as_list(settings.get("plugins"))]}
+    with _plain_speaking_lightning():
+        try:
+            trainer = Trainer(callbacks=list(callbacks), **settings)
+        except TypeError as error:
+            raise MisconfigurationException(error) from None
+        if isinstance(trainer.strategy.launcher, _MultiProcessingLauncher):
+            raise ValueError("This strategy would keep the best weights in a process that ends. Leave strategy out.")
+        trainer.fit(module, datamodule=data)
+    return trainer
+
+
 def run_trainer(
-    module: LightningModule,
+    module: ClassifierModule,
     data: Any,
     tracked: BestWeights,
     callbacks: Sequence[Callback],
@@ -92,12 +116,15 @@ def run_trainer(
         settings.setdefault("check_val_every_n_epoch", _epochs_between_validations(data, settings["max_epochs"]))
     if settings.setdefault("accelerator", "auto") in ("auto", "gpu", "cuda", "mps"):
         settings["accelerator"] = choose_device(settings["accelerator"]).type
-    with _plain_speaking_lightning():
-        try:
-            trainer = Trainer(callbacks=[FiniteLoss(), tracked, *callbacks], **settings)
-        except TypeError as error:
-            raise MisconfigurationException(error) from None
-        trainer.fit(module, datamodule=data)
+    fit = partial(_fit_in_group, module, data, [FiniteLoss(), tracked, *callbacks], settings)
+    if any(isinstance(plugin, ClusterEnvironment) for plugin in as_list(settings.get("plugins"))):
+        trainer = fit()
+    else:
+        devices, nodes = count_devices(settings), settings.get("num_nodes", 1)
+        if devices * nodes > 1:
+            require_shape(devices, nodes)
+        with joined_processes(devices, nodes, fit) as group:
+            trainer = fit(group)
     if not tracked.progress.step:
         raise ValueError("These settings of the Trainer allow no training step. Raise max_epochs or the limits.")
     return trainer

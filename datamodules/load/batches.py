@@ -11,11 +11,11 @@ from torch import Tensor
 
 from datamodules.load.augment import augment
 from datamodules.load.batch import Batch
+from datamodules.load.memory import can_stay_on
 from datamodules.load.subset import Subset
 from datamodules.options import Augmentation
 
 _MOST_FRAMES_SEEN = 256  # of a sample in one step
-_RESIDENT_SHARE = 0.25  # of a GPU's free memory
 _AUGMENTED_AT_ONCE = 2**18  # values; for one batch of small images, the calls cost more than the arithmetic
 
 
@@ -39,8 +39,7 @@ class TrainingBatches:
         self.are_plain_images = not (manifest.has_frames or manifest.covariate_titles)
         self.resident: Tensor | None = None
         needed = subset.size * manifest.pictures.images[0].nbytes
-        is_gpu = device.type == "cuda"
-        if is_gpu and self.are_plain_images and needed < _RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]:
+        if self.are_plain_images and can_stay_on(device, needed):
             self.resident = torch.from_numpy(np.asarray(manifest.pictures.images[subset.leads])).to(device)
 
     def __len__(self) -> int:

@@ -11,11 +11,14 @@ import torch
 from torch import Tensor
 
 from datamodules.load.batch import Batch, as_floats
+from datamodules.load.memory import device_memory
 from datamodules.manifest import Manifest
 from datamodules.options import DEFAULT_BATCH_SIZE
 
 _FRAMES_IN_A_STEP = 128  # on average
 _FEWEST_SAMPLES_IN_A_STEP = 4
+_BYTES_A_WIDENING = 2**31
+_MOST_WIDENING = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +28,7 @@ class Subset:
     manifest: Manifest
     leads: np.ndarray
     labels: Tensor  # one for each of `leads`
+    widening: int = 1  # A batch has this many times the frames that suit a CPU.
 
     @classmethod
     def of(cls, manifest: Manifest, part: str | None) -> Self:
@@ -42,7 +46,12 @@ class Subset:
 
     @property
     def batch_size(self) -> int:
-        return max(1, round((64 if self.manifest.pictures.images.shape[-1] <= 64 else 16) / self.mean_frames))
+        frames = 64 if self.manifest.pictures.images.shape[-1] <= 64 else 16
+        return max(1, round(self.widening * frames / self.mean_frames))
+
+    def for_device(self, device: torch.device) -> Self:
+        """A GPU pays for each operator that it launches, so it gets batches as large as its memory suggests."""
+        return replace(self, widening=min(_MOST_WIDENING, max(1, device_memory(device).total // _BYTES_A_WIDENING)))
 
     @property
     def samples_in_a_step(self) -> int:

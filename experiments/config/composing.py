@@ -9,18 +9,47 @@ import yaml
 from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.plugins import Plugins
 from omegaconf import DictConfig, OmegaConf
 
+from datamodules.settings import as_list
 from experiments.config.tree import Tree, defaults, flatten
 
 _PACKAGED = Path(__file__).parents[1] / "conf"
 CONF = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "conf"  # a wheel, or a checkout
 _OWN_GROUPS = "data", "model", "trainer", "logger", "callbacks"  # their files choose; the other groups are presets
+_REQUEUES = 20
 
 ConfigStore.instance().store("schema", defaults())
-for _family, _facts in yaml.safe_load((files("datamodules") / "sets" / "medmnist.yaml").read_text()).items():
+for _family, _facts in yaml.safe_load((files("datamodules") / "sets" / "medmnist.yaml").read_bytes()).items():
     for _name in (f"{_family}_{size}" for size in sorted(_facts["md5"])[1:]):
         ConfigStore.instance().store(_name, {"defaults": [_family, "_self_"], "name": _name}, group="data")
+
+
+def requeue_at_time_limit() -> None:
+    """Hydra's Slurm launcher would give a job up at its first time limit."""
+    from hydra_plugins.hydra_submitit_launcher.config import SlurmQueueConf
+
+    Plugins.instance()  # Finding the launchers stores their own defaults, so that has to come first.
+    ConfigStore.instance().store("submitit_slurm", SlurmQueueConf(max_num_timeout=_REQUEUES), group="hydra/launcher")
+
+
+def use_plugins(plugins: object) -> None:
+    """Import them, and offer what they register as model= and data=."""
+    if not plugins:
+        return
+    from capsnets.models import list_models
+    from capsnets.plugins import import_plugins
+    from datamodules.sets import list_sets
+
+    import_plugins(map(str, as_list(plugins)))
+    store = ConfigStore.instance()
+    for name in list_models():
+        if not (CONF / "model" / f"{name}.yaml").exists():
+            store.store(name, {"model": {"name": name}}, group="model", package="_global_")
+    for name in list_sets():
+        if not (CONF / "data" / f"{name}.yaml").exists():
+            store.store(name, {"defaults": ["_base", "_self_"], "name": name}, group="data")
 
 
 def as_tree(composed: DictConfig) -> Tree:

@@ -31,7 +31,7 @@ def _options(tree: Tree) -> Iterator[str]:
 
     flat = flatten(tree) | {"out": "outputs/DATE/TIME"}
     for key, field in settings().items():
-        if key == "callbacks" or (group_of(field) and "." not in key):
+        if key in ("callbacks", "metrics") or (group_of(field) and "." not in key):
             yield f"\n{key}: {field.description}"
         elif field.description and not group_of(field):
             yield _line(key, flat.get(key, {}), field.description)

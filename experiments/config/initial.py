@@ -15,12 +15,11 @@ def _with_model(asked: Tree, name: str, overrides: Sequence[str]) -> Tree:
 def with_initial_model(asked: Tree, given: Collection[str], overrides: Sequence[str]) -> Tree:
     if asked["init"] is None or asked["task"] not in ("train", "search", "study"):
         return asked
-    from capsnets.formats.checkpoint import read_checkpoint
+    from capsnets.formats.checkpoint import read_checkpoint, require_known_model
     from capsnets.training.transfer import network_of
 
     spec = read_checkpoint(as_path(asked["init"]))["model"]
-    if not spec:
-        raise ValueError("init is a checkpoint of a model that is not registered. Register it, and save it again.")
+    require_known_model(spec)
     if asked["model"]["name"] != spec["name"]:
         if {"model", "model.name"} & set(given):
             raise ValueError(f"init is a checkpoint of {spec['name']}. Leave model= out, or use model={spec['name']}.")

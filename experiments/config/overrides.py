@@ -3,7 +3,9 @@
 import difflib
 import os
 import re
+import shlex
 
+from datamodules.settings import as_list
 from experiments.config.composing import CONF, key_of
 from experiments.config.tree import facts_of, settings
 
@@ -14,6 +16,17 @@ def quoted(text: str) -> str:
     """A value that Hydra takes letter for letter."""
     text = re.sub(r"(\\*)\$\{", lambda match: 2 * match[1] + "\\${", text)
     return "'" + re.sub(r"(\\*)('|$)", lambda match: 2 * match[1] + (match[2] and "\\'"), text) + "'"
+
+
+def naming_plugins(plugins: object) -> str:
+    """Returns the override, as it is typed in a shell."""
+    names = (name if re.fullmatch(r"[\w./-]+", name, re.ASCII) else quoted(name) for name in map(str, as_list(plugins)))
+    return shlex.quote(f"plugins=[{','.join(names)}]")
+
+
+def resuming(folder: object, plugins: object) -> str:
+    """Returns the overrides that go on with a stopped run, as they are typed in a shell."""
+    return shlex.quote(f"resume={folder}") + (f" {naming_plugins(plugins)}" if plugins else "")
 
 
 def _is_interpolation(value: str) -> bool:
@@ -50,6 +63,8 @@ def _unknown_option(key: str) -> str:
         return f"There is no option {key}. Did you mean {close[0]}?"
     if key.startswith(("trainer.", "callbacks.")):
         return f"There is no option {key}. To pass it on to Lightning, write +{key}."
+    if key.startswith("metrics."):
+        return f"There is no option {key}. To add a metric, write +{key}."
     close = difflib.get_close_matches(key, known, n=1)
     return f"There is no option {key}. {f'Did you mean {close[0]}?' if close else 'See them with --help.'}"
 
@@ -61,7 +76,8 @@ def explain_hydra_error(error: Exception) -> str:
     if match := re.search(r"Could not find '(\w+)/([^']+)'", text):
         choices = sorted(file.stem for file in (CONF / match[1]).glob("[!_]*.yaml"))
         if choices:
-            return f"There is no {match[1]}={match[2]}. Choose from {', '.join(choices)}."
+            of_user = " For your own, add plugins=[FILE.py]." * (match[1] in ("model", "data"))
+            return f"There is no {match[1]}={match[2]}. Choose from {', '.join(choices)}.{of_user}"
     if "full_key: hydra.runtime.output_dir" in text:
         return "Hydra cannot sweep in a folder whose name has an unclosed ${. Choose another out=."
     if text.startswith("Ambiguous value"):

@@ -170,6 +170,9 @@ class Config:
     ckpt: Names | None = setting(None, "A checkpoint; a list is an ensemble", facts=_PATHS)
     init: Name | None = setting(None, "A checkpoint whose weights training starts from", facts=_TEXT)
     input: Names | None = setting(None, "Images, a table of them, or runs", facts=_PATHS)
+    plugins: Names = setting(
+        list, "Python files or modules to import first, for your own model= and data=", facts=_PATHS + _INCIDENTAL
+    )
     ood: Names | None = setting(None, "Unfamiliar images: data sets, folders, noise or excluded")
     resume: Name | None = setting(None, "A stopped run's folder", facts=_TEXT + _INCIDENTAL)
     runs_csv: Name | None = setting(None, "For report: a CSV that gains a row for each run", facts=_TEXT + _INCIDENTAL)
@@ -184,6 +187,7 @@ class Config:
     data: DataSettings = setting(DataSettings, "The images, their split and their batches")
     trainer: TrainerSettings = setting(TrainerSettings, "Lightning's Trainer; add any other argument with a +")
     callbacks: dict[str, Any] | None = setting(dict, "Lightning callbacks, as in +callbacks.NAME._target_=CLASS")
+    metrics: dict[str, Any] | None = setting(dict, "More validation scores, as in +metrics.NAME._target_=CLASS")
     logger: LoggerSettings = setting(LoggerSettings, "Where curves, scores and figures are logged", facts=_INCIDENTAL)
     uncertainty: CalibrationOptions = setting(CalibrationOptions, "Sampling and calibration")
     eval: EvalSettings = setting(EvalSettings, "Scoring")

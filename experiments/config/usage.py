@@ -3,16 +3,16 @@
 from datamodules.settings import as_list
 from experiments.config.schema import Config
 
-_ALWAYS = "task", "out", "resume", "name", "logger", "experiment", "tuned", "ablation", "trainer.threads"
+_ALWAYS = "task", "out", "resume", "name", "logger", "experiment", "tuned", "ablation", "trainer.threads", "plugins"
 _TRAINING = "seed", "backend", "as_published", "model", "recipe", "data", "trainer", "callbacks", "uncertainty"
 _SCORING = "eval.by", "eval.order"
 _TESTING = *_SCORING, "ood", "eval.ood_images"
 _CHECKPOINT = "ckpt", "backend", "model.backend", "trainer=", "trainer.accelerator"
 _PREDICTING = *_CHECKPOINT, "seed", "input", "uncertainty", "data"
 _READS = {
-    "train": (*_TRAINING, *_TESTING, "init", "then"),
-    "search": (*_TRAINING, *_TESTING, "init", "then", "search"),
-    "study": (*_TRAINING, *_SCORING, "init", "study"),
+    "train": (*_TRAINING, "metrics", *_TESTING, "init", "then"),
+    "search": (*_TRAINING, "metrics", *_TESTING, "init", "then", "search"),
+    "study": (*_TRAINING, "metrics", *_SCORING, "init", "study"),
     "inspect": ("data",),
     "eval": (*_PREDICTING, "ood", "eval"),
     "calibrate": (*_PREDICTING, "eval.class_map"),

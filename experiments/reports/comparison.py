@@ -2,12 +2,13 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from experiments.reports import paper
 from experiments.reports.page import Table
+from experiments.reports.paired import paired_differences
 from experiments.runs.results import Result
 
 
@@ -28,8 +29,12 @@ class Cell(NamedTuple):
     seeds: int
     paper: str
     style: str
+    low: float | None = None  # of a 95% interval
+    high: float | None = None
 
     def __str__(self) -> str:
+        if self.low is not None:
+            return f"{self.mean:{self.style}} ({self.low:{self.style}} to {self.high:{self.style}}; n={self.seeds})"
         spread = "" if self.spread is None else f" ± {self.spread:{self.style}}"
         return f"{self.mean:{self.style}}{spread} (n={self.seeds})"
 
@@ -40,13 +45,14 @@ class Comparison:
     title: str
     caption: str
     cells: list[Cell]
+    sizes: Mapping[str, str] = field(default_factory=dict)  # each model's parameters, for a last column
 
     def table(self) -> Table:
         by_place = {(cell.model, cell.measure, cell.data): cell for cell in self.cells}
         columns = sorted({cell.data for cell in self.cells})
         in_paper = {cell.data for cell in self.cells if cell.paper}
-        # An OOD measure names its set, which the title does not.
-        several = len({cell.measure for cell in self.cells}) > 1 or self.key == "ood"
+        # These measures name an OOD set or another model, which the title does not.
+        several = len({cell.measure for cell in self.cells}) > 1 or self.key in ("ood", "paired")
         header = ["Model", "Measure"] if several else ["Model"]
         header += [name for data in columns for name in [data, f"{data}, paper's"][: 1 + (data in in_paper)]]
         rows = []
@@ -55,8 +61,8 @@ class Comparison:
             for data in columns:
                 cell = by_place.get((model, measure, data))
                 row += ([str(cell), cell.paper] if cell else ["", ""])[: 1 + (data in in_paper)]
-            rows.append(row)
-        return Table(self.key, header, rows, self.caption)
+            rows.append([*row, self.sizes[model]] if self.sizes else row)
+        return Table(self.key, [*header, "Parameters"] if self.sizes else header, rows, self.caption)
 
 
 def _cells(runs: Sequence[Result], measures: Sequence[Measure]) -> Iterator[Cell]:
@@ -73,8 +79,8 @@ def _cells(runs: Sequence[Result], measures: Sequence[Measure]) -> Iterator[Cell
                 values, first = [measure.convert(run.metrics[measure.metric]) for run in group], group[0]
                 spread = statistics.stdev(values) if len(values) > 1 else None
                 whole = not (first.config["data"]["train_size"] or first.config["data"]["exclude_classes"])
-                field = measure.paper_field
-                theirs = paper.reported(first.model, first.departures, first.data, field) if field and whole else ""
+                figure = measure.paper_field
+                theirs = paper.reported(first.model, first.departures, first.data, figure) if figure and whole else ""
                 yield Cell(label, column, name, statistics.fmean(values), spread, len(values), theirs, measure.style)
 
 
@@ -101,6 +107,32 @@ def _shortcuts(runs: Sequence[Result]) -> list[Cell]:
         *{cell.data: cell._replace(model="majority class", spread=None, seeds=1) for cell in majority}.values(),
         *_cells([run for run in runs if "model.region" not in run.departures], shares),
     ]
+
+
+def _sizes(runs: Sequence[Result]) -> dict[str, str]:
+    """A model's size depends on the channels and the classes, so several data sets give a range."""
+    counts: dict[str, set[int]] = defaultdict(set)
+    for run in runs:
+        counts[run.label].add(int(run.metrics["params"]))
+    return {
+        label: " to ".join(f"{count:,}" for count in sorted({min(found), max(found)}))
+        for label, found in counts.items()
+    }
+
+
+def _paired(runs: Sequence[Result]) -> Comparison:
+    cells = []
+    for pair in paired_differences(runs):
+        is_share = pair.score.endswith("accuracy")
+        scale, style = (100, "+.2f") if is_share else (1, "+.3f")
+        measure = f"{pair.score.replace('_', ' ')}{' %' * is_share}, minus that of {pair.first}"
+        mean, low, high = (scale * value for value in (pair.difference, pair.low, pair.high))
+        cells.append(Cell(pair.label, pair.column, measure, mean, None, pair.seeds, "", style, low, high))
+    caption = (
+        "Each cell is a difference on the same test images, over n seeds, with its 95% interval. The interval covers "
+        "the choice of test patients, and not the choice of seeds. It is not corrected for the number of rows."
+    )
+    return Comparison("paired", "Paired differences from the first model", caption, cells, _sizes(runs))
 
 
 def compare(runs: Sequence[Result]) -> list[Comparison]:
@@ -180,4 +212,8 @@ def compare(runs: Sequence[Result]) -> list[Comparison]:
             list(_cells(runs, budget)),
         ),
     ]
+    for comparison in comparisons:
+        if comparison.key in ("accuracy", "findings"):
+            comparison.sizes = _sizes(runs)
+    comparisons.insert([comparison.key for comparison in comparisons].index("time"), _paired(runs))
     return [comparison for comparison in comparisons if comparison.cells]

@@ -20,7 +20,7 @@ from experiments.runs.tracking import Tracker
 log = logging.getLogger(__name__)
 
 _NOTE = "Each cell is the mean ± the standard deviation over n seeds. An empty cell has no finished run."
-_CELL_FIELDS = "model", "data", "measure", "mean", "spread", "seeds", "paper"
+_CELL_FIELDS = "model", "data", "measure", "mean", "spread", "seeds", "paper", "low", "high"
 
 
 def _add_curves(page: Page, runs: Sequence[Result]) -> None:
@@ -48,11 +48,11 @@ def write_report(runs: Sequence[Result], folder: Path, tracker: Tracker) -> None
     page.opening = [
         f"This page compares {len({run.label for run in runs})} models or settings on "
         f"{', '.join(sorted({run.data_name for run in runs}))}. The best on validation images was {runs[0].label}. "
-        "Each run used one split, so small differences may be chance. task=study tests them."
+        "Each run used one split, so small differences may be chance. task=study tests them on all the images."
     ]
     for title, table in tables.items():
         page.add(title, table)
-        if table.key in ("error", "accuracy", "findings", "shortcuts"):
+        if table.key in ("error", "accuracy", "findings", "paired", "shortcuts"):
             log.info(f"\n{title}")
             print_table(table.header, table.rows)
     _add_curves(page, runs)

@@ -1,7 +1,6 @@
 """The machine that a job runs on."""
 
 import ctypes
-import os
 import platform
 import subprocess
 from pathlib import Path
@@ -26,13 +25,6 @@ def share_threads(threads: int | None, parallel_jobs: int = 1) -> None:
 
         threads = max(1, cpu_count(only_physical_cores=True) // parallel_jobs)
     torch.set_num_threads(threads or _DEFAULT_THREADS)
-
-
-def child_environment() -> dict[str, str]:
-    """For a Python process that imports this copy of the code, and runs on as many threads as this one."""
-    search_path = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
-    threads = str(torch.get_num_threads())
-    return os.environ | {"PYTHONPATH": os.pathsep.join(search_path), "PYTHONSAFEPATH": "1", "OMP_NUM_THREADS": threads}
 
 
 def describe_hardware(device: torch.device) -> str:

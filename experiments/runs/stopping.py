@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 from contextlib import suppress
@@ -38,7 +39,8 @@ def _stop_workers(folder: Path) -> None:
     while (workers := {child.pid for child in multiprocessing.active_children()}) and time.monotonic() < deadline:
         if not (running := _running(folder, workers)):
             return
-        for process in running - told:
+        # On Windows, Ctrl-C reaches the workers by itself, and a signal would end them before they have saved.
+        for process in running - told if sys.platform != "win32" else ():
             with suppress(ProcessLookupError):
                 os.kill(process, signal.SIGTERM)
         told |= running

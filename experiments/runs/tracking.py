@@ -3,8 +3,9 @@
 import io
 import logging
 import shlex
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from experiments.config.tree import Tree
 from experiments.runs.wandb_run import import_wandb, start_wandb
 
 log = logging.getLogger(__name__)
+
+_SECONDS_OF_AN_OUTAGE = 10
 
 
 class Tracker:
@@ -81,6 +84,7 @@ class _Wandb(Tracker):
     def __init__(self, folder: Path, settings: LoggerSettings, run: Any) -> None:
         super().__init__(folder, settings)
         self.run = run
+        self._is_reachable = True
 
     @cached_property
     def logger(self) -> Any:
@@ -96,19 +100,41 @@ class _Wandb(Tracker):
     def _log_image(self, key: str, picture: Any) -> None:
         self.run.log({key: import_wandb().Image(picture)})
 
+    def _log_artifact(self, send: Callable[[], object]) -> bool:
+        """Returns whether W&B took it. Each artifact waits for the server, so none is tried after an outage."""
+        if not self._is_reachable:
+            return False
+        start = time.monotonic()
+        try:
+            send()
+        except import_wandb().Error as error:
+            log.warning(f"W&B's server does not answer, and the job goes on without it. ({error})")
+            self._is_reachable = False
+            return False
+        self._is_reachable = self.run.offline or time.monotonic() - start < _SECONDS_OF_AN_OUTAGE
+        return True
+
     def table(self, key: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-        self.run.log({f"tables/{key}": import_wandb().Table(columns=list(header), data=[list(row) for row in rows])})
+        name = f"tables/{key}"
+        new_table = partial(import_wandb().Table, columns=list(header), data=[list(row) for row in rows])
+        if not self._log_artifact(lambda: self.run.log({name: new_table()})):
+            # As one of the run's files, a table needs no server now, and `wandb sync` uploads it later.
+            (table := new_table()).bind_to_run(self.run, name, "summary")
+            self.run.log({name: table})
 
     def checkpoint(self, path: Path) -> None:
-        if self.settings.checkpoints:
-            self.run.log_artifact(str(path), name=f"model-{self.run.id}", type="model")
+        send = partial(self.run.log_artifact, str(path), name=f"model-{self.run.id}", type="model")
+        if self.settings.checkpoints and not self._log_artifact(send):
+            log.warning(f"The checkpoint was not uploaded. To do so later: wandb artifact put {shlex.quote(str(path))}")
 
     def finish(self, failed: bool) -> None:
         if self.run.disabled:
             log.info("W&B is disabled.")
-        elif self.run.offline:
-            log.info(f"W&B logged offline. To upload: wandb sync {shlex.quote(str(Path(self.run.dir).parent))}")
         else:
-            log.info(f"W&B: {self.run.url}")
-        self.run.finish(exit_code=int(failed))
+            sync = f"wandb sync {shlex.quote(str(Path(self.run.dir).parent))}"
+            log.info(f"W&B logged offline. To upload: {sync}" if self.run.offline else f"W&B: {self.run.url}")
+        try:
+            self.run.finish(exit_code=int(failed))
+        except TimeoutError:
+            log.warning(f"W&B did not get all of this run. The results are in its folder. To upload the rest: {sync}")
         import_wandb().teardown()  # its service and settings would pass to the next job, and to child processes

@@ -1,9 +1,7 @@
 """The library's fit in a run's folder: with checkpoints to resume from, and in several processes."""
 
 import logging
-import shlex
 from collections.abc import Sequence
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +10,6 @@ import torch
 from lightning import Callback
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.plugins.environments import ClusterEnvironment
-from lightning.pytorch.strategies import DDPStrategy
 
 from capsnets.devices import choose_device
 from capsnets.formats.tables import write_table
@@ -27,7 +24,8 @@ from datamodules.manifest import Manifest
 from datamodules.pipeline import build_manifest, build_split_manifest
 from datamodules.settings import as_list
 from datamodules.tables import splits_table
-from experiments.config.instantiating import instantiate, make_callbacks
+from experiments.config.instantiating import instantiate, make_callbacks, make_metrics
+from experiments.config.overrides import resuming
 from experiments.config.schema import Config
 from experiments.runs.launchers import require_launchers_shape
 from experiments.runs.records import is_run, read_record
@@ -98,6 +96,7 @@ class RunTraining(Training):
         self.callbacks = make_callbacks(config.callbacks)
         resumes = (folder / "checkpoints" / "last.ckpt").exists()  # and then needs no other file of weights
         super().__init__(choices or choices_of(config), manifest or data_of_run(config, folder), resumes=resumes)
+        self.callbacks += make_metrics(config.metrics, self.model.num_classes)
         self.device = device
         self.origin["run_id"] = run_id
         self.checkpoints = Resumable(
@@ -129,9 +128,6 @@ class RunTraining(Training):
         `resume` is the folder that the user is told to go on with, if this fit is part of a study or a search.
         """
         arguments = {"accelerator": self.device.type, "default_root_dir": self.folder, "logger": logger}
-        if self.config.trainer.processes > 1:
-            timeout = timedelta(minutes=10)
-            arguments["strategy"] = DDPStrategy(find_unused_parameters=self.has_idle_parameters(), timeout=timeout)
         arguments |= self.others | {"plugins": [processes, *as_list(self.others.get("plugins"))]}
         shown = [
             LambdaCallback(on_validation_end=lambda *_: self.write_history(self.folder)),
@@ -144,7 +140,7 @@ class RunTraining(Training):
             signals.deliver()
         except SystemExit:
             if is_first and self.checkpoints.last.exists():
-                override = shlex.quote(f"resume={resume or self.folder}")
+                override = resuming(resume or self.folder, self.config.plugins)
                 log.warning(f"Stopped at step {self.tracked.progress.step}. Go on with {override}")
             raise
         except FloatingPointError as error:

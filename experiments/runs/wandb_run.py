@@ -2,19 +2,27 @@
 
 import logging
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from capsnets.layers.backbone_weights import PUBLISHED, RANDOM
 from datamodules.settings import as_list
 from experiments.config.schema import LoggerSettings
-from experiments.config.tree import Tree, flatten, with_values
 
 log = logging.getLogger(__name__)
 
 STEP = "trainer/global_step"  # Lightning's name for it
 _LONGEST_TAG = 64
-_PRIVATE = "input", "data.root", "data.csv", "data.group_pattern"
+_SECONDS_TO_FINISH = 60  # W&B would wait for its server without limit.
+_SECONDS_TO_FINISH_WITH_CHECKPOINT = 600
+_PATHS = (
+    *("out", "ckpt", "init", "input", "resume", "runs_csv", "plugins", "eval.compare", "model.weights"),
+    *("data.root", "data.csv", "data.cache_dir", "data.group_pattern"),
+)
+_NAMES_A_PATH = re.compile(r"(^|[._])(dir|dirpath|path|file|filename|folder)$")  # as a callback's arguments do
+_HAS_FOLDERS = re.compile(r"(?!(train|val|routing)/).*[/\\]", re.DOTALL)  # A logged metric has a slash too.
 
 
 def import_wandb() -> Any:
@@ -40,13 +48,35 @@ def wanted_mode(settings: LoggerSettings) -> str:
     return str(wandb.setup(wandb.Settings(silent=True, **overridden)).settings.mode)
 
 
-def _without_paths(config: Tree) -> Tree:
-    """A path to users' images may name a patient."""
-    hidden = "(not uploaded)"
-    flat = flatten(config)
-    values: Tree = {key: hidden for key in _PRIVATE if flat.get(key) is not None}
-    values["ood"] = [hidden if os.path.exists(str(n)) or os.sep in str(n) else n for n in as_list(config["ood"])]
-    return with_values(config, values)
+def _without_paths(value: Any, key: str = "") -> Any:
+    """Any path may name a patient, even that of a run's folder."""
+    if isinstance(value, Mapping):
+        return {name: _without_paths(item, f"{key}.{name}".removeprefix(".")) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_without_paths(item, key) for item in value]
+    if value is None or (key == "model.weights" and value in (PUBLISHED, RANDOM)):
+        return value
+    is_path = key in _PATHS or _NAMES_A_PATH.search(key) or _HAS_FOLDERS.match(str(value))
+    return "(not uploaded)" if is_path or (key == "ood" and os.path.exists(str(value))) else value
+
+
+def _run_settings(settings: LoggerSettings) -> Any:
+    """W&B would capture the console, the command line, the host, the script's path and the folder's git remote."""
+    wandb = import_wandb()
+    seconds = _SECONDS_TO_FINISH_WITH_CHECKPOINT if settings.checkpoints else _SECONDS_TO_FINISH
+    return wandb.Settings(
+        console="off",
+        x_disable_meta=True,
+        host="",
+        program="capsnets",
+        disable_git=True,
+        save_code=False,
+        x_save_requirements=False,
+        silent=True,
+        init_timeout=30,
+        finish_timeout=wandb.setup().settings.finish_timeout or seconds,
+        finish_timeout_raises=True,
+    )
 
 
 def start_wandb(
@@ -77,10 +107,9 @@ def start_wandb(
         "group": str(settings.group or group or "") or None,
         "job_type": job_type,
         "tags": [str(tag)[:_LONGEST_TAG] for tag in (*tags, *as_list(settings.tags)) if tag],
-        "config": config if config is None or settings.images else _without_paths(dict(config)),
+        "config": config if config is None or settings.images else _without_paths(config),
         "reinit": "create_new",
-        # The console and the command line hold file names, so neither is captured.
-        "settings": wandb.Settings(console="off", x_disable_meta=True, silent=True, init_timeout=30),
+        "settings": _run_settings(settings),
     }
     try:
         run = wandb.init(mode=mode, resume="allow" if is_online and run_id else None, **arguments)
@@ -90,6 +119,6 @@ def start_wandb(
         log.warning(f"W&B cannot be reached ({error}), so this run is logged offline.")
         run = wandb.init(mode="offline", **arguments)
     run.define_metric(STEP)
-    for curves in "train/*", "val/*":
+    for curves in "train/*", "val/*", "routing/*":
         run.define_metric(curves, step_metric=STEP, step_sync=True)
     return run

@@ -21,13 +21,12 @@ from capsnets.checks import require_choice
 from capsnets.devices import choose_device
 from capsnets.models.registry import default_options, list_models
 from capsnets.training.module import ClassifierModule
+from capsnets.training.processes import LocalProcesses, child_environment
 from datamodules.load.batch import Batch
 from datamodules.options import DEFAULT_BATCH_SIZE
 from experiments.config.schema import Config
 from experiments.console import print_table
 from experiments.reports.page import Page, Table
-from experiments.runs.machine import child_environment
-from experiments.runs.processes import LocalProcesses
 from experiments.runs.run import Run
 from experiments.runs.training import RunTraining, choices_of
 
@@ -58,6 +57,7 @@ def _measure(config: Config, name: str, backend: str, device: torch.device) -> d
         device,
         config.data.batch_size or DEFAULT_BATCH_SIZE,
         config.benchmark.seconds,
+        *config.plugins,
     )
     command = [sys.executable, "-m", "capsnets.benchmark", *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, text=True, env=child_environment())

@@ -6,6 +6,7 @@ from lightning import Callback
 
 from capsnets.evaluation.search import as_overrides, tune
 from capsnets.formats.tables import write_table
+from capsnets.training.processes import LocalProcesses
 from capsnets.training.search_space import SearchSpace
 from capsnets.training.spec import Choices, Values
 from datamodules import ImageDataModule
@@ -18,7 +19,6 @@ from experiments.console import print_table
 from experiments.reports.headings import page_about
 from experiments.reports.search import trial_table
 from experiments.runs.files import write_yaml
-from experiments.runs.processes import LocalProcesses
 from experiments.runs.run import Run
 from experiments.runs.training import RunTraining, choices_of, data_of_run
 from experiments.tasks.train import conclude, plan_test, require_no_checkpoint, require_same_data
