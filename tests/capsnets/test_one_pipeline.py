@@ -19,7 +19,7 @@ from tests.helpers import capsnets_cli, patch_picture, read_json
 QUICK = {"max_steps": 2, "samples": 1}
 
 
-def write_visits(root, patients=24, visits=2, views=2, seed=0):
+def write_visits(root, patients=40, visits=2, views=2, seed=0):
     rng, rows = np.random.default_rng(seed), []
     root.mkdir(exist_ok=True)
     for patient, visit, view in np.ndindex(patients, visits, views):
@@ -83,7 +83,7 @@ def test_paths_from_the_predictions_are_explained_as_their_samples(predictor, tm
 
 
 def test_a_study_ignores_a_given_split_whose_test_patients_are_in_training(tmp_path):
-    table = write_visits(tmp_path / "scans", patients=40, views=1).drop(columns=["arm", "age"])
+    table = write_visits(tmp_path / "scans", views=1).drop(columns=["arm", "age"])
     table["split"] = ["train", "test"] * 40
     table.to_csv(tmp_path / "scans/labels.csv", index=False)
     with pytest.raises(ValueError, match="none can be scored"):

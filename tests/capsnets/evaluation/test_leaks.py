@@ -9,7 +9,7 @@ from PIL import Image
 from scipy.ndimage import gaussian_filter
 
 import capsnets
-from capsnets.evaluation import leaks
+from capsnets import leaks
 from datamodules import DataOptions, ImageDataModule
 from datamodules.tables import row_table
 from tests.experiments.tasks.test_tasks import page_text

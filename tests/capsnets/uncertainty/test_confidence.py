@@ -23,7 +23,7 @@ from capsnets.uncertainty.flattening import NLL_BUDGET, familiarity_at, fit_ramp
 from capsnets.uncertainty.questions import questions_of
 from capsnets.uncertainty.risk import Answers, risk_threshold
 from capsnets.uncertainty.shift import MOST_IMAGES, ShiftTest, Signatures, measure_shift
-from capsnets.uncertainty.tabulate import TOO_RISKY, UNFAMILIAR
+from capsnets.uncertainty.tabulate import TOO_RISKY, UNFAMILIAR, tabulate
 from capsnets.uncertainty.thresholds import bounds_of_sets
 from experiments.config.tree import defaults, to_config, with_values
 from experiments.reports.page import Page
@@ -70,7 +70,8 @@ def with_settings(predictor, novelty=None, **options):
     return Predictor(predictor.models, calibration=calibration.with_options(**options))
 
 
-answers = Predictor.answers
+def answers(predictor, batches):
+    return tabulate(predictor, predictor.draw_all(batches)[0])
 
 
 def test_flattening_turns_confidence_into_epistemic_uncertainty_and_keeps_the_order():

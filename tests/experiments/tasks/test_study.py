@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import time
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -286,8 +287,9 @@ def test_folds_repeat_differently_and_can_leave_out_a_site(home):
     assert (tested[..., data.read().labels.values == 1].sum(2) == 8).all()
     for fold in leave_one_out_folds(data.read(), "site"):
         assert ((fold.split == "test") == (row_table(data.read())["site"] == fold.name)).all()
-    data.read().units = np.where(np.arange(96) == 95, data.read().units[0], data.read().units)  # a patient of two sites
-    assert next(leave_one_out_folds(data.read(), "site")).split[:2].tolist() == ["unused"] * 2
+    groups = data.read().groups
+    of_two_sites = replace(data.read(), groups=[*groups[:95], groups[0]])
+    assert next(leave_one_out_folds(of_two_sites, "site")).split[:2].tolist() == ["unused"] * 2
 
 
 def test_unequal_patients_get_other_folds_in_each_repeat_and_stay_stratified():
