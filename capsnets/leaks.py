@@ -75,7 +75,7 @@ def _resemble_their_patients(ours: np.ndarray, our_ids: np.ndarray, theirs: np.n
 
 def _labels_disagree(ours: pd.DataFrame, theirs: pd.DataFrame) -> bool:
     """Whether the shared ids have other diagnoses about as often as strangers would."""
-    labels = pd.concat([own.groupby("group")["label"].first() for own in (ours, theirs)], axis=1).dropna().to_numpy()
+    labels = pd.concat([side.groupby("group")["label"].first() for side in (ours, theirs)], axis=1).dropna().to_numpy()
     differing = (labels[:, 0] != labels[:, 1]).sum()
     by_chance = len(labels) * (labels[:, 0, None] != labels[:1000, 1]).mean()
     is_comparable = set(labels[:, 0]) & set(labels[:, 1]) and theirs.groupby("group")["label"].nunique().mean() < 1.2

@@ -78,7 +78,7 @@ class Provenance:
         return replace(self, seen=[*self.seen, *more])
 
     def write(self, folder: Path, origin: Mapping[str, Any]) -> None:
-        seen = [own.table.to_dict("list") for own in self.seen]
+        seen = [images.table.to_dict("list") for images in self.seen]
         splits = None if self.splits is None else str(self.splits)
         content = {"fingerprint": origin.get("data", {}).get("fingerprint"), "place": self.place, "splits": splits}
         write_atomically(folder / FILE, json.dumps(content | {"seen": seen}).encode())
@@ -121,4 +121,4 @@ def merged_digests(*origins: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     """What a model has met that comes from all of these. Format 2 does not say which pictures were only held out."""
     known = [origin for origin in origins if "seen_images" in origin]
     keys = ("seen_images", "trained_images") if known else ()
-    return {key: torch.cat([own.get(key, own["seen_images"]) for own in known]).unique() for key in keys}
+    return {key: torch.cat([origin.get(key, origin["seen_images"]) for origin in known]).unique() for key in keys}

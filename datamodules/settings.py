@@ -65,9 +65,9 @@ def _explain(error: ValidationError, prefix: str, owner: Any) -> str:
     if first["type"] == "dataclass_type":
         return f"{key} is a group of options. Set them one by one, as in {key}.NAME=VALUE."
     wanted = dict.fromkeys(
-        _PLAINLY.get(own["type"]) or re.sub(r"^\w+ should (be )?", "", own["msg"])
-        for own in problems
-        if own["input"] is first["input"]
+        _PLAINLY.get(problem["type"]) or re.sub(r"^\w+ should (be )?", "", problem["msg"])
+        for problem in problems
+        if problem["input"] is first["input"]
     )
     choices = re.findall(r"'([^']*)'", first.get("ctx", {}).get("expected", ""))
     return f"{key} must be {' or '.join(wanted)}, not {first['input']!r}.{_hint(first['input'], choices)}"

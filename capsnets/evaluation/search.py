@@ -33,7 +33,7 @@ class _Pruning(Callback):
         self.is_pruned = False
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
-        self.tracked = next(own for own in trainer.callbacks if isinstance(own, BestWeights))
+        self.tracked = next(callback for callback in trainer.callbacks if isinstance(callback, BestWeights))
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
         if trainer.sanity_checking or trainer.should_stop or trainer.global_step >= trainer.estimated_stepping_batches:
@@ -122,8 +122,10 @@ class _Search:
                 f"\nTrial {done + 1} of {self.space.options.trials}: {as_overrides(self.space.values(trial.params))}"
             )
             self._try(trial, train)
-        ended = [(number, own.user_attrs) for number, own in enumerate(self.study.get_trials(states=_ENDED), 1)]
-        ended.sort(key=lambda own: (own[1]["outcome"] == "finished", *own[1].get("rank", [])), reverse=True)
+        ended = [(number, trial.user_attrs) for number, trial in enumerate(self.study.get_trials(states=_ENDED), 1)]
+        ended.sort(
+            key=lambda numbered: (numbered[1]["outcome"] == "finished", *numbered[1].get("rank", [])), reverse=True
+        )
         if ended[0][1]["outcome"] != "finished":
             raise ValueError("Every trial diverged. Lower the range of search.space.recipe.lr.")
         rows = []

@@ -149,4 +149,6 @@ def relevance_path(
         effects = integrate_effects(model, images, features, classes, model.has_grid)
         levels = _propagate(links, [_by_effect(link, effects.capsules[link.name]) for link in links], unit)
         heatmap = _as_heatmap(model, effects.pixels)
-    return RelevancePath(classes.to(device), heatmap.to(device), {name: own.to(device) for name, own in levels.items()})
+    return RelevancePath(
+        classes.to(device), heatmap.to(device), {name: level.to(device) for name, level in levels.items()}
+    )

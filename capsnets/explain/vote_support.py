@@ -36,14 +36,14 @@ def vector_support(poses: Tensor) -> Support:
 def _slopes(routing: Routing, parents: Parents, fan_in: float) -> tuple[Tensor, Tensor]:
     """How each class's logit changes with its own mass, and with its own log-determinant."""
     batch, classes = parents.mass.shape
-    own = torch.eye(classes, device=parents.mass.device).repeat(batch, 1)
+    is_class = torch.eye(classes, device=parents.mass.device).repeat(batch, 1)
     start = Parents(*(part.repeat_interleave(classes, 0) for part in parents[:3]))
 
     def logits(mass: float, log_det: float) -> Tensor:
-        moved = Parents(start.mean, start.mass + mass * own, start.log_det + log_det * own)
+        moved = Parents(start.mean, start.mass + mass * is_class, start.log_det + log_det * is_class)
         if isinstance(routing, VMGRouting):
-            moved = moved._replace(evidence=elbo_shares(moved, torch.zeros_like(own), routing.priors))
-        return (routing.activate(moved, fan_in) * own).sum(1).view(batch, classes)
+            moved = moved._replace(evidence=elbo_shares(moved, torch.zeros_like(is_class), routing.priors))
+        return (routing.activate(moved, fan_in) * is_class).sum(1).view(batch, classes)
 
     base = logits(0, 0)
     return (logits(_STEP, 0) - base) / _STEP, (logits(0, _STEP) - base) / _STEP

@@ -76,8 +76,8 @@ def _name_casts(proto: "ModelProto") -> None:
     from onnx import helper, shape_inference
 
     graph = shape_inference.infer_shapes(proto).graph
-    types = {own.name: own.type.tensor_type.elem_type for own in (*graph.input, *graph.value_info, *graph.output)}
-    types |= {own.name: own.data_type for own in graph.initializer}
+    types = {value.name: value.type.tensor_type.elem_type for value in (*graph.input, *graph.value_info, *graph.output)}
+    types |= {weight.name: weight.data_type for weight in graph.initializer}
     for node in proto.graph.node:
         if node.op_type == "CastLike":
             node.CopyFrom(helper.make_node("Cast", node.input[:1], node.output, node.name, to=types[node.input[1]]))
@@ -123,9 +123,11 @@ def example_images(model: Classifier) -> Tensor:
 
 def shared_schema(models: Sequence[Classifier]) -> dict[str, list[str] | None]:
     """The covariates of the graph. An ensemble's members may each have met other categories."""
-    schemas = [own.sample_head.covariates.schema for own in models if own.sample_head and own.sample_head.covariates]
+    schemas = [
+        model.sample_head.covariates.schema for model in models if model.sample_head and model.sample_head.covariates
+    ]
     return {
-        name: None if categories is None else sorted({value for own in schemas for value in own[name] or ()})
+        name: None if categories is None else sorted({value for schema in schemas for value in schema[name] or ()})
         for name, categories in (schemas[0] if schemas else {}).items()
     }
 
@@ -145,10 +147,10 @@ def samples_in_graph(
     if covariates is None:
         return layout, None
     columns = list(covariates.unbind(1))
-    for at, (name, own) in enumerate(model.spec["covariates"].items()):
-        if own is not None and own != (every := list(schema[name] or ())):
+    for at, (name, categories) in enumerate(model.spec["covariates"].items()):
+        if categories is not None and categories != (every := list(schema[name] or ())):
             given, columns[at] = columns[at], torch.full_like(columns[at], torch.nan)
-            for place, value in enumerate(own):
+            for place, value in enumerate(categories):
                 columns[at] = torch.where(given == every.index(value), place, columns[at])
     return layout, torch.stack(columns, 1)
 

@@ -43,11 +43,11 @@ class SearchSpace:
 
     def __init__(self, options: SearchOptions, lr: float) -> None:
         self.options = options
-        usual = {
+        default_space = {
             "recipe.lr": ["log", lr / 5, lr * 5],
             "recipe.weight_decay": ["log", 0.001, 0.5],
         }
-        self.specs = flatten(options.space) or usual
+        self.specs = flatten(options.space) or default_space
         for key in self.specs:
             group, _, option = key.partition(".")
             is_open = group in ("model", "recipe", "trainer") or (group == "data" and option.split(".")[0] in _OF_DATA)

@@ -19,8 +19,8 @@ def _weights_that_depend_on(model: Classifier, **change: Any) -> set[str]:
     """Found by building the model otherwise, so that a user's own model needs to declare nothing."""
     with torch.random.fork_rng(devices=[]):
         other = create_blank_model(**model.spec | change).state_dict()
-    own = model.state_dict()
-    return {name for name in own if name not in other or own[name].shape != other[name].shape}
+    weights = model.state_dict()
+    return {name for name in weights if name not in other or weights[name].shape != other[name].shape}
 
 
 def _with_their_layers(names: set[str], weights: Mapping[str, Tensor]) -> set[str]:
@@ -41,8 +41,8 @@ def _for_channels(filters: Tensor, channels: int, source: nn.Module, target: nn.
 
 def network_of(spec: Mapping[str, Any]) -> dict[str, Any]:
     """The options that a model starting from this one should share: not those of its data or of its training."""
-    own = "in_channels", "num_classes", "image_size", "region", "frozen", "mirror", "bfloat16", *OF_SAMPLES
-    return {key: value for key, value in spec.items() if key not in own}
+    of_data = "in_channels", "num_classes", "image_size", "region", "frozen", "mirror", "bfloat16", *OF_SAMPLES
+    return {key: value for key, value in spec.items() if key not in of_data}
 
 
 def start_from(model: Classifier, checkpoint: Mapping[str, Any]) -> None:
@@ -64,7 +64,7 @@ def start_from(model: Classifier, checkpoint: Mapping[str, Any]) -> None:
             if key.startswith("decoder."):
                 new.add(key)
             elif key in stored and stored[key].ndim == 4 and key.endswith("weight"):
-                layers = (own.get_submodule(key.rpartition(".")[0]) for own in (source, model))
+                layers = (network.get_submodule(key.rpartition(".")[0]) for network in (source, model))
                 stored[key] = _for_channels(stored[key], model.input.channels, *layers)
 
     kept = {key: stored.get(key) for key in weights if key not in new}

@@ -45,7 +45,9 @@ def _rows(table: Path) -> list[dict[str, str]]:
         for delimiter in ",;\t|":
             titles = next(split_records(line[:10_000], delimiter), (0, []))[1]
             names = [re.sub(r"[\W_]", "", title).casefold() for title in titles]
-            places = {role: names.index(own) for role, known in _COLUMNS.items() for own in known[::-1] if own in names}
+            places = {
+                role: names.index(title) for role, known in _COLUMNS.items() for title in known[::-1] if title in names
+            }
             if {"path", "label"} <= places.keys():
                 records = (cells for _, cells in split_records("".join(lines[start:]), delimiter) if cells != titles)
                 filled = (cells for cells in records if any(cells[1:]) or (any(cells) and cells[0][0] != "#"))
@@ -77,7 +79,7 @@ def unwrap(folder: Path) -> Path:
 
 def find_samples(root: Path, table: Path | None) -> list[FileRow]:
     if tables := [table] if table else _tables(root):
-        return [sample for own in tables for sample in _from_table(own, root, own.stem if tables[1:] else "train")]
+        return [sample for path in tables for sample in _from_table(path, root, path.stem if tables[1:] else "train")]
     children = subfolders(root)
     splits = {child: _SPLITS[child.name.casefold()] for child in children if child.name.casefold() in _SPLITS}
     # `train` may also be a class, as beside `car` and `ship`; a split holds folders, or has only splits beside it.
@@ -85,5 +87,7 @@ def find_samples(root: Path, table: Path | None) -> list[FileRow]:
         splits = {root: TRAIN}
     classes = ((child, part) for folder, part in splits.items() for child in subfolders(folder))
     return [
-        FileRow(path, unicodedata.normalize("NFC", own.name), part) for own, part in classes for path in _images(own)
+        FileRow(path, unicodedata.normalize("NFC", folder.name), part)
+        for folder, part in classes
+        for path in _images(folder)
     ]

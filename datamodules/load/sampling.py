@@ -16,9 +16,13 @@ def _batches(images: Tensor, generators: Generators) -> list[tuple[Tensor, torch
 def uniform(count: int, images: Tensor, generators: Generators) -> Tensor:
     """[count, images]."""
     batches = _batches(images, generators)
-    return torch.cat([torch.rand(count, len(batch), generator=own, device=batch.device) for batch, own in batches], 1)
+    return torch.cat(
+        [torch.rand(count, len(batch), generator=generator, device=batch.device) for batch, generator in batches], 1
+    )
 
 
 def normal_like(images: Tensor, generators: Generators) -> Tensor:
     batches = _batches(images, generators)
-    return torch.cat([torch.randn(batch.shape, generator=own, device=batch.device) for batch, own in batches])
+    return torch.cat(
+        [torch.randn(batch.shape, generator=generator, device=batch.device) for batch, generator in batches]
+    )

@@ -50,11 +50,13 @@ def _test_faithfulness(run: Run, page: Page, predictor: Predictor, cases: Cases)
     results = measure_faithfulness(predictor.models[0], _on_device(predictor, cases), *options)
     arrays = {
         f"{method}_{name}": part
-        for method, own in results.items()
-        for name, part in ({"maps": own.maps} | own.curves).items()
+        for method, result in results.items()
+        for name, part in ({"maps": result.maps} | result.curves).items()
     }
     save_arrays(run.folder / "faithfulness.npz", arrays)
-    run.add_metrics({f"explain/{method}/{k}": v for method, own in results.items() for k, v in own.metrics.items()})
+    run.add_metrics(
+        {f"explain/{method}/{k}": v for method, result in results.items() for k, v in result.metrics.items()}
+    )
     explanations.add_faithfulness(page, results, len(cases.images), removal)
 
 
@@ -88,8 +90,8 @@ def _report(run: Run, page: Page, predictor: Predictor, explained: Explained, ke
     if tested:
         _test_faithfulness(run, page, predictor, kept.part(0, tested))
     focus = explained.focus.result()
-    for region, own in focus.items():
-        scores = {"share": own.share, "area": own.area, "pointing": own.pointing}
+    for region, tally in focus.items():
+        scores = {"share": tally.share, "area": tally.area, "pointing": tally.pointing}
         run.add_metrics({f"explain/{region}_{name}": value for name, value in scores.items()})
     explanations.add_focus(page, focus)
     _decode(run, page, predictor, kept)

@@ -35,7 +35,7 @@ def _checked(graph: bytes, predictor: Predictor, expect: Callable[[Batch], dict[
     for batch in 1, 3:
         pixels = torch.randint(256, (batch, channels, size, size), generator=generator, dtype=torch.uint8).numpy()
         frames = [pixels] if predictor.is_pooled else np.split(pixels, batch)
-        cells = {name: [own[-1] if own else "1"] * len(frames) for name, own in schema.items()}
+        cells = {name: [categories[-1] if categories else "1"] * len(frames) for name, categories in schema.items()}
         outputs = expect(samples := Batch.of_frames(frames, cells))
         given = {"images": samples.pixels.numpy()}
         given |= {"covariates": encode_covariates(schema, cells).numpy()} if schema else {}

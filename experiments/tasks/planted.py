@@ -59,7 +59,7 @@ def perform(run: Run) -> None:
 
     found = measure_localisation(model, planted, settings.methods, config.explain.rule, config.seed)
     run.add_metrics({f"planted/accuracy/{kind}": share for kind, share in found.accuracy.items()})
-    run.add_metrics({f"planted/{method}/{k}": v for method, own in found.metrics.items() for k, v in own.items()})
+    run.add_metrics({f"planted/{method}/{k}": v for method, scores in found.metrics.items() for k, v in scores.items()})
     facts = f"{scans.size:,} {settings.split} scans of {data.options.name}, each with every kind of lesion."
     page = Page(f"Planted lesions: {model.spec['name']}", facts, report.warnings(found))
     page.opening = [
