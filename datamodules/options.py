@@ -19,7 +19,10 @@ BY_GROUP, BY_SERIES = "group", "series"  # what `sample` may be, beside a column
 TABLE_SETTINGS = "columns", "finding", "findings", "uncertain", "blank", "skip_unlabelled"
 FOLDER_SETTINGS = "use_tables", "class_level", "find_groups", "group_level", "group_pattern"
 # A model needs new images read alike.
-READING_SETTINGS = "bit_depth", "guessed_depth", "resize", "window", "planes", "read_as"
+READING_SETTINGS = (
+    *("bit_depth", "guessed_depth", "resize", "window", "grey_scale", "grey_range"),
+    *("planes", "plane", "centred", "settled", "read_as"),
+)
 _TEXT = ("text",)
 _TEXTS = "text", "list"
 _INCIDENTAL = ("incidental",)
@@ -102,8 +105,14 @@ class DataOptions:
     channels: Literal[1, 3] | None = setting(None, "1 or 3; the default is colour only if the images have it")
     bit_depth: Count | None = setting(None, "The bits that deep images use, whatever their files say", le=32)
     guessed_depth: Count | None = setting(None, "The bits of files that state none; found by default", le=64)
-    window: OneOrMore[FiniteFloat] = setting(list, "The values of a volume that are black and white, as [low,high]")
-    planes: Literal[1, 3] | None = setting(None, "A volume is cut in 1 plane, or in 3; by default 3 for a small cube")
+    window: OneOrMore[FiniteFloat] = setting(list, "The values that are black and white in volumes and deep images")
+    grey_scale: Literal["ct", "ct_offset", "fixed", "percentiles"] | None = setting(
+        None, "How volumes' values become greys: ct, ct_offset, fixed or percentiles; found by default"
+    )
+    planes: Literal[1, 3] | None = setting(None, "Volumes are cut in 1 plane, or in 3; by default 3 for small cubes")
+    plane: Literal["axial", "coronal", "sagittal", "acquired"] | None = setting(
+        None, "The one plane to cut: axial, coronal, sagittal, or each volume's acquired one; found by default"
+    )
     skip_unreadable: Flag = setting(False, "Go on without the files that cannot be read")
     val_fraction: Number | None = setting(None, "The share of validation images; by default the data set's", ge=0.001)
     test_fraction: Number = setting(0.2, "The share of test images, where the data set has none of its own", le=0.9)
@@ -116,6 +125,10 @@ class DataOptions:
     batch_size: Count | None = setting(None, "Samples in a batch, for each process: 32, or about 128 frames in all")
     class_weighting: Flag = setting(False, "Weight each class's loss by its inverse frequency")
     augment: Augmentation | None = setting(None, "Random changes to the training images")
+    # Reading a set decides these, and a model keeps them. See `datamodules.read.showing`.
+    grey_range: OneOrMore[FiniteFloat] = setting(list, None)
+    centred: Flag | None = setting(None, None)
+    settled: Flag = setting(False, None)  # The reading options come from other images, and may be idle for these.
     # A stored run's pixels and split are those of its format. Only `datamodules.earlier` looks at these two.
     read_as: Count | None = setting(None, None)
     split_as: Count | None = setting(None, None)
@@ -181,4 +194,5 @@ class DataOptions:
     def for_other_images(self, **changes: Any) -> "DataOptions":
         """Options that read pixels as these do, with nothing of this set's own layout or split."""
         kept = "download", "download_timeout", "cache_dir", "skip_unreadable", "batch_size", "image_size", "channels"
-        return replace(DataOptions(**{name: getattr(self, name) for name in (*kept, *READING_SETTINGS)}), **changes)
+        alike = DataOptions(**{name: getattr(self, name) for name in (*kept, *READING_SETTINGS)})
+        return replace(alike, settled=True, **changes)

@@ -14,9 +14,10 @@ from datamodules.manifest import Manifest
 from datamodules.options import DataOptions
 from datamodules.read.cache import state_of
 from datamodules.read.decoded import Decoded, decode_once
-from datamodules.read.frames import frames_of_stack
+from datamodules.read.frames import Stack
 from datamodules.read.image import ImageReader, Scan
 from datamodules.read.pictures import Pictures
+from datamodules.read.reporting import refuse_unused, report_reading
 from datamodules.remarks import Remarks
 
 
@@ -36,13 +37,16 @@ class Source:
     public: bool = False  # A public benchmark's images may be uploaded, and its duplicates are left as published.
     decoded: Pictures | None = None  # what else the cache holds of the images
     guessed_depth: int | None = None
+    reader: ImageReader | None = None  # It holds what was decided while the images were decoded.
     remarks: Remarks = field(default_factory=Remarks)
 
     def as_manifest(self, options: DataOptions) -> Manifest:
         pictures = self.decoded or Pictures(self.images, self.digests)
+        if (reader := self.reader) is None:
+            refuse_unused(reader := reader_for(options))
         return Manifest(
             options=options,
-            reader=replace(reader_for(options), guessed_depth=self.guessed_depth),
+            reader=replace(reader, guessed_depth=self.guessed_depth or reader.guessed_depth, settled=True),
             pictures=replace(pictures, images=self.images, digests=self.digests),
             labels=(FindingLabels if np.ndim(self.labels) > 1 else Labels)(self.classes, np.asarray(self.labels)),
             given_parts=None if self.splits is None else np.asarray(self.splits),
@@ -50,18 +54,18 @@ class Source:
         )
 
 
-def source_of(decoded: Decoded, labels: np.ndarray, classes: Sequence[str]) -> Source:
+def source_of(decoded: Decoded, options: DataOptions, labels: np.ndarray, classes: Sequence[str]) -> Source:
     pictures = decoded.pictures
-    return Source(
-        images=pictures.images, digests=pictures.digests, labels=labels, classes=list(classes), decoded=pictures
-    )
+    source = Source(images=pictures.images, digests=pictures.digests, labels=labels, classes=list(classes))
+    report_reading(reader_for(options), decoded, source.remarks, "image {}".format)
+    return replace(source, decoded=pictures, reader=decoded.reader)
 
 
 def _scan_of_array(pixels: np.ndarray, reader: ImageReader) -> Scan:
-    """`pixels` are uint8 [height, width], [height, width, 3], or a volume [slices, height, width]."""
+    """`pixels` are [height, width], [height, width, 3], or a volume [slices, height, width]."""
     if pixels.ndim == 3 and pixels.shape[-1] > 4:
-        return Scan.of(frames_of_stack(pixels, reader.cutting))
-    return Scan(Image.fromarray(pixels))
+        return reader.scan_of(Stack(pixels))
+    return reader.scan_of_picture(lambda scale: Image.fromarray(pixels if pixels.dtype == np.uint8 else scale(pixels)))
 
 
 Part = tuple[int, Iterable[np.ndarray], np.ndarray]  # a split, its images and their labels
@@ -113,4 +117,4 @@ def source_from_arrays(
     if len(labels) and not 0 <= labels.min() <= labels.max() < len(classes):
         place = files[0].parent if files else options.name
         raise ValueError(f"{place} has labels outside 0 to {len(classes) - 1}. Copy the set again.")
-    return replace(source_of(decoded, labels, classes), splits=splits)
+    return replace(source_of(decoded, options, labels, classes), splits=splits)

@@ -1,6 +1,6 @@
 """From a list of files to a manifest with their pixels."""
 
-import itertools
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -10,10 +10,12 @@ from datamodules.discover.listing import FileRow, manifest_of
 from datamodules.manifest import Manifest
 from datamodules.options import DataOptions
 from datamodules.read.cache import state_of
-from datamodules.read.decoded import check_depth, decode_once, digests_of_ids
+from datamodules.read.decoded import Decoded, decode_once, digests_of_ids
 from datamodules.read.headers import read_header
 from datamodules.read.image import ImageReader, Scan, UnreadableImage
 from datamodules.read.pictures import Pictures
+from datamodules.read.reporting import report_reading
+from datamodules.read.storage import companions
 from datamodules.remarks import Remarks
 
 _MOST_STUDIES = 10  # An id with more, and with most of a set's files, stands in for the real ones.
@@ -65,25 +67,47 @@ def _leave_out_unreadable(
         remarks.leave_out(rows[at].series or [rows[at].path], "unreadable", why)
 
 
+def _leave_out_of_series(rows: list[FileRow], readable: Sequence[int], decoded: Decoded, remarks: Remarks) -> None:
+    """Takes duplicate slices and odd pictures out of the rows, and renumbers the files that their frames name."""
+    strays = defaultdict(set)
+    for image, file, what in decoded.left_out:
+        strays[image].add(file)
+        remarks.leave_out([rows[readable[image]].series[file]], what, "by the position and size of its series' slices")
+    for image, files in strays.items():
+        row = rows[readable[image]]
+        kept = [file for file in range(len(row.series)) if file not in files]
+        series = [row.series[file] for file in kept]
+        path = row.path if row.path in series else series[len(series) // 2]
+        rows[readable[image]] = replace(row, path=path, series=series)
+        if frames := decoded.pictures.frames:
+            numbers = frames.facts["file"][slice(*frames.starts[image : image + 2])]
+            numbers[:] = np.searchsorted(kept, numbers)
+    if counts := Counter(what for _, _, what in decoded.left_out):
+        kinds = " and ".join(f"{count:,} {what}{'s' * (count > 1)}" for what, count in counts.items())
+        remarks.note(f"In {len(strays):,} DICOM series, these files are left out: {kinds}.")
+
+
 def decode_files(
     rows: Sequence[FileRow], options: DataOptions, reader: ImageReader, remarks: Remarks | None = None
 ) -> Manifest:
     """Reads every file into the cache, for training. Those that cannot be read get no row."""
-    files = [*(row.path for row in rows), *itertools.chain(*(row.series for row in rows))]
+    files = [file for row in rows for file in (row.path, *row.series, *companions(row.path))]
     decoded = decode_once(
         options,
         reader,
         state_of(files),
         lambda settled: ((_scan(row, settled), 0) for row in rows),
         len(rows),
-        lambda at: isinstance(_scan(rows[at], reader), Scan),  # The fault may have been the machine's.
+        lambda at, settled: isinstance(_scan(rows[at], settled), Scan),  # The fault may have been the machine's.
     )
     remarks = remarks or Remarks()
     if decoded.errors:
         _leave_out_unreadable(rows, decoded.errors, options, remarks)
-    check_depth(decoded.facts["needed_bits"].tolist(), decoded.guessed_depth, reader, remarks)
-    reader = replace(reader, guessed_depth=decoded.guessed_depth)
-    manifest = manifest_of(rows, options, reader, decoded.pictures, remarks, without=decoded.errors)
+    rows = list(rows)
+    readable = [at for at in range(len(rows)) if at not in decoded.errors]
+    report_reading(reader, decoded, remarks, lambda image: rows[readable[image]].path)
+    _leave_out_of_series(rows, readable, decoded, remarks)
+    manifest = manifest_of(rows, options, decoded.reader, decoded.pictures, remarks, without=decoded.errors)
     return _with_patients(manifest, decoded.facts["ids"])
 
 

@@ -12,11 +12,13 @@ from datamodules.options import DataOptions
 from datamodules.progress import progress
 from datamodules.read.cache import cache_entry, file_state, state_of
 from datamodules.read.files import has_image_suffix, is_image
+from datamodules.read.storage import VOXEL_SUFFIXES, has_suffix
 
 MOST_BYTES = 200 * 10**9
 MOST_MEMBERS = 5_000_000
 _HEADER_BYTES = 1024
 _FILLER_RATIO = 500  # no table of distinct images packs this well
+_ORIENTATION_BYTES = 4096  # SPM keeps an Analyze volume's orientation in so small a .mat file.
 _RECEIPT = ".unpacked.json"
 
 
@@ -62,7 +64,9 @@ def _is_untouched(folder: Path) -> bool:
 def _is_needed(
     archive: zipfile.ZipFile, member: zipfile.ZipInfo, target: Path, is_wanted: Callable[[Path], bool]
 ) -> bool:
-    if has_image_suffix(target.name):
+    if has_image_suffix(target.name) or has_suffix(target, VOXEL_SUFFIXES):
+        return True
+    if has_suffix(target, (".mat",)) and member.file_size < _ORIENTATION_BYTES:
         return True
     if is_wanted(target):
         return target.suffix.casefold() == ".npz" or member.file_size <= _FILLER_RATIO * member.compress_size

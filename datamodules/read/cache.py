@@ -13,7 +13,7 @@ from filelock import FileLock
 
 from datamodules.options import DataOptions
 
-_FORMAT = 4  # raise it when what a cache holds changes
+_FORMAT = 5  # raise it when what a cache holds changes
 
 
 def cache_folder(options: DataOptions) -> Path:

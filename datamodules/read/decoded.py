@@ -4,9 +4,9 @@ import hashlib
 import itertools
 import json
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,11 +15,12 @@ import numpy as np
 from datamodules.options import DataOptions
 from datamodules.progress import progress
 from datamodules.read.cache import cache_entry
-from datamodules.read.depth import darkness_fault, guess_depth
+from datamodules.read.greys import Values
 from datamodules.read.image import ImageReader, Scan, UnreadableImage, fit_channels, resize, strips
 from datamodules.read.pictures import FRAME_FACTS, FrameStore, Pictures, facts_of, resized_frames
+from datamodules.read.planes import Geometry
+from datamodules.read.showing import Evidence
 from datamodules.read.signatures import SIDE, signatures_of, thumbnail
-from datamodules.remarks import Remarks
 
 _COLOUR_NOISE = 6  # lossy formats tint a grey picture by less than this
 _BLOCK = 256
@@ -45,7 +46,9 @@ class Decoded(NamedTuple):
     pictures: Pictures
     facts: np.ndarray  # a record of `_FACTS` for each image
     errors: dict[int, str]  # why each picture that is missing from the above could not be read, by its position
-    guessed_depth: int | None
+    reader: ImageReader  # with all that was decided for the set
+    evidence: list[Evidence]  # of each image
+    left_out: list[tuple[int, int, str]]  # an image, a file of its series that is no part of it, and what that is
 
 
 class _Form(NamedTuple):
@@ -53,6 +56,7 @@ class _Form(NamedTuple):
 
     channels: int
     depth: int | None
+    showing: ImageReader | None = None  # the reader that was decided on, if the scans disagreed
 
 
 def _digest(scan: Scan) -> int:
@@ -74,21 +78,21 @@ def _write_as(
     """Fills the folder, or stops as soon as the pictures turn out to need another form and returns that."""
     facts: list[tuple[Any, ...]] = []
     of_frames: list[tuple[int, ...]] = []
+    evidence: list[Evidence] = []
+    left_out: list[tuple[int, int, str]] = []
     errors = {}
 
     def guess() -> tuple[int | None, bool]:
         """The depth of the pictures so far, and whether they were read at it."""
-        if reader.format1_pixels or reader.guessed_depth:
-            return form.depth, True
         needed = [fact[-1] for fact in facts if fact[-1]]
-        depth = guess_depth(needed, not reader.format2_depth)
+        depth = reader.depth_for(needed)
         return depth, all(max(bits, form.depth or 0) == max(bits, depth or 0) for bits in needed)
 
     # Plain writes: on a full disk, a writable memory map would kill the process without a message.
     with ExitStack() as files:
         images, thumbnails, frames = (files.enter_context((folder / name).open("wb")) for name in _FILES)
         for position, (scan, label) in enumerate(
-            progress(scans(replace(reader, guessed_depth=form.depth)), "Reading images", count)
+            progress(scans(replace(form.showing or reader, guessed_depth=form.depth)), "Reading images", count)
         ):
             if isinstance(scan, UnreadableImage):
                 errors[position] = str(scan)
@@ -98,19 +102,26 @@ def _write_as(
             for file, pixels in itertools.chain([(images, resize(picture, options.side, options.resize))], of_scan):
                 may_need_colour = not options.channels and len(pixels) > form.channels
                 if may_need_colour and np.ptp(pixels, axis=0).max() > _COLOUR_NOISE:
-                    return _Form(3, form.depth)
+                    return form._replace(channels=3)
                 file.write(fit_channels(pixels, form.channels).tobytes())
             of_frames += facts_of(scan)
+            evidence.append(scan.evidence)
+            left_out += [(len(facts), file, what) for file, what in scan.left_out]
             thumbnails.write(thumbnail(picture).tobytes())
             ids = digests_of_ids(scan.ids)
             facts.append((_digest(scan), label, ids, *picture.size, len(scan.frames), scan.bits, scan.needed_bits))
             if len(facts) == _BLOCK and not form.depth and not guess()[1]:  # an early guess mostly saves a second pass
-                break
+                return form._replace(depth=guess()[0])
     depth, is_right = guess()
-    if not is_right:
-        return _Form(form.channels, depth)
+    decided = (form.showing or reader).decided(evidence)
+    # Each scan was shown as a set of one. Most sets agree on that, and need no second pass.
+    agree = form.showing or all(reader.decided([scan]) == decided for scan in evidence if scan != Evidence())
+    decided = replace(decided, guessed_depth=depth, settled=True)
+    if not (is_right and agree) and not reader.conflict(evidence):
+        return _Form(form.channels, depth, form.showing if agree else decided)
     shape = [len(facts), form.channels, options.side, options.side]
-    info = {"shape": shape, "errors": errors, "depth": depth, "checksum": _checksum(folder)}
+    info = {"shape": shape, "errors": errors, "reader": asdict(decided), "checksum": _checksum(folder)}
+    info |= {"evidence": [scan if scan != Evidence() else 0 for scan in evidence], "left_out": left_out}
     blocks = np.split(_mapped(folder / _THUMBNAILS, (len(facts), SIDE, SIDE)), range(_BLOCK, len(facts), _BLOCK))
     # A zip, so that all of it has a checksum.
     np.savez(
@@ -136,7 +147,11 @@ def _mapped(path: Path, shape: tuple[int, ...]) -> np.ndarray:
     return np.memmap(path, np.uint8, "r", shape=shape) if shape[0] else np.empty(shape, np.uint8)
 
 
-def _read(folder: Path, verify: bool = False) -> Decoded:
+def _evidence(values: list[Any] | None, geometry: list[Any] | None, is_picture: bool) -> Evidence:
+    return Evidence(Values(*values) if values else None, Geometry(*geometry) if geometry else None, is_picture)
+
+
+def _read(folder: Path, reader: ImageReader, verify: bool = False) -> Decoded:
     with (folder / "index.npz").open("rb") as file, np.load(file) as index:
         info = json.loads(index["info"].tobytes())
         signatures = index["signatures"]
@@ -151,18 +166,8 @@ def _read(folder: Path, verify: bool = False) -> Decoded:
     pictures = Pictures(
         images, facts["digest"].copy(), thumbnails, signatures, facts[["width", "height", "bits"]], frames
     )
-    return Decoded(pictures, facts, errors, info["depth"])
-
-
-def check_depth(needed: Sequence[int], guessed: int | None, reader: ImageReader, remarks: Remarks) -> None:
-    """Refuses a set that the `guessed` depth would leave nearly black. `needed` is zero for a file that states one."""
-    if not (guessed and any(needed)):
-        return
-    remarks.note(f"{np.count_nonzero(needed):,} images state no depth, and are read as {guessed}-bit images.")
-    if fault := darkness_fault(needed, guessed):
-        if not reader.format2_depth:
-            raise ValueError(fault)
-        remarks.warn(fault)  # a stored run must still open
+    evidence = [_evidence(*stored) if stored else Evidence() for stored in info["evidence"]]
+    return Decoded(pictures, facts, errors, replace(reader, **info["reader"]), evidence, info["left_out"])
 
 
 def decode_once(
@@ -171,7 +176,7 @@ def decode_once(
     state: str,
     scans: Scans,
     count: int | None = None,
-    reads_now: Callable[[int], bool] = lambda position: False,
+    reads_now: Callable[[int, ImageReader], bool] = lambda position, reader: False,
 ) -> Decoded:
     """`scans` is called only if the sources' `state` has changed, or a picture that once failed `reads_now`."""
 
@@ -182,14 +187,14 @@ def decode_once(
 
     def is_whole(folder: Path) -> bool:
         try:
-            errors = _read(folder, verify=True).errors
+            decoded = _read(folder, reader, verify=True)
         except MemoryError:
             raise
         except Exception:  # whatever is wrong with a cache, the cure is to build it again
             return False
-        return not any(map(reads_now, errors))
+        return not any(reads_now(position, decoded.reader) for position in decoded.errors)
 
-    reading = options.side, options.channels, *vars(reader).values()
+    reading = options.side, options.channels, type(reader).__name__, *vars(reader).values()
     identity = options.name, str(options.folder.resolve()), *reading
     with cache_entry(options, identity, state, build, is_whole) as folder:
-        return _read(folder)
+        return _read(folder, reader)

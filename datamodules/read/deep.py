@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -49,30 +50,32 @@ def _channels(count: int, read: Callable[[], np.ndarray], scale: Scaler) -> np.n
     return np.pad(pixels if pixels.dtype == np.uint8 else scale(pixels), [(0, 0), (0, 0), (0, 3 - count)])
 
 
-def read_deep_tiff(path: Path, scale: Scaler, format1: bool) -> tuple[np.ndarray, int] | None:
-    """uint8 [height, width, samples] and the EXIF orientation, or None for a plain 8-bit file."""
-    import tifffile
-
-    with tifffile.TiffFile(path) as tiff:
+def read_channels(tiff: Any, scale: Scaler) -> np.ndarray | None:
+    """Returns uint8 [height, width, 3] if the file's pages are the channels of one picture."""
+    if len(tiff.pages) > 1 and len(tiff.series) == 1 and (series := tiff.series[0]).axes == "CYX":
         page = tiff.pages.first
-        # A file that a run of format 1 skipped as a stack stays out of that run.
-        if not format1 and len(tiff.pages) > 1 and len(tiff.series) == 1 and (series := tiff.series[0]).axes == "CYX":
-            check_size(page.imagewidth, page.imagelength * min(series.shape[0], 4), 1)
-            return _channels(series.shape[0], series.asarray, scale), 1
-        # Thumbnails and pyramid levels are smaller than the picture; pages of its own size are a stack.
-        frames = sum(other.shape == page.shape for other in tiff.pages) * page.imagedepth
-        check_size(page.imagewidth, page.imagelength, frames)
-        if page.dtype is None or page.dtype.itemsize == 1:
-            return None
-        colours = page.samplesperpixel - len(page.extrasamples)
-        if page.photometric not in (0, 1, 2) or colours not in (1, 3) or page.samplesperpixel > colours + 1:
-            raise UnreadableImage("a TIFF of more than 8 bits must be grey or RGB; convert it")
-        samples = np.atleast_3d(np.moveaxis(page.asarray(), 0, -1) if page.axes[0] == "S" else page.asarray())
-        largest = np.max(page.tags.valueof(_MAX_SAMPLE_TAG, 0))
-        stated = page.bitspersample if page.bitspersample < 16 else None
-        if 0 < largest < 65535:  # writers fill in 65535 whatever the depth
-            stated = int(largest).bit_length()
-        pixels = _with_alpha(samples, colours, stated, scale)
-        if page.photometric == 0:  # zero is white
-            pixels[..., 0] = 255 - pixels[..., 0]
-        return pixels, int(page.tags.valueof(_ORIENTATION_TAG, 1))
+        check_size(page.imagewidth, page.imagelength * min(series.shape[0], 4), 1)
+        return _channels(series.shape[0], series.asarray, scale)
+    return None
+
+
+def read_deep_page(tiff: Any, scale: Scaler) -> tuple[np.ndarray, int] | None:
+    """Returns uint8 [height, width, samples] and the EXIF orientation, or None for a plain 8-bit file."""
+    page = tiff.pages.first
+    # Thumbnails and pyramid levels are smaller than the picture; pages of its own size are a stack.
+    frames = sum(other.shape == page.shape for other in tiff.pages) * page.imagedepth
+    check_size(page.imagewidth, page.imagelength, frames)
+    if page.dtype is None or page.dtype.itemsize == 1:
+        return None
+    colours = page.samplesperpixel - len(page.extrasamples)
+    if page.photometric not in (0, 1, 2) or colours not in (1, 3) or page.samplesperpixel > colours + 1:
+        raise UnreadableImage("a TIFF of more than 8 bits must be grey or RGB; convert it")
+    samples = np.atleast_3d(np.moveaxis(page.asarray(), 0, -1) if page.axes[0] == "S" else page.asarray())
+    largest = np.max(page.tags.valueof(_MAX_SAMPLE_TAG, 0))
+    stated = page.bitspersample if page.bitspersample < 16 else None
+    if 0 < largest < 65535:  # writers fill in 65535 whatever the depth
+        stated = int(largest).bit_length()
+    pixels = _with_alpha(samples, colours, stated, scale)
+    if page.photometric == 0:  # zero is white
+        pixels[..., 0] = 255 - pixels[..., 0]
+    return pixels, int(page.tags.valueof(_ORIENTATION_TAG, 1))

@@ -1,6 +1,6 @@
 """From stored values to 8 bits, and the limits that every decoder shares."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,6 +44,15 @@ def to_bytes(values: np.ndarray, black: float, white: float) -> np.ndarray:
     )
 
 
+def finite_range(values: np.ndarray) -> tuple[float, float]:
+    low, high = float(values.min()), float(values.max())
+    if np.isfinite([low, high]).all():
+        return low, high
+    if not (is_finite := np.isfinite(values)).any():
+        raise UnreadableImage("all its values are NaN or infinite; remove it or export it again")
+    return float(values.min(where=is_finite, initial=np.inf)), float(values.max(where=is_finite, initial=-np.inf))
+
+
 def least_depth(greatest: float) -> int:
     return next((bits for bits in USUAL_DEPTHS if greatest < 2**bits), int(greatest).bit_length())
 
@@ -74,19 +83,15 @@ def _depths(needed: Iterable[int]) -> np.ndarray:
     return np.sort([int(bits) for bits in needed if bits])
 
 
-def guess_depth(needed: Iterable[int], ignores_strays: bool = True) -> int | None:
-    """The depth to read a set at.
+def guess_depth(needed: Iterable[int]) -> int | None:
+    """Returns the depth to read a set at. A few far deeper files do not count, and are read at their own depth.
 
     Args:
         needed: The least depth that holds each file, or zero where there is nothing to guess.
-        ignores_strays: Whether a few far deeper files are left out of the guess. They are read at their own depth.
-
-    Returns:
-        The least depth that holds the files, or None if none needs a guess.
     """
     if not len(depths := _depths(needed)):
         return None
-    usual = depths[-1 - int(_FEW * len(depths)) * ignores_strays]
+    usual = depths[-1 - int(_FEW * len(depths))]
     return int(depths[depths < usual + _NEARLY_BLACK].max())
 
 
@@ -111,19 +116,30 @@ class Scaler:
 
     override: int | None = None
     guessed: int | None = None  # the whole set's
-    clips_strays: bool = False
+    window: Sequence[float] = ()
+    by_values: Callable[[np.ndarray], np.ndarray | None] | None = None  # the set's grey scale, if it has one
     bits: int = 8  # that the file's values were taken to have
     needed: int = 0  # the least that hold them, if the depth had to be guessed
 
+    def white(self, values: np.ndarray, low: float, high: float) -> float:
+        return _white(values, low, high)
+
     def __call__(self, values: np.ndarray, stated: int | None = None) -> np.ndarray:
-        """By the override, else by the depth that metadata states, else by the guess or the least that fits."""
-        low, high = float(values.min()), float(values.max())
-        if not np.isfinite([low, high]).all():
-            raise UnreadableImage("it has NaN or infinite pixels; replace them")
-        if self.clips_strays:
-            high = _white(values, low, high)
-        is_float = values.dtype.kind == "f"
+        """Follows the window, the override, the set's grey scale, the stated depth or the guess, in that order."""
         self.bits = 8 * values.itemsize
+        if values.dtype.kind == "f" and not np.isfinite([values.min(), values.max()]).all():
+            outside = ~np.isfinite(values)
+            greys = self(np.where(outside, finite_range(values)[0], values), stated)
+            greys[outside] = 0
+            return greys
+        if self.window and values.itemsize > 1:
+            return to_bytes(values, *self.window)
+        may_have_units = values.dtype.kind in "if" and values.itemsize > 1 and not self.override
+        if may_have_units and self.by_values and (shown := self.by_values(values)) is not None:
+            return shown
+        low = float(values.min())
+        high = self.white(values, low, float(values.max()))
+        is_float = values.dtype.kind == "f"
         if self.override:
             if high >= 2**self.override:
                 raise UnreadableImage(f"its values do not fit in {self.override} bits; raise or remove data.bit_depth")

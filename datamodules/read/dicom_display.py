@@ -1,15 +1,17 @@
 """From a grey DICOM image's stored values to what a viewer shows (PS3.3 C.11)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from pydicom import Dataset, pixels, uid
 from pydicom.multival import MultiValue
 
 from datamodules.read.depth import Scaler, in_strips, least_depth, to_bytes
+from datamodules.read.frames import Stated
 
 _HOUNSFIELD = -1024, 3071  # what 12 bits hold on every scanner
 _CT = uid.CTImageStorage, uid.EnhancedCTImageStorage, uid.LegacyConvertedEnhancedCTImageStorage
+_MODALITIES = "CT", "MR", "PT", "NM", "US", "OPT", "XA", "MG"  # Others, such as OT, say nothing of the values.
 _ANGIOGRAPHY = uid.XRayAngiographicImageStorage, uid.XRayRadiofluoroscopicImageStorage
 
 
@@ -19,11 +21,11 @@ def _first(data: Dataset, keyword: str) -> float | None:
     return None if value in (None, "") else float(value)
 
 
-def _rescale(data: Dataset) -> tuple[float, float]:
+def rescale_of(data: Dataset) -> tuple[float, float]:
     return _first(data, "RescaleSlope") or 1.0, _first(data, "RescaleIntercept") or 0.0
 
 
-def _window(data: Dataset) -> Callable[[np.ndarray], np.ndarray] | None:
+def window_of(data: Dataset) -> Callable[[np.ndarray], np.ndarray] | None:
     centre, width = _first(data, "WindowCenter"), _first(data, "WindowWidth")
     if centre is None or width is None or not width > 0:
         return None
@@ -53,10 +55,10 @@ def _through_table(values: np.ndarray, table: Dataset, greatest: float) -> np.nd
     return to_bytes(shown, 0, 2 ** (bits if entries.max() < 2**bits else least_depth(entries.max())) - 1)
 
 
-def _holder(data: Dataset, sequence: str) -> Dataset:
-    """Enhanced images keep their display attributes in functional groups."""
-    for groups in "PerFrameFunctionalGroupsSequence", "SharedFunctionalGroupsSequence":
-        if data.get(groups) and (items := data[groups][0].get(sequence)):
+def holder(data: Dataset, sequence: str, frame: int = 0) -> Dataset:
+    """Enhanced images keep a frame's attributes in functional groups."""
+    for groups, item in ("PerFrameFunctionalGroupsSequence", frame), ("SharedFunctionalGroupsSequence", 0):
+        if data.get(groups) and (items := data[groups][item].get(sequence)):
             return items[0]
     return data
 
@@ -72,17 +74,36 @@ def _padding(data: Dataset, stored: np.ndarray) -> np.ndarray:
     return (stored >= bounds.min()) & (stored <= bounds.max())
 
 
-def _brightness(data: Dataset, stored: np.ndarray, stated: int | None, scale: Scaler) -> np.ndarray:
-    modality = _holder(data, "PixelValueTransformationSequence")
-    view = _holder(data, "FrameVOILUTSequence")
-    slope, intercept = _rescale(modality)
+def _modality_table(data: Dataset, modality: Dataset) -> Sequence[Dataset] | None:
     is_angiogram = data.get("SOPClassUID") in _ANGIOGRAPHY or data.get("Modality") == "XA"
-    table = None if is_angiogram else modality.get("ModalityLUTSequence")  # an angiogram's is for measuring
+    return None if is_angiogram else modality.get("ModalityLUTSequence")  # an angiogram's is for measuring
+
+
+def _is_ct(data: Dataset) -> bool:
+    return data.get("SOPClassUID") in _CT or data.get("Modality") == "CT"
+
+
+def _is_hounsfield(data: Dataset, modality: Dataset) -> bool:
+    return _is_ct(data) and "RescaleIntercept" in modality and modality.get("RescaleType") in (None, "", "HU")
+
+
+def _is_inverse(data: Dataset) -> bool:
+    return data.PhotometricInterpretation == "MONOCHROME1" or data.get("PresentationLUTShape") == "INVERSE"
+
+
+def _brightness(data: Dataset, stored: np.ndarray, stated: int | None, scale: Scaler, frame: int) -> np.ndarray:
+    modality = holder(data, "PixelValueTransformationSequence", frame)
+    view = holder(data, "FrameVOILUTSequence", frame)
+    slope, intercept = rescale_of(modality)
+    table = _modality_table(data, modality)
 
     def values(rows: np.ndarray) -> np.ndarray:
         return pixels.apply_modality_lut(rows, modality) if table else rows * slope + intercept
 
-    if window := _window(view):
+    if scale.window and stored.itemsize > 1:
+        scale.bits = 8 * stored.itemsize
+        return in_strips(lambda rows: to_bytes(values(rows), *scale.window), stored)
+    if window := window_of(view):
         return in_strips(lambda rows: window(values(rows)), stored)
     if view.get("VOILUTSequence"):
         greatest = max(values(row).max() for row in stored)
@@ -92,8 +113,7 @@ def _brightness(data: Dataset, stored: np.ndarray, stated: int | None, scale: Sc
         white = 2 ** least_depth(_entries(table[0]).max()) - 1
         return in_strips(lambda rows: to_bytes(values(rows), 0, white), stored)
     if not scale.override and stored.itemsize > 1:
-        is_ct = data.get("SOPClassUID") in _CT or data.get("Modality") == "CT"
-        if is_ct and "RescaleIntercept" in modality and modality.get("RescaleType") in (None, "", "HU"):
+        if _is_hounsfield(data, modality):
             return in_strips(lambda rows: to_bytes(values(rows), *_HOUNSFIELD), stored)
         if data.get("Modality") in ("NM", "PT"):  # counts have no full scale
             return to_bytes(stored, 0, float(stored.max()))
@@ -102,29 +122,45 @@ def _brightness(data: Dataset, stored: np.ndarray, stated: int | None, scale: Sc
     return shown if slope > 0 else 255 - shown
 
 
-def display(data: Dataset, stored: np.ndarray, stated: int | None, scale: Scaler) -> np.ndarray:
+def display(data: Dataset, stored: np.ndarray, stated: int | None, scale: Scaler, frame: int = 0) -> np.ndarray:
     outside = _padding(data, stored)
     if outside.any() and not outside.all():
         stored = np.where(outside, stored[~outside].min(), stored)
-    grey = _brightness(data, stored, stated, scale)
-    if data.PhotometricInterpretation == "MONOCHROME1" or data.get("PresentationLUTShape") == "INVERSE":
+    grey = _brightness(data, stored, stated, scale, frame)
+    if _is_inverse(data):
         grey = 255 - grey
     grey[outside] = 0
     return grey
 
 
-def display_as_format1(data: Dataset, stored: np.ndarray, stated: int | None, scale: Scaler) -> np.ndarray:
-    """The pixels that models of format 1 were trained on, and that their splits follow from."""
-    slope, intercept = _rescale(data)
-    has_table = bool(data.get("ModalityLUTSequence"))
-    values = pixels.apply_modality_lut(stored, data) if has_table else stored * slope + intercept
-    if window := _window(data):
-        grey = window(values)
-    elif data.get("VOILUTSequence"):
-        bits = data.VOILUTSequence[0].LUTDescriptor[2]
-        grey = Scaler()(pixels.apply_voi(np.rint(values).astype(np.int32), data), bits if bits < 16 else None)
-    elif has_table:
-        grey = Scaler()(values)
-    else:
-        grey = scale(stored, stated) if slope > 0 else 255 - scale(stored, stated)
-    return 255 - grey if data.PhotometricInterpretation == "MONOCHROME1" else grey
+def has_display_rule(data: Dataset) -> bool:
+    view = holder(data, "FrameVOILUTSequence")
+    return bool(window_of(view) or view.get("VOILUTSequence"))
+
+
+def real_values(data: Dataset, stored: np.ndarray, frame: int = 0) -> np.ndarray:
+    """Returns a frame in the scanner's units as float32, with NaN for its padding."""
+    modality = holder(data, "PixelValueTransformationSequence", frame)
+    slope, intercept = rescale_of(modality)
+    has_table = _modality_table(data, modality)
+    values = (pixels.apply_modality_lut(stored, modality) if has_table else stored * slope + intercept).astype("f4")
+    values[_padding(data, stored)] = np.nan
+    return values
+
+
+def stated_of(data: Dataset, frame: int = 0) -> Stated:
+    modality, view = (holder(data, name, frame) for name in ("PixelValueTransformationSequence", "FrameVOILUTSequence"))
+    centre, width = _first(view, "WindowCenter"), _first(view, "WindowWidth")
+    window = [centre - width / 2, centre + width / 2 - 1] if centre is not None and width and width > 1 else []
+    name = "CT" if _is_ct(data) else data.get("Modality")
+    return Stated(name if name in _MODALITIES else "", _is_hounsfield(data, modality), window, _is_inverse(data))
+
+
+def aspect_of(data: Dataset) -> float:
+    """Returns a pixel's height over its width."""
+    measures = holder(data, "PixelMeasuresSequence")
+    for keyword in "PixelSpacing", "ImagerPixelSpacing", "NominalScannedPixelSpacing", "PixelAspectRatio":
+        sides = measures.get(keyword) or data.get(keyword)
+        if isinstance(sides, MultiValue) and len(sides) == 2 and all(side and 0 < side < np.inf for side in sides):
+            return round(float(sides[0] / sides[1]), 3)
+    return 1

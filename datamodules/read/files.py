@@ -2,18 +2,20 @@
 
 import os
 import re
+import zlib
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
-from datamodules.read.image import sniff
-from datamodules.read.volumes import VOLUME_SUFFIXES
+from datamodules.read.opening import sniff
+from datamodules.read.storage import VOXEL_SUFFIXES, has_suffix, open_unpacked, partner
+from datamodules.read.volumes import ARRAY, VOLUME_SUFFIXES, is_scan_array
 
 _READABLE = ".png .jpg .jpeg .jpe .jfif .tif .tiff .bmp .webp .gif .pgm .ppm .jp2 .dcm .dicom .ima"
 _UNREADABLE = ".heic .heif .avif .svs .eps"  # listed so that they are reported, not passed over
 _SUFFIXES = {*_READABLE.split(), *_UNREADABLE.split()}
 _OTHER_SCANS = (  # as above
-    *(".mgz", ".mgh", ".mnc", ".img", ".img.gz", ".dcm.gz", ".vtk"),
+    *(".mgz", ".mgh", ".mnc", ".dcm.gz", ".vtk"),
     *(".ndpi", ".mrxs", ".scn", ".vsi", ".bif", ".czi", ".nd2", ".lif", ".oib", ".ims", ".e2e", ".fda"),
     *(".jxl", ".j2k", ".exr", ".psd", ".dng", ".cr2", ".nef", ".avi", ".mp4", ".mov"),
 )
@@ -40,9 +42,25 @@ def has_image_suffix(name: str) -> bool:
     return name.casefold().endswith(_ALL_SUFFIXES)
 
 
+def _is_lone_header(path: Path) -> bool:
+    """A pair is listed by its .img. An Analyze header without one is listed, so that it is reported."""
+    try:
+        with open_unpacked(path) as file:
+            size = file.read(4)
+    except (OSError, EOFError, zlib.error):
+        return False
+    return not partner(path, ".img") and bool({int.from_bytes(size), int.from_bytes(size, "little")} & {348, 540})
+
+
 def is_image(path: Path) -> bool:
     """Whether a file looks like a picture or a scan."""
     if path.is_dir() or (path.exists() and not path.is_file()):  # a pipe or a device would block
+        return False
+    if has_suffix(path, (".hdr", ".hdr.gz")):
+        return _is_lone_header(path)
+    if has_suffix(path, ARRAY):
+        return is_scan_array(path)
+    if has_suffix(path, VOXEL_SUFFIXES):
         return False
     if has_image_suffix(path.name):
         return True

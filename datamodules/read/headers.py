@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from datamodules.read.image import quiet_decoders, sniff
+from datamodules.read.opening import quiet_decoders, sniff
 
 _TAGS = ["SOPClassUID", "ImageType", "SeriesDescription", "StudyInstanceUID", "ImageLaterality", "Laterality"]
 _TAGS += ["PatientID", "SeriesInstanceUID", "ImagePositionPatient", "ImageOrientationPatient", "NumberOfFrames"]

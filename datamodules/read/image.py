@@ -1,84 +1,30 @@
 """The one image reader: any stored picture becomes 8-bit grey or RGB, then a square uint8 array."""
 
-import logging
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageOps
+from PIL import Image
 
-from datamodules.read.deep import read_deep_png, read_deep_tiff
-from datamodules.read.depth import MOST_PIXELS, STRIP_PIXELS, Scaler, SeveralFrames, UnreadableImage, check_size
-from datamodules.read.frames import Cutting, Frame, frames_of_clip, frames_of_stack, frames_of_volume
-from datamodules.read.volumes import is_volume_file, read_animation, read_tiff_stack, read_volume
-
-# A fixed list: for some other formats, such as EPS, Pillow runs an interpreter on the file.
-_FORMATS = ["PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF", "PPM", "JPEG2000"]
-_SIGNATURES = {
-    "png": (b"\x89PNG\r\n\x1a\n",),
-    "jpeg": (b"\xff\xd8\xff",),
-    "tiff": (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"),
-    "dicom": (b"\x08\0\0\0", b"\x08\0\x05\0", b"\x08\0\x08\0", b"\x08\0\x16\0", b"\x02\0\0\0UL"),  # no preamble
-}
-_PNG_DEPTH_OFFSET = 24
-
-
-def _header(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(132)
-
-
-def sniff(path: Path) -> str | None:
-    """The format by the file's first bytes, for the formats that need it."""
-    header = _header(path)
-    if header[128:] == b"DICM":
-        return "dicom"
-    return next((kind for kind, signatures in _SIGNATURES.items() if header.startswith(signatures)), None)
-
-
-@contextmanager
-def quiet_decoders() -> Iterator[None]:
-    """Their warnings may quote a patient's details, and Pillow's size limit gives way to ours."""
-    limit, silenced = Image.MAX_IMAGE_PIXELS, logging.root.manager.disable
-    Image.MAX_IMAGE_PIXELS = MOST_PIXELS
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        Image.MAX_IMAGE_PIXELS = limit
-        logging.disable(silenced)
-
-
-def _from_samples(samples: np.ndarray, orientation: int = 1) -> Image.Image:
-    picture = Image.fromarray(samples[..., 0] if samples.shape[-1] == 1 else samples)
-    picture.getexif()[ExifTags.Base.Orientation] = orientation
-    ImageOps.exif_transpose(picture, in_place=True)
-    return picture
-
-
-def _open(path: Path, kind: str | None, scale: Scaler, format1: bool) -> Image.Image:
-    if kind == "tiff" and (deep := read_deep_tiff(path, scale, format1)):
-        return _from_samples(*deep)
-    # Given a path, Pillow maps an uncompressed TIFF into memory and scrambles it if it is stored rotated.
-    with path.open("rb") as file, Image.open(file, formats=_FORMATS) as picture:
-        # A phone's JPEG may carry a depth map or a preview as further frames.
-        check_size(*picture.size, 1 if picture.format in ("MPO", "TIFF") else getattr(picture, "n_frames", 1))
-        if kind == "png" and _header(path)[_PNG_DEPTH_OFFSET] == 16:
-            return _from_samples(read_deep_png(path, scale), picture.getexif().get(ExifTags.Base.Orientation, 1))
-        if picture.format == "WEBP":  # Pillow would hold four copies of it
-            import imagecodecs
-
-            samples = imagecodecs.webp_decode(path.read_bytes(), 0, hasalpha=picture.has_transparency_data)
-            return _from_samples(samples, picture.getexif().get(ExifTags.Base.Orientation, 1))
-        picture.load()
-        ImageOps.exif_transpose(picture, in_place=True)
-    return Image.fromarray(scale(np.asarray(picture))) if picture.mode[0] in "IF" else picture
+from datamodules.read.deep import read_channels, read_deep_page
+from datamodules.read.depth import (
+    STRIP_PIXELS,
+    Scaler,
+    SeveralFrames,
+    UnreadableImage,
+    check_size,
+    guess_depth,
+)
+from datamodules.read.frames import Frame, Stack, Volume
+from datamodules.read.opening import from_samples, open_picture, plain_reasons, quiet_decoders, sniff
+from datamodules.read.showing import Evidence, Showing
+from datamodules.read.stacks import hidden_pages, read_animation, read_tiff_pages, require_one_image
+from datamodules.read.storage import has_suffix
+from datamodules.read.volumes import ARRAY, is_volume_file, read_array, read_volume
+from datamodules.remarks import Remarks
 
 
 def strips(picture: Image.Image) -> Iterator[tuple[int, Image.Image]]:
@@ -116,28 +62,6 @@ def flatten(picture: Image.Image) -> Image.Image:
     return flat
 
 
-@contextmanager
-def _reasons(path: Path) -> Iterator[None]:
-    """Turns a decoder's failure into a reason that a user can act on."""
-    try:
-        yield
-    except UnreadableImage:
-        raise
-    except MemoryError:  # the machine's fault, and not the file's
-        raise MemoryError(f"Too little memory is free to read {path}.") from None
-    except FileNotFoundError:
-        raise UnreadableImage("there is no such file, or it is a broken link") from None
-    except PermissionError:
-        raise UnreadableImage("there is no permission to read it") from None
-    except Image.DecompressionBombError:
-        raise UnreadableImage(f"it is over the limit of {MOST_PIXELS:,} pixels; scale it down") from None
-    except Image.UnidentifiedImageError:
-        raise UnreadableImage("it is not a PNG, JPEG, TIFF, BMP, WebP, DICOM or NIfTI image; convert it") from None
-    except Exception as error:  # decoders raise all kinds on damaged files, and their text may quote the header
-        reason = f"it is damaged, cut short or in an unusual encoding ({type(error).__name__}); export it again"
-        raise UnreadableImage(reason) from None
-
-
 def content_box(width: int, height: int, size: int, mode: str) -> tuple[slice, slice]:
     """The rows and columns of the square that a picture fills: all of them, or its own shape in the centre."""
     sides = (size if mode == "stretch" else max(1, round(size * side / max(width, height))) for side in (height, width))
@@ -165,10 +89,14 @@ def fit_channels(pixels: np.ndarray, channels: int) -> np.ndarray:
 
 
 def picture_of(frame: Frame) -> Image.Image:
-    """With square pixels."""
-    picture = flatten(Image.fromarray(np.ascontiguousarray(frame.pixels)))
+    return _with_square_pixels(flatten(Image.fromarray(np.ascontiguousarray(frame.pixels))), frame.aspect)
+
+
+def _with_square_pixels(picture: Image.Image, aspect: float) -> Image.Image:
+    if aspect == 1:
+        return picture
     width, height = picture.size
-    size = round(width * max(1, 1 / frame.aspect)), round(height * max(1, frame.aspect))
+    size = round(width * max(1, 1 / aspect)), round(height * max(1, aspect))
     check_size(*size)
     return picture.resize(size, Image.Resampling.BILINEAR)
 
@@ -179,6 +107,8 @@ class Scan(NamedTuple):
     needed_bits: int = 0  # the least depth that holds its values, if it states none
     ids: tuple[str, ...] = ("", "", "")  # of DICOM's patient, study and series; they must reach no output
     frames: Sequence[Frame] = ()  # of a volume or a clip, whose `picture` is the middle one
+    evidence: Evidence = Evidence()
+    left_out: Sequence[tuple[int, str]] = ()  # the files of its series that are no part of it, and what each is
 
     @classmethod
     def of(cls, frames: Sequence[Frame], ids: tuple[str, ...] = ("", "", "")) -> "Scan":
@@ -186,58 +116,132 @@ class Scan(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ImageReader:
+class ImageReader(Showing):
     """Reads files as a set's options say, so that a model sees new images as it saw its training images."""
 
     bit_depth: int | None = None
     guessed_depth: int | None = None
     resize: str = "pad"
-    format1_pixels: bool = False
-    format2_depth: bool = False
-    window: Sequence[float] = ()
-    planes: int | None = None
-    format4_frames: bool = False
 
-    @property
-    def cutting(self) -> Cutting:
-        return Cutting.of(self)
+    def scaler(self) -> Scaler:
+        return Scaler(self.bit_depth, self.guessed_depth, self.window)
 
-    def _picture(self, path: Path) -> Scan:
-        scale = Scaler(self.bit_depth, self.guessed_depth, clips_strays=not self.format2_depth)
-        ids: tuple[str, ...] = ("", "", "")
-        if (kind := sniff(path)) == "dicom":
-            from datamodules.read.dicom import read_dicom
+    def depth_for(self, needed: Iterable[int]) -> int | None:
+        """Returns the depth of a set whose files that state none have `needed` so many bits."""
+        return self.guessed_depth or guess_depth(needed)
 
-            samples, ids = read_dicom(path, scale, self.format1_pixels)
-            picture = _from_samples(samples)
-        else:
-            picture = _open(path, kind, scale, self.format1_pixels)
-        return Scan(flatten(picture), scale.bits, scale.needed, ids)
+    def report_darkness(self, fault: str, remarks: Remarks) -> None:
+        raise ValueError(fault)
 
-    def _stack(self, path: Path) -> Scan:
-        if (kind := sniff(path)) == "dicom":
-            from datamodules.read.series import read_multiframe
+    def unused(self, evidence: Sequence[Evidence], has_deep_pictures: bool) -> dict[str, str]:
+        is_overruled = self.window and not self.settled
+        depths = [name for name in ("bit_depth", "guessed_depth") if is_overruled and getattr(self, name)]
+        overruled = dict.fromkeys(depths, "data.window sets black and white already")
+        return super().unused(evidence, has_deep_pictures) | overruled
 
-            return Scan.of(*read_multiframe(path, self.cutting))
+    def scan_of(self, content: Volume | Stack) -> Scan:
+        frames, evidence = self.frames(content)
+        return Scan.of(frames)._replace(evidence=evidence)
+
+    def scan_of_picture(self, draw: Callable[[Scaler], Image.Image]) -> Scan:
+        """`draw` gets what turns this set's deep values into bytes."""
+        scale, evidence = self.scaler(), Evidence()
+
+        def by_values(values: np.ndarray) -> np.ndarray | None:
+            nonlocal evidence
+            greys, evidence = self.greys_of_picture(values)
+            return greys
+
+        scale.by_values = by_values
+        picture = draw(scale)
+        return Scan(picture, scale.bits, scale.needed, evidence=evidence)
+
+    def _dicom_samples(self, data: Any, scale: Scaler) -> np.ndarray:
+        from datamodules.read.dicom import samples_of
+
+        return samples_of(data, scale)
+
+    def _aspect(self, data: Any) -> float:
+        from datamodules.read.dicom_display import aspect_of
+
+        return aspect_of(data)
+
+    def _dicom(self, path: Path) -> Scan:
+        from datamodules.read.dicom import ids_of, open_single_frame
+
+        data = open_single_frame(path)
+        scan = self.scan_of_picture(lambda scale: flatten(from_samples(self._dicom_samples(data, scale))))
+        return scan._replace(picture=_with_square_pixels(scan.picture, self._aspect(data)), ids=ids_of(data))
+
+    def _hidden_pages(self, tiff: Any) -> int:
+        require_one_image(tiff)
+        return hidden_pages(tiff)
+
+    def _deep_tiff(self, tiff: Any, scale: Scaler) -> tuple[np.ndarray, int] | None:
+        check_size(1, 1, self._hidden_pages(tiff))
+        return read_deep_page(tiff, scale) if (stains := read_channels(tiff, scale)) is None else (stains, 1)
+
+    def _picture(self, path: Path, kind: str | None, scale: Scaler) -> Image.Image:
         if kind == "tiff":
-            return Scan.of(frames_of_stack(read_tiff_stack(path), self.cutting))
-        return Scan.of(frames_of_clip(read_animation(path)))
+            import tifffile
+
+            with tifffile.TiffFile(path) as tiff:
+                if deep := self._deep_tiff(tiff, scale):
+                    return flatten(from_samples(*deep))
+        return flatten(open_picture(path, kind, scale))
+
+    def _series(self, files: Sequence[Path]) -> Scan:
+        from datamodules.read.dicom import ids_of
+        from datamodules.read.series import read_headers, read_series
+
+        volume, layout = read_series(files, headers := read_headers(files))
+        frames, evidence = self.frames(volume)
+        scan = Scan.of([frame._replace(file=layout.order[frame.file]) for frame in frames], ids_of(headers[0]))
+        return scan._replace(evidence=evidence, left_out=list(layout.left_out.items()))
+
+    def _multiframe(self, path: Path) -> Scan:
+        from datamodules.read.dicom import ids_of
+        from datamodules.read.series import clip_of_frames, has_positions, open_multiframe, volume_of_frames
+
+        data, stored = open_multiframe(path)
+        if not has_positions(data):
+            return self.scan_of(clip_of_frames(data, stored, bool(self.window)))._replace(ids=ids_of(data))
+        volume, layout = volume_of_frames(data, stored)
+        frames, evidence = self.frames(volume)
+        if len({frame.plane for frame in frames}) == 1 and len({frame.file for frame in frames}) > 1:
+            frames = [frame._replace(number=layout.order[frame.file]) for frame in frames]  # as the file counts
+        return Scan.of([frame._replace(file=0) for frame in frames], ids_of(data))._replace(evidence=evidence)
+
+    def _animation(self, path: Path) -> Scan:
+        return self.scan_of(Stack(read_animation(path), is_clip=True))
+
+    def _several_frames(self, path: Path, fault: UnreadableImage) -> Scan:
+        if (kind := sniff(path)) != "tiff":
+            return self._multiframe(path) if kind == "dicom" else self._animation(path)
+        import tifffile
+
+        with tifffile.TiffFile(path) as tiff:
+            return self.scan_of(Stack(read_tiff_pages(tiff, self._hidden_pages(tiff))))
+
+    def _is_volume(self, path: Path) -> bool:
+        return is_volume_file(path)
+
+    def _volume(self, path: Path) -> Scan:
+        return self.scan_of(read_array(path) if has_suffix(path, ARRAY) else read_volume(path))
 
     def scan(self, path: Path, series: Sequence[Path] = ()) -> Scan:
-        """A file, or the DICOM `series` that it stands for."""
-        with _reasons(path), quiet_decoders():
+        """Reads a file, or the DICOM `series` that it stands for."""
+        with plain_reasons(path), quiet_decoders():
             if series:
-                from datamodules.read.series import read_series
-
-                return Scan.of(*read_series(series, self.cutting))
-            if is_volume_file(path):
-                return Scan.of(frames_of_volume(read_volume(path), self.cutting))
+                return self._series(series)
+            if self._is_volume(path):
+                return self._volume(path)
             try:
-                return self._picture(path)
-            except SeveralFrames:
-                if self.format1_pixels:  # a file that an older run skipped stays out of it
-                    raise
-                return self._stack(path)
+                if (kind := sniff(path)) == "dicom":
+                    return self._dicom(path)
+                return self.scan_of_picture(lambda scale: self._picture(path, kind, scale))
+            except SeveralFrames as fault:
+                return self._several_frames(path, fault)
 
     def decode(self, path: Path) -> Image.Image:
         scan = self.scan(path)

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from PIL import Image
 
-from datamodules.read.depth import check_size
-from datamodules.read.frames import frames_of_stack
+from datamodules.read.depth import Scaler, check_size
+from datamodules.read.frames import Stack
 from datamodules.read.image import ImageReader, Scan, flatten
 
 
-def as_picture(image: Any) -> Image.Image:
-    """From a Pillow image, or from uint8 or floats in [0, 1] with the channels first, last or absent."""
+def as_picture(image: Any, scale: Scaler) -> Image.Image:
+    """Takes a Pillow image, or uint8, floats in [0, 1] or values in a window, with channels first, last or absent."""
     if isinstance(image, Image.Image) and image.mode[0] not in "IF":
         return flatten(image.copy())
     pixels = as_array(image)
@@ -22,11 +22,13 @@ def as_picture(image: Any) -> Image.Image:
         pixels = pixels.transpose(1, 2, 0)
     if pixels.ndim < 2 or pixels.shape[2:] not in ((), (1,), (3,)):
         raise ValueError(f"An image must be grey or RGB, and one has the shape {list(pixels.shape)}. Convert it.")
+    if scale.window and pixels.itemsize > 1:
+        pixels = scale(pixels)
     if pixels.dtype != np.uint8:
         if not -0.05 < pixels.min() <= pixels.max() < 1.05:  # resampling overshoots a little
             raise ValueError(
                 f"Images must be uint8, or floats from 0 to 1, and one is {pixels.dtype} from {pixels.min():g} to "
-                f"{pixels.max():g}. Scale them to that range, and leave normalising to the model."
+                f"{pixels.max():g}. Scale them to that range or set data.window, and leave normalising to the model."
             )
         pixels = np.rint(pixels.clip(0, 1) * 255).astype(np.uint8)
     return flatten(Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels))
@@ -44,8 +46,9 @@ def volume_in(image: Any) -> np.ndarray | None:
 
 
 def as_scan(image: Any, reader: ImageReader) -> Scan:
-    volume = volume_in(image)
-    return Scan(as_picture(image)) if volume is None else Scan.of(frames_of_stack(volume, reader.cutting))
+    if (volume := volume_in(image)) is not None:
+        return reader.scan_of(Stack(volume))
+    return reader.scan_of_picture(lambda scale: as_picture(image, scale))
 
 
 class UnreadScan(NamedTuple):

@@ -1,7 +1,6 @@
 """Data sets by name. Each module in this folder is imported, so a new set needs only its own file."""
 
 import importlib
-import itertools
 import pkgutil
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,13 +15,14 @@ from datamodules.manifest import Manifest
 from datamodules.options import ARRAYS, FOLDER_SETTINGS, TABLE_SETTINGS, Augmentation, DataOptions
 from datamodules.read.files import find_images
 from datamodules.read.frames import is_small_cube
-from datamodules.read.image import quiet_decoders
+from datamodules.read.opening import quiet_decoders
+from datamodules.read.planes import are_small_cubes
 from datamodules.read.volumes import is_volume_file, volume_shape
 from datamodules.sets.npz import holds_volumes
 from datamodules.source import Source
 
 Loader = Callable[[DataOptions], Source | Manifest | Files]
-_HEADERS_READ = 5
+_HEADERS_READ = 25
 
 
 class SetDefaults(NamedTuple):
@@ -61,12 +61,14 @@ def set_defaults(name: str) -> SetDefaults:
 
 
 @lru_cache(maxsize=8)
-def _starts_with_small_cubes(root: Path) -> bool:
+def _holds_small_cubes(root: Path) -> bool:
     """By a few headers, since the size that images are read at depends on it. Reading will report what is wrong."""
     with suppress(Exception), quiet_decoders():
         folder = root.parent if root.is_file() else root
-        if root.suffix != ".npz" and (files := list(itertools.islice(find_images(folder), _HEADERS_READ))):
-            return all(is_volume_file(file) and is_small_cube(volume_shape(file)[:3]) for file in files)
+        if root.suffix != ".npz" and (first := next(images := find_images(folder), None)):
+            files = [first, *images] if is_volume_file(first) else []
+            spread = files[:: len(files) // _HEADERS_READ + 1]
+            return are_small_cubes([is_volume_file(file) and is_small_cube(volume_shape(file)[:3]) for file in spread])
         (arrays,) = [root] if root.is_file() else folder.glob("*.npz")
         return is_small_cube(holds_volumes(arrays))
     return False
@@ -74,7 +76,7 @@ def _starts_with_small_cubes(root: Path) -> bool:
 
 def defaults_for(options: DataOptions) -> SetDefaults:
     defaults = set_defaults(options.name)
-    is_small = options.name == "folder" and _starts_with_small_cubes(options.folder)
+    is_small = options.name == "folder" and _holds_small_cubes(options.folder)
     return defaults._replace(small_volumes=True) if is_small else defaults
 
 

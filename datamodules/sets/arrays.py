@@ -95,10 +95,10 @@ def read_arrays(options: DataOptions, data: Any, val: Any, groups: Any, names: S
     splits = decoded.facts["label"]
     if any(isinstance(label, list) for label in labels):
         titles = getattr(data[1], "columns", names) if is_pair(data) else names
-        source = _with_marks(source_of(decoded, splits, []), labels, list(map(str, titles)))
+        source = _with_marks(source_of(decoded, options, splits, []), labels, list(map(str, titles)))
     else:
         classes, texts = _classes(labels, names)
-        source = source_of(decoded, pd.Index(classes).get_indexer(texts), classes)
+        source = source_of(decoded, options, pd.Index(classes).get_indexer(texts), classes)
     source = replace(source, splits=splits)
     if groups is None:
         return source

@@ -11,12 +11,9 @@ import numpy as np
 from numpy.lib import format as npy
 
 from datamodules.columns import TEST, TRAIN, VAL
-from datamodules.earlier.readers import reader_for
 from datamodules.options import DataOptions
 from datamodules.read.archives import open_zip
-from datamodules.read.decoded import check_depth
-from datamodules.read.depth import MOST_PIXELS, Scaler, guess_depth
-from datamodules.read.image import ImageReader
+from datamodules.read.depth import MOST_PIXELS
 from datamodules.source import Part, Source, source_from_arrays
 
 _SPLITS = {"train": TRAIN, "val": VAL, "test": TEST}
@@ -81,17 +78,7 @@ def _images(archive: zipfile.ZipFile, name: str) -> Iterator[np.ndarray]:
             yield image[..., 0] if shape[3:] == (1,) else image
 
 
-def _needed_depths(archive: zipfile.ZipFile, names: Sequence[str], reader: ImageReader) -> Iterator[int]:
-    for name in names:
-        if not reader.bit_depth and _header(archive, name)[2] != np.uint8:
-            for image in _images(archive, name):
-                scale = Scaler(clips_strays=not reader.format2_depth)
-                scale(image)
-                yield scale.needed
-
-
 def read_medmnist(path: Path, options: DataOptions) -> Source:
-    reader = reader_for(options)
     with open_zip(path) as archive:
         present = [split for split in _SPLITS if split == "train" or f"{split}_images.npy" in archive.namelist()]
         try:
@@ -105,21 +92,12 @@ def read_medmnist(path: Path, options: DataOptions) -> Source:
         marks = np.concatenate(list(labels.values()))
         values = np.unique(marks[:, 0])
 
-        pictures = [] if (are_volumes := holds_volumes(path)) else [f"{split}_images" for split in present]
-        needed = list(_needed_depths(archive, pictures, reader))
-        guess = options.guessed_depth
-        if not (guess or reader.format1_pixels):
-            guess = guess_depth(needed, not reader.format2_depth)
-        scale = Scaler(options.bit_depth, guess, not reader.format2_depth)
-
         def parts() -> Iterator[Part]:
             for split in present:
-                stored = _images(archive, f"{split}_images")
-                images = (image if image.dtype == np.uint8 or are_volumes else scale(image) for image in stored)
+                images = _images(archive, f"{split}_images")
                 yield _SPLITS[split], images, np.searchsorted(values, labels[split][:, 0])
 
         source = source_from_arrays(options, [path], parts, [str(value) for value in values], trust_files=True)
-        check_depth(needed, guess, reader, source.remarks)
         if marks.shape[1] > 1:
             source = replace(source, classes=list(map(str, range(marks.shape[1]))), labels=marks.astype(np.int8))
-        return replace(source, guessed_depth=guess)
+        return source

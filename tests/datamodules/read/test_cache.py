@@ -39,10 +39,13 @@ def test_a_half_deleted_archive_is_unpacked_again(root, tmp_path):
 
 
 def test_the_machines_fault_is_not_remembered_as_an_images(root):
-    with mock.patch("datamodules.read.image._open", side_effect=MemoryError), pytest.raises(MemoryError):
+    with mock.patch("datamodules.read.image.open_picture", side_effect=MemoryError), pytest.raises(MemoryError):
         load_folder(root)
     # Decoders may hide it in an error of their own.
-    with mock.patch("datamodules.read.image._open", side_effect=RuntimeError), pytest.raises(ValueError, match="12"):
+    with (
+        mock.patch("datamodules.read.image.open_picture", side_effect=RuntimeError),
+        pytest.raises(ValueError, match="12"),
+    ):
         load_folder(root)
     assert len(row_table(load_folder(root).split())) == 12
 
@@ -51,7 +54,7 @@ def test_arrays_are_never_stale():
     for shade in 10, 200:
         part = 0, np.full((4, 8, 8), shade, np.uint8), np.arange(4) % 2
         source = source_from_arrays(DataOptions(name="shades"), [], lambda part=part: [part], "ab")
-        assert source.pictures.images.max() == shade
+        assert source.images.max() == shade
 
 
 def test_a_grey_set_needs_no_more_disk_than_its_cache(root, tmp_path, monkeypatch):

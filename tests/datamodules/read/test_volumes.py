@@ -9,7 +9,7 @@ import tifffile
 from pydicom import uid
 
 import capsnets
-from datamodules.read.frames import MOST_SLABS, Cutting, frames_of_stack
+from datamodules.read.frames import MOST_SLABS, Stack
 from datamodules.read.image import ImageReader, UnreadableImage
 from tests.datamodules.read.test_images import dicom
 from tests.helpers import ROOT, capsnets_cli, load_folder, read_csv, refusal
@@ -89,7 +89,7 @@ def test_stacks_and_clips_keep_their_pages(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("heights", "cause"), [([0, 4, 8, 16, 20, 24], "a slice is missing"), ([0, 0, 4, 4, 8, 8], "4-D or has duplicate")]
+    ("heights", "cause"), [([0, 4, 8, 16, 20, 24], "a slice is missing"), ([0, 0, 4, 4, 8, 8], "so it is 4-D")]
 )
 def test_a_broken_series_is_refused(heights, cause, tmp_path):
     files = write_series(tmp_path, body(), heights=heights)
@@ -168,8 +168,8 @@ def test_small_cubes_in_memory_are_cut_in_three_planes():
 def test_a_crop_is_cut_finely_in_its_middle_and_a_stored_model_keeps_its_frames():
     cube = np.random.default_rng(0).integers(256, size=(28, 28, 28), dtype=np.uint8)
     stored = capsnets.Predictor.load(ROOT / "tests/stored/v4-samples.ckpt")
-    assert len(frames_of_stack(cube, Cutting.of(stored.reader))) == 12
-    frames = frames_of_stack(cube, Cutting())
+    assert len(stored.reader.scan_of(Stack(cube)).frames) == 12
+    frames = ImageReader().scan_of(Stack(cube)).frames
     assert [frame.slices for frame in frames] == [28, 10] * 3
     assert {frame.number for frame in frames} == {14}
-    assert len(frames_of_stack(np.tile(cube, (1, 3, 3)), Cutting(planes=3))) == 4 + 2 * 10  # no crop
+    assert len(ImageReader(planes=3).scan_of(Stack(np.tile(cube, (1, 3, 3)))).frames) == 4 + 2 * 10  # no crop

@@ -1,0 +1,196 @@
+"""One grey scale for a whole set: what each scan's values show, what follows for the set, and the greys themselves."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from datamodules.read.depth import UnreadableImage, finite_range, in_strips, to_bytes
+from datamodules.read.frames import Stated
+
+CT, CT_OFFSET, FIXED, PERCENTILES = "ct", "ct_offset", "fixed", "percentiles"
+OFFSET = 1024  # Some CT is stored with this added, so that no value is negative.
+# Lung, soft tissue and bone in one picture. Soft tissue gets the most grey levels.
+_HOUNSFIELD, _GREY = (-1000, -160, 240, 1000), (0, 60, 215, 255)
+_MOST_LABELS = 16
+_VALUES_FOR_A_PERCENTILE = 2**22
+_VALUES_AS_EVIDENCE = 2**16
+_BLACK_BELOW = 0.01  # of a fixed range
+_FEW = 0.05  # of a set's pictures
+
+# These say how far a scan's values agree with Hounsfield units.
+NOT_CT, MAY_BE_CT, LIKE_SOFT_TISSUE, LIKE_OFFSET_CT, SURELY_CT = range(5)
+
+
+class Values(NamedTuple):
+    """What a scan's header and the bulk of its values show. No single voxel decides any of it."""
+
+    units: int
+    low: float  # This and `high` leave out a thousandth at each end.
+    high: float
+    middle: float  # the median, without the background
+    is_bytes: bool  # All its values are whole numbers from 0 to 255.
+    modality: str = ""
+    window: Sequence[float] = ()
+
+    @property
+    def is_blank(self) -> bool:
+        return self.low == self.high
+
+
+class GreyScale(NamedTuple):
+    name: str
+    range: Sequence[float] = ()  # The values that are black and white. CT without them gets the usual curve.
+
+
+def _some(values: np.ndarray, count: int) -> np.ndarray:
+    """Returns about `count` of the finite values, evenly spread and sorted."""
+    axes = min(3, values.ndim)
+    step = int(np.ceil((values.size / count) ** (1 / axes)))
+    some = values[(slice(None, None, step),) * axes].astype(np.float32).ravel()
+    return np.sort(some[np.isfinite(some)])
+
+
+def _at(ordered: np.ndarray, share: float) -> float:
+    return float(ordered[round(share * (len(ordered) - 1))])
+
+
+def _share(ordered: np.ndarray, low: float, high: float) -> float:
+    start, stop = ordered.searchsorted(np.array([low, high], ordered.dtype))
+    return float(stop - start) / len(ordered)
+
+
+def _units(ordered: np.ndarray, inner: np.ndarray) -> int:
+    """CT has air near -1000 and soft tissue near 0. MRI and PET rise from a floor at 0, with a little undershoot."""
+    air, bright = _share(ordered, -1100, -700), _at(inner, 0.99)
+    is_air_a_peak = air > max(_share(ordered, -700, -300), 1.5 * _share(inner, -1500, -1100))
+    if air >= 0.02 and is_air_a_peak and _at(ordered, 0.75) < 700 and _at(ordered, 0.95) < 3100:
+        return SURELY_CT
+    tissue = _share(inner, 400, np.inf)
+    is_soft_tissue_a_peak = _share(inner, 880, 1140) > max(0.4 * tissue, 2 * _share(inner, 400, 800))
+    if tissue >= 0.02 and is_soft_tissue_a_peak and _at(inner, 0.01) > -150 and bright < 4200:
+        return LIKE_OFFSET_CT
+    if bright - _at(inner, 0.01) < 15 or not -1100 < _at(inner, 0.5) < 700 or _at(inner, 0.75) > 1500:
+        return NOT_CT
+    fat = _share(ordered, -1100, -max(20, 0.15 * _at(inner, 0.9)))
+    if fat >= 0.02:
+        return LIKE_SOFT_TISSUE if _share(inner, -250, 400) > 0.7 and _at(ordered, 0.01) < -50 else MAY_BE_CT
+    has_floor = -1 < ordered[0] <= 0.005 * bright and _share(ordered, -1, 0.05 * bright) >= 0.02
+    has_background = _share(ordered, -0.02 * bright, 0.02 * bright) >= 0.1 and _at(ordered, 0.75) > 100
+    return NOT_CT if has_floor or has_background else MAY_BE_CT
+
+
+def measure(values: np.ndarray, stated: Stated) -> Values:
+    least, greatest = finite_range(values)
+    ordered = _some(values, _VALUES_AS_EVIDENCE)
+    if not len(ordered) or _at(ordered, 0.001) == _at(ordered, 0.999):  # Its object is too small for the sample.
+        ordered = np.array([least, greatest], np.float32)
+    inner = ordered[ordered > ordered[0]] if least < greatest else ordered  # The least value may be padding.
+    units = _units(ordered, inner)
+    if stated.modality == "CT":
+        units = SURELY_CT if stated.is_hounsfield else units
+    elif stated.modality:
+        units = NOT_CT
+    is_bytes = least >= 0 and greatest <= 255 and bool((ordered == np.rint(ordered)).all())
+    low, high = (least, greatest) if is_bytes else (_at(ordered, 0.001), _at(ordered, 0.999))
+    return Values(units, low, high, _at(inner, 0.5), is_bytes, stated.modality, list(stated.window))
+
+
+def mixed_units(scans: Sequence[Values], are_pictures: bool = False) -> tuple[list[int], list[int]] | None:
+    """Returns the positions of the CT scans and of those that cannot be CT, if the set has both."""
+    ct = [at for at, scan in enumerate(scans) if scan.units == SURELY_CT and not scan.is_blank]
+    others = [at for at, scan in enumerate(scans) if scan.units == NOT_CT and not scan.is_blank]
+    # One slice says less than a volume does, so a few that differ are no evidence.
+    return (ct, others) if min(len(ct), len(others)) > are_pictures * _FEW * len(scans) else None
+
+
+def _common_window(scans: Sequence[Values]) -> Sequence[float]:
+    windows = np.array([scan.window for scan in scans if scan.window])
+    if not len(windows):
+        return ()
+    distinct, counts = np.unique(windows, axis=0, return_counts=True)
+    return list(distinct[counts.argmax()].tolist()) if counts.max() >= 0.9 * len(scans) else ()
+
+
+def _fixed_range(scans: Sequence[Values]) -> Sequence[float]:
+    """Returns the range of a set that was scaled already: to bytes, to a few labels, or from 0 to 1."""
+    low, high, dimmest = min(s.low for s in scans), max(s.high for s in scans), min(s.high for s in scans)
+    if all(scan.is_bytes for scan in scans):
+        white = high if high < _MOST_LABELS else 255
+    elif low > -0.05 and 0.25 < high < 1.05:
+        white = 1
+    else:
+        return ()
+    return [0.0, float(white)] if dimmest >= _BLACK_BELOW * white else ()
+
+
+def choose_grey_scale(scans: Sequence[Values], name: str | None = None) -> GreyScale:
+    """Returns the scale that suits all of the scans, or completes the one of this `name`."""
+    scans = [scan for scan in scans if not scan.is_blank]
+    if name == FIXED and scans:
+        return GreyScale(FIXED, [min(scan.low for scan in scans), max(scan.high for scan in scans)])
+    if name or not scans:
+        return GreyScale(name or PERCENTILES)
+    not_ct, _, soft, offset, surely = np.bincount([scan.units for scan in scans], minlength=SURELY_CT + 1)
+    if surely > not_ct or (soft >= len(scans) / 4 and not not_ct):
+        return GreyScale(CT, _common_window(scans))
+    if offset >= 0.9 * len(scans):
+        return GreyScale(CT_OFFSET)
+    return GreyScale(FIXED, fixed) if (fixed := _fixed_range(scans)) else GreyScale(PERCENTILES)
+
+
+def check_fit(scan: Values, scale: GreyScale) -> None:
+    """Refuses a scan that the scale would turn all white, all black or all grey."""
+    if scan.is_blank:
+        return
+    if scale.name in (CT, CT_OFFSET):
+        is_other_modality = scan.modality not in ("", "CT")
+        is_flat = scan.high - scan.low < 15 and not scan.is_bytes
+        fits = scan.units != NOT_CT or not (is_other_modality or is_flat or scan.middle > 1500)
+        wanted = "CT in Hounsfield units"
+    elif scale.name == FIXED and scale.range:
+        black, white = scale.range
+        is_dim = scan.high - black < _BLACK_BELOW * (white - black) and white in (1, 255) and not black
+        fits = black - 0.05 * (white - black) <= scan.middle <= white + 0.05 * (white - black) and not is_dim
+        wanted = f"values from {black:g} to {white:g}"
+    else:
+        return
+    if not fits:
+        what = f"it is {scan.modality}, with" if scan.modality else "it has"
+        raise UnreadableImage(
+            f"{what} values from {scan.low:.4g} to {scan.high:.4g}, and the grey scale is for {wanted}; give it in "
+            "those units, or train with data.grey_scale=percentiles"
+        )
+
+
+def _percentiles(values: np.ndarray) -> tuple[float, float]:
+    ordered = _some(values, _VALUES_FOR_A_PERCENTILE)
+    black, white = np.quantile(ordered, [0.001, 0.999]).tolist() if len(ordered) else (0, 0)
+    if white <= black:
+        return finite_range(values)
+    is_undershoot = -0.25 * white < black < 0 and _share(ordered, -np.inf, -0.02 * white) < 0.05
+    return 0 if is_undershoot else black, white
+
+
+def ct_curve(values: np.ndarray, offset: float = 0) -> np.ndarray:
+    knots = np.add(_HOUNSFIELD, offset)
+    return in_strips(lambda strip: np.rint(np.interp(strip, knots, _GREY)), values)
+
+
+def grey_levels(values: np.ndarray, scan: Values, scale: GreyScale, is_inverse: bool = False) -> np.ndarray:
+    """Returns uint8. What is not a finite number lies outside the scan, and is black."""
+    # How a CT is stored is no choice of scale: the same tissue gets the same grey either way.
+    is_offset = scan.units != SURELY_CT if scale.name == CT_OFFSET else scan.units == LIKE_OFFSET_CT
+    offset = OFFSET * (is_offset and scale.name in (CT, CT_OFFSET))
+    with np.errstate(invalid="ignore"):
+        if scale.name == PERCENTILES or (scale.name == FIXED and not scale.range):
+            greys = to_bytes(values, *_percentiles(values))
+        elif scale.range:
+            greys = to_bytes(values, scale.range[0] + offset, scale.range[1] + offset)
+        else:
+            greys = ct_curve(values, offset)
+    if is_inverse:
+        np.subtract(255, greys, out=greys)
+    if values.dtype.kind == "f":
+        greys[~np.isfinite(values)] = 0
+    return greys
