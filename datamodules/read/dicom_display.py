@@ -151,7 +151,7 @@ def real_values(data: Dataset, stored: np.ndarray, frame: int = 0) -> np.ndarray
 def stated_of(data: Dataset, frame: int = 0) -> Stated:
     modality, view = (holder(data, name, frame) for name in ("PixelValueTransformationSequence", "FrameVOILUTSequence"))
     centre, width = _first(view, "WindowCenter"), _first(view, "WindowWidth")
-    window = [centre - width / 2, centre + width / 2 - 1] if centre is not None and width and width > 1 else []
+    window = (centre - width / 2, centre + width / 2 - 1) if centre is not None and width and width > 1 else ()
     name = "CT" if _is_ct(data) else data.get("Modality")
     return Stated(name if name in _MODALITIES else "", _is_hounsfield(data, modality), window, _is_inverse(data))
 

@@ -16,10 +16,11 @@ _MOST_LABELS = 16
 _VALUES_FOR_A_PERCENTILE = 2**22
 _VALUES_AS_EVIDENCE = 2**16
 _BLACK_BELOW = 0.01  # of a fixed range
+_WIDEST_CROP = 180  # millimetres
 _FEW = 0.05  # of a set's pictures
 
 # These say how far a scan's values agree with Hounsfield units.
-NOT_CT, MAY_BE_CT, LIKE_SOFT_TISSUE, LIKE_OFFSET_CT, SURELY_CT = range(5)
+NOT_CT, MAY_BE_CT, LIKE_SOFT_TISSUE, LIKE_OFFSET_CT, SURELY_OFFSET_CT, SURELY_CT = range(6)
 
 
 class Values(NamedTuple):
@@ -60,33 +61,42 @@ def _share(ordered: np.ndarray, low: float, high: float) -> float:
     return float(stop - start) / len(ordered)
 
 
-def _units(ordered: np.ndarray, inner: np.ndarray) -> int:
-    """CT has air near -1000 and soft tissue near 0. MRI and PET rise from a floor at 0, with a little undershoot."""
+def _rises_from_zero(ordered: np.ndarray, bright: float) -> bool:
+    """MRI and PET have a floor or a background at 0. CT passes through 0, between fat and muscle."""
+    has_floor = ordered[0] > -1 and _share(ordered, -1, max(5, 0.005 * bright)) >= 0.01
+    near_zero = _share(ordered, -max(8, 0.005 * bright), max(8, 0.005 * bright))
+    return bool(has_floor or (near_zero >= max(0.1, _share(ordered, 15, 110) / 2) and _at(ordered, 0.75) > 100))
+
+
+def _units(ordered: np.ndarray, inner: np.ndarray, is_wide: bool) -> int:
+    """CT has air near -1000, fat near -100 and other soft tissue near 40. Only a crop can be without air."""
     air, bright = _share(ordered, -1100, -700), _at(inner, 0.99)
     is_air_a_peak = air > max(_share(ordered, -700, -300), 1.5 * _share(inner, -1500, -1100))
-    if air >= 0.02 and is_air_a_peak and _at(ordered, 0.75) < 700 and _at(ordered, 0.95) < 3100:
+    if air >= 0.02 and is_air_a_peak and _at(ordered, 0.75) < 1500 and _at(ordered, 0.98) < 4000:
         return SURELY_CT
     tissue = _share(inner, 400, np.inf)
     is_soft_tissue_a_peak = _share(inner, 880, 1140) > max(0.4 * tissue, 2 * _share(inner, 400, 800))
     if tissue >= 0.02 and is_soft_tissue_a_peak and _at(inner, 0.01) > -150 and bright < 4200:
-        return LIKE_OFFSET_CT
-    if bright - _at(inner, 0.01) < 15 or not -1100 < _at(inner, 0.5) < 700 or _at(inner, 0.75) > 1500:
+        may_be_bone = _share(inner, 880, 1140) < 3 * (_share(inner, 600, 860) + _share(inner, 1160, 1420))
+        return LIKE_OFFSET_CT if may_be_bone else SURELY_OFFSET_CT
+    is_too_bright = _at(inner, 0.75) > 2000 or (_at(inner, 0.5) > 700 and _at(inner, 0.05) > 200)
+    if is_too_bright or bright - _at(inner, 0.01) < 15 or _at(inner, 0.5) < -1100:
         return NOT_CT
-    fat = _share(ordered, -1100, -max(20, 0.15 * _at(inner, 0.9)))
-    if fat >= 0.02:
-        return LIKE_SOFT_TISSUE if _share(inner, -250, 400) > 0.7 and _at(ordered, 0.01) < -50 else MAY_BE_CT
-    has_floor = -1 < ordered[0] <= 0.005 * bright and _share(ordered, -1, 0.05 * bright) >= 0.02
-    has_background = _share(ordered, -0.02 * bright, 0.02 * bright) >= 0.1 and _at(ordered, 0.75) > 100
-    return NOT_CT if has_floor or has_background else MAY_BE_CT
+    if _share(ordered, -1100, -max(20, 0.15 * _at(inner, 0.9))) >= 0.02:
+        is_difference = abs(_at(inner, 0.5)) < 10 and abs(_at(inner, 0.25) + _at(inner, 0.75)) < 20
+        has_fat = _share(inner, -250, 400) > 0.7 and _at(ordered, 0.01) < -50 and not is_difference
+        return LIKE_SOFT_TISSUE if has_fat else MAY_BE_CT
+    return NOT_CT if is_wide or _rises_from_zero(ordered, bright) else MAY_BE_CT
 
 
-def measure(values: np.ndarray, stated: Stated) -> Values:
+def measure(values: np.ndarray, stated: Stated, width: float = 0) -> Values:
+    """`width` is that of the scanned field in millimetres, if it is known."""
     least, greatest = finite_range(values)
     ordered = _some(values, _VALUES_AS_EVIDENCE)
     if not len(ordered) or _at(ordered, 0.001) == _at(ordered, 0.999):  # Its object is too small for the sample.
         ordered = np.array([least, greatest], np.float32)
     inner = ordered[ordered > ordered[0]] if least < greatest else ordered  # The least value may be padding.
-    units = _units(ordered, inner)
+    units = _units(ordered, inner, width > _WIDEST_CROP)
     if stated.modality == "CT":
         units = SURELY_CT if stated.is_hounsfield else units
     elif stated.modality:
@@ -99,7 +109,7 @@ def measure(values: np.ndarray, stated: Stated) -> Values:
 def mixed_units(scans: Sequence[Values], are_pictures: bool = False) -> tuple[list[int], list[int]] | None:
     """Returns the positions of the CT scans and of those that cannot be CT, if the set has both."""
     ct = [at for at, scan in enumerate(scans) if scan.units == SURELY_CT and not scan.is_blank]
-    others = [at for at, scan in enumerate(scans) if scan.units == NOT_CT and not scan.is_blank]
+    others = [at for at, scan in enumerate(scans) if scan.units in (NOT_CT, LIKE_OFFSET_CT) and not scan.is_blank]
     # One slice says less than a volume does, so a few that differ are no evidence.
     return (ct, others) if min(len(ct), len(others)) > are_pictures * _FEW * len(scans) else None
 
@@ -113,12 +123,14 @@ def _common_window(scans: Sequence[Values]) -> Sequence[float]:
 
 
 def _fixed_range(scans: Sequence[Values]) -> Sequence[float]:
-    """Returns the range of a set that was scaled already: to bytes, to a few labels, or from 0 to 1."""
+    """Returns the range of bytes, of a few labels, of values from 0 to 1, or of CT crops from inside one organ."""
     low, high, dimmest = min(s.low for s in scans), max(s.high for s in scans), min(s.high for s in scans)
     if all(scan.is_bytes for scan in scans):
         white = high if high < _MOST_LABELS else 255
     elif low > -0.05 and 0.25 < high < 1.05:
         white = 1
+    elif -250 < low < 0 and high < 400 and all(s.units != NOT_CT and 10 < s.middle < 110 for s in scans):
+        return [low, high]
     else:
         return ()
     return [0.0, float(white)] if dimmest >= _BLACK_BELOW * white else ()
@@ -131,10 +143,10 @@ def choose_grey_scale(scans: Sequence[Values], name: str | None = None) -> GreyS
         return GreyScale(FIXED, [min(scan.low for scan in scans), max(scan.high for scan in scans)])
     if name or not scans:
         return GreyScale(name or PERCENTILES)
-    not_ct, _, soft, offset, surely = np.bincount([scan.units for scan in scans], minlength=SURELY_CT + 1)
+    not_ct, _, soft, *offset, surely = np.bincount([scan.units for scan in scans], minlength=SURELY_CT + 1)
     if surely > not_ct or (soft >= len(scans) / 4 and not not_ct):
         return GreyScale(CT, _common_window(scans))
-    if offset >= 0.9 * len(scans):
+    if sum(offset) >= 0.9 * len(scans):
         return GreyScale(CT_OFFSET)
     return GreyScale(FIXED, fixed) if (fixed := _fixed_range(scans)) else GreyScale(PERCENTILES)
 
@@ -150,16 +162,17 @@ def check_fit(scan: Values, scale: GreyScale) -> None:
         wanted = "CT in Hounsfield units"
     elif scale.name == FIXED and scale.range:
         black, white = scale.range
-        is_dim = scan.high - black < _BLACK_BELOW * (white - black) and white in (1, 255) and not black
-        fits = black - 0.05 * (white - black) <= scan.middle <= white + 0.05 * (white - black) and not is_dim
+        fits = black - 0.05 * (white - black) <= scan.middle <= white + 0.05 * (white - black)
+        if not black and white in (1, 255):  # Such a set was scaled before we saw it, and a new scan must be too.
+            fits = fits and _BLACK_BELOW * white <= scan.high <= 1.5 * white
         wanted = f"values from {black:g} to {white:g}"
     else:
         return
     if not fits:
         what = f"it is {scan.modality}, with" if scan.modality else "it has"
         raise UnreadableImage(
-            f"{what} values from {scan.low:.4g} to {scan.high:.4g}, and the grey scale is for {wanted}; give it in "
-            "those units, or train with data.grey_scale=percentiles"
+            f"{what} values from {scan.low:,.5g} to {scan.high:,.5g}, and the grey scale is for {wanted}; give it in "
+            "those units, or pass data.grey_scale=percentiles"
         )
 
 
@@ -180,7 +193,7 @@ def ct_curve(values: np.ndarray, offset: float = 0) -> np.ndarray:
 def grey_levels(values: np.ndarray, scan: Values, scale: GreyScale, is_inverse: bool = False) -> np.ndarray:
     """Returns uint8. What is not a finite number lies outside the scan, and is black."""
     # How a CT is stored is no choice of scale: the same tissue gets the same grey either way.
-    is_offset = scan.units != SURELY_CT if scale.name == CT_OFFSET else scan.units == LIKE_OFFSET_CT
+    is_offset = scan.units != SURELY_CT if scale.name == CT_OFFSET else scan.units == SURELY_OFFSET_CT
     offset = OFFSET * (is_offset and scale.name in (CT, CT_OFFSET))
     with np.errstate(invalid="ignore"):
         if scale.name == PERCENTILES or (scale.name == FIXED and not scale.range):

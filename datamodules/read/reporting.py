@@ -47,8 +47,9 @@ def report_reading(asked: ImageReader, decoded: Decoded, remarks: Remarks, name_
         ct, others = mixed
         raise ValueError(
             f"The set mixes grey scales. {len(ct):,} scans are CT in Hounsfield units, such as {name_of(ct[0])}, and "
-            f"{len(others):,} are not, such as {name_of(others[0])}. Keep one kind, or pass "
-            "data.grey_scale=percentiles to show each scan from its darkest to its brightest values."
+            f"{len(others):,} seem not to be, such as {name_of(others[0])}. Keep one kind, or pass "
+            "data.grey_scale=percentiles to show each scan from its darkest to its brightest values. "
+            "If all are CT, pass data.grey_scale=ct."
         )
     is_deep = (decoded.facts["bits"] > 8) & (decoded.facts["frames"] == 0)
     if len(evidence):

@@ -1,5 +1,6 @@
 """DICOM slices as one volume or clip, whether they are the files of a series or the frames of one file."""
 
+import statistics
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -35,7 +36,7 @@ def _volume(origins: Sequence[tuple[Dataset, int]], read: Callable[[int], np.nda
     voxels = np.empty((len(layout.order), *read(layout.order[0]).shape), np.float32)
     for position, index in enumerate(layout.order):
         voxels[position] = read(index)
-    stated = stated_of(*origins[layout.order[len(layout.order) // 2]])
+    stated = statistics.mode(stated_of(*origins[index]) for index in layout.order)  # A window may change on the way.
     return Volume(voxels.T, layout.affine, layout.positions, stated, 2, is_parallel=layout.is_parallel), layout
 
 

@@ -114,7 +114,8 @@ class Showing:
 
     def _of_volume(self, upright: Upright, geometry: Geometry) -> tuple[list[Frame], Evidence]:
         stated = upright.volume.stated
-        evidence = Evidence(measured := measure(upright.voxels, stated), geometry)
+        width = float(np.median(upright.spacing * upright.voxels.shape)) if geometry.plane is not None else 0
+        evidence = Evidence(measured := measure(upright.voxels, stated, width), geometry)
         showing = self.decided([evidence])
         if showing.planes == 3 and not upright.volume.is_parallel:
             raise UnreadableImage("its slices are not parallel, so it has no three planes; train with data.planes=1")

@@ -1,6 +1,6 @@
 """Where DICOM slices lie: which of them form the scan, and in what order."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -24,6 +24,7 @@ class Slice(NamedTuple):
     orientation: np.ndarray  # along a row, and then down a column
     spacing: np.ndarray  # between rows, and between columns
     shape: tuple[int, ...]
+    kind: str  # its SOP class and ImageType
 
     @classmethod
     def of(cls, data: Dataset, frame: int = 0) -> "Slice":
@@ -32,6 +33,7 @@ class Slice(NamedTuple):
             np.array(holder(data, "PlaneOrientationSequence", frame).get("ImageOrientationPatient") or [], float),
             np.array(holder(data, "PixelMeasuresSequence", frame).get("PixelSpacing") or [1, 1], float),
             (data.get("Rows", 0), data.get("Columns", 0), data.get("SamplesPerPixel") or 1),
+            f"{data.get('SOPClassUID')} {data.get('ImageType')}",
         )
 
     @property
@@ -96,6 +98,14 @@ def _duplicates(slices: Sequence[Slice], read: Callable[[int], np.ndarray]) -> l
     return duplicates
 
 
+def _derived_pictures(slices: Sequence[Slice]) -> list[int]:
+    """A projection or an annotated copy may take the position of a slice. Its header tells it from all the others."""
+    kinds = Counter(one.kind for one in slices)
+    positions = Counter(one.position.round(2).tobytes() for one in slices)
+    is_lone = [kinds[one.kind] == 1 and positions[one.position.round(2).tobytes()] > 1 for one in slices]
+    return np.flatnonzero(is_lone).tolist() if max(kinds.values()) >= 3 else []
+
+
 def _blocks(slices: Sequence[Slice], indices: Sequence[int]) -> list[list[int]]:
     """Returns the groups of slices that have one size and one direction, with the largest first."""
     blocks: list[list[int]] = []
@@ -111,7 +121,9 @@ def _blocks(slices: Sequence[Slice], indices: Sequence[int]) -> list[list[int]]:
 def arrange(slices: Sequence[Slice], read: Callable[[int], np.ndarray]) -> Arrangement:
     """Orders slices along their normal. A tilted gantry's slices are taken as they are."""
     left_out = dict.fromkeys(_duplicates(slices, read), DUPLICATE)
-    blocks = _blocks(slices, [index for index in range(len(slices)) if index not in left_out])
+    distinct = [index for index in range(len(slices)) if index not in left_out]
+    left_out |= {distinct[at]: ODD for at in _derived_pictures([slices[index] for index in distinct])}
+    blocks = _blocks(slices, [index for index in distinct if index not in left_out])
 
     def goes_with(block: list[int], other: list[int]) -> bool:
         one, two = slices[block[0]], slices[other[0]]

@@ -18,16 +18,21 @@ def frames_of(path, files=()):
 
 
 def test_duplicates_and_an_odd_picture_are_left_out_and_named(tmp_path):
-    clean = [series(place(tmp_path, number, ""), SLICES, SeriesInstanceUID=f"1.{number}") for number in range(4)]
+    clean = [series(place(tmp_path, number, ""), SLICES, SeriesInstanceUID=f"1.{number}") for number in range(5)]
     for file in clean[0]:
         shutil.copy(file, file.with_stem(f"{file.stem} (1)"))
-    for number, pixels, orientation in (1, SLICES[4], SAGITTAL), (2, SLICES[4, :9], AXIAL):
-        tags = {"ImagePositionPatient": [0, 0, 8], "ImageOrientationPatient": orientation}
+    odd = [
+        (SLICES[4], {"ImageOrientationPatient": SAGITTAL}),
+        (SLICES[4, :9], {}),
+        (SLICES[4], {"ImageType": "DERIVED"}),
+    ]
+    for number, (pixels, difference) in enumerate(odd, 1):
+        tags = {"ImagePositionPatient": [0, 0, 8], "ImageOrientationPatient": AXIAL} | difference
         dicom(clean[number][0].with_stem("4a"), pixels, SeriesInstanceUID=f"1.{number}", **tags)
     manifest = read(tmp_path, sample="series")
     assert len(set(manifest.pictures.digests)) == 1
-    assert file_table(manifest)["role"].value_counts().to_dict() == {"sample": 36, "duplicate": 9, "odd picture": 2}
-    for row in range(4):
+    assert file_table(manifest)["role"].value_counts().to_dict() == {"sample": 45, "duplicate": 9, "odd picture": 3}
+    for row in range(5):
         places = manifest.frame_places(row, manifest.pictures.frame_facts(row))
         assert [place["path"].split("/")[-1][0] for place in places] == list("876543210")
 

@@ -66,6 +66,15 @@ def test_one_tissue_has_one_grey_in_every_ct(tmp_path, crops):
     assert any("Hounsfield" in note for note in manifest.remarks.notes)
 
 
+def test_a_crop_of_brain_and_bone_is_ct_and_a_whole_scan_without_air_is_not(tmp_path):
+    crop = np.random.default_rng(0).normal(35, 12, (24, 24, 8))
+    crop[:5] = np.linspace(100, 1400, 24)[:, None]
+    assert read(write_set(tmp_path, [ct(), crop])).reader.grey_scale == "ct"
+    with pytest.raises(ValueError, match=r"mixes grey scales.*If all are CT, pass data.grey_scale=ct"):
+        read(write_set(tmp_path, [ct(), crop], spacing=(10, 10, 30)))
+    assert read(tmp_path, grey_scale="ct").pictures.images[0, 0, 16, 16] == SOFT_TISSUE
+
+
 def test_resampled_mri_is_not_ct(tmp_path):
     rng = np.random.default_rng(0)
     scans = [ndimage.shift(10_000 * head(seed), rng.random(3)) for seed in range(6)]
