@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from datamodules.read.opening import sniff
-from datamodules.read.storage import VOXEL_SUFFIXES, has_suffix, open_unpacked, partner
+from datamodules.read.storage import VOXEL_SUFFIXES, companions, has_suffix, open_unpacked, partner
 from datamodules.read.volumes import ARRAY, VOLUME_SUFFIXES, is_scan_array
 
 _READABLE = ".png .jpg .jpeg .jpe .jfif .tif .tiff .bmp .webp .gif .pgm .ppm .jp2 .dcm .dicom .ima"
@@ -61,6 +61,8 @@ def is_image(path: Path) -> bool:
     if has_suffix(path, ARRAY):
         return is_scan_array(path)
     if has_suffix(path, VOXEL_SUFFIXES):
+        return False
+    if path.suffix == ".img" and any(path in companions(path.with_suffix(suffix)) for suffix in (".mhd", ".nhdr")):
         return False
     if has_image_suffix(path.name):
         return True

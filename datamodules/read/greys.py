@@ -146,7 +146,7 @@ def choose_grey_scale(scans: Sequence[Values], name: str | None = None) -> GreyS
     not_ct, _, soft, *offset, surely = np.bincount([scan.units for scan in scans], minlength=SURELY_CT + 1)
     if surely > not_ct or (soft >= len(scans) / 4 and not not_ct):
         return GreyScale(CT, _common_window(scans))
-    if sum(offset) >= 0.9 * len(scans):
+    if sum(offset) >= 0.75 * len(scans) and not_ct <= 0.1 * len(scans):
         return GreyScale(CT_OFFSET)
     return GreyScale(FIXED, fixed) if (fixed := _fixed_range(scans)) else GreyScale(PERCENTILES)
 

@@ -81,13 +81,18 @@ def companions(path: Path) -> list[Path]:
         return []
 
 
-def _inflated_sizes(file: BinaryIO) -> Iterator[int]:
-    inflater = zlib.decompressobj(32 + zlib.MAX_WBITS)  # It takes zlib's header or gzip's, and checks the sum.
+def _inflated(file: BinaryIO) -> Iterator[bytes]:
+    """Yields the content of gzip or zlib data. Their checksum comes last, so all must be read."""
+    inflater = zlib.decompressobj(32 + zlib.MAX_WBITS)
     while not inflater.eof:
         packed = inflater.unconsumed_tail or file.read(_BLOCK)
-        if not (block := inflater.decompress(packed, _BLOCK)) and not packed:
+        try:
+            block = inflater.decompress(packed, _BLOCK)
+        except zlib.error:
+            raise UnreadableImage(_CORRUPT) from None
+        if not (block or packed or inflater.eof):
             raise UnreadableImage(_CORRUPT)
-        yield len(block)
+        yield block
         if inflater.eof and (rest := inflater.unused_data + file.read(2)).startswith(b"\x1f\x8b"):
             file.seek(-len(rest), io.SEEK_CUR)
             inflater = zlib.decompressobj(32 + zlib.MAX_WBITS)
@@ -104,29 +109,27 @@ def require_voxels(storage: Storage, count: int, itemsize: int) -> None:
             continue
         with path.open("rb") as file:
             file.seek(storage.start)
-            try:
-                held += sum(_inflated_sizes(file))
-            except zlib.error:
-                raise UnreadableImage(_CORRUPT) from None
+            held += sum(map(len, _inflated(file)))
     if held < count * (itemsize if storage.encoding in ("raw", "gzip") else 1):
         raise UnreadableImage(_SHORT)
 
 
-def open_unpacked(path: Path) -> BinaryIO:
+def _is_packed(path: Path) -> bool:
+    """The raw voxels of an .img could begin with any bytes."""
     with path.open("rb") as file:
-        is_packed = file.read(2) == b"\x1f\x8b" and has_suffix(path, (".gz",))
-    return gzip.open(path) if is_packed else path.open("rb")  # type: ignore[return-value]
+        return file.read(2) == b"\x1f\x8b" and not has_suffix(path, (".img",))
+
+
+def open_unpacked(path: Path) -> BinaryIO:
+    return gzip.open(path) if _is_packed(path) else path.open("rb")  # type: ignore[return-value]
 
 
 def whole_content(path: Path, size: int) -> bytearray:
     """Returns a file's first `size` bytes, unpacked. Memory grows only with what is there, whatever `size` claims."""
     content = bytearray()
-    with open_unpacked(path) as file:
-        try:
-            while block := file.read(_BLOCK):  # gzip checks its sum only at the very end.
-                content += block[: size - len(content)]
-        except (gzip.BadGzipFile, zlib.error, EOFError):
-            raise UnreadableImage(_CORRUPT) from None
+    with path.open("rb") as file:
+        for block in _inflated(file) if _is_packed(path) else iter(lambda: file.read(_BLOCK), b""):
+            content += block[: size - len(content)]
     if len(content) < size:
         raise UnreadableImage(_SHORT)
     return content

@@ -61,7 +61,8 @@ def _nifti(path: Path) -> tuple[Any, Path]:
         header = streams.get("header", streams["image"])
         start = header.read(540)
         header.seek(0)
-        kind = next(kind for kind in kinds if kind.header_class.may_contain_header(start))
+        if not (kind := next((kind for kind in kinds if kind.header_class.may_contain_header(start)), None)):
+            raise UnreadableImage("it has no NIfTI or Analyze header, so it is damaged or misnamed; export it again")
         file_map = kind.make_file_map({"mat": str(path.with_suffix(".mat"))} | streams)
         return kind.from_file_map(file_map, mmap=False), files["image"]
 
