@@ -158,7 +158,8 @@ def check_fit(scan: Values, scale: GreyScale) -> None:
     if scale.name in (CT, CT_OFFSET):
         is_other_modality = scan.modality not in ("", "CT")
         is_flat = scan.high - scan.low < 15 and not scan.is_bytes
-        fits = scan.units != NOT_CT or not (is_other_modality or is_flat or scan.middle > 1500)
+        is_too_bright = scan.middle > 1500 or scan.high > 4500
+        fits = scan.units != NOT_CT or not (is_other_modality or is_flat or is_too_bright)
         wanted = "CT in Hounsfield units"
     elif scale.name == FIXED and scale.range:
         black, white = scale.range

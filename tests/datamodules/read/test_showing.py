@@ -113,8 +113,10 @@ def test_a_new_scan_is_read_as_the_set_was_or_refused(tmp_path):
     assert "axial" in reader.description
     airless = reader.scan(nifti(tmp_path / "new.nii", ct(2, 60), (1, 1, 1)))
     assert airless.picture.getpixel((12, 12)) == SOFT_TISSUE
+    mri = 9000 * head()
+    mri[0, 0, 0] = -950
     with pytest.raises(UnreadableImage, match="Hounsfield"):
-        reader.scan(nifti(tmp_path / "mri.nii", 9000 * head()))
+        reader.scan(nifti(tmp_path / "mri.nii", mri))
 
 
 def test_headers_come_before_values(tmp_path):

@@ -137,6 +137,11 @@ def test_a_volume_has_one_answer_as_nifti_and_as_dicom(run, tmp_path):
     assert "Axial slice 1 has the largest share" in (tmp_path / "out/report.html").read_text()
 
 
+def test_a_checkpoint_keeps_what_was_decided_for_its_set(run):
+    reader = capsnets.Predictor.load(run / "checkpoints/best.ckpt").reader
+    assert (reader.grey_scale, reader.planes, reader.plane) == ("ct", 1, "axial")
+
+
 def test_series_are_scored_externally_and_met_volumes_are_left_out(run, tmp_path):
     for number in range(6):
         folder = tmp_path / ["healthy", "lesion"][number % 2] / f"case{number}"
