@@ -83,7 +83,7 @@ class RoutingDiagnostics:
     @torch.no_grad()
     def pop(self, model: nn.Module) -> dict[str, float]:
         """A routing that does not return its couplings gets no figures."""
-        figures = {}
+        figures: dict[str, float] = {}
         for name, batches in self._children.items():
             layer: Any = model.get_submodule(name)
             parts = [_spread(torch.cat(part), 2 * _FRAMES) for part in zip(*batches, strict=True)]

@@ -42,9 +42,8 @@ def _difference(runs: Sequence[Result], first_runs: Sequence[Result]) -> Differe
             tables.append(predictions.table.assign(model=run.label, repeat=str(repeat)))
     score = predictions.target.compared_scores[0]
     row = compare_models(predictions.with_table(pd.concat(tables, ignore_index=True)), [score]).iloc[0]
-    return Difference(
-        runs[0].label, first_runs[0].label, runs[0].column, score, *row[["difference", "low", "high"]], len(pairs)
-    )
+    first, run = first_runs[0], runs[0]
+    return Difference(run.label, first.label, run.column, score, row["difference"], row["low"], row["high"], len(pairs))
 
 
 def paired_differences(runs: Sequence[Result]) -> Iterator[Difference]:

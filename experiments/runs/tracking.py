@@ -128,13 +128,18 @@ class _Wandb(Tracker):
             log.warning(f"The checkpoint was not uploaded. To do so later: wandb artifact put {shlex.quote(str(path))}")
 
     def finish(self, failed: bool) -> None:
+        folder = shlex.quote(str(Path(self.run.dir).parent))
         if self.run.disabled:
             log.info("W&B is disabled.")
+        elif self.run.offline:
+            log.info(f"W&B logged offline. To upload: wandb sync {folder}")
         else:
-            sync = f"wandb sync {shlex.quote(str(Path(self.run.dir).parent))}"
-            log.info(f"W&B logged offline. To upload: {sync}" if self.run.offline else f"W&B: {self.run.url}")
+            log.info(f"W&B: {self.run.url}")
         try:
             self.run.finish(exit_code=int(failed))
         except TimeoutError:
-            log.warning(f"W&B did not get all of this run. The results are in its folder. To upload the rest: {sync}")
+            log.warning(
+                "W&B did not get all of this run. The results are in its folder. To upload the rest: "
+                f"wandb sync --include-online {folder}"
+            )
         import_wandb().teardown()  # its service and settings would pass to the next job, and to child processes
