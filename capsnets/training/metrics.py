@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from lightning import Callback, Trainer
 from torch import Tensor, nn
-from torchmetrics import MeanMetric, Metric
+from torchmetrics import Metric, SumMetric
 from torchmetrics.utilities import dim_zero_cat
 
 from capsnets.questions.scorer import prefixed
@@ -31,32 +31,32 @@ class TrainingMeans(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        # A search for NaN would make the host wait for the device at each step.
-        self.loss, self.accuracy = (MeanMetric(nan_strategy="disable", sync_on_compute=False) for _ in range(2))
+        # A search for NaN would make the host wait for the device. Without it, `MeanMetric` ignores its weights.
+        self.loss, self.correct = (SumMetric(nan_strategy="disable", sync_on_compute=False) for _ in range(2))
+        self.labels = 0
 
     def update(self, target: Target, loss: Tensor, logits: Tensor, labels: Tensor) -> None:
-        count = torch.full_like(loss, labels.numel(), dtype=torch.float32)
-        self.loss.update(loss.detach() * (len(labels) / labels.numel()), count)
-        if "accuracy" in target.main_scores:
-            self.accuracy.update(target.correct_answers(logits, labels) / count, count)
-
-    def pop(self) -> dict[str, float]:
-        metrics = {"loss": self.loss, "accuracy": self.accuracy}
-        means = {name: float(metric.compute()) for name, metric in metrics.items() if metric.weight}
-        for metric in metrics.values():
-            metric.reset()
-        return means
+        self.loss.update(loss.detach() * len(labels))
+        self.correct.update(target.correct_answers(logits, labels))
+        self.labels += labels.numel()
 
     def totals(self) -> Tensor:
         """Returns the sums of the loss, the correct answers and the labels, as last.ckpt keeps them."""
-        return torch.stack([self.loss.mean_value, self.accuracy.mean_value, self.loss.weight]).cpu()
+        return torch.tensor([float(self.loss.sum_value), float(self.correct.sum_value), self.labels])
 
-    def restore(self, target: Target, totals: Tensor) -> None:
-        loss, correct, count = totals.to(self.loss.device)
-        if count:
-            self.loss.update(loss / count, count)
-            self.accuracy.update(correct / count, count * ("accuracy" in target.main_scores))
-            self.loss.mean_value, self.accuracy.mean_value = loss.clone(), correct.clone()  # with no rounding
+    def restore(self, totals: Tensor) -> None:
+        loss, correct, labels = totals.tolist()
+        self.loss.update(loss)
+        self.correct.update(correct)
+        self.labels = int(labels)
+
+    def pop(self, target: Target) -> dict[str, float]:
+        sums = {"loss": self.loss} | ({"accuracy": self.correct} if "accuracy" in target.main_scores else {})
+        means = {name: float(total.compute()) / self.labels for name, total in sums.items() if self.labels}
+        self.loss.reset()
+        self.correct.reset()
+        self.labels = 0
+        return means
 
 
 class TargetScores(Metric):

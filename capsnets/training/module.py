@@ -246,7 +246,7 @@ class ClassifierModule(LightningModule):
             return sample_logits(self.model, batch)
 
     def _log_training(self) -> None:
-        if metrics := self.training_means.pop():
+        if metrics := self.training_means.pop(target_of(self.model)):
             if (kl := total_kl(self.model)) is not None:
                 metrics["kl"] = kl.item()
             self.log_dict(prefixed("train", metrics | {"lr": self.trainer.optimizers[0].param_groups[0]["lr"]}))

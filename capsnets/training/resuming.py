@@ -15,7 +15,6 @@ import torch
 from lightning import Callback, Trainer
 
 from capsnets.formats.checkpoint import Checkpoint, load_weights, read_checkpoint, write_checkpoint
-from capsnets.targets import target_of
 from capsnets.training.progress import BestWeights, Progress, snapshot
 from capsnets.training.signals import HeldSignals
 
@@ -104,7 +103,7 @@ class Resumable(Callback):
             group["peak_lr"] = group.get("peak_lr") or module.recipe.lr
         if training["precision"]:
             trainer.precision_plugin.load_state_dict(training["precision"])
-        module.training_means.restore(target_of(module.model), torch.as_tensor(training["epoch_totals"]))
+        module.training_means.restore(torch.as_tensor(training["epoch_totals"]))
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
             if state := training.get("callbacks", {}).get(callback.state_key):
                 callback.load_state_dict(state)

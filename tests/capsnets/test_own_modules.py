@@ -13,7 +13,9 @@ import capsnets
 import experiments
 from capsnets.layers.matrix import RoutedCapsules
 from capsnets.models import registry
+from capsnets.targets import Classes
 from capsnets.training.diagnostics import describe_couplings
+from capsnets.training.metrics import TrainingMeans
 from tests.helpers import patch_picture, small_options
 
 
@@ -91,6 +93,15 @@ def test_a_plain_module_takes_volumes():
 def test_a_module_or_a_metric_that_does_not_fit_is_refused_before_training(squares, model, settings, said):
     with pytest.raises(ValueError, match=said):
         capsnets.fit(model, squares, callbacks=[LambdaCallback(on_train_start=pytest.fail)], **settings)
+
+
+def test_training_means_weigh_each_batch_by_its_size_across_a_resume():
+    target, stopped, resumed = Classes(["a", "b"]), TrainingMeans(), TrainingMeans()
+    stopped.update(target, torch.tensor(1.0), torch.eye(2)[[0, 0, 0]], torch.tensor([0, 0, 0]))
+    resumed.restore(stopped.totals())
+    resumed.update(target, torch.tensor(5.0), torch.eye(2)[[0]], torch.tensor([1]))
+    assert resumed.pop(target) == {"loss": 2, "accuracy": 0.75}
+    assert resumed.pop(target) == {}
 
 
 def test_the_figures_of_known_couplings():
