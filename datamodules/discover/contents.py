@@ -41,7 +41,8 @@ def survey(root: Path) -> Contents:
     tables = [file for file in files if _may_be_table(file) and file.is_file()]
     pictures = [file for file in files if not _may_be_table(file) and is_sample(file)]
     non_samples = find_non_samples(pictures)
-    non_samples |= dict.fromkeys(find_masks(root, [path for path in pictures if path not in non_samples]), MASK)
+    masks = find_masks(root, [path for path in pictures if path not in non_samples])
+    non_samples |= {path: MASK for path in pictures if path in masks.files}
     stems = {picture.stem for picture in pictures}
     if sum(table.stem in stems for table in tables) > 2:
         tables = [table for table in tables if table.stem not in stems]
@@ -51,6 +52,7 @@ def survey(root: Path) -> Contents:
         [picture for picture in pictures if non_samples.get(picture) not in (MASK, NO_IMAGE)],
         non_samples,
         [table for table in tables if crowds[table.parent] <= _MOST_TABLES or table.parent == root],
+        masks.of_scan,
     )
 
 

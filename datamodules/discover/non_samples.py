@@ -9,7 +9,7 @@ from datamodules.read.headers import Header, read_header
 
 MASK, NO_IMAGE, SCOUT, SCREENSHOT = "mask", "not an image", "scout view", "screenshot"
 DETAILS = {
-    MASK: "by its name, its folder's name or its DICOM class",
+    MASK: "by its values and the scan that it fits, or by its DICOM class",
     NO_IMAGE: "a DICOM report, presentation state or other object",
     SCOUT: "by DICOM's ImageType or SeriesDescription",
     SCREENSHOT: "by DICOM's ImageType, or as a secondary capture among scans",

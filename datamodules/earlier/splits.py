@@ -5,6 +5,7 @@ from dataclasses import replace
 from datamodules.manifest import Manifest
 from datamodules.options import NO_COLUMN, DataOptions
 from datamodules.split.audit import audited
+from datamodules.split.checks import require_fair
 from datamodules.split.parts import assign_parts, split_manifest
 
 
@@ -22,7 +23,17 @@ def keeps_files_apart(options: DataOptions) -> bool:
     return options.sample == NO_COLUMN and (options.split_as or 5) >= 5
 
 
+def is_before_format6(options: DataOptions) -> bool:
+    """Such a run met no check for masks or keys, tied no volumes by their slices, and never repaired its split."""
+    return options.split_as is not None and options.split_as < 6
+
+
 def split_as_stored(manifest: Manifest) -> Manifest:
     if lists_as_format1(manifest.options):
-        return audited(assign_parts(replace(manifest, is_ordered_by_content=False), tie_seed=0))
-    return audited(assign_parts(manifest)) if keeps_leaks(manifest.options) else split_manifest(manifest)
+        return audited(assign_parts(replace(manifest, is_ordered_by_content=False), tie_seed=0, repairs=False))
+    if keeps_leaks(manifest.options):
+        return audited(assign_parts(manifest, repairs=False))
+    if is_before_format6(manifest.options):
+        return split_manifest(manifest, repairs=False)
+    require_fair(manifest)
+    return split_manifest(manifest)

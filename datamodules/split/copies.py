@@ -1,12 +1,14 @@
 """Exact and near copies: the same picture rescaled, recompressed, brightened, mirrored, turned or cropped."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
+from datamodules.earlier.splits import is_before_format6
 from datamodules.manifest import Manifest
 from datamodules.options import DataOptions
 from datamodules.progress import progress
@@ -15,6 +17,7 @@ from datamodules.read.signatures import SIDE, signatures_of, thumbnail
 from datamodules.split.alignment import agreement
 from datamodules.split.keypoints import find_keypoints
 from datamodules.split.matching import find_cells, propose
+from datamodules.split.slices import shared_slices
 from datamodules.ties import connect
 
 _METHOD = 1  # raise it when the search changes, so that cached results are found anew
@@ -119,6 +122,31 @@ def _families(digests: np.ndarray, thumbnails: np.ndarray, options: DataOptions 
     return families[exact], look_alikes
 
 
+def _with_shared_slices(families: np.ndarray, manifests: Sequence[Manifest], options: DataOptions | None) -> np.ndarray:
+    """Joins the `families` of the manifests' rows where scans share their slices. Only middle frames were compared."""
+    digests = np.concatenate([manifest.pictures.digests for manifest in manifests])
+    counts = np.concatenate([manifest.pictures.frame_counts for manifest in manifests])
+    distinct = np.unique(digests, return_index=True)[1]
+    if len(rows := distinct[counts[distinct] > 1]) < 2:
+        return families
+    every_scan = [(manifest, row) for manifest in manifests for row in range(len(manifest))]
+    scans = [every_scan[row] for row in rows]
+
+    def build(folder: Path) -> None:
+        np.savez(folder / "copies.npz", families=connect(len(rows), shared_slices(scans)), look_alikes=0)
+
+    if options is None:
+        tied = connect(len(rows), shared_slices(scans))
+    else:
+        sides = [manifest.pictures.images.shape[1:] for manifest in manifests]
+        identity = "slices", _METHOD, sides, hashlib.sha256(digests[rows].tobytes()).hexdigest()
+        with cache_entry(options, identity, "", build, _is_whole) as folder:
+            tied = _read(folder)[0]
+    first = rows[np.unique(tied, return_index=True)[1][tied]]
+    pairs = np.stack([families[rows], families[first]], 1)[~_is_crowded(tied)]
+    return connect(families.max() + 1, pairs)[families]
+
+
 def find_copies(manifest: Manifest, near: bool, options: DataOptions | None = None) -> np.ndarray:
     """Ties the copies of each picture together. The result depends on the pictures, and not on their order.
 
@@ -138,7 +166,7 @@ def find_copies(manifest: Manifest, near: bool, options: DataOptions | None = No
             f"{look_alikes:,} images look so like many others that only the closest count as near copies. If they "
             "are frames or slices of one scan, give them a group."
         )
-    return families
+    return families if is_before_format6(manifest.options) else _with_shared_slices(families, [manifest], options)
 
 
 def is_common(manifest: Manifest, flags: np.ndarray) -> np.ndarray:
@@ -183,5 +211,5 @@ def copies_of(
     """
     digests = np.concatenate([manifest.pictures.digests, other.pictures.digests])
     families, _ = _families(digests, np.concatenate([_thumbnails(manifest), _thumbnails(other)]), options)
-    checked, others = np.split(families, [len(manifest)])
+    checked, others = np.split(_with_shared_slices(families, [manifest, other], options), [len(manifest)])
     return np.isin(checked, others if rows is None else others[np.asarray(rows, int)])

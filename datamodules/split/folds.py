@@ -8,9 +8,12 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from datamodules.columns import SPLIT_NAMES
+from datamodules.columns import CALIBRATION, SPLIT_NAMES, TRAIN, VAL
+from datamodules.earlier.splits import is_before_format6
 from datamodules.labels import label_keys
 from datamodules.manifest import Manifest
+from datamodules.split.checks import require_fair
+from datamodules.split.coverage import with_every_class
 from datamodules.split.parts import allocate, divide, require_learnable
 from datamodules.tables import row_table, splits_table
 
@@ -42,9 +45,15 @@ def split_around(manifest: Manifest, test: np.ndarray, what: str) -> np.ndarray:
     split[rows] = "train"
     split[held := held_out(rows, options.val_fraction or manifest.val_fraction)] = "val"
     split[held_out(held, options.calibration_fraction)] = "calibration"
+    required = manifest.labels.required_strata(manifest.classes)
+    if not is_before_format6(options):
+        rows = rows[np.argsort(ranks[rows])]
+        parts, donors = pd.Index(SPLIT_NAMES).get_indexer(split[rows]), [CALIBRATION, TRAIN, VAL]
+        parts = with_every_class(parts, strata[rows], manifest.units[rows], required, [TRAIN, VAL], donors)
+        split[rows] = np.array(SPLIT_NAMES, object)[parts]
     split[test] = "test"
     split = split[manifest.lead_of_row]
-    if lacking := set(manifest.labels.required_strata(manifest.classes)) - set(strata[split == "train"].tolist()):
+    if lacking := set(required) - set(strata[split == "train"].tolist()):
         raise ValueError(
             f"In {what}, no image of the class {manifest.labels.names[min(lacking)]!r} is left to train on. "
             "Add images of it from other groups, or leave it out with data.exclude_classes."
@@ -134,6 +143,8 @@ def plan_folds(manifest: Manifest, count: int, repeats: int = 1, leave_out: str 
     if count < 2 or repeats < 1:
         raise ValueError(f"A study needs at least 2 folds and 1 repeat, not {count} and {repeats}.")
     require_learnable(manifest)
+    if not is_before_format6(manifest.options):
+        require_fair(manifest)
     folds = (
         stratified_folds(manifest, count, repeats) if leave_out is None else leave_one_out_folds(manifest, leave_out)
     )

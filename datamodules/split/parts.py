@@ -8,6 +8,7 @@ import numpy as np
 from datamodules.columns import CALIBRATION, EXCLUDED, SPLIT_NAMES, TEST, TRAIN, UNUSED, VAL
 from datamodules.manifest import Manifest
 from datamodules.split.audit import audited, crossing_rows
+from datamodules.split.coverage import with_every_class
 
 
 def shuffled(digests: np.ndarray, seed: int) -> np.ndarray:
@@ -83,7 +84,7 @@ def _too_small(manifest: Manifest, label: int, part: int) -> ValueError:
     )
 
 
-def _parts_of_samples(manifest: Manifest, tie_seed: int) -> np.ndarray:
+def _parts_of_samples(manifest: Manifest, tie_seed: int, repairs: bool) -> np.ndarray:
     """What the set does not give is taken from `train`, unless its split is complete."""
     options, leads = manifest.options, manifest.leads
     is_as_published = manifest.public and not options.near_copies and options.csv is None
@@ -97,13 +98,27 @@ def _parts_of_samples(manifest: Manifest, tie_seed: int) -> np.ndarray:
     if shares and len(pool):
         divided = divide(labels[pool], units[pool], ranks[pool], [*shares.values()], tie_seed)
         parts[pool] = np.array([TRAIN, *shares])[divided]
+    required, order = manifest.labels.required_strata(manifest.classes), np.argsort(ranks, kind="stable")
+
+    def repair(needy: list[int], donors: list[int]) -> None:
+        if repairs:
+            parts[order] = with_every_class(parts[order], labels[order], units[order], required, needy, donors)
+
+    if shares:
+        repair([TRAIN, *shares], [TRAIN, *reversed(shares)])
     for part in TRAIN, *shares:
-        if lacking := set(manifest.labels.required_strata(manifest.classes)) - set(labels[parts == part].tolist()):
+        if lacking := set(required) - set(labels[parts == part].tolist()):
             raise _too_small(manifest, min(lacking), part)
     if not is_complete:
         held = np.flatnonzero(parts == VAL)
         halves = divide(labels[held], units[held], ranks[held], [options.calibration_fraction], tie_seed)
         parts[held[halves == 1]] = CALIBRATION
+        made = [TRAIN, *reversed(shares)] if VAL in shares else [VAL]  # A given part keeps its images.
+        repair(made, [CALIBRATION, *made])
+        if repairs and (lacking := set(labels[held]) & set(required) - set(labels[parts == VAL])):
+            # Validation chooses the model, so it needs a class more than calibration does.
+            is_needed = (parts == CALIBRATION) & np.isin(labels, list(lacking))
+            parts[(parts == CALIBRATION) & np.isin(units, units[is_needed])] = VAL
     return parts
 
 
@@ -126,11 +141,11 @@ def require_learnable(manifest: Manifest) -> None:
     manifest.labels.require_learnable(manifest.options, manifest.classes)
 
 
-def assign_parts(manifest: Manifest, tie_seed: int | None = None) -> Manifest:
+def assign_parts(manifest: Manifest, tie_seed: int | None = None, repairs: bool = True) -> Manifest:
     """Gives each row a part. Each class in use gets images in every part that is made here."""
     require_learnable(manifest)
     options, leads = manifest.options, manifest.leads
-    of_samples = _parts_of_samples(manifest, options.split_seed if tie_seed is None else tie_seed)
+    of_samples = _parts_of_samples(manifest, options.split_seed if tie_seed is None else tie_seed, repairs)
     parts = of_samples[np.searchsorted(leads, manifest.lead_of_row)]
     is_in_use = np.isin(manifest.strata, manifest.labels.strata_in_use(manifest.classes))
     parts[~is_in_use] = np.where(np.isin(parts[~is_in_use], [TEST, EXCLUDED]), EXCLUDED, UNUSED)
@@ -165,6 +180,6 @@ def _without_leaks(manifest: Manifest) -> Manifest:
     return excluding(manifest, crossing)
 
 
-def split_manifest(manifest: Manifest) -> Manifest:
+def split_manifest(manifest: Manifest, repairs: bool = True) -> Manifest:
     """Returns a new manifest, in which no patient and no copy is in two parts."""
-    return audited(_without_leaks(assign_parts(manifest)))
+    return audited(_without_leaks(assign_parts(manifest, repairs=repairs)))

@@ -1,5 +1,7 @@
 """Something that several images share, and that may be a patient's id."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
@@ -9,6 +11,21 @@ import pandas as pd
 
 FEW = 5  # fewer values than this are seldom ids
 MANY = 10  # this many groups are enough to split by, so grouping by mistake costs little
+PLENTY = 30  # so many values are seldom sites, readers or types
+_PIECE = re.compile(r"[^\W\d_]+|\d+")
+
+
+def plain_id(key: str) -> str:
+    """Returns one text for `P-001`, `p_01` and `P1`."""
+    pieces = (piece.lstrip("0") or "0" for piece in _PIECE.findall(key.casefold()))
+    return re.sub(r"(?<=[^\d ]) (?=\D)", "", " ".join(pieces)) or key
+
+
+def in_one_spelling(keys: Sequence[str]) -> list[str]:
+    """Each id gets the longest of its spellings, whatever the order of the images."""
+    plain = {key: plain_id(key) for key in set(keys)}
+    longest = {plain[key]: key for key in sorted(plain, key=lambda key: (len(key), key))}
+    return [longest[plain[key]] for key in keys]
 
 
 class Claim(IntEnum):
@@ -31,6 +48,7 @@ class Candidate:
     is_number: bool = True  # words may as well be subtypes
     across_splits: list[str] | None = None  # the keys without their split, where each split numbers from 1
     may_widen: bool = True  # whether it may replace a finer id, as a patient does a study
+    is_measure: bool = False  # a size or a place shows in the pictures, so only the labels speak for it
 
     @property
     def is_column(self) -> bool:
@@ -44,6 +62,11 @@ class Candidate:
     @cached_property
     def sizes(self) -> np.ndarray:
         return np.bincount(self.codes[self.codes >= 0])
+
+    @property
+    def is_handful(self) -> bool:
+        """Sites, years and readers are few, and each has many images."""
+        return len(self.sizes) < MANY and self.sizes.sum() > MANY * len(self.sizes)
 
     @cached_property
     def digits(self) -> float:

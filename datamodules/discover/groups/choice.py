@@ -26,7 +26,7 @@ def _earlier(candidate: Candidate, ids: Iterable[Candidate]) -> list[Candidate]:
 def is_attribute_of(candidate: Candidate, other: Candidate) -> bool:
     """A patient's images share an age too, and so the age borrows all the evidence for the patient's id."""
     is_far_wider = _MOST_STUDIES * len(candidate.sizes) < len(other.sizes)
-    return candidate.claim < Claim.DOUBT and not candidate.may_widen and is_far_wider and candidate.contains(other)
+    return candidate.claim <= Claim.DOUBT and not candidate.may_widen and is_far_wider and candidate.contains(other)
 
 
 def _weigh(
@@ -35,6 +35,7 @@ def _weigh(
     """Those that are ids, the surest first; and those that are in doubt."""
     pictures = Likeness(manifest, rows)
     merits: dict[Candidate, tuple[bool, bool, float]] = {}
+    purity: dict[Candidate, float] = {}
     doubts = []
     for candidate in candidates:
         claim, sizes = candidate.claim, candidate.sizes
@@ -52,9 +53,12 @@ def _weigh(
             elif claim < Claim.NAMED:
                 claim = min(claim, Claim.EVIDENCE)
         by_labels = max(0.0, label_agreement(codes, manifest.strata[rows]))
-        by_pictures = pictures.agreement(candidate.codes)
+        by_pictures = 0.0 if candidate.is_measure and by_labels < _PURE else pictures.agreement(candidate.codes)
+        purity[candidate] = by_labels
         needed = 0.9 if candidate.is_column and not candidate.may_widen else _PURE
         has_evidence = by_pictures > 0 or (claim > Claim.PICTURES and by_labels >= needed)
+        if candidate.is_handful and claim < Claim.NAMED and candidate.is_number and not has_evidence:
+            continue
         if claim == Claim.DOUBT and not (has_evidence and candidate.is_number and len(sizes) >= FEW):
             doubts.append(candidate)
         elif claim >= Claim.FORM or has_evidence:
@@ -62,7 +66,17 @@ def _weigh(
             merits[candidate] = False, claim == Claim.PATIENT, by_labels + by_pictures + form
             candidate.may_widen &= candidate.is_number or has_evidence
     ids = sorted(merits, key=merits.__getitem__, reverse=True)
-    return [found for found in ids if not any(is_attribute_of(found, other) for other in ids)], doubts
+
+    def is_site_of(found: Candidate, other: Candidate) -> bool:
+        """A site has patients of every class, who each have one."""
+        is_far_wider = found.claim < Claim.NAMED and found.is_handful and 3 * len(found.sizes) < len(other.sizes)
+        is_mixed = purity.get(found, 1) < _PURE <= purity.get(other, 1)
+        return is_far_wider and (is_mixed or found.is_column) and found.contains(other)
+
+    def is_id(found: Candidate) -> bool:
+        return not any(is_attribute_of(found, other) or is_site_of(found, other) for other in ids)
+
+    return list(filter(is_id, ids)), doubts
 
 
 def _could_widen(doubt: Candidate, other: Candidate) -> bool:

@@ -3,52 +3,89 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from datamodules.discover.groups.candidate import FEW, MANY, Candidate, Claim
-from datamodules.discover.titles import group_rank, hints_at_label, names_circumstance, names_id
+from datamodules.discover.groups.candidate import FEW, MANY, PLENTY, Candidate, Claim, in_one_spelling
+from datamodules.discover.groups.fields import YEAR
+from datamodules.discover.groups.hints import group_rank, suggests_attribute, suggests_id
 from datamodules.discover.words import first_spellings, is_missing, spelling, squeezed
 
 _NO_ID = {"none", "unknown", "-"}
 _MEASURE = re.compile(r"[-+<>]?\d*[.,]\d+(e[-+]?\d+)?\D{0,4}|\d{1,3} ?[^\W\d]{1,6}|\d+ ?[-x] ?\d{1,3}|\[.*\]")
-_DATE = re.compile(r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{2,4})([ t].*)?|(19|20)\d\d")
+_DATE = re.compile(
+    rf"(\d{{4}}[-/.]\d\d?([-/.]\d\d?)?|\d\d?[-/.]\d\d?[-/.]\d{{2,4}}|{YEAR}(0\d|1[0-2])[0-3]\d)([ t].*)?|{YEAR}"
+)
+_CODE = re.compile(r"0\d+|\d{5,}|(?=.*\d\d)(?=.*\D).+|[^\W\d]+[ _-]?\d+")
+_LONG_CODE = re.compile(r".*(\d{3}|0\d).*")
+_FLAG = re.compile(r"[01yn]|yes|no|true|false|\D*(patient|control)\D*")
+_SMALL_GROUP = 6  # A type, a site or a day has more images than this on average.
 
 
 def keys_in(cells: Sequence[object]) -> list[str]:
-    """A column's values, each in one spelling. A missing one is empty."""
+    """Returns a column's values, each in one spelling. A missing one is empty."""
     texts = ["" if cell is None else str(cell).partition("|")[0] for cell in cells]
     spellings = first_spellings(text for text in texts if not is_missing(text) and spelling(text) not in _NO_ID)
-    return [spellings.get(text, "") for text in texts]
+    return in_one_spelling([spellings.get(text, "") for text in texts])
 
 
-def _claim_by_content(title: str, keys: list[str], classes: int) -> tuple[Claim, bool] | None:
-    """For a title that says nothing. Also whether the values are plainly codes."""
-    filled = [spelling(key) for key in keys if key]
+def _most(pattern: re.Pattern[str] | str, values: Collection[str]) -> bool:
+    return sum(bool(re.fullmatch(pattern, value)) for value in values) >= 0.8 * len(values)
+
+
+def _bears_out(title: str, rank: int, sizes: Counter[str]) -> bool:
+    """Whether values may be what their title calls them. A `lesion` may be a type, and a `group` a trial's arm."""
+    if len(sizes) <= 3 and sizes.total() > MANY * len(sizes) and _most(_FLAG, sizes):
+        return False
+    if rank <= 1 or len(sizes) >= PLENTY or 2 * len(sizes) >= sizes.total():
+        return True
+    is_small = sizes.total() <= _SMALL_GROUP * len(sizes)
+    if not _most(r".*\d.*", sizes):
+        return is_small and squeezed(title) != "lesion"
+    is_cohort = squeezed(title).startswith(("study", "group"))
+    return (
+        len(sizes) >= MANY or (is_small and squeezed(title) != "study") or (_most(_LONG_CODE, sizes) and not is_cohort)
+    )
+
+
+def _claim_by_content(title: str, filled: list[str], classes: int) -> tuple[Claim, bool] | None:
+    """Also returns whether the values are plainly codes."""
     sizes = Counter(filled)
-
-    def most(pattern: re.Pattern[str] | str) -> bool:
-        return sum(bool(re.fullmatch(pattern, value)) for value in sizes) >= 0.8 * len(sizes)
-
     if not max(FEW, 2 * classes) <= len(sizes) < len(filled):
         return None
-    is_many = len(sizes) >= MANY
+    is_many, is_small = len(sizes) >= MANY, len(filled) <= _SMALL_GROUP * len(sizes)
     is_even = max(sizes.values()) <= max(0.15, 2 / len(sizes)) * len(filled)
-    is_code = most(r"0\d+|\d{5,}|(?=.*\d\d)(?=.*\D).+|[^\W\d]+[ _-]?\d+") and not (most(_MEASURE) or most(_DATE))
-    if names_id(title) or (is_code and (is_even or len(sizes) >= 5 * MANY)):
-        return Claim.FORM if is_many else Claim.DOUBT, True
-    if not is_even:
-        return None
-    if most(r"\d+") and not most(_DATE):
+    is_attribute, is_titled_id = suggests_attribute(title), suggests_id(title)
+    if _most(_DATE, sizes) and (is_attribute or not is_titled_id):
+        return (Claim.EVIDENCE if is_small and not is_attribute else Claim.PICTURES, False) if is_many else None
+    is_code = is_titled_id or (
+        _most(_CODE, sizes) and not _most(_MEASURE, sizes) and (is_even or len(sizes) >= 5 * MANY)
+    )
+    if is_number := _most(r"\d+", sizes):
         # Ids are handed out in turn, and a table lists an id's rows together. Ages and sizes are neither.
         numbers = [int(value) for value in sizes if value.isdecimal()]
         is_counted = min(numbers) <= 1 and max(numbers) <= 1.2 * len(numbers)
         is_in_runs = sum(1 for _ in itertools.groupby(filled)) <= 1.1 * len(sizes) < len(filled) / 1.2
-        if is_counted and is_in_runs:
-            return Claim.FORM if is_many else Claim.DOUBT, True
-        return (Claim.EVIDENCE, is_counted) if is_many else None
-    if most(_MEASURE) or most(_DATE):
-        return (Claim.PICTURES, False) if is_many else None
-    return (Claim.EVIDENCE, False) if len(sizes) >= max(MANY, 5 * classes) else None
+        is_code |= is_even and is_counted and is_in_runs
+    if is_code:
+        # Twenty readers are written as twenty patients are, so there the labels and the pictures must decide.
+        if is_attribute and len(sizes) < PLENTY and not (is_many and _most(r".*\d{4}.*", sizes)):
+            return (Claim.EVIDENCE, is_small) if is_many else None
+        return (Claim.FORM, True) if is_many else (Claim.DOUBT, False)
+    if not (is_even and is_many) or (is_attribute and not is_small):
+        return None
+    if is_number:
+        return Claim.EVIDENCE, is_counted and not is_attribute
+    if _most(_MEASURE, sizes):
+        return None if is_attribute else (Claim.PICTURES, False)
+    if len(sizes) < 5 * classes:
+        return None
+    is_type = is_attribute or squeezed(title) == "lesion" or not is_small
+    return Claim.PICTURES if is_type and len(sizes) < PLENTY else Claim.EVIDENCE, False
+
+
+def _has_several_values(cells: Sequence[str]) -> bool:
+    """An image has one patient, but a row for each of its readers or boxes."""
+    return 2 * sum("|" in cell for cell in cells) > sum(map(bool, cells))
 
 
 def column_candidates(columns: Mapping[str, Sequence[str]], classes: int) -> Iterator[Candidate]:
@@ -56,13 +93,14 @@ def column_candidates(columns: Mapping[str, Sequence[str]], classes: int) -> Ite
     ranks = {title: rank for title in columns if (rank := group_rank(title)) is not None}
     for title in sorted(columns, key=lambda title: ranks.get(title, len(ranks) + 99)):
         keys = keys_in(columns[title])
-        # A bare `study` or `group` may be a cohort or the arm of a trial.
-        is_cohort = squeezed(title) == "study" or (squeezed(title) == "group" and len(ranks) > 1)
-        is_named = title in ranks and not (is_cohort and len(set(keys)) < MANY)
+        filled = [spelling(key) for key in keys if key]
         found = None
-        if is_named and any(keys):
+        if title in ranks and filled and _bears_out(title, ranks[title], Counter(filled)):
+            is_cohort = squeezed(title) == "study" or (squeezed(title) == "group" and len(ranks) > 1)
             found = Claim.PATIENT if ranks[title] <= 1 else Claim.NAMED, not is_cohort
-        elif not (names_circumstance(title) or hints_at_label(title) or title in ranks):
-            found = _claim_by_content(title, keys, classes)
+        elif not _has_several_values(columns[title]):
+            found = _claim_by_content(title, filled, classes)
         if found:
-            yield Candidate(keys, f"the column {title!r}", found[0], title, may_widen=found[1])
+            candidate = Candidate(keys, f"the column {title!r}", found[0], title, may_widen=found[1])
+            candidate.is_measure = found[0] == Claim.EVIDENCE and suggests_attribute(title) and not suggests_id(title)
+            yield candidate

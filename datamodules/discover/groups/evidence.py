@@ -50,10 +50,11 @@ class Likeness:
             [row for rows in groups.values() if rows[1:] for row in rows[:_MOST_IN_GROUP]][:_MOST_ROWS], int
         )
 
-    def agreement(self, codes: np.ndarray) -> float:
+    def agreement(self, codes: np.ndarray, units: np.ndarray | None = None) -> float:
         """How far beyond chance an image's nearest neighbour has its code, from 0 to 1.
 
         It is 0 unless the excess is too large for an attribute such as age or body site, which doubles the chance.
+        With `units`, only neighbours in another unit count.
         """
         rows = self._whole_groups(codes)
         if len(rows) < 2:
@@ -62,14 +63,14 @@ class Likeness:
         vectors -= vectors.mean(0)
         vectors /= np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-6
         likeness = vectors @ vectors.T
-        np.fill_diagonal(likeness, -np.inf)
+        is_apart = ~np.eye(len(rows), dtype=bool) if units is None else units[rows, None] != units[rows]
+        likeness[~is_apart] = -np.inf
         nearest = likeness.argmax(1)
         codes, labels = codes[rows], self.manifest.strata[rows]
         same_code = codes[:, None] == codes
-        # Likeness of one class are alike anyway, so chance is the code's share of the neighbour's class.
-        rivals = labels[nearest][:, None] == labels
-        np.fill_diagonal(rivals, False)
-        chance = ((same_code & rivals).sum(1) / rivals.sum(1)).mean()
+        # Pictures of one class are alike anyway, so chance is the code's share of the neighbour's class.
+        rivals = (labels[nearest][:, None] == labels) & is_apart
+        chance = ((same_code & rivals).sum(1) / rivals.sum(1).clip(min=1)).mean()
         share = (codes[nearest] == codes).mean()
         # Neighbours come in pairs, so there are half as many trials as images.
         is_real = share - chance > max(0.1, (_STANDARD_ERRORS + 1) * np.sqrt(2 * chance / len(rows)))

@@ -1,17 +1,20 @@
 """Cutting paths into fields: the numbers and codes in the names of folders and files, with the words before them."""
 
+import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
+from datamodules.discover.groups.candidate import FEW
 from datamodules.discover.words import SPLIT_WORDS
 
 NAME = -1  # the place of a file's name; folders count from 0
 _GAP = "\ue00f"  # where the name of a class or a split stood
 SEPARATORS = " _-.,()[]" + _GAP
 
+YEAR = r"(?:19[6-9]|20[0-3])\d"
 _YEAR, _MONTH, _DAY = r"(?:19|20)\d\d", "(?:0[1-9]|1[0-2])", r"(?:0[1-9]|[12]\d|3[01])"
 _DATE = re.compile(
     rf"(?<![\da-f]{{2}})(?<!\d)(?:(?P<day>{_YEAR}[-_./]?{_MONTH}[-_./]?{_DAY}|\d\d[-_.]\d\d[-_.]{_YEAR}|{_YEAR}[-/]{_MONTH}(?=/))"
@@ -24,9 +27,10 @@ _DIGITS = re.compile(r"\d+")
 
 
 class Field(NamedTuple):
-    """In `left_sub-012_slice-3`, the first field has the value `012`, the word `sub` and the tail `_slice-3`."""
+    """In `left_sub-012_slice-3`, the first field has the value `12`, the word `sub` and the tail `_slice-3`."""
 
-    value: str
+    value: str  # a number has no padding here
+    written: str
     word: str
     own: str  # from the end of the field before it
     head: str  # from the start of the name
@@ -44,12 +48,21 @@ def shape_of(text: str) -> str:
     return _DIGITS.sub("#", text)
 
 
+def _ids_among(times: Sequence[str]) -> set[str]:
+    """Numbers that could be seconds since 1970 are ids if they recur, unless they follow each other as a clock's do."""
+    numbers = sorted(set(map(int, times)))
+    ticks = sum(later - earlier == 1 for earlier, later in itertools.pairwise(numbers))
+    return set(times) if len(numbers) < 0.9 * len(times) and 2 * ticks < len(numbers) else set()
+
+
 def hide_dates(paths: Sequence[str]) -> tuple[list[str], list[re.Match[str] | None]]:
     """The paths with their dates made unreadable, and each one's first date. An id may look like a date by chance."""
     dates = [_DATE.search(path) for path in paths]
     shapes = [shape_of(path) for path in paths]
     totals, dated = Counter(shapes), Counter(shape for shape, date in zip(shapes, dates, strict=True) if date)
     dates = [date if dated[shape] >= 0.9 * totals[shape] else None for shape, date in zip(shapes, dates, strict=True)]
+    ids = _ids_among([date["epoch"] for date in dates if date and date["epoch"]])
+    dates = [None if date and date["epoch"] in ids else date for date in dates]
     hidden = [
         _DATE.sub(lambda match: match[0].translate(_HIDE), path) if date else path
         for path, date in zip(paths, dates, strict=True)
@@ -108,6 +121,28 @@ def _spans(names: Collection[str]) -> dict[str, list[tuple[int, int]]]:
     return {name: list(fields(name)) for name in names}
 
 
+def _without_sequences(spans: dict[str, list[tuple[int, int]]]) -> dict[str, list[tuple[int, int]]]:
+    """The 1 of `T1_001` is part of a word, since `FLAIR_001` does without it. It would shift the fields after it."""
+    fewest = min(map(len, spans.values()), default=0)
+    if not fewest or all(len(found) == fewest for found in spans.values()):
+        return spans
+
+    def word_at(name: str, start: int, stop: int) -> str:
+        return "".join(re.findall(r"[^\W\d_]+$", name[:start])) + "#" + "".join(re.findall(r"^[^\W\d_]+", name[stop:]))
+
+    uses: dict[str, Counter[str]] = defaultdict(Counter)
+    for name, found in spans.items():
+        for start, stop in found[:-1] if len(found) > fewest else found:
+            uses[word_at(name, start, stop)][name[start:stop] if len(found) > fewest else ""] += 1
+    words = {
+        word
+        for word, numbers in uses.items()
+        if word != "#" and "" not in numbers and len(numbers) < FEW and numbers.total() >= max(FEW, len(spans) / 20)
+    }
+    shorter = {name: [span for span in found if word_at(name, *span) not in words] for name, found in spans.items()}
+    return {name: found if len(found) >= fewest else spans[name] for name, found in shorter.items()} if words else spans
+
+
 def _tidy(text: str) -> str:
     text = text.rpartition(_GAP)[2].translate(_SHOW).lstrip(SEPARATORS)
     return text + ")" * (text.count("(") - text.count(")"))
@@ -115,7 +150,7 @@ def _tidy(text: str) -> str:
 
 def cut_names(names: Counter[str], total: int) -> dict[str, Cut]:
     """`names` are those of one place, each with its count among the `total` images. A tail ends with its name."""
-    spans = _spans(names)
+    spans = _without_sequences(_spans(names))
     while True:  # a number that always follows its word, as in `covid19`, is part of the word
         following: dict[str, Counter[str]] = defaultdict(Counter)
         for name, found in spans.items():
@@ -131,7 +166,9 @@ def cut_names(names: Counter[str], total: int) -> dict[str, Cut]:
         for (_, before), (start, stop) in zip([(0, 0), *found], found, strict=False):
             word = re.search(r"([^\W\d_]*?)(?:[ _-]?(?:id|no|nr))?[\W_]*$", name[before:start].casefold())
             own, head = _tidy(name[before:stop]), _tidy(name[:stop])
-            fields.append(Field(name[start:stop], word[1] if word else "", own, head, name[stop:]))
+            value = name[start:stop]
+            value = value.lstrip("0") or "0" if value.isdecimal() else value
+            fields.append(Field(value, name[start:stop], word[1] if word else "", own, head, name[stop:]))
         words = (name[: found[0][0]] if found else name).translate(dict.fromkeys([*_SHOW, ord(_GAP)]))
         cuts[name] = Cut(words.strip(SEPARATORS) if re.search(r"[^\W_]", words) else "", fields)
     return cuts

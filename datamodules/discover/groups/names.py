@@ -12,13 +12,21 @@ import numpy as np
 import pandas as pd
 
 from datamodules.columns import SPLIT_NAMES, TRAIN
-from datamodules.discover.groups.candidate import FEW, MANY, Candidate, Claim
+from datamodules.discover.groups.candidate import FEW, MANY, PLENTY, Candidate, Claim, in_one_spelling, plain_id
 from datamodules.discover.groups.evidence import label_agreement
-from datamodules.discover.groups.fields import NAME, SEPARATORS, Field, cut_names, hide_dates, shape_of, without_words
-from datamodules.discover.words import PATIENT_WORDS, STORAGE_WORDS
+from datamodules.discover.groups.fields import (
+    NAME,
+    SEPARATORS,
+    YEAR,
+    Field,
+    cut_names,
+    hide_dates,
+    shape_of,
+    without_words,
+)
+from datamodules.discover.groups.hints import PATIENT_WORDS, STORAGE_WORDS, UNIT_WORDS, suggests_attribute
 from datamodules.manifest import Manifest
 
-_UNIT_WORDS = {"p", "pt", "case", "clip", "video", "vid"}
 _EXPORTED = re.compile(r"(.+?)(?:_(?:jpe?g|png|bmp|tiff?|webp))?\.rf\.[0-9a-zA-Z]{16,}", re.IGNORECASE)
 _MANY_WORDS = 12  # fewer may be subtypes
 
@@ -34,6 +42,12 @@ def exported_from(paths: Sequence[Path]) -> Candidate:
     return Candidate(keys, "the source picture's name, before .rf.", Claim.NAMED)
 
 
+def _paddings(text: str) -> list[str]:
+    """`P1` may be known as `P001`. A bare number is too common to be taken for another."""
+    match = re.fullmatch(r"(.*[^\W\d_][ _-]?)0*(\d+)", text)
+    return [text, *(match[1] + match[2].zfill(width) for width in range(1, 9) if match)]
+
+
 def known_id(path: Path, root: Path, known: Collection[str]) -> str | None:
     """The first of the `known` ids in a path below `root`. It serves images that are too few to give evidence."""
     *folders, name = path.parts[len(root.parts) :]
@@ -42,8 +56,10 @@ def known_id(path: Path, root: Path, known: Collection[str]) -> str | None:
         for start, stop in itertools.combinations(edges, 2):
             # A bare number may as well count slices or files, unless it comes first and more follows.
             is_leading = not re.search(r"\d", part[:start]) and (part in folders or stop < len(part))
-            if part[start:stop] in known and (is_leading or not part[start:stop].isdecimal()):
-                return part[start:stop]
+            if is_leading or not part[start:stop].isdecimal():
+                for spelled in _paddings(part[start:stop]):
+                    if spelled in known:
+                        return spelled
     return None
 
 
@@ -52,6 +68,20 @@ def _is_counter(values: Collection[str]) -> bool:
     numbers = sorted({int(value) for value in values if value.isdecimal()})
     step = math.gcd(*(number - numbers[0] for number in numbers)) or 1
     return 2 * len(numbers) > len(values) and 5 * len(numbers) * step >= numbers[-1] - numbers[0]
+
+
+def _shared_text(fields: Sequence[Field]) -> str:
+    """Returns the longest text that fields of one value have in common, in whatever spelling."""
+    choices = {field.head for field in fields}, {field.own for field in fields}, {field.written for field in fields}
+    texts = next((texts for texts in choices if len(texts) == 1 or len(set(map(plain_id, texts))) == 1), choices[-1])
+    return max(texts, key=lambda text: (len(text), text))
+
+
+def _is_attribute(fields: Collection[Field]) -> bool:
+    """Years and numbered sites or readers are written as ids are."""
+    values, words = {field.written for field in fields}, Counter(field.word for field in fields)
+    is_year = all(re.fullmatch(YEAR, value) for value in values)
+    return len(values) < PLENTY and (is_year or suggests_attribute(words.most_common(1)[0][0]))
 
 
 class Names:
@@ -92,17 +122,19 @@ class Names:
     def _candidate(self, keys: dict[int, str], place: int, claim: Claim) -> Candidate:
         kind = "the patient id" if claim == Claim.PATIENT else "the id"
         return Candidate(
-            [keys.get(row, "") for row in range(len(self.parts))],
+            in_one_spelling([keys.get(row, "") for row in range(len(self.parts))]),
             f"{kind} in the {'file' if place == NAME else 'folder'} names",
             claim,
         )
 
     def _from_dates(self) -> Iterator[Candidate]:
-        days = [(date["day"] or "") if date else "" for date in self.dates]
-        if len(set(days)) > MANY:
-            has_times = any(date and date["time"] for date in self.dates)
-            claim = Claim.PICTURES if has_times else Claim.EVIDENCE
-            yield Candidate(days, "the date in the names", claim, may_widen=False)
+        days = [(date["day"] or date["epoch"]) if date else "" for date in self.dates]
+        if MANY < (count := len(set(days))) < len(days):
+            # A day on which many pictures were taken or sent often has one class, so its labels prove nothing.
+            is_batch = any(date and date["time"] for date in self.dates) or count < PLENTY or len(days) > 6 * count
+            is_id_like = any(date and date["epoch"] for date in self.dates)
+            claim = Claim.PICTURES if is_batch and not is_id_like else Claim.EVIDENCE
+            yield Candidate(days, f"the {'id' if is_id_like else 'date'} in the names", claim, may_widen=False)
 
     def _from_words(self, place: int, words: dict[int, str]) -> Iterator[Candidate]:
         words = {row: word for row, word in words.items() if word and word.casefold() not in STORAGE_WORDS}
@@ -124,23 +156,16 @@ class Names:
         texts: dict[str, list[Field]] = defaultdict(list)
         for field in fields.values():
             texts[field.value].append(field)
-        heads = {(field.value, field.head, int(self.labels[row])) for row, field in fields.items()}
+        heads = {(field.value, plain_id(field.head), int(self.labels[row])) for row, field in fields.items()}
         values, _, labels = zip(*sorted(heads), strict=True)
         # Where `P001` is always ill and `C001` always well, the letter is part of the id.
         is_one_label = len({head for _, head, _ in heads}) == len(heads)
         repeated = len(values) - len(set(values))
         agreeing = len(values) - len(set(zip(values, labels, strict=True)))
         if is_one_label and repeated and 4 * agreeing <= repeated and not is_patient:
-            keys = {row: field.head for row, field in fields.items()}
-        else:
-            shared = {
-                value: next(
-                    kind[0] for kind in ([f.head for f in fs], [f.own for f in fs], [value]) if len(set(kind)) == 1
-                )
-                for value, fs in texts.items()
-            }
-            keys = {row: shared[field.value] for row, field in fields.items()}
-        return keys
+            return dict(zip(fields, in_one_spelling([field.head for field in fields.values()]), strict=True))
+        shared = {value: _shared_text(namesakes) for value, namesakes in texts.items()}
+        return {row: shared[field.value] for row, field in fields.items()}
 
     def _starts_again(self, fields: dict[int, Field], keys: dict[int, str]) -> bool:
         """Whether each split counts from 0 or 1, so that the very same paths are in several."""
@@ -163,7 +188,7 @@ class Names:
         if not fields:
             return
         is_patient = sum(field.word in PATIENT_WORDS for field in fields.values()) >= 0.8 * len(fields)
-        is_unit = sum(field.word in _UNIT_WORDS | PATIENT_WORDS for field in fields.values()) >= 0.8 * len(fields)
+        is_unit = sum(field.word in UNIT_WORDS | PATIENT_WORDS for field in fields.values()) >= 0.8 * len(fields)
         written = self._keys(place, fields, is_patient)
         held = [row for row in fields if self.splits[row] != TRAIN] if self._starts_again(fields, written) else []
         keys = written | {row: f"{SPLIT_NAMES[self.splits[row]]}/{written[row]}" for row in held}
@@ -198,11 +223,32 @@ class Names:
         else:
             sizes = Counter(key for key, *_ in {(key, self.labels[row], *self.parts[row]) for row, key in keys.items()})
             is_paired = 2 * sum(size for size in sizes.values() if size > 1) > sizes.total()
-            claim = Claim.FORM if is_paired and not _is_counter(values) and not position else Claim.EVIDENCE
+            is_id = is_paired and ((not _is_counter(values) and not position) or self._is_in_each_sequence(fields))
+            claim = Claim.FORM if is_id else Claim.EVIDENCE
+        if claim < Claim.NAMED and _is_attribute(fields.values()):
+            if len(values) < MANY:
+                return
+            claim = Claim.EVIDENCE if len(keys) <= MANY * len(values) else Claim.PICTURES
         candidate = self._candidate(keys, place, claim)
+        candidate.may_widen = claim >= Claim.NAMED or not _is_attribute(fields.values())
         if held:
             candidate.across_splits = [key and written[row] for row, key in enumerate(candidate.keys)]
         yield candidate
+
+    def _is_in_each_sequence(self, fields: dict[int, Field]) -> bool:
+        """Whether the same few forms of path, such as `T1_#` and `FLAIR_#`, have the same numbers in every class."""
+        forms: dict[tuple[int, str], set[str]] = defaultdict(set)
+        for row, field in fields.items():
+            form = re.sub(rf"(?<!\d){re.escape(field.written)}(?!.*\d)", "#", "/".join(self.parts[row]))
+            forms[self.labels[row], field.value].add(form)
+        of_class: dict[int, Counter[frozenset[str]]] = defaultdict(Counter)
+        for (label, _), found in forms.items():
+            of_class[label][frozenset(found)] += 1
+        commonest = [counts.most_common(1)[0] for counts in of_class.values()]
+        sizes = {len(found) for found, _ in commonest}
+        names = {frozenset(form.rpartition("/")[2] for form in found) for found, _ in commonest}
+        is_regular = sum(count for _, count in commonest) >= 0.8 * len(forms)
+        return is_regular and len(names) == len(sizes) == 1 and 1 < min(sizes) <= FEW
 
     def _recurs_in_class(self, fields: dict[int, Field], keys: dict[int, str]) -> bool:
         cells = pd.DataFrame([(keys[row], self.labels[row], self.splits[row]) for row in fields])
@@ -217,7 +263,7 @@ class Names:
             return Claim.FORM
         if all(shapes[shape_of(key)] >= MANY and sizes[key] <= MANY for key in branching):  # most have one image
             return Claim.FORM
-        values = {fields[row].value for row, key in keys.items() if key in branching}
+        values = {fields[row].written for row, key in keys.items() if key in branching}
         is_whole = all(not fields[row].tail.strip(SEPARATORS) for row in fields)
         if len(branching) >= FEW:
             return Claim.FORM if min(map(len, values)) >= 3 and (place == NAME or is_whole) else Claim.DOUBT

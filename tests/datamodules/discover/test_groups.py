@@ -14,6 +14,8 @@ from datamodules import DataOptions, Source
 from datamodules.columns import TEST, TRAIN
 from datamodules.discover.groups.finding import describe_groups, with_groups
 from datamodules.discover.groups.names import known_id
+from datamodules.discover.groups.unused import require_no_leaking_key
+from datamodules.options import Columns
 
 ROOT = Path("/scans")
 SURNAMES = [first + last for first in ("Ber", "Kow", "Mül", "Sato", "Oko", "Lind") for last in ("g", "a", "ler", "ski")]
@@ -309,3 +311,98 @@ def test_a_few_names_may_be_patients_or_subtypes(pattern, cure, option):
     assert "data.group_level=0" in str(error.value)
     assert partition(groups_of(source, **option)) == partition(patients)
     assert not any(groups_of(source, group_level=0))
+
+
+def test_the_number_of_a_sequence_is_no_id():
+    for form in "{c}/{s}_{p:03}.png", "{c}/{s}/{p}.png", "{c}/P{p}_{s}.png", "{c}/{s}_case{p}_0.png":
+        rows = [(p, s) for p in range(24) for s in ("T1", "T1ce", "T2", "FLAIR")]
+        for restart in 24, 12:  # Each class may count from zero.
+            paths = [form.format(c="ab"[p // 12], s=s, p=p % restart) for p, s in rows]
+            keys = groups_of(source_of(paths, [path[0] for path in paths]))
+            assert all(keys), form
+            assert partition(keys) == partition([p % restart for p, _ in rows]), form
+
+
+@pytest.mark.parametrize("where", ["name", "folder", "patient", "Akte"])
+def test_one_id_in_several_spellings(where):
+    ids = [form.format(p) for p in range(1, 25) for form in ("P{:03}", "P{}", "p-{:02}", "P_{:03}")]
+    forms = {"name": "{id}_{n}.png", "folder": "{id}/{n}.png"}
+    paths = [forms.get(where, "{n}.png").format(id=key, n=n % 4 if where in forms else n) for n, key in enumerate(ids)]
+    source = source_of(paths, ["a", "b"] * 48, None if where in forms else {where: ids})
+    assert partition(groups_of(source)) == partition(np.arange(96) // 4)
+    assert known_id(ROOT / "P7_1.png", ROOT, {"P007"}) == "P007"
+
+
+@pytest.mark.parametrize(("step", "by_image"), [(1, False), (7_654_321, False), (7_654_321, True)])
+def test_ids_that_look_like_times(step, by_image):
+    source, patients = study("{c}/{p}_{i}.png", by_image=by_image)
+    paths = [path.with_name(f"{1_400_000_000 + step * (n // 4)}_{n % 4}.png") for n, path in enumerate(source.paths)]
+    assert partition(groups_of(replace(source, paths=paths))) == partition(patients)
+
+
+@pytest.mark.parametrize("title", ["Hospital number", "Clinic ID", "Eye ID", "Site", "Diagnosis no"])
+@pytest.mark.parametrize(("form", "patients"), [("H{:05}", 12), ("{}", 24), ("{}31", 40)])
+def test_a_title_does_not_hide_an_id(title, form, patients):
+    ids = [form.format(n // 4) for n in range(4 * patients)]
+    assert groups_of(study("{own}.png", patients=patients, columns={title: ids})[0]) == ids
+
+
+ATTRIBUTES = {
+    "lesion": lambda p: ["nevus", "melanoma", "keratosis", "cyst", "wart", "scar"][p % 6],
+    "group": lambda p: f"arm {p % 3}",
+    "Group": lambda p: p // 2 % 6,
+    "case": lambda p: ["yes", "no"][p // 2 % 2],
+    "study_id": lambda p: f"TRIAL-{2019 + p % 3}",
+    "rad_id": lambda p: f"R{p // 2 % 15}",
+    "Befunder": lambda p: f"B{p // 2 % 6}",
+    "site_id": lambda p: f"S{p // 2 % 7:02}",
+    "Jahr": lambda p: 2008 + p // 2 % 12,
+    "scan date": lambda p: 20230501 + p // 2 % 14,
+}
+
+
+@pytest.mark.parametrize("has_patients", [False, True])
+@pytest.mark.parametrize("title", ATTRIBUTES)
+def test_an_attribute_is_no_patient(title, has_patients):
+    patients = np.arange(240) // 2
+    paths = [f"{p}_{n % 2}.png" if has_patients else f"{n}.png" for n, p in enumerate(patients)]
+    source = source_of(paths, ["ab"[p % 2] for p in patients], {title: map(ATTRIBUTES[title], patients)})
+    assert partition(groups_of(source)) == partition(patients if has_patients else range(240))
+
+
+@pytest.mark.parametrize("has_patients", [False, True])
+@pytest.mark.parametrize(
+    "start", ["{year}/", "{year}_", "{site}_", "{site}/", "reader{few}/", "site{many}_", "IMG-202305{day:02}-WA"]
+)
+def test_years_sites_readers_and_days_in_paths_are_no_patients(start, has_patients):
+    patients, paths = np.arange(240) // 2, []
+    for n, p in enumerate(patients):
+        few = p // 2 % 6
+        lead = start.format(year=2015 + few, site=101 + few, few=few, many=p // 2 % 12, day=1 + p % 12)
+        paths.append(f"{'ab'[p % 2]}/{lead}" + (f"{p:04}_{n % 2}.png" if has_patients else f"{n:04}.png"))
+    keys = groups_of(source_of(paths, [path[0] for path in paths]))
+    assert partition(keys) == partition(patients if has_patients else range(240))
+
+
+def test_a_key_that_the_search_passed_over_stops_the_run():
+    patients = np.arange(96) // 12
+    columns = {"Clinic ID": [f"C{p}" for p in patients]}
+    source = source_of([f"{n}.png" for n in range(96)], ["ab"[p % 2] for p in patients], columns, looks=patients)
+
+    def checked(**columns):
+        grouped = with_groups(replace(source, options=DataOptions(columns=Columns(**columns))), ROOT)
+        require_no_leaking_key(grouped)
+        return grouped
+
+    with pytest.raises(ValueError, match=r"'data\.columns\.group=Clinic ID'.*pass data\.columns\.group=none"):
+        checked()
+    assert partition(checked(group="Clinic ID").groups) == partition(patients)
+    assert not source.remarks.warnings
+    assert "like pictures and labels" in checked(group="none").remarks.warnings[0]
+
+
+def test_the_check_of_keys_does_not_depend_on_the_search():
+    source, patients = study("{c}/x{p}y_{i}.png", looks=np.arange(96) // 4)
+    with pytest.raises(ValueError, match="a part of the file names"):
+        require_no_leaking_key(replace(source, groups=[f"{p}-{n % 2}" for n, p in enumerate(patients)]))
+    require_no_leaking_key(with_groups(source, ROOT))
