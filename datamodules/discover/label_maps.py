@@ -42,16 +42,18 @@ def size_of(path: Path) -> int:
 
 
 def _has_plateaus(counts: np.ndarray) -> bool:
-    """Whether a histogram of 256 shades is a few spikes. Tissue makes humps."""
-    span = np.ptp(np.flatnonzero(counts))
+    """Whether a histogram of 256 shades is a few spikes. Tissue makes humps.
+
+    A spike at black or white is sharper, since half of JPEG's ripples are clipped there.
+    """
+    span = int(np.ptp(np.flatnonzero(counts)))
     reach = max(_FAINT // 2, span // 10)
     rest, foreground = counts.copy(), 0
     for _ in range(_FEW_LABELS):
         spikes = np.convolve(rest, np.ones(3, int), "same")
         peak = int(spikes.argmax())
         around = slice(max(0, peak - reach), peak + reach + 1)
-        is_clipped = peak in (0, 1, 254, 255) or not foreground  # JPEG's ripples stay in a plateau between the ends.
-        if spikes[peak] < max((0.4 if is_clipped else 0.3) * counts[around].sum(), 0.1 * rest.sum(), _LEAST_REGION):
+        if spikes[peak] < max((0.3 if 1 < peak < 254 else 0.4) * counts[around].sum(), 0.1 * rest.sum(), _LEAST_REGION):
             break
         rest[around] = 0
         foreground = foreground or int(rest.sum())
@@ -106,12 +108,10 @@ def _numbers(pixels: np.ndarray) -> np.ndarray:
 
 def _see_picture(path: Path) -> Sight:
     scan = ImageReader().scan(path)
+    picture, shape = scan.picture, (*scan.picture.size, max(1, len(scan.frames)))
     if scan.frames:
         frames = [frame.pixels for frame in scan.frames if frame.pixels.shape == scan.frames[0].pixels.shape]
-        pixels = np.concatenate(frames[:: len(frames) // 32 + 1])
-        picture, shape = Image.fromarray(pixels), (*scan.picture.size, len(scan.frames))
-    else:
-        picture, shape = scan.picture, scan.picture.size
+        picture = Image.fromarray(np.concatenate(frames[:: len(frames) // 32 + 1]))
     grey = np.asarray(picture.convert("L"))
     if path.suffix.casefold() in (".jpg", ".jpeg") and np.ptp(grey) < _FAINT // 4:
         return Sight(Look.BLANK, shape)

@@ -21,7 +21,8 @@ _HINT = re.compile(r"masks?|seg|segm|segmentations?")  # Such a word settles onl
 _WORD = re.compile(r"[^\W\d_]+")
 _CODE = re.compile(r"(?<![^\W_])(?=[a-f]*\d)[\da-f]{4,}(?![^\W_])|\d+")
 _SUFFIXES = re.compile(r"(\.[^\W\d_]\w{0,4})?(\.gz)?$", re.IGNORECASE)
-_MOST_KINDS = 100
+_MOST_KINDS, _MOST_KINDS_OF_VOLUMES = 100, 25  # A volume takes longer to look at.
+_MOST_WORDS = 25
 _MOST_CHANNELS = 6
 
 Channel = tuple[int, str]  # A number, after its place from the end of the path.
@@ -38,12 +39,12 @@ def _kinds(paths: Sequence[Path], root: Path) -> list[list[Path]]:
     forms: dict[str, list[Path]] = defaultdict(list)
     for path in paths:
         forms[_CODE.sub("#", "/".join(path.parts[len(root.parts) :]).casefold())].append(path)
-    if len(forms) <= _MOST_KINDS:
+    if len(forms) <= (_MOST_KINDS_OF_VOLUMES if any(map(is_volume_file, paths[:9])) else _MOST_KINDS):
         return list(forms.values())
     counts = Counter[str]()
     for form, members in forms.items():
         counts.update(dict.fromkeys(_WORD.findall(form), len(members)))
-    common = {word for word, count in counts.most_common(_MOST_KINDS // 4) if count >= len(paths) / 50}
+    common = {word for word, count in counts.most_common(_MOST_WORDS) if count >= max(8, len(paths) / 50)}
     kinds: dict[tuple[str, ...], list[Path]] = defaultdict(list)
     for form, members in forms.items():
         kinds[tuple(word for word in _WORD.findall(form) if word in common or _HINT.fullmatch(word))] += members

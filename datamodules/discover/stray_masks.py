@@ -1,16 +1,16 @@
 """The check that follows the search for masks: no sample is a label map among real scans. It reads no name."""
 
-from collections import Counter
-
 import numpy as np
 
-from datamodules.discover.label_maps import Look, see
+from datamodules.discover.label_maps import LABEL_LOOKS, Look, see
 from datamodules.manifest import Manifest
 
 _BLOCK = 1024
 _SIDE = 32
 _LEAST_FLAT = 0.45  # This share of a small label map's pixels equal their neighbours, at the least.
+_LEAST_LEVEL = 0.12
 _READ = 12  # So many files of each class are read again, at the most.
+_MOST_DULL = 0.1
 _LEAST_SHARE = 0.02  # Fewer maps than this share of a class cannot move a score far.
 
 
@@ -19,7 +19,7 @@ def _coarseness(images: np.ndarray) -> np.ndarray:
     step = max(1, images.shape[-1] // _SIDE)
     shares = []
     for start in range(0, len(images), _BLOCK):
-        block = np.asarray(images[start : start + _BLOCK, :, ::step]).max(1)
+        block = np.asarray(images[start : start + _BLOCK, :, ::step, ::step]).max(1)
         is_level = block[..., 1:] == block[..., :-1]
         is_inside = block[..., 1:] != block[:, :1, :1]
         inside = (1 + (is_level & is_inside).sum((1, 2))) / (2 + is_inside.sum((1, 2)))
@@ -32,6 +32,8 @@ def require_no_label_maps(manifest: Manifest) -> None:
     if not (paths := manifest.paths):
         return
     coarseness, options = _coarseness(manifest.pictures.images), manifest.options
+    # A volume is slow to read, and its labels are thick enough to stay level in a small picture.
+    coarseness[(manifest.pictures.frame_counts > 1) & (coarseness < _LEAST_LEVEL)] = 0
     by_coarseness = np.lexsort([manifest.pictures.digests, -coarseness])
     maps: list[int] = []
     is_common = False
@@ -44,14 +46,13 @@ def require_no_label_maps(manifest: Manifest) -> None:
             if not coarseness[row] or misses == 3:
                 break
             look = Look.SCAN if paths[row] in manifest.series else see(paths[row]).look
-            if look in (Look.LABELS, Look.FAINT_LABELS) or (
-                look is Look.BLURRED_LABELS and 10 * rank >= len(rows) > 20
-            ):
+            # The last slices of a head look like faint or blurred labels, but they are few.
+            if look is Look.LABELS or (look in LABEL_LOOKS and rank >= max(3, _MOST_DULL * len(rows))):
                 maps.append(row)
-                is_common |= rank >= _LEAST_SHARE * len(rows) * (5 if look is Look.FAINT_LABELS else 1)
+                is_common |= rank >= _LEAST_SHARE * len(rows)
             misses += look in (Look.SCAN, Look.MOSTLY_FLAT)
-    finest = by_coarseness[-3:] if maps else []
-    if Counter(see(paths[row]).look for row in finest)[Look.SCAN] < 2:
+    finest = by_coarseness[-3:].tolist() if maps else []
+    if sum(see(paths[row]).look is Look.SCAN for row in finest) < 2:
         return
     problem = "Some samples are label maps, among real scans. A model would read its answer from them."
     if not is_common or options.csv is not None or options.class_level is not None:

@@ -29,13 +29,30 @@ def is_attribute_of(candidate: Candidate, other: Candidate) -> bool:
     return candidate.claim <= Claim.DOUBT and not candidate.may_widen and is_far_wider and candidate.contains(other)
 
 
+def _only_borrows(wide: Candidate, fine: Candidate, pictures: Likeness) -> bool:
+    """Whether a wider key has only the finer id's evidence. One patient's studies are alike; a site's are not."""
+    is_weak = wide.claim < Claim.FORM or (wide.claim == Claim.FORM and len(wide.sizes) < MANY)
+    if not (is_weak and len(wide.sizes) < len(fine.sizes) and (fine.codes[wide.codes >= 0] >= 0).mean() > 0.9):
+        return False
+    if not wide.contains(fine):
+        return False
+    units = np.where(fine.codes >= 0, fine.codes, len(fine.sizes) + np.arange(len(fine.codes)))
+    rows, labels = np.unique(units, return_index=True)[1], pictures.manifest.strata
+    if wide.is_column and not wide.may_widen and len(wide.sizes) < MANY:
+        return True
+    # Where few patients have a second study, nothing is significant, and the benefit of the doubt is theirs.
+    if label_agreement(wide.codes[rows], labels[rows], 3 if wide.is_measure or not wide.may_widen else 0) >= _PURE:
+        return False
+    is_telling = label_agreement(fine.codes, labels) >= _PURE or wide.claim < Claim.FORM
+    return (is_telling or wide.is_handful) and not pictures.agreement(wide.codes, units)
+
+
 def _weigh(
     candidates: Sequence[Candidate], manifest: Manifest, rows: np.ndarray
 ) -> tuple[list[Candidate], list[Candidate]]:
     """Those that are ids, the surest first; and those that are in doubt."""
     pictures = Likeness(manifest, rows)
     merits: dict[Candidate, tuple[bool, bool, float]] = {}
-    purity: dict[Candidate, float] = {}
     doubts = []
     for candidate in candidates:
         claim, sizes = candidate.claim, candidate.sizes
@@ -54,7 +71,6 @@ def _weigh(
                 claim = min(claim, Claim.EVIDENCE)
         by_labels = max(0.0, label_agreement(codes, manifest.strata[rows]))
         by_pictures = 0.0 if candidate.is_measure and by_labels < _PURE else pictures.agreement(candidate.codes)
-        purity[candidate] = by_labels
         needed = 0.9 if candidate.is_column and not candidate.may_widen else _PURE
         has_evidence = by_pictures > 0 or (claim > Claim.PICTURES and by_labels >= needed)
         if candidate.is_handful and claim < Claim.NAMED and candidate.is_number and not has_evidence:
@@ -67,16 +83,10 @@ def _weigh(
             candidate.may_widen &= candidate.is_number or has_evidence
     ids = sorted(merits, key=merits.__getitem__, reverse=True)
 
-    def is_site_of(found: Candidate, other: Candidate) -> bool:
-        """A site has patients of every class, who each have one."""
-        is_far_wider = found.claim < Claim.NAMED and found.is_handful and 3 * len(found.sizes) < len(other.sizes)
-        is_mixed = purity.get(found, 1) < _PURE <= purity.get(other, 1)
-        return is_far_wider and (is_mixed or found.is_column) and found.contains(other)
-
     def is_id(found: Candidate) -> bool:
-        return not any(is_attribute_of(found, other) or is_site_of(found, other) for other in ids)
+        return not any(is_attribute_of(found, other) or _only_borrows(found, other, pictures) for other in ids)
 
-    return list(filter(is_id, ids)), doubts
+    return list(filter(is_id, ids)), [doubt for doubt in doubts if not doubt.is_number or is_id(doubt)]
 
 
 def _could_widen(doubt: Candidate, other: Candidate) -> bool:

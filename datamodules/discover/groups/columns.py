@@ -40,7 +40,7 @@ def _bears_out(title: str, rank: int, sizes: Counter[str]) -> bool:
         return True
     is_small = sizes.total() <= _SMALL_GROUP * len(sizes)
     if not _most(r".*\d.*", sizes):
-        return is_small and squeezed(title) != "lesion"
+        return is_small and len(sizes) >= FEW and squeezed(title) != "lesion"
     is_cohort = squeezed(title).startswith(("study", "group"))
     return (
         len(sizes) >= MANY or (is_small and squeezed(title) != "study") or (_most(_LONG_CODE, sizes) and not is_cohort)

@@ -11,7 +11,7 @@ _MOST_IN_GROUP = 100
 _STANDARD_ERRORS = 3
 
 
-def label_agreement(codes: np.ndarray, labels: np.ndarray) -> float:
+def label_agreement(codes: np.ndarray, labels: np.ndarray, standard_errors: float = _STANDARD_ERRORS) -> float:
     """Cohen's kappa between an image's label and those of the others with its code, or 0 if that may be chance."""
     chances = (np.bincount(labels) / len(labels))[labels[codes >= 0]]
     codes, labels = codes[codes >= 0], labels[codes >= 0]
@@ -22,7 +22,7 @@ def label_agreement(codes: np.ndarray, labels: np.ndarray) -> float:
     _, cell, counts = np.unique(codes * (labels.max() + 1) + labels, return_inverse=True, return_counts=True)
     excess = ((counts[cell] - 1)[shared] / others[shared]).mean() - chance
     error = np.sqrt(chance * (1 - chance) / (len(codes) - len(np.unique(codes))))
-    return float(excess / (1 - chance)) if abs(excess) >= _STANDARD_ERRORS * error else 0.0
+    return float(excess / (1 - chance)) if abs(excess) >= standard_errors * error else 0.0
 
 
 class Likeness:

@@ -48,26 +48,33 @@ def shape_of(text: str) -> str:
     return _DIGITS.sub("#", text)
 
 
-def _ids_among(times: Sequence[str]) -> set[str]:
-    """Numbers that could be seconds since 1970 are ids if they recur, unless they follow each other as a clock's do."""
-    numbers = sorted(set(map(int, times)))
+def _clock_of(match: re.Match[str]) -> str:
+    """Returns the time, if it is written as one number, as an id is."""
+    return clock if (clock := match["epoch"] or (match["time"] or "").lstrip("-_ ")).isdecimal() else ""
+
+
+def _ids_among(clocks: Sequence[str]) -> set[str]:
+    """Numbers that could be times are ids if they recur, unless they follow each other as a clock's seconds do."""
+    numbers = sorted(set(map(int, clocks)))
     ticks = sum(later - earlier == 1 for earlier, later in itertools.pairwise(numbers))
-    return set(times) if len(numbers) < 0.9 * len(times) and 2 * ticks < len(numbers) else set()
+    return set(clocks) if 2 * ticks < len(numbers) else set()
 
 
 def hide_dates(paths: Sequence[str]) -> tuple[list[str], list[re.Match[str] | None]]:
     """The paths with their dates made unreadable, and each one's first date. An id may look like a date by chance."""
-    dates = [_DATE.search(path) for path in paths]
+    found = [list(_DATE.finditer(path)) for path in paths]
     shapes = [shape_of(path) for path in paths]
-    totals, dated = Counter(shapes), Counter(shape for shape, date in zip(shapes, dates, strict=True) if date)
-    dates = [date if dated[shape] >= 0.9 * totals[shape] else None for shape, date in zip(shapes, dates, strict=True)]
-    ids = _ids_among([date["epoch"] for date in dates if date and date["epoch"]])
-    dates = [None if date and date["epoch"] in ids else date for date in dates]
-    hidden = [
-        _DATE.sub(lambda match: match[0].translate(_HIDE), path) if date else path
-        for path, date in zip(paths, dates, strict=True)
-    ]
-    return hidden, dates
+    totals, dated = Counter(shapes), Counter(shape for shape, dates in zip(shapes, found, strict=True) if dates)
+    found = [dates if dated[shape] >= 0.9 * totals[shape] else [] for shape, dates in zip(shapes, found, strict=True)]
+    moments = [moment for dates in found for moment in {(date["day"], _clock_of(date)) for date in dates} if moment[1]]
+    ids = _ids_among([clock for _, clock in moments]) if len(set(moments)) < 0.9 * len(moments) else set()
+
+    def hide(date: re.Match[str]) -> str:
+        kept = clock if (clock := _clock_of(date)) in ids else ""
+        return date[0].removesuffix(kept).translate(_HIDE) + kept
+
+    hidden = [_DATE.sub(hide, path) if dates else path for path, dates in zip(paths, found, strict=True)]
+    return hidden, [next((date for date in dates if date["epoch"] not in ids), None) for dates in found]
 
 
 def without_words(paths: Sequence[str], classes: Collection[str]) -> list[str]:

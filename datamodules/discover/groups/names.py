@@ -79,9 +79,10 @@ def _shared_text(fields: Sequence[Field]) -> str:
 
 def _is_attribute(fields: Collection[Field]) -> bool:
     """Years and numbered sites or readers are written as ids are."""
-    values, words = {field.written for field in fields}, Counter(field.word for field in fields)
-    is_year = all(re.fullmatch(YEAR, value) for value in values)
-    return len(values) < PLENTY and (is_year or suggests_attribute(words.most_common(1)[0][0]))
+    values, word = {field.written for field in fields}, Counter(field.word for field in fields).most_common(1)[0][0]
+    if len(word) in (1, 2) or (len(values) >= PLENTY and len(fields) <= MANY * len(values)):
+        return False
+    return suggests_attribute(word) or all(re.fullmatch(YEAR, value) for value in values)
 
 
 class Names:
