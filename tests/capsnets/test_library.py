@@ -13,6 +13,7 @@ from capsnets.evaluation import read_predictions
 from capsnets.models import registry
 from datamodules import Augmentation, DataOptions, ImageDataModule
 from datamodules.load.unfamiliar import load_unfamiliar
+from datamodules.tables import row_table
 from tests.experiments.tasks.test_study import write_scans
 from tests.helpers import CNN, IMAGE_MODELS, capsnets_cli, read_csv, read_json, small_options, write_classes
 
@@ -36,7 +37,7 @@ def shrink(monkeypatch):
 
     def shrink(name):
         options = registry.default_options(name) | small_options(name)
-        for module in "capsnets.models.registry", "capsnets.training.fitting":
+        for module in "capsnets.models.registry", "capsnets.training.spec":
             monkeypatch.setattr(f"{module}.default_options", lambda _: dict(options))
 
     return shrink
@@ -96,7 +97,7 @@ def test_every_form_of_the_same_images_gives_the_same_weights(scans, monkeypatch
 
 def test_copies_among_arrays_stay_on_one_side():
     images = np.random.default_rng(0).integers(256, size=(30, 16, 16), dtype=np.uint8).repeat(3, axis=0)
-    manifest = ImageDataModule(data=(images, np.arange(90) // 3 % 2)).manifest
+    manifest = row_table(ImageDataModule(data=(images, np.arange(90) // 3 % 2)).split())
     assert manifest.groupby(np.arange(90) // 3)["split"].nunique().max() == 1
 
 
@@ -120,7 +121,9 @@ def test_predict_takes_every_form(predictor, scans):
         assert predictor.predict(one)["p_benign"].tolist() == pytest.approx([table["p_benign"][0]], abs=1e-5)
     assert predictor(files[0]).probabilities[0, 0] == pytest.approx(table["p_benign"][0], abs=1e-5)
     assert predictor.predict(scans / "labels.csv")["path"].tolist() == table["path"].tolist()
-    assert len(predictor.predict(predictor.training_data)) == predictor.training_data.subset("test").size
+    assert len(predictor.predict(ImageDataModule.of(predictor.training_data))) == len(
+        predictor.training_data.leads_in("test")
+    )
 
 
 def test_predict_has_the_columns_and_answers_of_the_command_line(predictor, scans, tmp_path):
@@ -152,7 +155,7 @@ def test_an_explanation_shows_itself_and_points_at_the_square(predictor, scans, 
 def test_evaluate_scores_its_own_folders_test_images_and_all_of_another(predictor, scans, tmp_path):
     own = capsnets.evaluate(predictor, scans, by="site")
     assert set(own.predictions["split"]) == {"test"}
-    assert own.metrics["test/images"] == predictor.training_data.subset("test").size
+    assert own.metrics["test/images"] == len(predictor.training_data.leads_in("test"))
     other = write_classes(tmp_path / "other", {"Benign": 9, "cancer": 9}, seed=7)
     result = capsnets.evaluate(predictor, other, class_map={"cancer": "malignant"})
     assert (result.metrics["test/images"], result.metrics["internal/accuracy"]) == (18, own.metrics["test/accuracy"])
