@@ -166,6 +166,9 @@ def find_masks(root: Path, images: Sequence[Path]) -> Masks:
         return Masks(set(), {})
     namesakes = Namesakes(list(map(parts_of, scans)))
     scans_of = {path: [scans[number] for number in namesakes.of(parts_of(path))] for path in doubted}
+    for suspects in kinds:  # Where each slice has its mask, one that has lost its slice is not that of all the others.
+        if sum(len(scans_of[path]) == 1 for path in suspects.files) >= 0.9 * len(suspects.files):
+            scans_of |= {path: [] for path in suspects.files if len(scans_of[path]) > 1 and not is_volume_file(path)}
     has_company = any(_are_masks(suspects, scans_of, sight, False) for suspects in kinds)
     masks = Masks(set(), {})
     for suspects in kinds:

@@ -25,7 +25,9 @@ from datamodules.discover.groups.fields import (
     without_words,
 )
 from datamodules.discover.groups.hints import PATIENT_WORDS, STORAGE_WORDS, UNIT_WORDS, suggests_attribute
+from datamodules.discover.words import split_in_name
 from datamodules.manifest import Manifest
+from datamodules.options import NO_COLUMN
 
 _EXPORTED = re.compile(r"(.+?)(?:_(?:jpe?g|png|bmp|tiff?|webp))?\.rf\.[0-9a-zA-Z]{16,}", re.IGNORECASE)
 _MANY_WORDS = 12  # fewer may be subtypes
@@ -85,6 +87,15 @@ def _is_attribute(fields: Collection[Field]) -> bool:
     return suggests_attribute(word) or all(re.fullmatch(YEAR, value) for value in values)
 
 
+def _splits_of(manifest: Manifest, root: Path) -> np.ndarray:
+    """New images have no split, but their folders must be read as they were in training."""
+    if manifest.is_labelled or manifest.options.columns.split == NO_COLUMN:
+        return np.full(len(manifest), TRAIN) if manifest.given_parts is None else np.asarray(manifest.given_parts)
+    folders = (path.parts[len(root.parts) : -1] for path in manifest.paths or ())
+    splits = ((split_in_name(name) for name in names if name not in manifest.labels.names) for names in folders)
+    return np.array([next((split for split in found if split is not None), TRAIN) for found in splits])
+
+
 class Names:
     """The paths of a manifest below `root`."""
 
@@ -92,9 +103,7 @@ class Names:
         assert manifest.paths
         self.labels = manifest.strata
         self.classes = len(np.unique(manifest.strata))
-        self.splits = (
-            np.full(len(self.labels), TRAIN) if manifest.given_parts is None else np.asarray(manifest.given_parts)
-        )
+        self.splits = _splits_of(manifest, root)
         written = [
             "/".join([*path.parts[len(root.parts) : -1], source_name or _stem(path.name)])
             for path, source_name in zip(manifest.paths, exported_from(manifest.paths).keys, strict=True)

@@ -108,3 +108,12 @@ def test_label_maps_that_fit_no_scan_stop_the_run(tmp_path, suffix):
     for c, n in CASES:
         (tmp_path / f"{c}/{100 + n}.{suffix}").rename(tmp_path / f"{c}/{n}_mask.{suffix}")
     assert len(build_split_manifest(DataOptions(name="folder", root=tmp_path))) == 12
+
+
+def test_a_mask_whose_slice_is_gone_belongs_to_no_other(tmp_path):
+    names = [f"p{n // 4}_{n % 4}" for n in range(12)]
+    masks = {write_scan(tmp_path / f"{name}.png"): [write_map(tmp_path / f"{name}_gt.png", 1)] for name in names}
+    (gone := tmp_path / "p1_2.png").unlink()
+    del masks[gone]
+    contents = survey(tmp_path)
+    assert (set(contents.images), contents.masks) == (set(masks), masks)
