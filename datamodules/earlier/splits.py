@@ -6,6 +6,8 @@ from datamodules.manifest import Manifest
 from datamodules.options import NO_COLUMN, DataOptions
 from datamodules.split.audit import audited
 from datamodules.split.checks import require_fair
+from datamodules.split.copies import with_copies
+from datamodules.split.folds import FoldPlan, plan_folds
 from datamodules.split.parts import assign_parts, split_manifest
 
 
@@ -23,17 +25,27 @@ def keeps_files_apart(options: DataOptions) -> bool:
     return options.sample == NO_COLUMN and (options.split_as or 5) >= 5
 
 
-def is_before_format6(options: DataOptions) -> bool:
+def _is_before_format6(options: DataOptions) -> bool:
     """Such a run met no check for masks or keys, tied no volumes by their slices, and never repaired its split."""
     return options.split_as is not None and options.split_as < 6
 
 
+def _tied_as_stored(manifest: Manifest) -> Manifest:
+    has_volumes = manifest.pictures.frames is not None
+    return with_copies(manifest, by_slices=False) if has_volumes and _is_before_format6(manifest.options) else manifest
+
+
+def folds_as_stored(manifest: Manifest, count: int, repeats: int = 1, leave_out: str | None = None) -> FoldPlan:
+    return plan_folds(_tied_as_stored(manifest), count, repeats, leave_out, not _is_before_format6(manifest.options))
+
+
 def split_as_stored(manifest: Manifest) -> Manifest:
+    manifest = _tied_as_stored(manifest)
     if lists_as_format1(manifest.options):
         return audited(assign_parts(replace(manifest, is_ordered_by_content=False), tie_seed=0, repairs=False))
     if keeps_leaks(manifest.options):
         return audited(assign_parts(manifest, repairs=False))
-    if is_before_format6(manifest.options):
+    if _is_before_format6(manifest.options):
         return split_manifest(manifest, repairs=False)
     require_fair(manifest)
     return split_manifest(manifest)

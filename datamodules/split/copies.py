@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from datamodules.earlier.splits import is_before_format6
 from datamodules.manifest import Manifest
 from datamodules.options import DataOptions
 from datamodules.progress import progress
@@ -147,13 +146,16 @@ def _with_shared_slices(families: np.ndarray, manifests: Sequence[Manifest], opt
     return connect(families.max() + 1, pairs)[families]
 
 
-def find_copies(manifest: Manifest, near: bool, options: DataOptions | None = None) -> np.ndarray:
+def find_copies(
+    manifest: Manifest, near: bool, options: DataOptions | None = None, by_slices: bool = True
+) -> np.ndarray:
     """Ties the copies of each picture together. The result depends on the pictures, and not on their order.
 
     Args:
         manifest: The images.
         near: Whether to look for near copies too, and not only for identical pictures.
         options: If given, the result is kept in their cache.
+        by_slices: Whether scans that share most of their slices are near copies.
 
     Returns:
         A number for each image, shared by its copies.
@@ -166,7 +168,7 @@ def find_copies(manifest: Manifest, near: bool, options: DataOptions | None = No
             f"{look_alikes:,} images look so like many others that only the closest count as near copies. If they "
             "are frames or slices of one scan, give them a group."
         )
-    return families if is_before_format6(manifest.options) else _with_shared_slices(families, [manifest], options)
+    return _with_shared_slices(families, [manifest], options) if by_slices else families
 
 
 def is_common(manifest: Manifest, flags: np.ndarray) -> np.ndarray:
@@ -190,8 +192,8 @@ def _between_samples(manifest: Manifest, copies: np.ndarray) -> np.ndarray:
     return np.unique(np.stack([copies, tied[sample]]), axis=1, return_inverse=True)[1].ravel()
 
 
-def with_copies(manifest: Manifest) -> Manifest:
-    copies = find_copies(manifest, manifest.finds_near_copies, manifest.options)
+def with_copies(manifest: Manifest, by_slices: bool = True) -> Manifest:
+    copies = find_copies(manifest, manifest.finds_near_copies, manifest.options, by_slices)
     return replace(manifest, copies=_between_samples(manifest, copies))
 
 

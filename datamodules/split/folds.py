@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 
 from datamodules.columns import CALIBRATION, SPLIT_NAMES, TRAIN, VAL
-from datamodules.earlier.splits import is_before_format6
 from datamodules.labels import label_keys
 from datamodules.manifest import Manifest
 from datamodules.split.checks import require_fair
@@ -30,7 +29,7 @@ def _included(manifest: Manifest) -> np.ndarray:
     return leads[np.isin(manifest.strata[leads], manifest.labels.strata_in_use(manifest.classes))]
 
 
-def split_around(manifest: Manifest, test: np.ndarray, what: str) -> np.ndarray:
+def split_around(manifest: Manifest, test: np.ndarray, what: str, repairs: bool = True) -> np.ndarray:
     """Validation and calibration images come from the rows that are neither in `test` nor tied to one that is."""
     options, strata = manifest.options, manifest.strata
     rows = _included(manifest)
@@ -46,7 +45,7 @@ def split_around(manifest: Manifest, test: np.ndarray, what: str) -> np.ndarray:
     split[held := held_out(rows, options.val_fraction or manifest.val_fraction)] = "val"
     split[held_out(held, options.calibration_fraction)] = "calibration"
     required = manifest.labels.required_strata(manifest.classes)
-    if not is_before_format6(options):
+    if repairs:
         rows = rows[np.argsort(ranks[rows])]
         parts, donors = pd.Index(SPLIT_NAMES).get_indexer(split[rows]), [CALIBRATION, TRAIN, VAL]
         parts = with_every_class(parts, strata[rows], manifest.units[rows], required, [TRAIN, VAL], donors)
@@ -66,7 +65,7 @@ def split_around(manifest: Manifest, test: np.ndarray, what: str) -> np.ndarray:
     return split
 
 
-def stratified_folds(manifest: Manifest, count: int, repeats: int = 1) -> Iterator[Fold]:
+def stratified_folds(manifest: Manifest, count: int, repeats: int = 1, repairs: bool = True) -> Iterator[Fold]:
     """Each image is tested once in each repeat."""
     rows = _included(manifest)
     labels, units = manifest.labels.fold_strata(rows), manifest.units[rows]
@@ -81,7 +80,7 @@ def stratified_folds(manifest: Manifest, count: int, repeats: int = 1) -> Iterat
         if len(np.unique(folds)) < count:
             raise ValueError(f"The groups are too few or too unequal for {count} folds. Lower study.folds.")
         for fold in range(count):
-            yield Fold(str(fold + 1), repeat, split_around(manifest, rows[folds == fold], f"fold {fold + 1}"))
+            yield Fold(str(fold + 1), repeat, split_around(manifest, rows[folds == fold], f"fold {fold + 1}", repairs))
 
 
 def column_of(manifest: Manifest, name: str) -> np.ndarray:
@@ -92,7 +91,7 @@ def column_of(manifest: Manifest, name: str) -> np.ndarray:
     return table[title].to_numpy()
 
 
-def leave_one_out_folds(manifest: Manifest, column: str) -> Iterator[Fold]:
+def leave_one_out_folds(manifest: Manifest, column: str, repairs: bool = True) -> Iterator[Fold]:
     """A fold for each value of the manifest's `column`. A patient of two sites is trained on in neither's fold."""
     rows = _included(manifest)
     values = column_of(manifest, column)[rows]
@@ -101,7 +100,7 @@ def leave_one_out_folds(manifest: Manifest, column: str) -> Iterator[Fold]:
     if len(names := sorted(set(values))) < 2:
         raise ValueError(f"All images have the {column} {names[0]!r}. Leave out another column, or use study.folds.")
     for name in names:
-        yield Fold(name, 1, split_around(manifest, rows[values == name], f"the fold that leaves out {name!r}"))
+        yield Fold(name, 1, split_around(manifest, rows[values == name], f"the fold that leaves out {name!r}", repairs))
 
 
 @dataclass(frozen=True)
@@ -139,15 +138,18 @@ class FoldPlan:
         return int((split[self.manifest.leads] == part).sum())
 
 
-def plan_folds(manifest: Manifest, count: int, repeats: int = 1, leave_out: str | None = None) -> FoldPlan:
+def plan_folds(
+    manifest: Manifest, count: int, repeats: int = 1, leave_out: str | None = None, repairs: bool = True
+) -> FoldPlan:
+    """Without `repairs`, the input is not checked, and a fold may lack a class in validation."""
     if count < 2 or repeats < 1:
         raise ValueError(f"A study needs at least 2 folds and 1 repeat, not {count} and {repeats}.")
     require_learnable(manifest)
-    if not is_before_format6(manifest.options):
+    if repairs:
         require_fair(manifest)
-    folds = (
-        stratified_folds(manifest, count, repeats) if leave_out is None else leave_one_out_folds(manifest, leave_out)
-    )
-    return FoldPlan(
-        manifest, list(folds), split_around(manifest, np.zeros(0, int), "the data set as a whole"), leave_out
-    )
+    if leave_out is None:
+        folds = list(stratified_folds(manifest, count, repeats, repairs))
+    else:
+        folds = list(leave_one_out_folds(manifest, leave_out, repairs))
+    final = split_around(manifest, np.zeros(0, int), "the data set as a whole", repairs)
+    return FoldPlan(manifest, folds, final, leave_out)

@@ -7,7 +7,7 @@ import numpy as np
 
 from datamodules import DataOptions, Source
 from datamodules.columns import TEST, TRAIN, VAL
-from datamodules.earlier.splits import split_as_stored
+from datamodules.earlier.splits import folds_as_stored, split_as_stored
 from datamodules.split.copies import with_copies
 from datamodules.split.coverage import with_every_class
 from datamodules.split.folds import plan_folds
@@ -54,6 +54,11 @@ def test_every_fold_validates_on_every_class():
         for fold in plan_folds(manifest, 3).folds:
             if len(set(manifest.units[(manifest.strata == 2) & (fold.split != "test")])) > 1:
                 assert all(has_every_class(manifest, fold.split == part) for part in ("train", "val"))
+
+
+def test_a_stored_study_keeps_folds_that_lack_a_class():
+    plans = (folds_as_stored(patients_of(seed, val_fraction=0.35, split_as=5), 3) for seed in range(3))
+    assert any(not has_every_class(plan.manifest, fold.split == "val") for plan in plans for fold in plan.folds)
 
 
 def test_the_repair_succeeds_whenever_any_split_would():
