@@ -2,19 +2,35 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
-from datamodules.columns import TRAIN
 from datamodules.discover.contents import BINARY_SUFFIXES, MARKUP_SUFFIXES
-from datamodules.discover.folders import folders_of
-from datamodules.discover.label_columns import Certainty, label_candidates
-from datamodules.discover.listing import ROW, FileRow, file_key
+from datamodules.discover.folders import are_ids, folders_of
+from datamodules.discover.label_choice import Certainty
+from datamodules.discover.label_columns import Form, Reading, is_one_hot, wants_findings
+from datamodules.discover.label_tables import (
+    Family,
+    families_of,
+    lack_of_labels,
+    question,
+    without_extracts,
+    without_overlap,
+)
+from datamodules.discover.listing import FileRow, file_key
 from datamodules.discover.locator import Locator
-from datamodules.discover.path_column import FILE, columns_of_files, find_path_column, sides_of, with_row_for_each_file
+from datamodules.discover.path_column import (
+    FILE,
+    columns_of_files,
+    find_path_column,
+    holds_masks,
+    sides_of,
+    with_row_for_each_file,
+)
+from datamodules.discover.reshaping import with_findings_apart, with_findings_together
 from datamodules.discover.roles import Roles, assign_roles
 from datamodules.discover.table import Table, as_table
-from datamodules.discover.titles import group_rank, hints_at_label, label_rank, names_path
+from datamodules.discover.titles import group_rank, label_rank, last_word_rank, names_path
 from datamodules.discover.words import spelling
 from datamodules.options import NO_COLUMN, DataOptions
 from datamodules.read.files import has_image_suffix
@@ -24,20 +40,31 @@ from datamodules.settings import as_list
 
 
 class Tables:
-    """The tables under one root. `in_folders` are the samples that its folders give, if those could be classes."""
+    """The tables under one root. `in_folders` are the files that its folders give, if those could be classes."""
 
     def __init__(self, locator: Locator, in_folders: Sequence[FileRow], options: DataOptions, remarks: Remarks) -> None:
         self.locator = locator
-        self.folder_class = {file_key(sample.path): sample.label for sample in in_folders}
+        self.folder_class = {file_key(file.path): file.label for file in in_folders}
         self.options = options
         self.remarks = remarks
-        self.about_images: list[Roles] = []
+        self._with_paths: list[tuple[Table, str]] = []
         self.unrelated: list[Table] = []
         self.unread: dict[Path, str] = {}
 
-    @property
+    @cached_property
+    def about_images(self) -> list[Roles]:
+        """These tables name some of the images. They are known once all the tables are read."""
+        tables = with_findings_together(self._with_paths)
+        return [assign_roles(table, path, self.locator, self.options) for table, path in tables]
+
+    @cached_property
     def has_classes(self) -> bool:
-        return len(set(self.folder_class.values())) > 1
+        """Numbered folders are patients, not classes, if they hold few images or a table has a row for each."""
+        classes = set(self.folder_class.values())
+        if not are_ids(classes):
+            return len(classes) > 1
+        listed = (len(set(roles.table.columns[roles.path])) for roles in self.about_images if roles.rows.are_ids)
+        return 10 * len(classes) <= len(self.folder_class) and 2 * max(listed, default=0) < len(classes)
 
     @property
     def _folders_instead(self) -> str:
@@ -61,12 +88,17 @@ class Tables:
     def add(self, sheet: Sheet, is_named: bool, is_alone: bool = True) -> None:
         table = as_table(sheet, self.locator.knows)
         chosen = as_list(self.options.columns.path)
-        titles = [title for own in chosen if (title := table.title_for(own))] if chosen else sides_of(table)
+        titles = [title for choice in chosen if (title := table.title_for(choice))]
+        titles = titles if chosen else sides_of(table, self.locator)
         if len(titles) > 1:
             table, titles = with_row_for_each_file(table, titles, bool(chosen)), [FILE]
         title = titles[0] if titles and table.lines else find_path_column(table, self.locator, is_named and is_alone)
+        cells = table.columns[title][:20] if title else []
+        names_images = any(self.locator.knows(cell) or self.locator.find_several(cell) for cell in cells)
+        if not names_images and (apart := with_findings_apart(table, self.locator)):
+            table, title = apart
         if title and (is_named or not re.search("submission", sheet.path.stem, re.IGNORECASE)):
-            self.about_images.append(assign_roles(table, title, self.locator, self.options))
+            self._with_paths.append((table, title))
         elif not title:
             self.unrelated.append(table)
 
@@ -78,40 +110,55 @@ class Tables:
                     f"{tables[0]} has no column {choice!r}. Pass {tables[0].offer(role, tables[0].columns)}."
                 )
 
-    def _agrees_with_folders(self, roles: Roles, values: Sequence[object]) -> bool:
+    def _repeats_folders(self, family: Family, reading: Reading) -> bool:
+        """Tells whether a column only repeats the folders' classes."""
+        values = zip(*(family.table.columns[title] for title in reading.titles), strict=True)
         pairs = {
-            (self.folder_class[key], value)
-            for files, value in zip(roles.files, values, strict=True)
-            for key in map(file_key, files)
+            (self.folder_class[key], tuple(map(spelling, cells)))
+            for keys, cells in zip(family.files, values, strict=True)
+            for key in keys
             if key in self.folder_class
         }
         return bool(pairs) and len(pairs) == len(dict(pairs)) == len({value for _, value in pairs})
 
-    def _doubt_folders(self, roles: Roles) -> None:
-        """Stops where either a column or the folders could be the classes."""
-        table = roles.table
-        free = [
-            *(title for title in roles.others if title != ROW and any(table.columns[title])),
-            *(roles.labels.titles if roles.labels else ()),
+    def _outweighs_folders(self, family: Family) -> bool:
+        """One-hot columns do, as do a bare list that is called labels and a fitting title beside numbered folders."""
+        table, reading = family.table, family.chosen
+        if reading is None:
+            return False
+        if reading.form == Form.READERS or is_one_hot(table, reading.titles):
+            return True
+        is_bare = len(table.columns) == len(table.untitled) == 2 and "label" in table.sheet.path.stem.casefold()
+        are_numbered = len({re.sub(r"\d+", "#", name) for name in self.folder_class.values()}) == 1
+        is_called_so = is_bare or (are_numbered and last_word_rank(reading.titles[0]) is not None)
+        return is_called_so and not self._repeats_folders(family, reading)
+
+    def _doubt_folders(self, families: Sequence[Family]) -> None:
+        """Stops unless the folders are the only thing that could be the classes."""
+        classes = set(self.folder_class.values())
+        offers = [
+            (family, reading)
+            for family in families
+            if not classes or (family.certainty > Certainty.NONE and self._spans_classes(family))
+            for reading in family.candidates or filter(None, [family.chosen])
+            if not self._repeats_folders(family, reading)
         ]
-        candidates = [
-            title
-            for title in label_candidates(table, free)
-            if not self._agrees_with_folders(roles, table.columns[title])
-        ]
-        if self.folder_class and not candidates:
-            return
-        if not free:
-            raise ValueError(f"{table} lists images but no labels. Add a label column, or name another with data.csv.")
-        instead = f" If the folders are the classes, pass data.columns.label={NO_COLUMN}." * self.has_classes
-        offer = table.offer("label", candidates or free)
-        raise ValueError(f"It is not clear which column of {table} holds the classes. Pass {offer}.{instead}")
+        if offers:
+            raise question(offers, families, self.has_classes)
+        if families and not classes:
+            raise lack_of_labels(max(families, key=lambda family: len(family.table.columns)))
+
+    def _spans_classes(self, family: Family) -> bool:
+        """A table inside one of several classes cannot be what tells them apart."""
+        return len({self.folder_class.get(key) for key in family.images}) > 1 or not self.has_classes
 
     def _doubt_unrelated(self, table: Table, is_named: bool) -> None:
         classes = {spelling(name) for name in self.folder_class.values()}
         is_prose = format_of(table.sheet.path) in (".txt", ".json") and not any(
             has_image_suffix(cell) for cells in table.columns.values() for cell in cells
         )
+        fits_images = 0.5 <= len(table.lines) / max(len(self.locator.images), 1) <= 2
+        is_prose &= not (fits_images and format_of(table.sheet.path) == ".json")
         lists_classes = any(classes <= set(map(spelling, cells)) for cells in table.columns.values())
         is_key_to_classes = classes and lists_classes and len(table.lines) <= len(classes) + 1
         lies_in_class = classes.intersection(map(spelling, folders_of(table.sheet.path, self.locator.root)))
@@ -123,8 +170,11 @@ class Tables:
             titles = columns_of_files(table, self.locator)
             cure = f"pass {table.offer('path', titles)}" if titles else "add a column of the files' names"
             problem = f"No column of {table} names the images in {self.locator.root}. Check data.root, or {cure}."
+            if masks := [title for title in table.columns if holds_masks(table, title, self.locator)]:
+                problem = (
+                    f"The column {masks[0]!r} of {table} names masks, not scans. Add a column that names the scans."
+                )
         has_roles = any(names_path(t) or label_rank(t) is not None or group_rank(t) is not None for t in table.columns)
-        fits_images = 0.5 <= len(table.lines) / max(len(self.locator.images), 1) <= 2
         if is_named:
             raise ValueError(problem)
         if has_roles or fits_images or not classes:
@@ -148,61 +198,54 @@ class Tables:
             if self._may_hold_labels(path):
                 raise ValueError(f"{problem}{self._folders_instead}")
 
-    def _without_overlap(self, labelled: list[Roles]) -> list[Roles]:
-        """Tables may share the images out, but only one may speak for any image of a split."""
-        images = {roles: {file_key(path) for files in roles.files for path in files} for roles in labelled}
-        extracts = [
-            a for a in labelled if any(images[a] <= images[b] and 2 * len(images[a]) < len(images[b]) for b in labelled)
-        ]
-        kept = [roles for roles in labelled if roles not in extracts]
-        for position, first in enumerate(kept):
-            for second in kept[position + 1 :]:
-                shared = len(images[first] & images[second])
-                is_one_split = (first.split_by_name or TRAIN) == (second.split_by_name or TRAIN)
-                if shared and (is_one_split or 2 * shared > min(len(images[first]), len(images[second]))):
-                    names = some(roles.table for roles in kept)
-                    raise ValueError(f"Several tables label the same images: {names}. Choose one with data.csv=.")
-        return kept
-
-    def _is_list_of_labels(self, roles: Roles) -> bool:
-        """Whether a guessed column outweighs the folders: a bare list is called labels, or the folders are numbers."""
-        assert roles.labels
-        table, title = roles.table, roles.labels.titles[0]
-        is_bare = len(table.columns) == len(table.untitled) == 2 and "label" in table.sheet.path.stem.casefold()
-        are_numbered = len({re.sub(r"\d+", "#", name) for name in self.folder_class.values()}) == 1
-        is_called_so = is_bare or (are_numbered and hints_at_label(title))
-        return is_called_so and not self._agrees_with_folders(roles, table.columns[title])
+    def _labelling(self, families: Sequence[Family], is_named: bool) -> list[Family]:
+        """Returns the tables whose labels are the most certain, or none if the folders may be the classes."""
+        certainty = max((family.certainty for family in families), default=Certainty.NONE)
+        best = without_extracts([family for family in families if family.certainty == certainty])
+        if certainty == Certainty.NONE:
+            return []
+        if certainty < Certainty.TITLED and not wants_findings(self.options):
+            if self.has_classes and not is_named:
+                return [family for family in best if self._outweighs_folders(family)]
+            # A guess in one table is no better than a guess in another about the same images.
+            guesses = without_extracts([family for family in families if family.certainty > Certainty.NONE])
+            if any(a is not b and a.images & b.images for a in best for b in guesses):
+                raise question([(a, reading) for a in guesses for reading in a.candidates], families, False)
+        if undecided := [family for family in best if family.chosen is None]:
+            offers = [(family, reading) for family in undecided for reading in family.candidates]
+            if self.has_classes and all(self._repeats_folders(*offer) for offer in offers):
+                return []
+            raise question(offers, families, self.has_classes)
+        return best
 
     def choose(self, is_named: bool) -> tuple[list[Roles], list[Roles]]:
-        """The tables that give the labels, and those that only add columns or splits."""
-        certainty = max((roles.labels.certainty for roles in self.about_images if roles.labels), default=None)
-        labelled = [roles for roles in self.about_images if roles.labels and roles.labels.certainty == certainty]
-        if certainty == Certainty.GUESSED and self.folder_class and not (self.options.names_findings or is_named):
-            labelled = [roles for roles in labelled if self._is_list_of_labels(roles)]
-        if not labelled and self.options.columns.label != NO_COLUMN:
+        """Returns the tables that give the labels, and those that only add columns or splits."""
+        families = families_of(self.about_images, self.options)
+        chosen = self._labelling(families, is_named)
+        if not chosen and self.options.columns.label != NO_COLUMN:
             for table in self.unrelated:
                 self._doubt_unrelated(table, is_named and not self.about_images)
             self._doubt_unread()
-            for roles in sorted(self.about_images, key=lambda roles: -len(roles.table.columns)):
-                self._doubt_folders(roles)
-        if is_named and not labelled and self.about_images:
+            self._doubt_folders(families)
+        if is_named and not chosen and self.about_images:
             self.about_images[0].require_files()
-        labelled = self._without_overlap(labelled)
-        for roles in labelled:
-            self._remark_on_labels(roles)
-        if idle := [*self.unread, *(table for table in self.unrelated if table.sheet.path.suffix != ".txt")]:
+        labelled = without_overlap([roles for family in chosen for roles in family.labelled()])
+        for family in chosen:
+            self._remark_on_labels(family)
+        if idle := [*self.unread, *self.unrelated]:
             self.remarks.note(f"Not used, as unreadable or not about these images: {some(idle)}.")
-        return labelled, [replace(roles, labels=None) for roles in self.about_images if roles not in labelled]
+        others = [roles for roles in self.about_images if roles not in labelled]
+        for roles in others:
+            roles.labels = None
+        return labelled, others
 
-    def _remark_on_labels(self, roles: Roles) -> None:
-        labels = roles.labels
-        if labels is None or self.options.columns.label is not None or self.options.names_findings:
+    def _remark_on_labels(self, family: Family) -> None:
+        reading = family.chosen
+        if reading is None or family.certainty == Certainty.NAMED:
             return
-        if labels.certainty == Certainty.GUESSED:
-            self.remarks.warn(f"The classes seem to be in {labels.titles[0]!r}. If not, pass data.columns.label=.")
-            return
-        values = [spelling(cell) for cell in roles.table.columns[labels.titles[0]]]
-        if self.has_classes and len(labels.titles) == 1 and not self._agrees_with_folders(roles, values):
+        if family.certainty == Certainty.GUESSED:
+            self.remarks.warn(f"The classes seem to be in {reading.titles[0]!r}. If not, pass data.columns.label=.")
+        elif self.has_classes and len(reading.titles) == 1 and not self._repeats_folders(family, reading):
             self.remarks.note(
                 f"The table's classes are not the folders. For those, pass data.columns.label={NO_COLUMN}."
             )

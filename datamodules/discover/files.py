@@ -7,21 +7,27 @@ from dataclasses import replace
 from pathlib import Path
 
 from datamodules.columns import TRAIN
+from datamodules.discover.accounts import account_for_table
 from datamodules.discover.contents import Contents, survey
 from datamodules.discover.discovery import Tables
 from datamodules.discover.folders import FolderLabels, folders_of, label_by_folders, look_like_storage, split_by_folders
 from datamodules.discover.inputs import Files
+from datamodules.discover.label_columns import FINDINGS
 from datamodules.discover.labelling import label_images
 from datamodules.discover.listing import FileRow, file_key
 from datamodules.discover.locator import Locator
 from datamodules.discover.non_samples import DETAILS, MASK, NO_IMAGE, count_non_samples
-from datamodules.discover.roles import Roles, explain_roles
+from datamodules.discover.roles import Roles
 from datamodules.options import NO_COLUMN, TABLE_SETTINGS, DataOptions
 from datamodules.read.files import entries, subfolders
 from datamodules.read.sheets import Sheet
 from datamodules.remarks import Remarks, some
 
 _LAYOUTS = "Set data.root to a folder with a folder for each class, or name a table of labels with data.csv."
+
+
+def masks_in(contents: Contents) -> list[Path]:
+    return [path for path, kind in contents.non_samples.items() if kind == MASK]
 
 
 def _lists_to_follow(tables: Sequence[Roles]) -> list[Roles]:
@@ -39,55 +45,55 @@ def _lists_to_follow(tables: Sequence[Roles]) -> list[Roles]:
     return lists
 
 
-def join_tables(samples: Sequence[FileRow], tables: Sequence[Roles], options: DataOptions, remarks: Remarks) -> None:
+def join_tables(rows: Sequence[FileRow], tables: Sequence[Roles], options: DataOptions, remarks: Remarks) -> None:
     """Adds what tables without labels say: groups, splits and other columns."""
     by_file = defaultdict(list)
-    for sample in samples:
-        by_file[file_key(sample.path)].append(sample)
-    may_split = options.columns.split is None and all(sample.split == TRAIN for sample in samples)
+    for file in rows:
+        by_file[file_key(file.path)].append(file)
+    may_split = options.columns.split is None and all(file.split == TRAIN for file in rows)
     lists = _lists_to_follow(tables) if may_split else []
     for roles in tables:
-        rows = [
-            (row, sample)
+        matches = [
+            (row, file)
             for row, files in enumerate(roles.files)
             for key in map(file_key, files)
-            for sample in by_file.get(key, ())
+            for file in by_file.get(key, ())
         ]
-        if not rows:
+        if not matches:
             remarks.note(f"{roles.table} has no labels, and lists no labelled image.")
             continue
-        explain_roles(roles, options, remarks)
-        is_list = roles in lists and len(rows) < len(samples)
+        account_for_table(roles, options, remarks)
+        is_list = roles in lists and len(matches) < len(rows)
         if is_list:
             remarks.note(f"The images in {roles.table} are the split that its name says.")
-        for row, sample in rows:
-            roles.add_to(sample, row)
+        for row, file in matches:
+            roles.add_to(file, row)
             split = roles.split_by_name if is_list else roles.split_of(row)
-            sample.split = sample.split if split is None else split
+            file.split = file.split if split is None else split
 
 
-def _follow_split_folders(root: Path, samples: Sequence[FileRow], remarks: Remarks) -> None:
-    if any(sample.split != TRAIN for sample in samples) or not (splits := split_by_folders(root, samples)):
+def _follow_split_folders(root: Path, rows: Sequence[FileRow], remarks: Remarks) -> None:
+    if any(file.split != TRAIN for file in rows) or not (splits := split_by_folders(root, rows)):
         return
     remarks.note(f"The split comes from the folders {some(sorted(splits))}; data.columns.split=none makes a new one.")
-    for sample in samples:
-        sample.split = next(splits[name] for name in folders_of(sample.path, root) if name in splits)
+    for file in rows:
+        file.split = next(splits[name] for name in folders_of(file.path, root) if name in splits)
 
 
-def _without_non_samples(contents: Contents, samples: list[FileRow]) -> list[FileRow]:
+def _without_non_samples(contents: Contents, rows: list[FileRow]) -> list[FileRow]:
     """A class that has nothing but scout views or screenshots is meant to have them."""
     kinds = {file_key(path): kind for path, kind in contents.non_samples.items()}
-    with_scans = {sample.label for sample in samples if file_key(sample.path) not in kinds}
+    with_scans = {file.label for file in rows if file_key(file.path) not in kinds}
     return [
-        sample
-        for sample in samples
-        if (kind := kinds.get(file_key(sample.path))) is None
-        or (sample.label not in with_scans and kind not in (MASK, NO_IMAGE))
-    ] or samples
+        file
+        for file in rows
+        if (kind := kinds.get(file_key(file.path))) is None
+        or (file.label not in with_scans and kind not in (MASK, NO_IMAGE))
+    ] or rows
 
 
-def _account_for_the_rest(contents: Contents, samples: Sequence[FileRow], reason: str, remarks: Remarks) -> None:
-    known: list[Path | str] = [*(sample.path for sample in samples), *(file.path for file in remarks.left_out)]
+def _account_for_the_rest(contents: Contents, rows: Sequence[FileRow], reason: str, remarks: Remarks) -> None:
+    known: list[Path | str] = [*(file.path for file in rows), *(file.path for file in remarks.left_out)]
     keys = set(map(file_key, known))
     if others := {path: kind for path, kind in contents.non_samples.items() if file_key(path) not in keys}:
         remarks.note(count_non_samples(others))
@@ -116,23 +122,26 @@ def labelled_files(files: Files, options: DataOptions, remarks: Remarks) -> list
     """Returns the files that have a label. The remarks say why each of the others is left out."""
     root, table = files.root, files.table
     assert not isinstance(table, Sheet), "For training, a DataFrame is saved as a table."
+    if options.target and options.names_findings and (options.target == FINDINGS) != bool(options.findings):
+        raise ValueError("Leave out data.target: data.finding gives two classes, and data.findings gives findings.")
     if not options.use_tables:
         options.refuse(["csv", *TABLE_SETTINGS], "data.use_tables is false.")
     contents = survey(root)
     if not contents.images and table is None:
         raise ValueError(f"{root} holds no images. Set data.root to the folder of your images, or to one .npz file.")
     by_folders = label_by_folders(root, contents.images, options.class_level)
-    in_folders = by_folders.samples
+    in_folders = by_folders.files
     if options.class_level is not None and not in_folders:
         raise ValueError(f"No image in {root} lies in a folder at that level. Correct data.class_level.")
-    classes = {sample.label for sample in in_folders}
+    classes = {file.label for file in in_folders}
     could_be_classes = options.class_level is not None or (bool(classes) and not look_like_storage(classes))
     if options.class_level is not None:  # the folders are the classes, whatever a table says
         options.refuse(["finding", "findings"], "data.class_level takes the classes from the folders.")
         if options.columns.label not in (None, NO_COLUMN):
             raise ValueError("Give only one of data.class_level and data.columns.label.")
     reading = replace(options, columns=replace(options.columns, label=NO_COLUMN)) if options.class_level else options
-    tables = Tables(Locator(root, lambda: contents.images), in_folders if could_be_classes else [], reading, remarks)
+    locator = Locator(root, lambda: contents.images, lambda: masks_in(contents))
+    tables = Tables(locator, in_folders if could_be_classes else [], reading, remarks)
     for path in [table] if table else contents.tables if options.use_tables else []:
         tables.read(path, is_named=table is not None)
     tables.check_overrides()
@@ -142,24 +151,26 @@ def labelled_files(files: Files, options: DataOptions, remarks: Remarks) -> list
 
     if labelled:
         for roles in labelled:
-            explain_roles(roles, options, remarks)
-        samples = label_images(labelled, options, remarks, tables.has_classes)
+            account_for_table(roles, options, remarks)
+        rows = label_images(labelled, options, remarks)
         for roles in labelled:
             roles.require_files()
     else:
         unused = [name for name in TABLE_SETTINGS if name != "columns"] if others else TABLE_SETTINGS
         options.refuse(unused, f"no table in {root} gives labels. Name one with data.csv.")
-        samples = in_folders
+        if options.target == FINDINGS:
+            options.refuse(["target"], f"no table in {root} gives findings. Name one with data.csv.")
+        rows = in_folders
         _accept_folders(root, by_folders, remarks)
-    samples = _without_non_samples(contents, samples)
-    if not samples:
+    rows = _without_non_samples(contents, rows)
+    if not rows:
         raise ValueError(f"The {len(contents.images):,} images in {root} have no labels. {_LAYOUTS}")
-    for sample in samples:
-        sample.masks = contents.masks.get(sample.path, ())
-    join_tables(samples, others, options, remarks)
+    for file in rows:
+        file.masks = contents.masks.get(file.path, ())
+    join_tables(rows, others, options, remarks)
     if options.columns.split is None and not any(roles.split for roles in [*labelled, *others]):
-        _follow_split_folders(root, samples, remarks)
+        _follow_split_folders(root, rows, remarks)
     _account_for_the_rest(
-        contents, samples, "have no label in a table" if labelled else "lie in no class's folder", remarks
+        contents, rows, "have no label in a table" if labelled else "lie in no class's folder", remarks
     )
-    return samples
+    return rows

@@ -54,20 +54,20 @@ def splits_among(names: Iterable[str]) -> dict[str, int]:
     return {name: split for name, split in mentioned.items() if split_in_cell(name) is not None}
 
 
-def _tops(places: Iterable[Folders]) -> list[str]:
-    return list(dict.fromkeys(place[0] for place in places if place))
+def _tops(chains: Iterable[Folders]) -> list[str]:
+    return list(dict.fromkeys(chain[0] for chain in chains if chain))
 
 
-def _wrapping(places: Collection[Folders], in_split: bool = False) -> int:
+def _wrapping(chains: Collection[Folders], in_split: bool = False) -> int:
     """How many folders only wrap the rest, as in `training_set/training_set/cats`."""
-    tops = _tops(places)
+    tops = _tops(chains)
     if len(tops) != 1:
         return 0
-    inner = [place[1:] for place in places if place]
-    holds_splits = TRAIN in splits_among(_tops(inner)).values() and any(place[1:] for place in inner)
+    inner = [chain[1:] for chain in chains if chain]
+    holds_splits = TRAIN in splits_among(_tops(inner)).values() and any(chain[1:] for chain in inner)
     below = _tops(inner)
-    holds_classes = len(below) > 1 and all(places) and all(inner) and not _OUTCOME.fullmatch(spelling(tops[0]))
-    holds_classes &= not (in_split or look_like_storage(below) or _are_ids(below))
+    holds_classes = len(below) > 1 and all(chains) and all(inner) and not _OUTCOME.fullmatch(spelling(tops[0]))
+    holds_classes &= not (in_split or look_like_storage(below) or are_ids(below))
     is_wrapper = holds_splits or holds_classes or is_storage_only(tops) or split_in_name(tops[0]) is not None
     return 1 + _wrapping(inner, in_split) if is_wrapper else 0
 
@@ -76,63 +76,63 @@ def _without_split(name: str) -> str:
     return " ".join(word for word in re.split(r"[ _-]+", name) if split_in_name(word) is None)
 
 
-def _meanings(places: Collection[Folders]) -> dict[Folders, tuple[Folders, int]]:
+def _meanings(chains: Collection[Folders]) -> dict[Folders, tuple[Folders, int]]:
     """For each folder that may have a class: the folders from the first that may be the class, and its split."""
-    tops = _tops(places)
+    tops = _tops(chains)
     splits = splits_among(tops)
-    nested = {place[0] for place in places if place[1:]}
+    nested = {chain[0] for chain in chains if chain[1:]}
     are_all_splits = len(splits) == len(tops)
     if are_all_splits and not nested and len(set(map(_without_split, tops))) > 1:  # cats_train, cats_test, ...
-        return {place: ((_without_split(place[0]),), splits[place[0]]) for place in places if place}
+        return {chain: ((_without_split(chain[0]),), splits[chain[0]]) for chain in chains if chain}
     # `train` may also be a class, as beside `car` and `ship`; a split holds folders, or has only splits beside it.
     if are_all_splits or any(split == TRAIN and name in nested for name, split in splits.items()):
         meanings: dict[Folders, tuple[Folders, int]] = {}
         for name, split in splits.items():
-            inside = [place for place in places if place[:1] == (name,)]
-            level = 1 + _wrapping([place[1:] for place in inside], in_split=True)
-            meanings |= {place: (place[level:], split) for place in inside if place[level:]}
+            inside = [chain for chain in chains if chain[:1] == (name,)]
+            level = 1 + _wrapping([chain[1:] for chain in inside], in_split=True)
+            meanings |= {chain: (chain[level:], split) for chain in inside if chain[level:]}
         return meanings
-    inner = {place: split_in_cell(place[1]) if place[1:] else None for place in places if place}
+    inner = {chain: split_in_cell(chain[1]) if chain[1:] else None for chain in chains if chain}
     if None not in inner.values() and TRAIN in inner.values():  # cats/train, cats/test, ...
-        return {place: (place[:1], split or TRAIN) for place, split in inner.items()}
-    return {place: (place, TRAIN) for place in inner}
+        return {chain: (chain[:1], split or TRAIN) for chain, split in inner.items()}
+    return {chain: (chain, TRAIN) for chain in inner}
 
 
-def _are_ids(names: Collection[str]) -> bool:
+def are_ids(names: Collection[str]) -> bool:
     """Numbered, but not as classes are: from 0 or 1 to a small number, or with a word each."""
     numbers = [int(found[-1]) for name in names if (found := re.findall(r"\d+", name))]
     words = {word for name in names for word in re.findall(r"\b[^\W\d_]{3,}\b", name.replace("_", " "))}
     return len(numbers) >= max(5, 0.8 * len(names)) and max(numbers) > 10 and 2 * len(words) < len(names)
 
 
-def _recurring(places: Collection[Folders], level: int) -> set[str]:
+def _recurring(chains: Collection[Folders], level: int) -> set[str]:
     """The names at this level, if they recur under the folders above and could be classes."""
-    deep = {place[: level + 1] for place in places if place[level:]}
+    deep = {chain[: level + 1] for chain in chains if chain[level:]}
     parents = defaultdict(set)
     for *above, name in deep:
         parents[spelling(name)].add(tuple(above))
-    names = {place[level] for place in deep}
+    names = {chain[level] for chain in deep}
     recurs = sum(len(found) for found in parents.values() if len(found) > 1) >= 0.8 * len(deep)
-    is_everywhere = sum(bool(place[level:]) for place in places) >= 0.9 * len(places)
+    is_everywhere = sum(bool(chain[level:]) for chain in chains) >= 0.9 * len(chains)
     is_numbering = len({re.sub(r"\d+", "#", name) for name in parents}) == 1 and not {"0", "1"} <= set(parents)
     is_numbering &= not any(re.match("class|grade|stage|label|type", name) for name in parents)
-    is_other = look_like_storage(names) or _are_ids(names) or len(splits_among(names)) == len(names) or is_numbering
+    is_other = look_like_storage(names) or are_ids(names) or len(splits_among(names)) == len(names) or is_numbering
     return names if len(parents) > 1 and recurs and is_everywhere and not is_other else set()
 
 
-def _class_level(places: Collection[Folders]) -> tuple[int, dict[int, Collection[str]]]:
+def _class_level(chains: Collection[Folders]) -> tuple[int, dict[int, Collection[str]]]:
     """The level of the classes, from 0; and, if that is in doubt, the names at each level that it may be."""
-    tops = _tops(places)
+    tops = _tops(chains)
     levels: dict[int, Collection[str]] = {}
-    for level in range(1, max(map(len, places), default=0)):
-        levels |= {level: found} if (found := _recurring(places, level)) else {}
+    for level in range(1, max(map(len, chains), default=0)):
+        levels |= {level: found} if (found := _recurring(chains, level)) else {}
     is_storage = len(tops) > 1 and look_like_storage(tops)
-    if not (is_storage or _are_ids(tops)):  # as in `cat/0` and `cat/1`
+    if not (is_storage or are_ids(tops)):  # as in `cat/0` and `cat/1`
         levels = {level: names for level, names in levels.items() if not all(map(str.isdecimal, names))}
     if not levels:
         return 0, {0: tops} if is_storage else {}
     is_counted = all(map(str.isdecimal, tops)) and max(map(int, tops)) <= len(tops)  # as classes may be
-    if len(tops) > 1 and not is_storage and (is_counted or not _are_ids(tops)):
+    if len(tops) > 1 and not is_storage and (is_counted or not are_ids(tops)):
         levels = {0: tops} | levels
     for level, names in levels.items():
         if set(names) == {"0", "1"} or any(map(_OUTCOME.fullmatch, map(spelling, names))):
@@ -141,48 +141,48 @@ def _class_level(places: Collection[Folders]) -> tuple[int, dict[int, Collection
 
 
 class FolderLabels(NamedTuple):
-    samples: list[FileRow]  # the images that lie in a class's folder
+    files: list[FileRow]  # the images that lie in a class's folder
     merged: list[str]  # a remark for each class that is spelled in two ways
     doubt: str  # why the folders cannot be taken for the classes unasked
 
 
 def label_by_folders(root: Path, images: Sequence[Path], class_level: int | None) -> FolderLabels:
     """The classes are the top folders, unless those are patients or storage and the names below them recur."""
-    places = [folders_of(image, root) for image in images]
-    distinct = dict.fromkeys(place for place in places if not any(map(means_unlabelled, place)))
+    chains = [folders_of(image, root) for image in images]
+    distinct = dict.fromkeys(chain for chain in chains if not any(map(means_unlabelled, chain)))
     skipped = _wrapping(distinct)
-    inner = _meanings(dict.fromkeys(place[skipped:] for place in distinct))
-    meanings = {place: inner[place[skipped:]] for place in distinct if place[skipped:] in inner}
+    inner = _meanings(dict.fromkeys(chain[skipped:] for chain in distinct))
+    meanings = {chain: inner[chain[skipped:]] for chain in distinct if chain[skipped:] in inner}
     doubt = ""
     if class_level is None:
         level, rivals = _class_level({folders for folders, _ in meanings.values()})
-        classes = {place: (folders[level], split) for place, (folders, split) in meanings.items() if folders[level:]}
+        classes = {chain: (folders[level], split) for chain, (folders, split) in meanings.items() if folders[level:]}
         if rivals:
             starts = Counter(p.index(folders[0]) + 1 for p, (folders, _) in meanings.items() if folders[0] in p)
             start = max(starts, key=starts.__getitem__, default=1)
             offers = " or ".join(f"data.class_level={start + n} ({some(sorted(rivals[n]), most=3)})" for n in rivals)
             doubt = f"It is not clear which folders are the classes. Pass {offers}, or name a table with data.csv."
     else:
-        deep = (place for place in meanings if len(place) >= abs(class_level))
-        classes = {place: (place[class_level - (class_level > 0)], meanings[place][1]) for place in deep}
+        deep = (chain for chain in meanings if len(chain) >= abs(class_level))
+        classes = {chain: (chain[class_level - (class_level > 0)], meanings[chain][1]) for chain in deep}
     # The training folder's spelling wins.
     spellings = first_spellings(name for name, _ in sorted(classes.values(), key=lambda meaning: meaning[1]))
-    samples = [
+    files = [
         FileRow(image, spellings[meaning[0]], meaning[1])
-        for image, place in zip(images, places, strict=True)
-        if (meaning := classes.get(place))
+        for image, chain in zip(images, chains, strict=True)
+        if (meaning := classes.get(chain))
     ]
     merged = [f"{name!r} as {first!r}" for name, first in spellings.items() if name != first and first in spellings]
-    return FolderLabels(samples, merged, doubt)
+    return FolderLabels(files, merged, doubt)
 
 
-def split_by_folders(root: Path, samples: Sequence[FileRow]) -> dict[str, int]:
+def split_by_folders(root: Path, files: Sequence[FileRow]) -> dict[str, int]:
     """The folders, all of one level, that stand for splits."""
-    places = {(folders_of(sample.path, root), sample.label) for sample in samples}
-    for level in range(min((len(place) for place, _ in places), default=0)):
-        names = {place[level] for place, _ in places}
+    chains = {(folders_of(file.path, root), file.label) for file in files}
+    for level in range(min((len(chain) for chain, _ in chains), default=0)):
+        names = {chain[level] for chain, _ in chains}
         splits = splits_among(names)
-        is_class = any(place[level] == label for place, label in places)
+        is_class = any(chain[level] == label for chain, label in chains)
         if len(splits) == len(names) and set(splits.values()) > {TRAIN} and not is_class:
             return splits
     return {}

@@ -1,164 +1,162 @@
-"""What a table says of each row: one class, one-hot columns, or several findings."""
+"""What a table says of each row, once the columns of its labels are chosen."""
 
 import re
 from collections import Counter
-from collections.abc import Sequence
-from enum import IntEnum
+from collections.abc import Iterable, Sequence
+from enum import Enum, auto
 from typing import NamedTuple
 
+from datamodules.discover.cells import (
+    Mark,
+    Marks,
+    holds_marks,
+    mark_in,
+    means_no_finding,
+    pieces,
+    separator_in,
+    unlisted,
+)
 from datamodules.discover.table import Table
-from datamodules.discover.titles import group_rank, hints_at_label, label_rank, names_circumstance, names_id
-from datamodules.discover.words import is_missing, means_unlabelled, spelling, squeezed
-from datamodules.options import NO_COLUMN, DataOptions
-from datamodules.settings import as_list
+from datamodules.discover.words import first_spellings, is_missing
+from datamodules.options import DataOptions
 
-_MOST_GUESSED_CLASSES = 50
-_ONE_HOT_SHARE = 0.9  # of the rows; the rest may have no mark
+FINDINGS = "findings"  # Any other value of `data.target` means that the labels are classes.
+_ONE_HOT_SHARE = 0.9  # The other rows may have no mark.
 
 
-class Mark(IntEnum):
-    """Of several rows for one image, the highest counts."""
-
-    MISSING = 0
-    ABSENT = 1
-    UNCERTAIN = 2
-    PRESENT = 3
+class Form(Enum):
+    COLUMN = auto()  # One column has a class or a list of findings.
+    MARKS = auto()  # Each class or finding has a column of yes and no.
+    LONG = auto()  # One column names a finding, and a second says yes or no.
+    READERS = auto()  # Each reader has a column of classes.
 
 
-class Certainty(IntEnum):
-    GUESSED = 0
-    MARKED = 1
-    TITLED = 2
+class Reading(NamedTuple):
+    """One way to take labels from a table."""
 
-
-_MARKS = {
-    **dict.fromkeys(["", "0", "false", "no", "n", "absent", "negative"], Mark.ABSENT),
-    **dict.fromkeys(["1", "true", "yes", "y", "x", "present", "positive"], Mark.PRESENT),
-    **dict.fromkeys(["-1", "u", "?", "uncertain"], Mark.UNCERTAIN),
-}
-
-Marks = dict[str, Mark]  # a finding that it does not name is absent
+    form: Form
+    titles: list[str]
+    reason: str = ""
 
 
 class Labels(NamedTuple):
-    titles: list[str]
-    rows: list[Marks | None]  # None where the label is missing
-    certainty: Certainty
+    reading: Reading
+    rows: list[Marks | None]  # None stands for a missing label.
     are_findings: bool = False
-    are_columns: bool = False  # one for each class or finding
-    blank: Mark | None = None  # what their blank cells were taken for, if they have any
+    blank: Mark | None = None  # what blank cells of findings were taken for, if there are any
+
+    @property
+    def titles(self) -> list[str]:
+        return self.reading.titles
+
+    @property
+    def are_marks(self) -> bool:
+        return self.reading.form in (Form.MARKS, Form.LONG)
 
 
-def _mark(cell: str) -> Mark | None:
-    return _MARKS.get(spelling(cell), Mark.MISSING if is_missing(cell) else None)
+def wants_findings(options: DataOptions) -> bool:
+    return options.names_findings or options.target == FINDINGS
 
 
-def _holds_marks(cells: list[str]) -> bool:
-    return all(_mark(cell) is not None for cell in set(cells))
+def wants_classes(options: DataOptions) -> bool:
+    return options.target not in (None, FINDINGS) and not options.names_findings
 
 
-def _classes(cells: Sequence[str]) -> set[str]:
-    return {spelling(cell) for cell in set(cells) if not is_missing(cell)}
+def majority(votes: Iterable[str]) -> str | None:
+    """Returns the commonest vote, or None for a tie."""
+    ranked = Counter(votes).most_common(2)
+    return ranked[0][0] if len({count for _, count in ranked}) == len(ranked) > 0 else None
 
 
-def _pieces(cell: str, separator: str) -> list[str]:
-    return [piece for piece in map(str.strip, cell.split(separator)) if piece]
+def is_one_hot(table: Table, titles: Sequence[str]) -> bool:
+    rows = Counter(zip(*(table.columns[title] for title in titles), strict=True))
+    present: Counter[int] = Counter()
+    for cells, count in rows.items():
+        marks = list(map(mark_in, cells))
+        if Mark.UNCERTAIN in marks:
+            return False
+        present[marks.count(Mark.PRESENT)] += count
+    return len(titles) > 1 and max(present) == 1 and present[1] >= _ONE_HOT_SHARE * len(table.lines)
 
 
-def _separator(cells: list[str]) -> str | None:
-    """What joins findings, if anything. `carcinoma, ductal` is one class unless its parts also stand alone."""
-    values = _classes(cells)
-    if any(count > 1 for count in Counter(piece for value in values for piece in _pieces(value, "|")).values()):
-        return "|"
-    for separator in ";,+":
-        if any(len(values.intersection(_pieces(value, separator))) > 1 for value in values):
-            return separator
-    return None
+def _blank(written_absences: int, blanks: int, options: DataOptions) -> Mark:
+    """Where most absences are written out, a blank is a gap. Elsewhere it is how an absence is written."""
+    is_gap = options.blank == "missing" if options.blank else written_absences > blanks
+    return Mark.MISSING if is_gap else Mark.ABSENT
 
 
-def _unlisted(cell: str) -> str:
-    """`a|b` for `['a', 'b']`, as pandas saves a list."""
-    is_list = re.fullmatch(r"""\[\s*((['"])[^'"]*\2,?\s*)+\]""", cell)
-    return "|".join(re.findall(r"""['"]([^'"]*)['"]""", cell)) if is_list else cell
+def _meanings(table: Table, titles: Sequence[str], options: DataOptions) -> list[dict[str, Mark]]:
+    """The whole table settles what a blank means, so that it is the same whichever findings are chosen."""
+    written = {
+        title: sum(count for cell, count in Counter(cells).items() if cell and mark_in(cell) == Mark.ABSENT)
+        for title, cells in table.columns.items()
+        if title in titles or holds_marks(cells)
+    }
+    blanks = sum(table.columns[title].count("") for title in written)
+    return [
+        {
+            cell: (mark_in(cell) or Mark.MISSING)
+            if cell
+            else _blank(sum(written.values()) if written[title] else 0, blanks, options)
+            for cell in set(table.columns[title])
+        }
+        for title in titles
+    ]
 
 
-def _from_column(table: Table, title: str, certainty: Certainty, options: DataOptions) -> Labels:
-    cells = [_unlisted(cell) for cell in table.columns[title]]
-    for row, cell in enumerate(cells):
-        if re.search("[\r\n]", cell):
-            raise ValueError(f"{table.where(row)}: its label has a line break or an unclosed quote. Mend the row.")
-    separator = _separator(cells) or ("|" if options.names_findings else None)
+def _from_marks(table: Table, reading: Reading, options: DataOptions) -> Labels:
+    titles, meanings = reading.titles, _meanings(table, reading.titles, options)
+    rows: list[Marks | None] = [
+        {title: meaning[cell] for title, meaning, cell in zip(titles, meanings, cells, strict=True)}
+        for cells in zip(*(table.columns[title] for title in titles), strict=True)
+    ]
+    blank = min((meaning[""] for meaning in meanings if "" in meaning), default=None)
+    return Labels(reading, rows, not is_one_hot(table, titles), blank)
+
+
+def _from_long(table: Table, reading: Reading, options: DataOptions) -> Labels:
+    names, cells = (table.columns[title] for title in reading.titles)
+    (meaning,) = _meanings(table, reading.titles[1:], options)
+    unsaid = dict.fromkeys((name for name in names if not is_missing(name)), Mark.MISSING)
+    pairs = list(zip(names, cells, strict=True))
+    marks = {(name, cell): unsaid | {name: meaning[cell]} for name, cell in set(pairs) if name in unsaid}
+    return Labels(reading, [marks.get(pair) for pair in pairs], True, meaning.get(""))
+
+
+def _from_readers(table: Table, reading: Reading) -> Labels:
+    columns = [table.columns[title] for title in reading.titles]
+    spellings = first_spellings(cell for cells in columns for cell in cells if not is_missing(cell))
+    winners = (majority(spellings[cell] for cell in row if cell in spellings) for row in zip(*columns, strict=True))
+    return Labels(reading, [None if winner is None else {winner: Mark.PRESENT} for winner in winners])
+
+
+def _from_column(table: Table, reading: Reading, options: DataOptions) -> Labels:
+    cells = [unlisted(cell) for cell in table.columns[reading.titles[0]]]
+    separator = None if wants_classes(options) else separator_in(cells) or ("|" if wants_findings(options) else None)
     marks = {
-        cell: dict.fromkeys(_pieces(cell, separator) if separator else [cell], Mark.PRESENT)
+        cell: dict.fromkeys(pieces(cell, separator) if separator else [cell], Mark.PRESENT)
         for cell in dict.fromkeys(cells)
         if not is_missing(cell)
     }
-    marks |= {"": {}} if options.blank == "absent" else {}
-    return Labels([title], [marks.get(cell) for cell in cells], certainty, any(len(m) > 1 for m in marks.values()))
+    are_findings = any(len(names) > 1 for names in marks.values())
+    if separator and "[]" in marks:
+        are_findings, marks["[]"] = True, {}
+    blank = None
+    if "" in cells and (are_findings or options.blank):
+        blank = _blank(sum(map(means_no_finding, cells)), cells.count(""), options)
+        marks |= {"": {}} if blank == Mark.ABSENT else {}
+    return Labels(reading, [marks.get(cell) for cell in cells], are_findings, blank)
 
 
-def _blank(table: Table, titles: list[str], options: DataOptions) -> Mark:
-    """Where most absences are written out, a blank is a gap. Elsewhere it is how an absence is written."""
-    if options.blank or options.finding is not None:
-        return Mark.MISSING if options.blank == "missing" else Mark.ABSENT
-    absences = Counter(bool(cell) for title in titles for cell in table.columns[title] if _mark(cell) == Mark.ABSENT)
-    return Mark.MISSING if absences[True] > absences[False] else Mark.ABSENT
+def require_plain_cells(table: Table, reading: Reading) -> None:
+    for title in reading.titles:
+        for row, cell in enumerate(table.columns[title]):
+            if re.search("[\r\n]", cell):
+                raise ValueError(f"{table.where(row)}: its label has a line break or an unclosed quote. Mend the row.")
 
 
-def _from_marks(table: Table, titles: list[str], certainty: Certainty, options: DataOptions) -> Labels:
-    meanings = {cell: _mark(cell) or Mark.MISSING for title in titles for cell in set(table.columns[title])}
-    if "" in meanings:
-        meanings[""] = _blank(table, titles, options)
-    rows: list[Marks] = [
-        dict(zip(titles, map(meanings.__getitem__, cells), strict=True))
-        for cells in zip(*(table.columns[title] for title in titles), strict=True)
-    ]
-    counts = Counter(list(marks.values()).count(Mark.PRESENT) for marks in rows)
-    is_one_hot = len(titles) > 1 and max(counts) == 1 and counts[1] >= _ONE_HOT_SHARE * len(rows)
-    are_findings = not is_one_hot or Mark.UNCERTAIN in meanings.values()
-    return Labels(titles, [*rows], certainty, are_findings, True, meanings.get(""))
-
-
-def label_candidates(table: Table, free: Sequence[str]) -> list[str]:
-    """The columns that could hold classes, by their content."""
-    most = min(_MOST_GUESSED_CLASSES, max(2, len(table.lines) // 2))
-    fitting = [
-        title
-        for title in free
-        if 2 <= len(_classes(table.columns[title])) <= most
-        and not names_circumstance(title)
-        and (group_rank(title) is None or squeezed(title) == "group")
-    ]
-    return [title for title in fitting if hints_at_label(title)] or [title for title in fitting if not names_id(title)]
-
-
-def find_labels(table: Table, path: str, free: Sequence[str], options: DataOptions) -> Labels | None:
-    """None if the table has none, or if its content leaves several columns in doubt."""
-    if options.columns.label is not None:
-        title = table.title_for(options.columns.label)
-        if title is None or options.columns.label == NO_COLUMN:
-            return None
-        if options.finding is not None and spelling(title) == spelling(str(options.finding)):
-            return _from_marks(table, [title], Certainty.TITLED, options)
-        return _from_column(table, title, Certainty.TITLED, options)
-    marked = [title for title in free if _holds_marks(table.columns[title]) and title not in table.untitled]
-    wanted = {spelling(str(name)) for name in [*options.findings, *as_list(options.finding)]}
-    chosen = {spelling(title): title for title in reversed(marked) if spelling(title) in wanted}
-    if chosen and len(chosen) == len(wanted):
-        return _from_marks(table, list(chosen.values()), Certainty.TITLED, options)
-    filled = [title for title in free if _classes(table.columns[title])]
-    ranks = {title: rank for title in filled if (rank := label_rank(title)) is not None}
-    if ranks:
-        return _from_column(table, min(ranks, key=ranks.__getitem__), Certainty.TITLED, options)
-    marked = [
-        title for title in marked if title in filled and not (names_circumstance(title) or means_unlabelled(title))
-    ]
-    values = {cell for title in marked for cell in table.columns[title]}
-    if len(marked) > 1 or "" in values or len(set(map(_mark, values)) - {Mark.MISSING}) > 2:
-        return _from_marks(table, marked, Certainty.MARKED, options)
-    candidates = label_candidates(table, free)
-    if len(table.untitled) == len(table.columns):  # lists put the class straight after the file, or before it
-        titles = list(table.columns)
-        beside = titles[titles.index(path) + 1 :][:1] or titles[-2:-1]
-        candidates = [title for title in beside if title in candidates or free == [title]] or candidates
-    return _from_column(table, candidates[0], Certainty.GUESSED, options) if len(candidates) == 1 else None
+def read_labels(table: Table, reading: Reading, options: DataOptions) -> Labels:
+    if reading.form == Form.READERS:
+        return _from_readers(table, reading)
+    readers = {Form.COLUMN: _from_column, Form.MARKS: _from_marks, Form.LONG: _from_long}
+    return readers[reading.form](table, reading, options)

@@ -1,140 +1,147 @@
 """From the rows of tables to one label for each image, or to its findings."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import PureWindowsPath
 
 from datamodules.columns import TRAIN
-from datamodules.discover.findings import all_findings, mark_findings, mark_of, names_of, offer
-from datamodules.discover.label_columns import Mark, Marks
+from datamodules.discover.cells import Mark, mark_in
+from datamodules.discover.findings import all_findings, label_by_finding, mark_findings, offer
+from datamodules.discover.label_columns import FINDINGS, Form, Labels, majority, wants_classes, wants_findings
 from datamodules.discover.listing import FileRow, file_key
 from datamodules.discover.roles import Roles
-from datamodules.discover.words import first_spellings, is_missing, label_key
+from datamodules.discover.several_rows import Entry, Opinion, are_rows_of_findings, difference_among
+from datamodules.discover.table import override
+from datamodules.discover.words import first_spellings, is_missing, spelling
 from datamodules.options import DataOptions
 from datamodules.remarks import Remarks, some
 
-_LEAST_WITH_SEVERAL = 0.05  # of the images; where fewer have several rows that differ, those may be mistakes
 
-
-@dataclass
-class _Entry:
-    """All the rows about one image."""
-
-    sample: FileRow
-    where: str
-    rows: list[Marks] = field(default_factory=list)
-
-
-def _entries(tables: Sequence[Roles]) -> list[_Entry]:
+def _entries(tables: Sequence[Roles]) -> list[Entry]:
     names_tell_splits = {roles.split_by_name or TRAIN for roles in tables} > {TRAIN}
-    entries: dict[tuple[str, int], _Entry] = {}
+    entries: dict[tuple[str, int], Entry] = {}
     for roles in tables:
         assert roles.labels
         table = roles.table
-        usual_split = (roles.split_by_name or TRAIN) if names_tell_splits else TRAIN
+        split_of_table = (roles.split_by_name or TRAIN) if names_tell_splits else TRAIN
         for row, (written, marks) in enumerate(zip(table.columns[roles.path], roles.labels.rows, strict=True)):
-            if not roles.files[row] and (
-                re.fullmatch(r"#[A-Z/0]+[?!]", written) or roles.locator.find_several(written)
-            ):
-                continue  # a spreadsheet took the name for a formula, or the row is about a side that has no image
-            if not roles.files[row] and (is_missing(written) or "\n" in written):
-                raise ValueError(f"{table.where(row)}: its path is missing or has an unclosed quote. Mend the row.")
+            if not roles.files[row]:
+                is_formula = re.fullmatch(r"#[A-Z/0]+[?!]", written)  # A spreadsheet took the name for one.
+                if not is_formula and (is_missing(written) or "\n" in written):
+                    raise ValueError(f"{table.where(row)}: its path is missing or has an unclosed quote. Mend the row.")
+                if is_formula or roles.rows.found(written) or roles.has_rows_of_patients:
+                    continue  # A table may list patients, visits or sides that have no image here.
             split = roles.split_of(row)
+            reader = spelling(table.columns[roles.reader][row]) if roles.reader else ""
             for path in roles.files[row] or [roles.locator.root / PureWindowsPath(written).as_posix()]:
-                sample = FileRow(path, "", usual_split if split is None else split)
-                entry = entries.setdefault((file_key(path), sample.split), _Entry(sample, table.where(row)))
-                roles.add_to(entry.sample, row)
-                entry.rows += [] if marks is None else [marks]
+                file = FileRow(path, "", split_of_table if split is None else split)
+                entry = entries.setdefault((file_key(path), file.split), Entry(file, table.where(row)))
+                roles.add_to(entry.file, row)
+                entry.opinions += [] if marks is None else [Opinion(marks, reader, roles, row)]
     return list(entries.values())
 
 
-def _offer(entries: list[_Entry], spellings: dict[str, str]) -> str:
-    return f"data.finding= {offer([entry.rows for entry in entries], spellings)}"
-
-
-def _classes(tables: Sequence[Roles], entries: list[_Entry], spellings: dict[str, str]) -> list[str | Mark]:
-    found = [names_of(entry.rows, spellings) for entry in entries]
-    cures = "To predict several together, pass data.findings=[a,b]. To tell one from the rest, pass"
-    for roles in tables:
-        if roles.labels and roles.labels.are_findings:
-            raise ValueError(
-                f"{roles.table} seems to list findings, of which an image may have several. {cures} "
-                f"{_offer(entries, spellings)}. If one column or the folders hold the classes, pass "
-                "data.columns.label= with its title, or none."
-            )
-    for entry, names in zip(entries, found, strict=True):
-        if len(names) > 1:
-            raise ValueError(
-                f"{entry.where}: the image has several rows, with the labels {some(names)}. Mend them, unless they "
-                f"are findings. {cures} {_offer(entries, spellings)}."
-            )
-    return [names[0] if names else Mark.MISSING for names in found]
-
-
-def _clear_findings(
-    tables: Sequence[Roles], entries: list[_Entry], spellings: dict[str, str], folders_are_classes: bool
-) -> list[str]:
-    """All of them, where the table clearly has findings. Columns of marks beside class folders may be covariates."""
-    labels = [roles.labels for roles in tables if roles.labels]
-    are_columns = any(own.are_columns for own in labels)
-    several = sum(len(names_of(entry.rows, spellings)) > 1 for entry in entries)
-    is_clear = any(own.are_findings for own in labels) or several >= max(3, _LEAST_WITH_SEVERAL * len(entries))
-    names = all_findings(spellings, are_columns)
-    return names if is_clear and len(names) > 1 and not (are_columns and folders_are_classes) else []
-
-
-def _one_finding(entries: list[_Entry], spellings: dict[str, str], options: DataOptions) -> list[str | Mark]:
-    names = [name for name in spellings if label_key(name) == label_key(str(options.finding))]
-    if not names:
-        raise ValueError(f"There is no finding {options.finding!r}. Pass {_offer(entries, spellings)}.")
-    finding = spellings[names[0]]
-    marks = [mark_of(entry.rows, names) for entry in entries]
-    if Mark.UNCERTAIN in marks and options.uncertain is None:
-        raise ValueError(
-            f"{finding} is marked as uncertain in {marks.count(Mark.UNCERTAIN):,} images. Say what that means with "
-            "data.uncertain=positive, negative or skip."
+def _disagreement(disputed: Sequence[Entry], entries: Sequence[Entry], spellings: Mapping[str, str]) -> ValueError:
+    """Returns the error that says what the rows of an image seem to be, with the cure for each reading."""
+    first, difference = disputed[0], difference_among(disputed)
+    roles = first.opinions[0].roles
+    assert roles.labels
+    labels, titles = roles.labels, [*difference.others, *difference.numbers]
+    said = "different marks" if labels.are_findings else f"the labels {some(dict.fromkeys(first.names(spellings)))}"
+    problem = f"{first.where}: the image has several rows, with {said}, as {len(disputed):,} images have in all."
+    cures = ["Keep one row for each image."]
+    if difference.are_places:
+        problem += f" The rows differ in {some(difference.numbers, most=6)}, so they label places, not scans."
+    else:
+        problem += f" The rows differ in {some(titles, most=6)}, which the paths do not show." if titles else ""
+        cures += ["If the rows are visits or lesions, name each row's own files."] * roles.rows.are_ids
+        cures.append("If the rows are readers, name them in a column called reader. The majority then decides.")
+    cures.append(f"To ask whether any row has one label, pass data.finding= {offer(entries, spellings)}.")
+    says_yes_or_no = all(mark_in(name) is not None for name in spellings.values())
+    if not says_yes_or_no or (difference.others and not difference.are_places):
+        column = override("columns.label", roles.table.choice_for(labels.titles[0]))
+        cures.append(
+            f"If each row is about a finding, pass data.target={FINDINGS}{f' {column}' * (not labels.are_marks)}."
         )
-    # In this order by name too, so that the finding is class 1.
-    labels = {Mark.ABSENT: f"{finding} absent", Mark.PRESENT: f"{finding} present"}
-    if options.uncertain in ("positive", "negative"):
-        labels[Mark.UNCERTAIN] = labels[Mark.PRESENT if options.uncertain == "positive" else Mark.ABSENT]
-    return [labels.get(mark, mark) for mark in marks]
+    return ValueError("\n  ".join([problem, *cures]))
 
 
-def label_images(
-    tables: Sequence[Roles], options: DataOptions, remarks: Remarks, folders_are_classes: bool
-) -> list[FileRow]:
-    entries = _entries(tables)
-    spellings = first_spellings(name for entry in entries for marks in entry.rows for name in marks)
+def _classes(entries: Sequence[Entry], spellings: Mapping[str, str], remarks: Remarks) -> list[str | Mark]:
+    said = [entry.names_by_reader(spellings) for entry in entries]
+    if disputed := [
+        entry for entry, readers in zip(entries, said, strict=True) if max(map(len, readers), default=0) > 1
+    ]:
+        raise _disagreement(disputed, entries, spellings)
+    votes = [[name for (name,) in readers] for readers in said]
+    winners = list(map(majority, votes))
+    outvoted = [sum(name != winner for name in names) for names, winner in zip(votes, winners, strict=True) if winner]
+    if any(outvoted):
+        remarks.note(
+            f"Readers disagree about {sum(map(bool, outvoted)):,} images. The majority decides, so {sum(outvoted):,} "
+            "rows are outvoted."
+        )
+    return [winner or Mark.MISSING for winner in winners]
+
+
+def _findings(
+    labels: Sequence[Labels], entries: list[Entry], spellings: Mapping[str, str], options: DataOptions
+) -> list[str]:
+    """Returns the findings to predict, or nothing where the labels are classes."""
+    if options.names_findings:
+        return [str(options.finding)] if options.finding is not None else list(options.findings)
+    are_findings = any(of_table.are_findings for of_table in labels)
+    if not wants_findings(options):
+        if not are_findings and (wants_classes(options) or not are_rows_of_findings(entries, spellings)):
+            return []
+        disputed = [entry for entry in entries if entry.has_conflicting_marks()]
+        if disputed and not difference_among(disputed).are_places:
+            raise _disagreement(disputed, entries, spellings)
+    return all_findings(spellings, any(of_table.are_marks for of_table in labels))
+
+
+def _leave_out_unlabelled(
+    entries: Sequence[Entry], labels: Sequence[Labels], options: DataOptions, remarks: Remarks
+) -> None:
+    has_readers = (
+        any(row.reader for entry in entries for row in entry.opinions) or labels[0].reading.form == Form.READERS
+    )
+    cause = "its label is missing" + " or its readers are tied" * has_readers
+    if not options.skip_unlabelled:
+        raise ValueError(
+            f"{entries[0].where}: {cause}, as for {len(entries):,} images in all. "
+            "Mend those rows, or pass data.skip_unlabelled=true."
+            + " If a blank cell means no finding, pass data.blank=absent."
+            * (wants_findings(options) or any(of_table.are_findings for of_table in labels))
+        )
+    remarks.warn(f"{len(entries):,} images have no label, and are skipped.")
+    remarks.leave_out((entry.file.path for entry in entries), "unlabelled", cause)
+
+
+def label_images(tables: Sequence[Roles], options: DataOptions, remarks: Remarks) -> list[FileRow]:
+    entries, of_tables = _entries(tables), [roles.labels for roles in tables if roles.labels]
+    spellings = first_spellings(name for entry in entries for row in entry.opinions for name in row.marks)
     if merged := [f"{name!r} as {first!r}" for name, first in spellings.items() if name != first]:
         remarks.warn(f"Labels are spelled in more than one way; reading {some(merged)}.")
+    findings = _findings(of_tables, entries, spellings, options)
     labels: list[str | Mark]
-    if options.finding is not None:
-        labels = _one_finding(entries, spellings, options)
-        remarks.note(f"{options.finding} counts as absent wherever it is not marked.")
-    elif findings := options.findings or _clear_findings(tables, entries, spellings, folders_are_classes):
-        marks = mark_findings([entry.rows for entry in entries], findings, spellings, options, remarks)
-        for entry, own in zip(entries, marks, strict=True):
-            entry.sample.marks = own
-        labels = ["" if entry.rows else Mark.MISSING for entry in entries]
-        for blank in {roles.labels.blank for roles in tables if roles.labels} - {None}:
-            remarks.note(f"A blank mark counts as {'absent' if blank else 'missing'}; data.blank= changes that.")
+    if len(findings) == 1:
+        labels = label_by_finding(entries, findings[0], spellings, options, remarks)
+    elif findings:
+        for entry, marks in zip(entries, mark_findings(entries, findings, spellings, options, remarks), strict=True):
+            entry.file.marks = marks
+        labels = ["" if entry.opinions else Mark.MISSING for entry in entries]
     else:
         options.refuse(["uncertain", "blank"], "the table has classes. For one finding, choose it with data.finding=.")
-        labels = _classes(tables, entries, spellings)
+        labels = _classes(entries, spellings, remarks)
+    if findings and any(len({row.reader for row in entry.opinions}) < len(entry.opinions) for entry in entries):
+        remarks.note("Where an image has several rows, a finding is present if any of them has it.")
+    for blank in {of_table.blank for of_table in of_tables if findings} - {None}:
+        remarks.note(f"A blank mark counts as {'absent' if blank else 'missing'}; data.blank= changes that.")
     pairs = list(zip(entries, labels, strict=True))
     if unlabelled := [entry for entry, label in pairs if label == Mark.MISSING]:
-        if not options.skip_unlabelled:
-            raise ValueError(
-                f"{unlabelled[0].where}: its label is missing, as for {len(unlabelled):,} images in all. "
-                "Mend those rows, or pass data.skip_unlabelled=true."
-                + " If a blank cell means no finding, pass data.blank=absent."
-                * (entries[0].sample.marks is not None)
-            )
-        remarks.warn(f"{len(unlabelled):,} images have no label, and are skipped.")
-        remarks.leave_out((entry.sample.path for entry in unlabelled), "unlabelled", "its label is missing")
-    if uncertain := [entry.sample.path for entry, label in pairs if label == Mark.UNCERTAIN]:
+        _leave_out_unlabelled(unlabelled, of_tables, options, remarks)
+    if uncertain := [entry.file.path for entry, label in pairs if label == Mark.UNCERTAIN]:
         remarks.note(f"{len(uncertain):,} images with an uncertain mark are skipped.")
         remarks.leave_out(uncertain, "uncertain", "data.uncertain=skip")
-    return [replace(entry.sample, label=label) for entry, label in pairs if isinstance(label, str)]
+    return [replace(entry.file, label=label) for entry, label in pairs if isinstance(label, str)]

@@ -4,7 +4,7 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -47,12 +47,31 @@ def _number(name: str) -> str:
     return match[1] if match else name
 
 
+def _unpadded(name: str) -> str:
+    """`P-007`, `p_07` and `P7` are one id."""
+    return re.sub(r"[ _-]", "_", re.sub(r"(?<![\d.])0+(?=\d)|(?<=[^\W\d_])[ _-](?=\d)", "", name))
+
+
 class Locator:
     """Finds images under `root` by a path from another machine, a link, a bare name, or an id with no extension."""
 
-    def __init__(self, root: Path, list_images: Callable[[], Sequence[Path]]) -> None:
+    def __init__(
+        self, root: Path, list_images: Callable[[], Sequence[Path]], list_masks: Callable[[], Collection[Path]] = set
+    ) -> None:
         self.root = root
-        self._list_images = list_images
+        self._list_images, self._list_masks = list_images, list_masks
+
+    @cached_property
+    def _masks(self) -> set[Path]:
+        return set(self._list_masks())
+
+    @cached_property
+    def _with_masks(self) -> "Locator":
+        return Locator(self.root, lambda: list({*self.images, *self._masks}))
+
+    def is_mask(self, written: str, beside: Path) -> bool:
+        found = self._with_masks.find(written, beside) if self._masks else []
+        return bool(found) and self._masks.issuperset(found)
 
     @cached_property
     def images(self) -> Sequence[Path]:
@@ -84,6 +103,10 @@ class Locator:
         return dict(index)
 
     @cached_property
+    def _numbered_folders(self) -> set[str]:
+        return {_number(folder) for folder in self._by_folder if folder.isdecimal()}
+
+    @cached_property
     def _by_bare_name(self) -> dict[str, list[int]]:
         index = defaultdict(list)
         for position, parts in enumerate(self._parts):
@@ -100,6 +123,34 @@ class Locator:
             for key in {*map(_number, numbers), *map(_number, starts)}:
                 index[key].append(position)
         return dict(index)
+
+    @cached_property
+    def _by_unpadded_tail(self) -> dict[str, list[int]]:
+        index = defaultdict(list)
+        for position, (*folders, name) in enumerate(self._parts):
+            parts = _unpadded("/".join([*folders, _stem(name)])).split("/")
+            for start in range(len(parts)):
+                index["/".join(parts[start:])].append(position)
+        return dict(index)
+
+    @cached_property
+    def _by_unpadded_id(self) -> dict[str, list[int]]:
+        """Indexes each start of a folder's or a file's name that ends in a number."""
+        index = defaultdict(list)
+        names = [_unpadded("/".join([*folders, _stem(name)])).split("/") for *folders, name in self._parts]
+        numbered = [re.match(r"([^\W\d_]+)(\d+)(_|$)", parts[-1]) for parts in names]
+        # A bare 7 is `case007.png` only where all the files are called so.
+        has_one_prefix = len({match and match[1] for match in numbered}) == 1
+        for position, (parts, match) in enumerate(zip(names, numbered, strict=True)):
+            keys = {part[: end.start()] for part in parts for end in re.finditer(r"(?<=\d)(_|$)", part)}
+            for key in keys | ({match[2]} if match and has_one_prefix else set()):
+                index[key].append(position)
+        return dict(index)
+
+    def _repadded(self, folders: list[str], name: str) -> list[int]:
+        """Returns the images whose path differs from this one only in its leading zeros."""
+        stem = _stem(name) if has_image_suffix(name) else name
+        return self._by_unpadded_tail.get(_unpadded("/".join([*folders, stem])), [])
 
     def _renamed(self, name: str) -> list[int]:
         """The images whose name a tool has changed into this one."""
@@ -125,7 +176,8 @@ class Locator:
     def knows(self, written: str) -> bool:
         """Whether some image has this name or id, in whatever folder."""
         *folders, name = parts_of(_without_url(written)) or [""]
-        return name in self._by_tail or _number(name) in self._by_tail or bool(self._moved(folders, name))
+        is_known = name in self._by_tail or _number(name) in self._by_tail
+        return is_known or bool(self._moved(folders, name) or self._repadded(folders, name))
 
     def find(self, written: str, beside: Path) -> list[Path]:
         """The images that fit. `beside` is the folder of the table."""
@@ -142,9 +194,14 @@ class Locator:
                 found = [position for position in found if len(self._parts[position]) in (depth, depth + above_table)]
             if found:
                 break
-        if len(found) > 1 and name in self._by_folder:  # patient 1, and not the first slice of every patient
-            return []
-        return [self.images[position] for position in found or self._moved(folders, name)]
+        if len(found) > 1 and (name in self._by_folder or _number(name) in self._numbered_folders):
+            return []  # It is patient 1, and not the first slice of every patient.
+        found = found or self._moved(folders, name)
+        if not found and name not in self._by_folder and not self._by_id.get(name):
+            found = self._repadded(folders, name)
+            if not has_image_suffix(name) and len(self._by_unpadded_id.get(_unpadded(name), ())) > len(found):
+                return []  # The id has other files too.
+        return [self.images[position] for position in found]
 
     def find_several(self, written: str) -> list[Path]:
         """The images of a patient or a study: in the folders of this name, or with names that start with it."""
@@ -152,5 +209,5 @@ class Locator:
         tails = ("/".join(parts[start:]) for start in range(max(1, len(parts) - 1)))
         found = next((self._by_folder[tail] for tail in tails if tail in self._by_folder), [])
         if not found and len(parts) == 1:
-            found = self._by_id.get(_number(parts[0]), [])
+            found = self._by_id.get(_number(parts[0])) or self._by_unpadded_id.get(_unpadded(_number(parts[0])), [])
         return [self.images[position] for position in found]

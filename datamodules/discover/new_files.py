@@ -8,13 +8,14 @@ from pathlib import Path
 
 from datamodules.discover.contents import Contents, list_samples, survey
 from datamodules.discover.discovery import Tables
-from datamodules.discover.files import join_tables
+from datamodules.discover.files import join_tables, masks_in
 from datamodules.discover.inputs import Files, Precedent, is_table, new_input
 from datamodules.discover.listing import FileRow, file_key
 from datamodules.discover.locator import Locator
 from datamodules.discover.roles import Roles
 from datamodules.options import NO_COLUMN, Columns, DataOptions
-from datamodules.read.files import find_images
+from datamodules.read.files import find_images, has_image_suffix
+from datamodules.read.sheets import read_sheets
 from datamodules.remarks import Remarks
 
 log = logging.getLogger(__name__)
@@ -57,6 +58,15 @@ def _rows_of_table(roles: Roles) -> Iterator[FileRow]:
             yield row
 
 
+def _masks(files: Files, contents: Contents) -> list[Path]:
+    """A table's rows are predicted as they are, so masks are sought only if a row names several files."""
+    if files.follows_table and files.table is not None:
+        sheets = read_sheets(files.table) if isinstance(files.table, Path) else [files.table]
+        if any(sum(map(has_image_suffix, cells)) > 1 for sheet in sheets for _, cells in sheet.records[:50]):
+            contents = survey(files.root)
+    return masks_in(contents)
+
+
 def _expanded(path: Path, precedent: Precedent) -> list[Path]:
     if not (path.is_dir() or is_table(path)):
         return [path]
@@ -89,7 +99,7 @@ def new_files(files: Files, options: DataOptions, precedent: Precedent) -> list[
     else:
         written = []
     paths = [path.absolute() for path in written]
-    locator = Locator(root, lambda: paths or list(find_images(root)))
+    locator = Locator(root, lambda: paths or list(find_images(root)), lambda: _masks(files, contents))
     tables = _tables_as_in_training(files, contents.tables, locator, options, precedent)
     if not files.follows_table:
         rows = list(map(FileRow, paths))

@@ -1,20 +1,21 @@
 """What each column of a table is used for."""
 
-import shlex
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from datamodules.columns import TRAIN
-from datamodules.discover.label_columns import Labels, find_labels
+from datamodules.discover.cells import value_counts
+from datamodules.discover.label_columns import Labels
 from datamodules.discover.listing import ROW, FileRow
 from datamodules.discover.locator import Locator
-from datamodules.discover.path_column import columns_of_files, files_of_row, side_column
+from datamodules.discover.path_column import columns_of_files
+from datamodules.discover.row_keys import RowFiles
 from datamodules.discover.table import Table
-from datamodules.discover.titles import group_rank, label_rank, names_split
+from datamodules.discover.titles import group_rank, last_word_rank, names_id, names_reader, names_split
 from datamodules.discover.words import is_missing, spelling, split_in_cell, split_in_name, squeezed, words_of
 from datamodules.options import BY_GROUP, BY_SERIES, NO_COLUMN, DataOptions
-from datamodules.remarks import Remarks, some
 
 
 @dataclass(eq=False)
@@ -24,27 +25,26 @@ class Roles:
     path: str
     split: str | None
     group: str | None  # only where the user names it; otherwise it is sought among all that is known of the images
-    labels: Labels | None
-    sample: str | None = None
+    sample: str | None
+    reader: str | None  # It says who gave each of an image's several rows.
+    free: list[str]  # These may be the labels.
+    rows: RowFiles
+    labels: Labels | None = None  # They are set once all the tables are known, and before any row is used.
 
-    @cached_property
+    @property
     def files(self) -> list[list[Path]]:
-        side = side_column(self.table)
-        return [files_of_row(self.table, self.path, row, side, self.locator) for row in range(len(self.table.lines))]
+        return self.rows.files
 
     @cached_property
     def has_rows_of_patients(self) -> bool:
         """Whether rows name folders or ids, and are more than the classes, whose folders they might name."""
         classes = {tuple(marks.items()) for marks in self.labels.rows if marks} if self.labels else ()
         is_finer = len(set(self.table.columns[self.path])) > max(len(classes), 4 * (not self.labels))
-        rows = zip(self.table.columns[self.path], self.files, strict=True)
-        return is_finer and any(
-            files and not self.locator.find(cell, self.table.sheet.path.parent) for cell, files in rows
-        )
+        return self.rows.are_ids and (is_finer or bool(self.labels and self.labels.are_marks))
 
     @cached_property
     def others(self) -> list[str]:
-        used = {self.path, self.split, self.group, *(self.labels.titles if self.labels else ())}
+        used = {self.path, self.split, self.group, self.reader, *(self.labels.titles if self.labels else ())}
         columns = self.table.columns
         return [
             title
@@ -100,7 +100,21 @@ def _split_column(table: Table, free: list[str], options: DataOptions) -> str | 
         is_worded = sum(meanings[cell] is not None for cell in cells) >= 0.9 * len(cells)
         if (cells and squeezed(title) == "split") or (names_split(title) and splits):
             return title
-        if is_worded and TRAIN in splits and len(splits) > 1:
+        if is_worded and TRAIN in splits and len(splits) > 1 and len(cells) >= 0.9 * len(table.lines):
+            return title
+    return None
+
+
+def _reader_column(table: Table, path: str, free: list[str]) -> str | None:
+    """Visits and regions repeat an image's rows just as readers do, so the title or the values must name people."""
+    images = table.columns[path]
+    for title in free if len(set(images)) < len(images) else ():
+        names = value_counts(table.columns[title])
+        are_people = all(names_reader(name) or re.match(r"(dr|prof)[. _]|r\d+$", name) for name in names)
+        are_people &= last_word_rank(title) is None and group_rank(title) is None
+        is_called_so = names_reader(title) and all(names_reader(word) or names_id(word) for word in words_of(title))
+        has_several = len(set(zip(images, table.columns[title], strict=True))) > len(set(images))
+        if names and has_several and (is_called_so or are_people):
             return title
     return None
 
@@ -113,41 +127,20 @@ def assign_roles(table: Table, path: str, locator: Locator, options: DataOptions
         )
     label = table.title_for(options.columns.label)
     group = None if options.columns.group == NO_COLUMN else table.title_for(options.columns.group)
-    free = [title for title in table.columns if title not in (path, label, group, ROW)]
-    split = _split_column(table, free, options)
+    free = [title for title in table.columns if title not in (path, group, ROW)]
+    split = _split_column(table, [title for title in free if title != label], options)
     sample = ROW if ROW in table.columns and options.sample in (None, BY_SERIES) else None
     if options.joins_files and options.sample not in (BY_GROUP, BY_SERIES):
         sample = table.title_for(options.sample)
     covariates = set(map(spelling, options.covariates))
-    free = [own for own in free if own not in (split, sample) and not covariates & {spelling(own), *words_of(own)}]
-    return Roles(table, locator, path, split, group, find_labels(table, path, free, options), sample)
+    free = [title for title in free if title not in (split, sample) and not _is_covariate(title, table, covariates)]
+    reader = _reader_column(table, path, [title for title in free if title != label])
+    rows = RowFiles(table, path, locator, not_keys=[reader])
+    return Roles(table, locator, path, split, group, sample, reader, [title for title in free if title != reader], rows)
 
 
-def _likely_role(roles: Roles, title: str, options: DataOptions) -> str | None:
-    """Of a column that is passed over, unless the user has settled that role."""
-    cells = roles.table.columns[title]
-    values = set(cells) - {""}
-    if len(values) < 2:
-        return None
-    if names_split(title):
-        return None if roles.split or options.columns.split else "split"
-    if label_rank(title) is not None and roles.labels and options.columns.label is None:
-        labels = roles.table.columns[roles.labels.titles[0]]
-        says_the_same = len(set(zip(labels, cells, strict=True))) == len(values) == len(set(labels))
-        return None if says_the_same else "label"
-    return None
-
-
-def explain_roles(roles: Roles, options: DataOptions, remarks: Remarks) -> None:
-    used = {
-        "path": [roles.path],
-        "label": roles.labels.titles if roles.labels else [],
-        "split": [roles.split] if roles.split else [],
-    }
-    taken = "; ".join(f"{role} from {some(map(repr, titles))}" for role, titles in used.items() if titles)
-    remarks.note(f"{roles.table}: {taken}.")
-    for title in roles.others:
-        if role := _likely_role(roles, title, options):
-            override = shlex.quote(f"data.columns.{role}={title}")
-            cure = "write train, val or test in it" if role == "split" else f"pass {override}"
-            remarks.warn(f"The column {title!r} is not used. If it is the {role}, {cure}.")
+def _is_covariate(title: str, table: Table, covariates: set[str]) -> bool:
+    """`age` stands for `Patient Age`, but not for `Age-related degeneration` beside a column `Age`."""
+    return spelling(title) in covariates or bool(
+        (covariates - set(map(spelling, table.columns))) & set(words_of(title))
+    )

@@ -49,7 +49,7 @@ def _rows(sheet: Sheet) -> Iterator[tuple[str, str, FileRow]]:
         if not (path and label):
             raise ValueError(f"{where}: its {'label' if path else 'path'} is missing. Mend or delete the row.")
         name = row.pop(SAMPLE) if SAMPLE in ours else None
-        marks = {own.removeprefix(MARK): _mark(row.pop(own), where) for own in ours if own.startswith(MARK)}
+        marks = {title.removeprefix(MARK): _mark(row.pop(title), where) for title in ours if title.startswith(MARK)}
         masks = [Path(mask) for mask in row.pop(MASK).split("|") if mask] if MASK in ours else []
         reason = row.pop(REASON, "")
         yield where, path, FileRow(Path(path), label, part, group or None, row, name, marks or None, (), masks, reason)
@@ -62,12 +62,12 @@ def manifest_of_run(
     remarks.note(f"Labels, groups and the split come from {sheet}.")
     if idle := options.changed([*TABLE_SETTINGS, *FOLDER_SETTINGS]):
         remarks.note(f"That is a run's own table, so {' and '.join(idle)} had no further effect.")
-    samples = []
-    for _, written, sample in _rows(sheet):
-        sample = replace(sample, sample=None) if keeps_apart else sample
+    files = []
+    for _, written, file in _rows(sheet):
+        file = replace(file, sample=None) if keeps_apart else file
         found = locator.find(written, sheet.path.parent)
-        samples.append(replace(sample, path=found[0] if len(found) == 1 else locator.root / written))
-    return replace(decode_files(join_series(samples, options), options, reader, remarks), patients=None, from_run=True)
+        files.append(replace(file, path=found[0] if len(found) == 1 else locator.root / written))
+    return replace(decode_files(join_series(files, options), options, reader, remarks), patients=None, from_run=True)
 
 
 def _name_in_set(written: str, names: dict[str, int]) -> int | None:
@@ -90,26 +90,26 @@ def with_given_split(manifest: Manifest) -> Manifest:
     shared = next((depth for depth, parts in enumerate(zip(*paths, strict=False)) if len(set(parts)) > 1), 0)
     names = {"/".join(parts[shared:]): row for row, parts in enumerate(paths)}
     given: dict[int, FileRow] = {}
-    for where, written, sample in _rows(sheet):
+    for where, written, file in _rows(sheet):
         row = _name_in_set(written, names)
-        if row is None or labels[row].strip() != sample.label:
+        if row is None or labels[row].strip() != file.label:
             raise ValueError(
-                f"{where}: the set {options.name} has no {written!r} of the class {sample.label!r}. "
+                f"{where}: the set {options.name} has no {written!r} of the class {file.label!r}. "
                 "Set data.csv to the splits.csv of a run on this set."
             )
-        if given.setdefault(row, sample) is not sample:
+        if given.setdefault(row, file) is not file:
             raise ValueError(f"{where}: {written!r} is listed twice. Delete one row from data.csv.")
     manifest.remarks.note(f"The split comes from {sheet}.")
     if len(given) < count:
         manifest.remarks.warn(f"{count - len(given):,} images of the set are not in data.csv, and are not used.")
     unlisted = FileRow(Path(), "", UNUSED)
-    samples = [given.get(row, unlisted) for row in range(count)]
+    files = [given.get(row, unlisted) for row in range(count)]
     titles = next(iter(given.values())).cells
     return replace(
         manifest,
         from_run=True,
-        reasons=np.array([sample.reason for sample in samples], object),
-        given_parts=np.array([sample.split for sample in samples]),
-        groups=[sample.group for sample in samples],
-        columns={title: [sample.cells.get(title, "") for sample in samples] for title in titles},
+        reasons=np.array([file.reason for file in files], object),
+        given_parts=np.array([file.split for file in files]),
+        groups=[file.group for file in files],
+        columns={title: [file.cells.get(title, "") for file in files] for title in titles},
     )

@@ -1,8 +1,9 @@
 """A sheet as titled columns: its header is found, if it has one."""
 
+import shlex
 from collections import Counter
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 
 from datamodules.discover.titles import names_path, names_role
 from datamodules.discover.words import spelling
@@ -21,6 +22,7 @@ class Table:
     lines: list[int]
     untitled: set[str]  # these are called `column 1` and so on
     overlong_line: int | None  # the first that has more cells than the header
+    joined: Sequence[Sheet] = ()  # where each of several sheets gave one column
 
     def __str__(self) -> str:
         return str(self.sheet)
@@ -40,9 +42,22 @@ class Table:
 
     def offer(self, role: str, titles: Iterable[str]) -> str:
         """The override that chooses one of these columns."""
-        numbers = {title: number for number, title in enumerate(self.columns, 1)}
-        choices = [f"{numbers[title]}" if title in self.untitled else title for title in titles]
-        return f"data.columns.{role}= one of: {some(choices)}"
+        return f"data.columns.{role}= one of: {some(map(self.choice_for, titles))}"
+
+    def choice_for(self, title: str) -> str:
+        """Returns what an override calls this column: its title, or its number if it has none."""
+        return str(list(self.columns).index(title) + 1) if title in self.untitled else title
+
+
+def override(name: str, value: object) -> str:
+    """Returns a setting as it must be typed in a shell."""
+    return shlex.quote(f"data.{name}={value}")
+
+
+def stacked(tables: Sequence[Table]) -> Table:
+    """Returns the rows of tables that have the same titles, as one table."""
+    columns = {title: [cell for table in tables for cell in table.columns[title]] for title in tables[0].columns}
+    return replace(tables[0], columns=columns, lines=[line for table in tables for line in table.lines])
 
 
 def _filled(record: Record) -> int:
@@ -58,7 +73,7 @@ def _header_position(records: list[Record], is_image: Callable[[str], bool]) -> 
     def is_data(position: int) -> bool:
         cells = records[position].cells
         if any(map(has_image_suffix, cells)):
-            return _filled(records[position]) >= min(2, usual)
+            return _filled(records[position]) >= min(2, common_width)
         if any(map(names_path, cells)) or _is_comment(records[position]):
             return False
         below = (record.cells for record in records[position + 1 : _ROWS_COMPARED] if record.cells != cells)
@@ -68,10 +83,10 @@ def _header_position(records: list[Record], is_image: Callable[[str], bool]) -> 
     def merit(position: int) -> tuple[int, int]:
         return sum(map(names_role, records[position].cells)), _filled(records[position])
 
-    usual = Counter(map(_filled, records[:_ROWS_COMPARED])).most_common(1)[0][0]
+    common_width = Counter(map(_filled, records[:_ROWS_COMPARED])).most_common(1)[0][0]
     top = range(min(len(records), _ROWS_ABOVE_HEADER))
     above = range(next(filter(is_data, top), len(top)))
-    wide = [position for position in above if _filled(records[position]) >= min(2, usual)]
+    wide = [position for position in above if _filled(records[position]) >= min(2, common_width)]
     return max((p for p in wide if merit(p)[0] or not _is_comment(records[p])), key=merit, default=None)
 
 

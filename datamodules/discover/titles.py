@@ -22,12 +22,13 @@ _LABELS = (  # in order of preference
     *("grade", "level", "outcome", "diagnose", "diagnostic", "diagnostico", "diagnóstico", "klasse", "classe", "clase"),
 )
 _GROUPS = "patient|pat|mrn|pid", "subject|subj|participant|person", "case", "lesion", "study|exam|slide", "group"
+_READER = re.compile("reader|rater|grader|annotator|label+er|observer|reviewer|expert|doctor|rad|[a-z]+ologist")
 _NUMBERED = "(id|uid|no|nr|num|number|code|name|key)?"
 _SPLITS = {"split", "subset", "set", "partition", "fold", "kfold", "istest", "istrain", "isvalid", "isval"}
 _CIRCUMSTANCES = {
     *("age", "sex", "gender", "male", "female", "race", "ethnicity", "weight", "bmi", "date", "time", "year"),
     *("site", "hospital", "center", "centre", "clinic", "institution", "country", "source", "dataset", "url"),
-    *("scanner", "device", "manufacturer", "modality", "view", "position", "side", "laterality", "eye", "lateral"),
+    *("scanner", "manufacturer", "modality", "view", "position", "side", "laterality", "eye", "lateral"),
     *("localization", "location", "format", "size", "width", "height", "rows", "columns", "spacing", "slice"),
     *("x", "y", "xmin", "xmax", "ymin", "ymax", "notes", "note", "comment", "comments", "license", "magnification"),
 }
@@ -53,6 +54,16 @@ def hints_at_label(title: str) -> bool:
     return label_rank(title) is not None or bool(set(_LABELS) & set(words_of(title)))
 
 
+def last_word_rank(title: str) -> int | None:
+    """As `label_rank`, but also for `Final diagnosis (2021)`. `dx_type` is about a label, and is none."""
+    words = [word for word in words_of(re.sub(r"\(.*\)", "", title)) if word.isalpha()]
+    return label_rank(title) if label_rank(title) is not None or not words else label_rank(words[-1])
+
+
+def names_reader(title: str) -> bool:
+    return any(map(_READER.fullmatch, words_of(title)))
+
+
 def group_rank(title: str) -> int | None:
     """Lower for the wider group: a patient has lesions. A bare `group` may well be the arm of a trial."""
     name = squeezed(title)
@@ -64,8 +75,13 @@ def names_split(title: str) -> bool:
 
 
 def names_circumstance(title: str) -> bool:
-    """Such a column is never taken for the label unasked."""
     return bool(_CIRCUMSTANCES & set(words_of(title))) or names_split(title)
+
+
+def suggests_attribute(title: str) -> bool:
+    """Tells whether the whole title describes a patient or a scan. `Patient Age` does, and `Dry eye` does not."""
+    words = {word for word in words_of(title) if word.isalpha()} - {"patient", "image", "study", "is", "name", "id"}
+    return names_split(title) or (bool(words) and words <= {*_CIRCUMSTANCES, "frontal", "ap", "pa"})
 
 
 def names_role(title: str) -> bool:

@@ -121,8 +121,18 @@ def _cells(value: object, title: str = "") -> dict[str, str]:
         return {key: cell for cells in nested for key, cell in cells.items()}
     if not isinstance(value, list):
         return {title: "" if value is None else _as_typed(value)}
+    if not value:
+        return {title: "[]"}
     items = [_cells(item, title) for item in value]
     return {key: "|".join(filter(None, (item.get(key) for item in items))) for item in items for key in item}
+
+
+def _pairs(content: dict[str, Any]) -> list[dict[str, Any]]:
+    """Reads `{"a.png": "cat"}` and `{"cat": ["a.png", "b.png"]}`. Anything more deeply nested gives no rows."""
+    lists = {key: (value or ["[]"]) if isinstance(value, list) else [value] for key, value in content.items()}
+    pairs = [{"key": key, "value": item} for key, items in lists.items() for item in items]
+    is_even = len({isinstance(value, list) for value in content.values()}) == 1
+    return pairs if is_even and not any(isinstance(pair["value"], dict | list) for pair in pairs) else []
 
 
 def _json_records(path: Path) -> list[Record]:
@@ -134,6 +144,8 @@ def _json_records(path: Path) -> list[Record]:
             rows.extend((line, json.loads(written)) for line, written in lines if written.strip())
         elif isinstance(content := json.loads(text), list):
             rows = list(enumerate(content, 1))
+        elif isinstance(content, dict):
+            rows = list(enumerate(_pairs(content), 1))
     except (ValueError, RecursionError):
         raise ValueError(
             f"{path}, line {rows[-1][0] + 1 if rows else 1} or later: this is not JSON. Mend it."

@@ -1,0 +1,232 @@
+"""Which columns of a table could be its labels. Their values make them candidates, and a title may pick among those."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+from datamodules.discover.cells import (
+    Mark,
+    are_numbers,
+    could_be_labels,
+    holds_attribute,
+    holds_files,
+    holds_marks,
+    holds_measurements,
+    mark_in,
+    pieces,
+    say_the_same,
+    separator_in,
+    unlisted,
+    value_counts,
+)
+from datamodules.discover.label_columns import FINDINGS, Form, Reading, is_one_hot, wants_classes, wants_findings
+from datamodules.discover.table import Table
+from datamodules.discover.titles import (
+    group_rank,
+    label_rank,
+    last_word_rank,
+    names_id,
+    names_reader,
+    suggests_attribute,
+)
+from datamodules.discover.words import label_key, means_unlabelled, spelling, squeezed, words_of
+from datamodules.options import NO_COLUMN, DataOptions
+from datamodules.settings import as_list
+
+_FEWEST_FINDINGS = 3  # Two columns of yes and no are as often a label and a risk factor.
+
+
+class Certainty(IntEnum):
+    NONE = 0  # The only candidates describe the patient or the scan.
+    GUESSED = 1
+    MARKED = 2
+    TITLED = 3
+    NAMED = 4
+
+
+class Choice(NamedTuple):
+    certainty: Certainty
+    chosen: Reading | None
+    candidates: Sequence[Reading] = ()  # The likeliest come first.
+
+
+def _is_attribute(table: Table, title: str) -> bool:
+    is_id = squeezed(title) != "group" and group_rank(title) is not None
+    return is_id or suggests_attribute(title) or holds_attribute(table.columns[title])
+
+
+def _mark_columns(table: Table, free: Sequence[str]) -> list[str]:
+    """A column such as `male` is left out, unless it stands among the findings."""
+    titles = [title for title in free if title not in table.untitled and not means_unlabelled(title)]
+    titles = [title for title in titles if holds_marks(table.columns[title])]
+    plain = [position for position, title in enumerate(titles) if not suggests_attribute(title)]
+    among = titles[plain[0] : plain[-1] + 1] if plain else []
+    return [title for title in among if squeezed(title) not in ("sex", "gender", "male", "female")]
+
+
+def _marks_in(table: Table, titles: Sequence[str]) -> set[Mark | None]:
+    return {mark_in(cell) for title in titles for cell in set(table.columns[title]) if cell}
+
+
+def _reading_of(table: Table, title: str, reason: str = "") -> Reading:
+    """A column that marks only the positive rows, or that has uncertain marks, is one finding and not classes."""
+    cells, marks = table.columns[title], _marks_in(table, [title]) - {Mark.MISSING}
+    is_finding = (marks == {Mark.PRESENT} and "" in cells) or marks == {Mark.PRESENT, Mark.ABSENT, Mark.UNCERTAIN}
+    return Reading(Form.MARKS if is_finding and title not in table.untitled else Form.COLUMN, [title], reason)
+
+
+def _long_form(table: Table, path: str, free: Sequence[str], options: DataOptions) -> Reading | None:
+    """Finds a column of findings and one of yes and no, where each image has a row for each finding."""
+    images = table.columns[path]
+    if 2 * len(set(images)) > len(images) + 1 and not any(squeezed(title) == "present" for title in free):
+        return None
+    marked = [title for title in free if holds_marks(table.columns[title])]
+    for title in free:
+        names = value_counts(table.columns[title])
+        if title in marked or len(names) < 2 or are_numbers(names) or holds_attribute(table.columns[title]):
+            continue
+        is_complete = len(set(zip(images, table.columns[title], strict=True))) >= 0.9 * len(set(images)) * len(names)
+        # Readers, visits and regions have such rows too, so something must say that these are findings.
+        is_meant = last_word_rank(title) is not None or options.target == FINDINGS or _has_wanted(names, options)
+        for mark_title in marked:
+            says_presence = squeezed(mark_title) in ("present", "presence")
+            if (is_complete and (is_meant or says_presence)) or (is_meant and says_presence):
+                return Reading(Form.LONG, [title, mark_title], "each image has a row for each finding")
+    return None
+
+
+def _wanted(options: DataOptions) -> list[str]:
+    return [str(name) for name in [*options.findings, *as_list(options.finding)]]
+
+
+def _has_wanted(cells: Sequence[str] | dict[str, int], options: DataOptions) -> bool:
+    if not options.names_findings:
+        return False
+    separator = separator_in(cells) or "|"
+    names = {label_key(piece) for cell in set(cells) for piece in pieces(unlisted(cell), separator)}
+    return all(label_key(name) in names for name in _wanted(options))
+
+
+def _named(table: Table, free: Sequence[str], long: Reading | None, options: DataOptions) -> Reading | None:
+    """Returns the reading that the user's settings name."""
+    reason = "you named it"
+    if options.columns.label is not None:
+        if (title := table.title_for(options.columns.label)) is None:
+            return None
+        if long and title in long.titles and not wants_classes(options):
+            return long
+        is_finding = options.finding is not None and spelling(title) == spelling(str(options.finding))
+        return Reading(Form.MARKS if is_finding else Form.COLUMN, [title], reason)
+    titles = {spelling(title): title for title in reversed(free) if holds_marks(table.columns[title])}
+    if options.names_findings and all(spelling(name) in titles for name in _wanted(options)):
+        return Reading(Form.MARKS, list(dict.fromkeys(titles[spelling(name)] for name in _wanted(options))), reason)
+    return None
+
+
+def _distinct(table: Table, titles: Sequence[str]) -> list[str]:
+    """Of columns that say the same, the first is kept."""
+    kept: list[str] = []
+    for title in titles:
+        if not any(say_the_same(table.columns[title], table.columns[other]) for other in kept):
+            kept.append(title)
+    return kept
+
+
+def _likeliest_first(table: Table, titles: Sequence[str]) -> list[str]:
+    def order(title: str) -> tuple[bool, bool, int, bool]:
+        rank = last_word_rank(title)
+        is_numbered = are_numbers(value_counts(table.columns[title]))
+        return label_rank(title) is None, rank is None, rank or 0, is_numbered
+
+    return sorted(titles, key=order)
+
+
+def _by_title(table: Table, free: Sequence[str], fitting: Sequence[str]) -> tuple[str | None, bool]:
+    """Returns the column that is called as labels are, and whether another such column disputes it."""
+    filled = [title for title in free if value_counts(table.columns[title]) and not holds_files(table.columns[title])]
+    titled = _likeliest_first(table, [title for title in filled if label_rank(title) is not None])
+    if not titled:
+        return None, False
+    varied = [title for title in titled if len(value_counts(table.columns[title])) > 1] or titled[:1]
+    if squeezed(varied[0]) in ("label", "labels"):
+        return varied[0], False
+    varied = [title for title in varied if not holds_measurements(table.columns[title])] or varied[:1]
+    hinted = [title for title in fitting if last_word_rank(title) is not None and not holds_marks(table.columns[title])]
+    best = next((title for title in varied if title in fitting), varied[0])
+    counts = value_counts(table.columns[best])
+    # A set may have hundreds of classes, but then they repeat.
+    is_usable = best in fitting or (len(counts) > 1 and sorted(counts.values())[len(counts) // 2] >= 3)
+    rivals = _distinct(table, [best, *varied, *hinted])[1:] if is_usable else fitting
+    return best, bool(rivals and fitting)
+
+
+def _reader_columns(table: Table, titles: Sequence[str]) -> Reading | None:
+    readers = [title for title in titles if names_reader(title)]
+    values = [set(value_counts(table.columns[title])) for title in readers]
+    if len(readers) < 2 or not set.intersection(*values):
+        return None
+    # `reader 1 grade` and `reader 1 quality` are two questions, not two readers.
+    questions = {frozenset(word for word in words_of(title) if word.isalpha() and len(word) > 1) for title in readers}
+    return Reading(Form.READERS, readers, "the majority of these readers decides") if len(questions) == 1 else None
+
+
+def choose_labels(table: Table, path: str, free: Sequence[str], options: DataOptions) -> Choice:
+    """Returns the reading that the table leaves no doubt about, or else the candidates."""
+    if options.columns.label == NO_COLUMN:
+        return Choice(Certainty.NONE, None)
+    long = _long_form(table, path, free, options)
+    if (named := _named(table, free, long, options)) or options.columns.label is not None:
+        return Choice(Certainty.NAMED if named else Certainty.NONE, named)
+    if long and not wants_classes(options):
+        return Choice(Certainty.TITLED, long)
+
+    marked = _mark_columns(table, free)
+    varied = [title for title in marked if len({mark_in(cell) for cell in set(table.columns[title])}) > 1]
+    possible = _likeliest_first(table, [t for t in free if t in varied or could_be_labels(table.columns[t])])
+    is_aside = {
+        title: title not in marked
+        and last_word_rank(title) is None
+        and (_is_attribute(table, title) or names_id(title))
+        for title in possible
+    }
+    fitting = [title for title in possible if not is_aside[title]]
+    if containing := [title for title in fitting if _has_wanted(table.columns[title], options)]:
+        free = fitting = containing
+        marked = varied = []
+    together = Reading(Form.MARKS, marked, "each says yes or no")
+    are_classes = len(marked) > 1 and is_one_hot(table, marked)
+    candidates = [_reading_of(table, title) for title in fitting]
+    if len(varied) > 1 and not wants_classes(options):
+        candidates.append(together)
+    if not fitting:
+        candidates = [Reading(Form.COLUMN, [title]) for title in possible]
+
+    title, is_disputed = _by_title(table, free, fitting)
+    if len(marked) > 1 and options.target == FINDINGS and not (title and separator_in(table.columns[title])):
+        return Choice(Certainty.NAMED, together, candidates)
+    if title and not is_disputed:
+        return Choice(Certainty.TITLED, Reading(Form.COLUMN, [title], "its title says so"), candidates)
+    if title and not are_classes:
+        if title in fitting and len(_distinct(table, fitting)) == 1:
+            return Choice(Certainty.TITLED, Reading(Form.COLUMN, [title], "no other column could be"), candidates)
+        called_so = [] if title in fitting else [Reading(Form.COLUMN, [title])]
+        return Choice(Certainty.TITLED, None, [*candidates, *called_so])
+    if readers := _reader_columns(table, fitting):
+        return Choice(Certainty.MARKED, readers, candidates)
+    if are_classes:
+        return Choice(Certainty.MARKED, together._replace(reason="a row marks one of them"), candidates)
+    others = _distinct(table, [title for title in fitting if title not in marked])
+    is_many = len(varied) >= _FEWEST_FINDINGS or (len(marked) > 1 and Mark.UNCERTAIN in _marks_in(table, marked))
+    if is_many and not wants_classes(options):
+        return Choice(Certainty.MARKED, None if others and not wants_findings(options) else together, candidates)
+    if len(table.untitled) == len(table.columns):  # Lists put the class straight after the file, or before it.
+        titles = list(table.columns)
+        beside = titles[titles.index(path) + 1 :][:1] or titles[-2:-1]
+        if beside and (beside[0] in fitting or list(free) == beside):
+            return Choice(Certainty.GUESSED, Reading(Form.COLUMN, beside, "it stands beside the files"), candidates)
+    if len(_distinct(table, fitting)) == 1:
+        return Choice(Certainty.GUESSED, _reading_of(table, fitting[0], "no other column could be"), candidates)
+    if len(others) == 1 and last_word_rank(others[0]) is not None:
+        reason = "its title suggests so, and the other candidates only say yes or no"
+        return Choice(Certainty.GUESSED, Reading(Form.COLUMN, others, reason), candidates)
+    return Choice(Certainty.GUESSED if fitting else Certainty.NONE, None, candidates)

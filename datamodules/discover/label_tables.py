@@ -1,0 +1,139 @@
+"""Which tables give the labels. Where their content leaves that open, the user is asked."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+
+from datamodules.columns import TRAIN
+from datamodules.discover.cells import holds_measurements, summary, value_counts
+from datamodules.discover.label_choice import choose_labels
+from datamodules.discover.label_columns import FINDINGS, Form, Reading, read_labels, require_plain_cells
+from datamodules.discover.listing import ROW, file_key
+from datamodules.discover.roles import Roles
+from datamodules.discover.table import override, stacked
+from datamodules.discover.titles import last_word_rank
+from datamodules.options import NO_COLUMN, DataOptions
+from datamodules.remarks import some
+
+_MOST_OFFERS = 20
+
+
+class Family:
+    """Tables with the same columns, such as one for each split. Their labels are decided together."""
+
+    def __init__(self, members: Sequence[Roles], options: DataOptions) -> None:
+        self.members, self.options = members, options
+        self.table = stacked([roles.table for roles in members])
+        keys = [title for title in members[0].rows.keys if last_word_rank(title) is None]
+        keys = keys if options.columns.label is None else []
+        self.free = [title for title in members[0].free if title not in keys and all(title in m.free for m in members)]
+        self.certainty, self.chosen, self.candidates = choose_labels(self.table, members[0].path, self.free, options)
+
+    def __str__(self) -> str:
+        return some((roles.table for roles in self.members), most=3)
+
+    @cached_property
+    def files(self) -> list[list[str]]:
+        return [list(map(file_key, files)) for roles in self.members for files in roles.files]
+
+    @cached_property
+    def images(self) -> set[str]:
+        return {key for keys in self.files for key in keys}
+
+    def _require_classes(self, reading: Reading) -> None:
+        title = reading.titles[0]
+        is_settled = self.options.target or self.options.exclude_classes or self.options.names_findings
+        if reading.form == Form.COLUMN and not is_settled and holds_measurements(self.table.columns[title]):
+            raise ValueError(
+                f"The column {title!r} of {self} has {len(value_counts(self.table.columns[title])):,} different "
+                "numbers, and a number cannot be the label yet. Add a column that sorts them into classes, and name it "
+                "with data.columns.label=. If each number is a class, pass data.target=classes."
+            )
+
+    def labelled(self) -> list[Roles]:
+        """Gives the tables their labels, and returns them. One whose label cells are all empty has none."""
+        assert self.chosen
+        self._require_classes(self.chosen)
+        labels, start = read_labels(self.table, self.chosen, self.options), 0
+        for roles in self.members:
+            require_plain_cells(roles.table, self.chosen)
+            stop = start + len(roles.table.lines)
+            if len(self.members) == 1 or any(value_counts(roles.table.columns[title]) for title in labels.titles):
+                roles.labels = labels._replace(rows=labels.rows[start:stop])
+            start = stop
+        return [roles for roles in self.members if roles.labels]
+
+
+def families_of(tables: Sequence[Roles], options: DataOptions) -> list[Family]:
+    alike = defaultdict(list)
+    for roles in tables:
+        alike[roles.path, *roles.table.columns].append(roles)
+    return [Family(members, options) for members in alike.values()]
+
+
+def without_extracts(families: Sequence[Family]) -> list[Family]:
+    """A table about a few of another's images, such as one of boxes, is no rival to it."""
+    return [
+        a for a in families if not any(a.images <= b.images and 2 * len(a.images) < len(b.images) for b in families)
+    ]
+
+
+def without_overlap(labelled: Sequence[Roles]) -> list[Roles]:
+    """Tables may share the images out, but only one may speak for any image of a split."""
+    images = {roles: {file_key(path) for files in roles.files for path in files} for roles in labelled}
+    kept = [
+        a for a in labelled if not any(images[a] <= images[b] and 2 * len(images[a]) < len(images[b]) for b in labelled)
+    ]
+    for position, first in enumerate(kept):
+        for second in kept[position + 1 :]:
+            shared = len(images[first] & images[second])
+            is_one_split = (first.split_by_name or TRAIN) == (second.split_by_name or TRAIN)
+            if shared and (is_one_split or 2 * shared > min(len(images[first]), len(images[second]))):
+                names = some(roles.table for roles in kept)
+                raise ValueError(f"Several tables label the same images: {names}. Choose one with data.csv=.")
+    return kept
+
+
+def _offer(family: Family, reading: Reading, families: Sequence[Family]) -> str:
+    table, title = family.table, reading.titles[0]
+    if len(reading.titles) > 1:
+        command, meaning = override("target", FINDINGS), f"{some(reading.titles, most=8)} as findings"
+    elif reading.form == Form.MARKS:
+        command, meaning = override("finding", title), summary(table.columns[title])
+    else:
+        command, meaning = override("columns.label", table.choice_for(title)), summary(table.columns[title])
+        if len(value_counts(table.columns[title])) > 1 and any(
+            not value_counts([c]) for c in set(table.columns[title])
+        ):
+            command += " data.skip_unlabelled=true"
+    rivals = [other for other in families if other is not family and other.images & family.images]
+    if any(title in other.table.columns or (len(reading.titles) > 1 and other.candidates) for other in rivals):
+        command += f" {override('csv', table.sheet.path)}"
+    return f"{command}  # {meaning}"
+
+
+def question(offers: Sequence[tuple[Family, Reading]], families: Sequence[Family], has_classes: bool) -> ValueError:
+    """Returns the error that lists each plausible label with its values, and with the setting that chooses it."""
+    lines = [_offer(family, reading, families) for family, reading in offers[:_MOST_OFFERS]]
+    if more := [reading.titles[0] for _, reading in offers[_MOST_OFFERS:]]:
+        lines.append(f"data.columns.label= with one of: {some(more, most=100)}")
+    lines += [f"data.columns.label={NO_COLUMN}  # the folders are the classes"] * has_classes
+    tables = some(dict.fromkeys(str(family) for family, _ in offers))
+    return ValueError("\n  ".join([f"It is not clear which column of {tables} holds the labels. Pass one of:", *lines]))
+
+
+def lack_of_labels(family: Family) -> ValueError:
+    """Returns the error for a table in which no column looks like labels."""
+    table = family.table
+    filled = [title for title in family.free if title != ROW and any(table.columns[title])]
+    if not filled:
+        return ValueError(f"{family} lists images but no labels. Add a label column, or name another with data.csv.")
+    numbers = [title for title in filled if holds_measurements(table.columns[title])]
+    rest = [title for title in filled if title not in numbers]
+    message = f"No column of {family} holds a few classes that repeat."
+    if numbers:
+        message += (
+            f" There are many different numbers in {some(map(repr, numbers))}, and a number cannot be the label yet."
+        )
+    instead = f", or pass {table.offer('label', rest)}" if rest else ""
+    return ValueError(f"{message} Add a column of classes{instead}.")
