@@ -1,5 +1,7 @@
 """The notes that say what each column and each row of a table is used for, and why."""
 
+from collections.abc import Sequence
+
 from datamodules.discover.cells import (
     could_be_labels,
     holds_attribute,
@@ -10,7 +12,7 @@ from datamodules.discover.cells import (
     say_the_same,
     value_counts,
 )
-from datamodules.discover.label_columns import Form
+from datamodules.discover.label_columns import Form, Reading
 from datamodules.discover.listing import ROW
 from datamodules.discover.path_column import holds_masks
 from datamodules.discover.roles import Roles
@@ -46,10 +48,11 @@ def _content(roles: Roles, title: str) -> str:
 def _note_columns(roles: Roles, options: DataOptions, remarks: Remarks) -> None:
     table, named, keys = roles.table, "you named it", roles.rows.keys
     what = "ids of patients or studies" if roles.rows.are_ids else "names of the images"
-    used = [
+    reading = roles.labels.reading if roles.labels else Reading(Form.COLUMN, [])
+    used: list[tuple[str, Sequence[str | None], str]] = [
         ("path", [roles.path], named if options.columns.path else f"it has the {what}"),
         ("further keys", keys, "they tell the files of one id apart"),
-        ("label", *((roles.labels.titles, roles.labels.reading.reason) if roles.labels else ([], ""))),
+        ("label", reading.titles, reading.reason),
         ("reader", [roles.reader], "it says who wrote each of an image's rows"),
         ("split", [roles.split], named if options.columns.split else "it names the splits"),
         ("group", [roles.group], named),

@@ -10,7 +10,7 @@ from datamodules.read.files import has_image_suffix
 from datamodules.remarks import some
 
 _MOST_CLASSES = 50
-_SMALLEST_CLASS = 3  # A split needs one image each for training, validation and test.
+SMALLEST_CLASS = 3  # A split needs one image each for training, validation and test.
 _STRAY_SHARE = 0.02
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?")
 _DATE = re.compile(r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{2,4})([ t].*)?|(19|20)\d\d")
@@ -116,7 +116,7 @@ def could_be_labels(cells: Sequence[str]) -> bool:
         return False
     if separator := separator_in(counts):
         counts = value_counts(piece for cell in cells for piece in pieces(unlisted(cell), separator))
-    rare = sum(count < _SMALLEST_CLASS for count in counts.values())
+    rare = sum(count < SMALLEST_CLASS for count in counts.values())
     is_few = 2 <= len(counts) <= min(_MOST_CLASSES, max(2, len(cells) // 2))
     return is_few and (len(counts) <= 10 or 2 * rare < len(counts))
 

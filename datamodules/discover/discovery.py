@@ -122,11 +122,11 @@ class Tables:
         return bool(pairs) and len(pairs) == len(dict(pairs)) == len({value for _, value in pairs})
 
     def _outweighs_folders(self, family: Family) -> bool:
-        """One-hot columns do, as do a bare list that is called labels and a fitting title beside numbered folders."""
+        """Tells whether a table is made for its labels, so that they need no title to stand beside class folders."""
         table, reading = family.table, family.chosen
         if reading is None:
             return False
-        if reading.form == Form.READERS or is_one_hot(table, reading.titles):
+        if table.joined or reading.form == Form.READERS or is_one_hot(table, reading.titles):
             return True
         is_bare = len(table.columns) == len(table.untitled) == 2 and "label" in table.sheet.path.stem.casefold()
         are_numbered = len({re.sub(r"\d+", "#", name) for name in self.folder_class.values()}) == 1

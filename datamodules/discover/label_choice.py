@@ -5,6 +5,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from datamodules.discover.cells import (
+    SMALLEST_CLASS,
     Mark,
     are_numbers,
     could_be_labels,
@@ -66,6 +67,12 @@ def _mark_columns(table: Table, free: Sequence[str]) -> list[str]:
 
 def _marks_in(table: Table, titles: Sequence[str]) -> set[Mark | None]:
     return {mark_in(cell) for title in titles for cell in set(table.columns[title]) if cell}
+
+
+def _varies(cells: Sequence[str]) -> bool:
+    """A column that says yes in every row but a blank one does not vary."""
+    marks = {mark_in(cell) for cell in set(cells) if cell} - {Mark.MISSING, None}
+    return len(marks) > 1 or (marks == {Mark.PRESENT} and cells.count("") >= SMALLEST_CLASS)
 
 
 def _reading_of(table: Table, title: str, reason: str = "") -> Reading:
@@ -155,7 +162,7 @@ def _by_title(table: Table, free: Sequence[str], fitting: Sequence[str]) -> tupl
     best = next((title for title in varied if title in fitting), varied[0])
     counts = value_counts(table.columns[best])
     # A set may have hundreds of classes, but then they repeat.
-    is_usable = best in fitting or (len(counts) > 1 and sorted(counts.values())[len(counts) // 2] >= 3)
+    is_usable = best in fitting or (len(counts) > 1 and sorted(counts.values())[len(counts) // 2] >= SMALLEST_CLASS)
     rivals = _distinct(table, [best, *varied, *hinted])[1:] if is_usable else fitting
     return best, bool(rivals and fitting)
 
@@ -181,7 +188,7 @@ def choose_labels(table: Table, path: str, free: Sequence[str], options: DataOpt
         return Choice(Certainty.TITLED, long)
 
     marked = _mark_columns(table, free)
-    varied = [title for title in marked if len({mark_in(cell) for cell in set(table.columns[title])}) > 1]
+    varied = [title for title in marked if _varies(table.columns[title])]
     possible = _likeliest_first(table, [t for t in free if t in varied or could_be_labels(table.columns[t])])
     is_aside = {
         title: title not in marked
@@ -209,7 +216,9 @@ def choose_labels(table: Table, path: str, free: Sequence[str], options: DataOpt
     if title and not are_classes:
         if title in fitting and len(_distinct(table, fitting)) == 1:
             return Choice(Certainty.TITLED, Reading(Form.COLUMN, [title], "no other column could be"), candidates)
-        called_so = [] if title in fitting else [Reading(Form.COLUMN, [title])]
+        called_so = (
+            [] if title in fitting or holds_measurements(table.columns[title]) else [Reading(Form.COLUMN, [title])]
+        )
         return Choice(Certainty.TITLED, None, [*candidates, *called_so])
     if readers := _reader_columns(table, fitting):
         return Choice(Certainty.MARKED, readers, candidates)

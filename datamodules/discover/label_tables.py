@@ -1,21 +1,24 @@
 """Which tables give the labels. Where their content leaves that open, the user is asked."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from datamodules.columns import TRAIN
-from datamodules.discover.cells import holds_measurements, summary, value_counts
+from datamodules.discover.cells import SMALLEST_CLASS, holds_measurements, separator_in, summary, value_counts
 from datamodules.discover.label_choice import choose_labels
 from datamodules.discover.label_columns import FINDINGS, Form, Reading, read_labels, require_plain_cells
 from datamodules.discover.listing import ROW, file_key
 from datamodules.discover.roles import Roles
 from datamodules.discover.table import override, stacked
 from datamodules.discover.titles import last_word_rank
+from datamodules.discover.words import first_spellings, is_missing
 from datamodules.options import NO_COLUMN, DataOptions
 from datamodules.remarks import some
 
 _MOST_OFFERS = 20
+_NO_NUMBERS = "a number cannot be the label yet"
 
 
 class Family:
@@ -46,7 +49,7 @@ class Family:
         if reading.form == Form.COLUMN and not is_settled and holds_measurements(self.table.columns[title]):
             raise ValueError(
                 f"The column {title!r} of {self} has {len(value_counts(self.table.columns[title])):,} different "
-                "numbers, and a number cannot be the label yet. Add a column that sorts them into classes, and name it "
+                f"numbers, and {_NO_NUMBERS}. Add a column that sorts them into classes, and name it "
                 "with data.columns.label=. If each number is a class, pass data.target=classes."
             )
 
@@ -94,32 +97,53 @@ def without_overlap(labelled: Sequence[Roles]) -> list[Roles]:
     return kept
 
 
+def _settings_for_classes(family: Family, title: str) -> list[str]:
+    """Returns all that a run on this column needs, so that the advice works as it is given."""
+    cells = family.table.columns[title]
+    settings = [override("columns.label", family.table.choice_for(title))]
+    if separator_in(cells):
+        return settings
+    if any(map(is_missing, set(cells))) and not all(roles.rows.are_ids for roles in family.members):
+        settings.append("data.skip_unlabelled=true")
+    spellings = first_spellings(cell for cell in cells if not is_missing(cell))
+    sizes = Counter(spellings[cell] for cell in cells if cell in spellings)
+    rare = [name for name, size in sizes.items() if size < SMALLEST_CLASS]
+    if rare and len(sizes) - len(rare) > 1:
+        settings.append(override("exclude_classes", json.dumps(rare, ensure_ascii=False, separators=(",", ":"))))
+    return settings
+
+
 def _offer(family: Family, reading: Reading, families: Sequence[Family]) -> str:
     table, title = family.table, reading.titles[0]
+    meaning = summary(table.columns[title])
     if len(reading.titles) > 1:
-        command, meaning = override("target", FINDINGS), f"{some(reading.titles, most=8)} as findings"
+        settings, meaning = [override("target", FINDINGS)], f"{some(reading.titles, most=8)} as findings"
     elif reading.form == Form.MARKS:
-        command, meaning = override("finding", title), summary(table.columns[title])
+        settings = [override("finding", title)]
     else:
-        command, meaning = override("columns.label", table.choice_for(title)), summary(table.columns[title])
-        if len(value_counts(table.columns[title])) > 1 and any(
-            not value_counts([c]) for c in set(table.columns[title])
-        ):
-            command += " data.skip_unlabelled=true"
+        settings = _settings_for_classes(family, title)
     rivals = [other for other in families if other is not family and other.images & family.images]
     if any(title in other.table.columns or (len(reading.titles) > 1 and other.candidates) for other in rivals):
-        command += f" {override('csv', table.sheet.path)}"
-    return f"{command}  # {meaning}"
+        settings.append(override("csv", table.sheet.path))
+    return f"{' '.join(settings)}  # {meaning}"
+
+
+def _remark_on_numbers(families: Iterable[Family]) -> str:
+    numbers = [title for family in families for title in family.free if holds_measurements(family.table.columns[title])]
+    return f" There are many different numbers in {some(map(repr, numbers), most=6)}, and {_NO_NUMBERS}." * bool(
+        numbers
+    )
 
 
 def question(offers: Sequence[tuple[Family, Reading]], families: Sequence[Family], has_classes: bool) -> ValueError:
-    """Returns the error that lists each plausible label with its values, and with the setting that chooses it."""
+    """Returns the error that lists each plausible label with its values, and with the settings that choose it."""
     lines = [_offer(family, reading, families) for family, reading in offers[:_MOST_OFFERS]]
     if more := [reading.titles[0] for _, reading in offers[_MOST_OFFERS:]]:
         lines.append(f"data.columns.label= with one of: {some(more, most=100)}")
     lines += [f"data.columns.label={NO_COLUMN}  # the folders are the classes"] * has_classes
-    tables = some(dict.fromkeys(str(family) for family, _ in offers))
-    return ValueError("\n  ".join([f"It is not clear which column of {tables} holds the labels. Pass one of:", *lines]))
+    asked = dict.fromkeys(family for family, _ in offers)
+    problem = f"It is not clear which column of {some(asked)} holds the labels.{_remark_on_numbers(asked)}"
+    return ValueError("\n  ".join([f"{problem} Pass one of:", *lines]))
 
 
 def lack_of_labels(family: Family) -> ValueError:
@@ -128,12 +152,9 @@ def lack_of_labels(family: Family) -> ValueError:
     filled = [title for title in family.free if title != ROW and any(table.columns[title])]
     if not filled:
         return ValueError(f"{family} lists images but no labels. Add a label column, or name another with data.csv.")
-    numbers = [title for title in filled if holds_measurements(table.columns[title])]
-    rest = [title for title in filled if title not in numbers]
-    message = f"No column of {family} holds a few classes that repeat."
-    if numbers:
-        message += (
-            f" There are many different numbers in {some(map(repr, numbers))}, and a number cannot be the label yet."
-        )
+    rest = [title for title in filled if not holds_measurements(table.columns[title])]
     instead = f", or pass {table.offer('label', rest)}" if rest else ""
-    return ValueError(f"{message} Add a column of classes{instead}.")
+    return ValueError(
+        f"No column of {family} holds a few classes that repeat.{_remark_on_numbers([family])} Add a column of "
+        f"classes{instead}."
+    )

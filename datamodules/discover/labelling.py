@@ -101,13 +101,15 @@ def _findings(
 
 
 def _leave_out_unlabelled(
-    entries: Sequence[Entry], labels: Sequence[Labels], options: DataOptions, remarks: Remarks
+    entries: Sequence[Entry], tables: Sequence[Roles], options: DataOptions, remarks: Remarks
 ) -> None:
-    has_readers = (
-        any(row.reader for entry in entries for row in entry.opinions) or labels[0].reading.form == Form.READERS
-    )
+    labels = [roles.labels for roles in tables if roles.labels]
+    has_readers = any(roles.reader for roles in tables) or labels[0].reading.form == Form.READERS
+    # A clinical table has gaps in most of its columns. A patient with a gap is like one that has no row.
+    are_expected = options.columns.label is not None and all(roles.rows.are_ids for roles in tables)
+    are_expected &= not any(of_table.are_findings for of_table in labels)
     cause = "its label is missing" + " or its readers are tied" * has_readers
-    if not options.skip_unlabelled:
+    if not (options.skip_unlabelled or are_expected):
         raise ValueError(
             f"{entries[0].where}: {cause}, as for {len(entries):,} images in all. "
             "Mend those rows, or pass data.skip_unlabelled=true."
@@ -134,13 +136,13 @@ def label_images(tables: Sequence[Roles], options: DataOptions, remarks: Remarks
     else:
         options.refuse(["uncertain", "blank"], "the table has classes. For one finding, choose it with data.finding=.")
         labels = _classes(entries, spellings, remarks)
-    if findings and any(len({row.reader for row in entry.opinions}) < len(entry.opinions) for entry in entries):
-        remarks.note("Where an image has several rows, a finding is present if any of them has it.")
+    if findings and any(entry.has_several_rows_of_one_reader for entry in entries):
+        remarks.note("Where one reader has several rows for an image, a finding is present if any of them has it.")
     for blank in {of_table.blank for of_table in of_tables if findings} - {None}:
         remarks.note(f"A blank mark counts as {'absent' if blank else 'missing'}; data.blank= changes that.")
     pairs = list(zip(entries, labels, strict=True))
     if unlabelled := [entry for entry, label in pairs if label == Mark.MISSING]:
-        _leave_out_unlabelled(unlabelled, of_tables, options, remarks)
+        _leave_out_unlabelled(unlabelled, tables, options, remarks)
     if uncertain := [entry.file.path for entry, label in pairs if label == Mark.UNCERTAIN]:
         remarks.note(f"{len(uncertain):,} images with an uncertain mark are skipped.")
         remarks.leave_out(uncertain, "uncertain", "data.uncertain=skip")

@@ -137,14 +137,20 @@ class Locator:
     def _by_unpadded_id(self) -> dict[str, list[int]]:
         """Indexes each start of a folder's or a file's name that ends in a number."""
         index = defaultdict(list)
-        names = [_unpadded("/".join([*folders, _stem(name)])).split("/") for *folders, name in self._parts]
-        numbered = [re.match(r"([^\W\d_]+)(\d+)(_|$)", parts[-1]) for parts in names]
-        # A bare 7 is `case007.png` only where all the files are called so.
-        has_one_prefix = len({match and match[1] for match in numbered}) == 1
-        for position, (parts, match) in enumerate(zip(names, numbered, strict=True)):
-            keys = {part[: end.start()] for part in parts for end in re.finditer(r"(?<=\d)(_|$)", part)}
-            for key in keys | ({match[2]} if match and has_one_prefix else set()):
+        for position, (*folders, name) in enumerate(self._parts):
+            parts = map(_unpadded, [*folders, _stem(name)])
+            for key in {part[: end.start()] for part in parts for end in re.finditer(r"(?<=\d)(_|$)", part)}:
                 index[key].append(position)
+        return dict(index)
+
+    @cached_property
+    def _by_bare_number(self) -> dict[str, list[int]]:
+        """A bare 7 may mean `case007.png`, but only where all the files are called so."""
+        matches = [re.match(r"([^\W\d_]+)(\d+)(_|$)", _unpadded(_stem(parts[-1]))) for parts in self._parts]
+        index = defaultdict(list)
+        for position, match in enumerate(matches if len({match and match[1] for match in matches}) == 1 else ()):
+            if match:
+                index[match[2]].append(position)
         return dict(index)
 
     def _repadded(self, folders: list[str], name: str) -> list[int]:
@@ -203,11 +209,12 @@ class Locator:
                 return []  # The id has other files too.
         return [self.images[position] for position in found]
 
-    def find_several(self, written: str) -> list[Path]:
+    def find_several(self, written: str, by_bare_number: bool = True) -> list[Path]:
         """The images of a patient or a study: in the folders of this name, or with names that start with it."""
         parts = parts_of(written)
         tails = ("/".join(parts[start:]) for start in range(max(1, len(parts) - 1)))
         found = next((self._by_folder[tail] for tail in tails if tail in self._by_folder), [])
         if not found and len(parts) == 1:
             found = self._by_id.get(_number(parts[0])) or self._by_unpadded_id.get(_unpadded(_number(parts[0])), [])
+            found = found or (self._by_bare_number.get(_number(parts[0]), []) if by_bare_number else [])
         return [self.images[position] for position in found]

@@ -74,13 +74,13 @@ def _column_of_files(table: Table, locator: Locator) -> str | None:
     return best
 
 
-def _column_of_folders(table: Table, locator: Locator) -> str | None:
+def _column_of_folders(table: Table, locator: Locator, by_bare_number: bool) -> str | None:
     counts = {}
     for title, cells in table.columns.items():
         values = set(cells)
         is_titled_id = group_rank(title) is not None or names_id(title)
         if label_rank(title) is None and (4 * len(values) > len(cells) or is_titled_id):
-            found = [locator.find_several(value) for value in values]
+            found = [locator.find_several(value, by_bare_number and is_titled_id) for value in values]
             count = sum(map(bool, found))
             is_id = is_titled_id or not all(map(str.isdecimal, values - {""}))
             is_chance = not is_id and (count < 0.9 * len(values) or sum(map(len, found)) < 0.9 * len(locator.images))
@@ -117,7 +117,8 @@ def find_path_column(table: Table, locator: Locator, is_named: bool) -> str | No
     """None if the table is not about these images. One that the user `is_named` is taken at its word."""
     if not table.lines or len(table.columns) > _MOST_COLUMNS:
         return None
-    if title := _column_of_files(table, locator) or _column_of_folders(table, locator):
+    title = _column_of_files(table, locator) or _column_of_folders(table, locator, by_bare_number=False)
+    if title := title or _column_of_folders(table, locator, by_bare_number=True):
         return title
     for title, cells in table.columns.items():  # the images may lie outside the root
         might = names_path(title) or holds_files(cells)

@@ -11,7 +11,7 @@ from datamodules.discover.label_columns import Labels
 from datamodules.discover.listing import ROW, FileRow
 from datamodules.discover.locator import Locator
 from datamodules.discover.path_column import columns_of_files
-from datamodules.discover.row_keys import RowFiles
+from datamodules.discover.row_files import RowFiles
 from datamodules.discover.table import Table
 from datamodules.discover.titles import group_rank, last_word_rank, names_id, names_reader, names_split
 from datamodules.discover.words import is_missing, spelling, split_in_cell, split_in_name, squeezed, words_of
@@ -135,7 +135,7 @@ def assign_roles(table: Table, path: str, locator: Locator, options: DataOptions
     covariates = set(map(spelling, options.covariates))
     free = [title for title in free if title not in (split, sample) and not _is_covariate(title, table, covariates)]
     reader = _reader_column(table, path, [title for title in free if title != label])
-    rows = RowFiles(table, path, locator, not_keys=[reader])
+    rows = RowFiles(table, path, locator, reader, label)
     return Roles(table, locator, path, split, group, sample, reader, [title for title in free if title != reader], rows)
 
 

@@ -58,6 +58,10 @@ class Entry:
             said.setdefault(reader, set()).update(spellings[name] for name in marks if marks[name] == Mark.PRESENT)
         return [names for names in said.values() if names]
 
+    @property
+    def has_several_rows_of_one_reader(self) -> bool:
+        return len({row.reader for row in self.opinions}) < len(self.opinions)
+
     def has_conflicting_marks(self) -> bool:
         seen: dict[tuple[str, str], Mark] = {}
         return len(self.opinions) > 1 and any(
@@ -87,13 +91,15 @@ def difference_among(entries: Sequence[Entry]) -> Difference:
         rows = [opinion.row for opinion in entry.opinions if opinion.roles is roles]
         columns = roles.table.columns
         differing |= {(roles, title): None for title in roles.others if len({columns[title][r] for r in rows}) > 1}
-    numbers, others = {}, {}
+    difference = Difference([], [])
     for roles, title in differing:
         assert roles.labels
         cells = roles.table.columns[title]
-        if title != ROW and not say_the_same(cells, roles.table.columns[roles.labels.titles[0]]):
-            (numbers if are_numbers(value_counts(cells)) else others)[title] = True
-    return Difference(list(numbers), list(others))
+        if title not in (ROW, *difference.numbers, *difference.others) and not say_the_same(
+            cells, roles.table.columns[roles.labels.titles[0]]
+        ):
+            (difference.numbers if are_numbers(value_counts(cells)) else difference.others).append(title)
+    return difference
 
 
 def are_rows_of_findings(entries: Sequence[Entry], spellings: Mapping[str, str]) -> bool:

@@ -64,6 +64,10 @@ def names_reader(title: str) -> bool:
     return any(map(_READER.fullmatch, words_of(title)))
 
 
+def names_visit(title: str) -> bool:
+    return bool({"visit", "session", "timepoint", "study", "exam", "scan", "series", "slice"} & set(words_of(title)))
+
+
 def group_rank(title: str) -> int | None:
     """Lower for the wider group: a patient has lesions. A bare `group` may well be the arm of a trial."""
     name = squeezed(title)

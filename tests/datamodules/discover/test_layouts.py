@@ -178,7 +178,7 @@ def test_a_column_for_each_finding_with_uncertain_marks(tmp_path):
     assert read(tmp_path, finding="Cardiomegaly").read().labels.values.tolist() == [0, 1] * 8
     assert "uncertain in 4 images. Say what that means with data.uncertain=" in refusal(tmp_path, finding="Edema")
     for meaning, labels in ("positive", [1, 0, 0, 1]), ("negative", [1, 0, 0, 0]), ("skip", [1, 0, 0]):
-        data = read(tmp_path, finding="Edema", uncertain=meaning)
+        data = read(tmp_path, finding="Edema", uncertain=meaning, blank="absent")
         assert data.read().labels.values.tolist() == labels * 4
         assert left_out(data) == ({"uncertain": 4} if meaning == "skip" else {})
 
@@ -235,7 +235,7 @@ def test_columns_that_look_as_if_they_had_a_role_are_warned_of(flat):
 
 def test_a_doubtful_table_stops_the_run_and_its_override_cures_that(flat):
     write_labels(flat, "Datei,Befund,Station", lambda i: f"{['gut', 'böse'][i % 2]},{'NSW'[i % 3]}")
-    assert "labels.csv holds the classes. Pass data.columns.label= one of: Befund, Station" in refusal(flat)
+    assert "label=Befund  # gut (12), böse (12)\n  data.columns.label=Station  # N (8)" in refusal(flat)
     assert (
         read(flat, columns={"label": "Befund"}).classes == read(flat, columns={"label": 2}).classes == ["böse", "gut"]
     )

@@ -1,39 +1,18 @@
 """The files that each row means. A row is matched by its id, and by as many other keys as it needs."""
 
 import filecmp
-import re
-from collections import Counter, defaultdict
-from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from collections import Counter
+from functools import cached_property
 from pathlib import Path
 
 from datamodules.discover.cells import holds_files
 from datamodules.discover.folders import look_like_storage
+from datamodules.discover.further_keys import Keys, Slot, slots_of
 from datamodules.discover.locator import Locator, parts_of
 from datamodules.discover.table import Table
 from datamodules.discover.titles import label_rank
-from datamodules.discover.words import is_missing, means_unlabelled, side_in, spelling, split_in_name, words_of
+from datamodules.discover.words import is_missing, means_unlabelled, side_in, split_in_name
 from datamodules.read.headers import read_header
-
-Words = tuple[str, ...]
-Slot = tuple[int, int]  # It counts a path's parts from the end, and then that part's words from either end.
-_IDS_TRIED = 40
-
-
-@lru_cache(maxsize=2**16)
-def _words(text: str) -> Words:
-    return tuple(word.lstrip("0") or "0" for word in words_of(text))
-
-
-def _slots(parts: Sequence[str], cell: str) -> set[Slot]:
-    """Returns where a path has the cell's value. A date may stand there without its hyphens."""
-    slots = set()
-    for wanted in {_words(spelling(cell)), _words(re.sub(r"(?<=\d)[-/.](?=\d\d)", "", cell))} - {()}:
-        for depth, words in enumerate(map(_words, reversed(parts))):
-            for start in range(len(words)) if wanted[0] in words else ():
-                if words[start : start + len(wanted)] == wanted:
-                    slots |= {(depth, start), (depth, start + len(wanted) - len(words) - 1)}
-    return slots
 
 
 def _side_column(table: Table) -> str | None:
@@ -46,10 +25,10 @@ def _side_column(table: Table) -> str | None:
 
 
 class RowFiles:
-    """Matches the rows of a table to files, by the column `title` first. Columns in `not_keys` never narrow a row."""
+    """Matches the rows of a table to files, by the column `title` first."""
 
-    def __init__(self, table: Table, title: str, locator: Locator, not_keys: Sequence[str | None] = ()) -> None:
-        self.table, self.title, self.locator, self._not_keys = table, title, locator, not_keys
+    def __init__(self, table: Table, title: str, locator: Locator, reader: str | None, label: str | None) -> None:
+        self.table, self.title, self.locator, self._reader, self._label = table, title, locator, reader, label
         self._cells = table.columns[title]
 
     @cached_property
@@ -68,59 +47,12 @@ class RowFiles:
     def _parts(self, path: Path) -> list[str]:
         return list(path.parts[len(self.locator.root.parts) :])
 
-    def _slot_of(self, title: str, rows_of_ids: Sequence[list[int]]) -> Slot | None:
-        """Returns where the paths have this column's values, if those tell the files of one id apart."""
-        cells, initials = self.table.columns[title], {form for word in _words(title) for form in (word, word[0])}
-        rows = [row for rows in rows_of_ids for row in rows if not is_missing(cells[row])]
-        matched: Counter[Slot] = Counter()
-        narrowing, announced = set(), set()
-        for row in rows:
-            paths = [self._parts(path) for path in self.found(self._cells[row])]
-            slots = [_slots(parts, cells[row]) for parts in paths]
-            counts = Counter(slot for of_file in slots for slot in of_file)
-            matched.update(counts.keys())
-            narrowing |= {slot for slot, count in counts.items() if count < len(paths)}
-            announced |= {  # The title stands before the value, as in `visit2` or `v2`.
-                (depth, start)
-                for parts, of_file in zip(paths, slots, strict=True)
-                for depth, start in of_file
-                if start > 0 and _words(parts[-1 - depth])[start - 1] in initials
-            }
-        is_needed = any(len({cells[row] for row in rows}) > 1 for rows in rows_of_ids)
-        is_long_number = all(re.search(r"\d{4}", cells[row]) for row in rows)
-        if label_rank(title) is not None and (not is_needed or all(cells[row].isdecimal() for row in rows)):
-            return None
-        likely = [
-            slot
-            for slot in narrowing
-            if matched[slot] >= 0.8 * len(rows) and (is_needed or is_long_number or slot in announced)
-        ]
-        return max(
-            likely, key=lambda slot: (slot in announced, matched[slot], slot[0], slot[1] >= 0, -slot[1]), default=None
-        )
-
     @cached_property
     def _slots(self) -> dict[str, Slot]:
-        rows_of_id = defaultdict(list)
-        for row, cell in enumerate(self._cells):
-            if len(self.found(cell)) > 1:
-                rows_of_id[cell].append(row)
-        by_rows = sorted(rows_of_id.values(), key=lambda rows: len(rows) < 2)
-        tried = [rows[:8] for rows in by_rows[:_IDS_TRIED]]
-        titles = [title for title in self.table.columns if title not in (self.title, self._side, *self._not_keys)]
-        slots = {title: slot for title in titles if tried and (slot := self._slot_of(title, tried))}
-
-        def rows_told_apart(keys: Sequence[str]) -> int:
-            return len(set(zip(self._cells, *(self.table.columns[key] for key in keys), strict=True)))
-
-        # A grade of 1 or 2 may look like the number of a slice. It is no key where another column does the work.
-        kept: list[str] = [self._side] if self._side else []
-        for title in sorted(slots, key=lambda title: -rows_told_apart([title])):
-            is_plain = len(self._by_name) == len(self._cells) or not all(len(c) < 4 for c in self.table.columns[title])
-            is_free = slots[title] not in map(slots.get, kept)
-            if is_free and (is_plain or rows_told_apart([*kept, title]) > rows_told_apart(kept)):
-                kept.append(title)
-        return {title: slots[title] for title in kept if title in slots}
+        ids = {cell for cell in self._by_name if len(self.found(cell)) > 1}
+        titles = [title for title in self.table.columns if title not in (self.title, self._side, self._reader)]
+        keys = Keys(self.table, self.title, ids, lambda cell: list(map(self._parts, self.found(cell))))
+        return keys.among(titles, self._side, self._label)
 
     @cached_property
     def _side(self) -> str | None:
@@ -167,7 +99,7 @@ class RowFiles:
             found = self.found(cell)
             for title, slot in self._slots.items():
                 if not is_missing(key := self.table.columns[title][row]):
-                    found = [path for path in found if slot in _slots(self._parts(path), key)]
+                    found = [path for path in found if slot in slots_of(self._parts(path), key)]
             if not self._by_name[cell]:
                 found = self._of_patient(found, row)
             elif len(found) > 1:
