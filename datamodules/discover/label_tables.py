@@ -7,7 +7,7 @@ from functools import cached_property
 
 from datamodules.columns import TRAIN
 from datamodules.discover.cells import SMALLEST_CLASS, holds_measurements, separator_in, summary, value_counts
-from datamodules.discover.label_choice import choose_labels
+from datamodules.discover.label_choice import Certainty, choose_labels
 from datamodules.discover.label_columns import FINDINGS, Form, Reading, read_labels, require_plain_cells
 from datamodules.discover.listing import ROW, file_key
 from datamodules.discover.roles import Roles
@@ -129,7 +129,14 @@ def _offer(family: Family, reading: Reading, families: Sequence[Family]) -> str:
 
 
 def _remark_on_numbers(families: Iterable[Family]) -> str:
-    numbers = [title for family in families for title in family.free if holds_measurements(family.table.columns[title])]
+    """Says why numbers are not offered, where they may well be what the user wants."""
+    numbers = [
+        title
+        for family in families
+        for title in family.free
+        if (family.certainty == Certainty.NONE or last_word_rank(title) is not None)
+        and holds_measurements(family.table.columns[title])
+    ]
     return f" There are many different numbers in {some(map(repr, numbers), most=6)}, and {_NO_NUMBERS}." * bool(
         numbers
     )

@@ -103,10 +103,6 @@ class Locator:
         return dict(index)
 
     @cached_property
-    def _numbered_folders(self) -> set[str]:
-        return {_number(folder) for folder in self._by_folder if folder.isdecimal()}
-
-    @cached_property
     def _by_bare_name(self) -> dict[str, list[int]]:
         index = defaultdict(list)
         for position, parts in enumerate(self._parts):
@@ -114,14 +110,32 @@ class Locator:
         return dict(index)
 
     @cached_property
-    def _by_id(self) -> dict[str, list[int]]:
-        """By the number of a folder such as `s50414267`, and by each start of a name such as `P01_left`."""
+    def _by_number(self) -> dict[str, list[int]]:
+        """Indexes the number of a folder such as `s50414267`, and that at the start of a name such as `10_left`."""
+        kinds: dict[tuple[int, str], dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+        parents = defaultdict(set)
+        for position, parts in enumerate(self._parts):
+            for depth, part in enumerate(parts, 1):
+                if match := re.match(r"()(\d+)[ _-]" if depth == len(parts) else r"([a-z_ -]*)(\d+)$", part):
+                    kinds[depth, match[1]][_number(match[2])].append(position)
+                    parents[depth, match[1]].add(tuple(parts[: depth - 1]))
+        # A few numbers that recur in many folders count visits or slices. Of the rest, the most varied are the ids.
+        ids = [numbers for kind, numbers in kinds.items() if len(numbers) >= len(parents[kind]) / 2]
+        index: dict[str, list[int]] = {}
+        for size in sorted(set(map(len, ids))):
+            alike: dict[str, list[int]] = defaultdict(list)
+            for number, positions in (item for numbers in ids if len(numbers) == size for item in numbers.items()):
+                alike[number] += positions
+            index |= {number: sorted(set(positions)) for number, positions in alike.items()}
+        return index
+
+    @cached_property
+    def _by_start(self) -> dict[str, list[int]]:
+        """Indexes each start of a name such as `P01_left`."""
         index = defaultdict(list)
-        for position, (*folders, name) in enumerate(self._parts):
-            numbers = (match[1] for folder in folders if (match := re.fullmatch(r"[a-z_ -]*(\d+)", folder)))
-            starts = (name[: match.start()] for match in re.finditer(r"(?<=\d)[ _-]", name))
-            for key in {*map(_number, numbers), *map(_number, starts)}:
-                index[key].append(position)
+        for position, (*_, name) in enumerate(self._parts):
+            for match in re.finditer(r"(?<=\d)[ _-]", name):
+                index[name[: match.start()]].append(position)
         return dict(index)
 
     @cached_property
@@ -200,10 +214,8 @@ class Locator:
                 found = [position for position in found if len(self._parts[position]) in (depth, depth + above_table)]
             if found:
                 break
-        if len(found) > 1 and (name in self._by_folder or _number(name) in self._numbered_folders):
-            return []  # It is patient 1, and not the first slice of every patient.
         found = found or self._moved(folders, name)
-        if not found and name not in self._by_folder and not self._by_id.get(name):
+        if not found and name not in self._by_folder and name not in self._by_start:
             found = self._repadded(folders, name)
             if not has_image_suffix(name) and len(self._by_unpadded_id.get(_unpadded(name), ())) > len(found):
                 return []  # The id has other files too.
@@ -212,9 +224,13 @@ class Locator:
     def find_several(self, written: str, by_bare_number: bool = True) -> list[Path]:
         """The images of a patient or a study: in the folders of this name, or with names that start with it."""
         parts = parts_of(written)
-        tails = ("/".join(parts[start:]) for start in range(max(1, len(parts) - 1)))
-        found = next((self._by_folder[tail] for tail in tails if tail in self._by_folder), [])
-        if not found and len(parts) == 1:
-            found = self._by_id.get(_number(parts[0])) or self._by_unpadded_id.get(_unpadded(_number(parts[0])), [])
-            found = found or (self._by_bare_number.get(_number(parts[0]), []) if by_bare_number else [])
+        if len(parts) == 1 and (number := _number(parts[0])).isdecimal():
+            found = self._by_number.get(number) or (self._by_bare_number.get(number, []) if by_bare_number else [])
+            exact = self._by_folder.get(parts[0])
+            found = exact if exact and set(found).issuperset(exact) else found  # A set may have both `1` and `01`.
+        else:
+            tails = ("/".join(parts[start:]) for start in range(max(1, len(parts) - 1)))
+            found = next((self._by_folder[tail] for tail in tails if tail in self._by_folder), [])
+            if not found and len(parts) == 1:
+                found = self._by_start.get(parts[0]) or self._by_unpadded_id.get(_unpadded(parts[0]), [])
         return [self.images[position] for position in found]

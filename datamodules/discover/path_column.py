@@ -9,7 +9,7 @@ from datamodules.discover.listing import ROW
 from datamodules.discover.locator import Locator, parts_of
 from datamodules.discover.table import Table
 from datamodules.discover.titles import group_rank, label_rank, names_id, names_mask, names_path
-from datamodules.discover.words import is_missing, side_in
+from datamodules.discover.words import is_missing, side_in, words_of
 
 FILE = "each file of a row"
 _MOST_COLUMNS = 500  # more are pixels or features
@@ -78,8 +78,8 @@ def _column_of_folders(table: Table, locator: Locator, by_bare_number: bool) -> 
     counts = {}
     for title, cells in table.columns.items():
         values = set(cells)
-        is_titled_id = group_rank(title) is not None or names_id(title)
-        if label_rank(title) is None and (4 * len(values) > len(cells) or is_titled_id):
+        is_titled_id = group_rank(title) is not None or names_id(title) or "number" in words_of(title)
+        if label_rank(title) is None and (len(values) > min(10, len(cells) / 4) or is_titled_id):
             found = [locator.find_several(value, by_bare_number and is_titled_id) for value in values]
             count = sum(map(bool, found))
             is_id = is_titled_id or not all(map(str.isdecimal, values - {""}))

@@ -33,12 +33,22 @@ class RowFiles:
 
     @cached_property
     def _by_name(self) -> dict[str, list[Path]]:
-        return {cell: self.locator.find(cell, self.table.sheet.path.parent) for cell in dict.fromkeys(self._cells)}
+        found = {cell: self.locator.find(cell, self.table.sheet.path.parent) for cell in dict.fromkeys(self._cells)}
+        if all(len(files) < 2 for files in found.values()):
+            return found
+        # The column as a whole tells whether 1 is a patient or the first slice of every patient.
+        several = {cell: self.locator.find_several(cell, by_bare_number=False) for cell in found}
+        ids = {cell for cell, files in found.items() if not set(files).issuperset(several[cell])}
+        if len(ids) < sum(map(bool, found.values())):
+            return found
+        return {cell: files if len(files) < 2 and cell not in ids else [] for cell, files in found.items()}
 
     @cached_property
     def _by_id(self) -> dict[str, list[Path]]:
         unfound = (cell for cell, files in self._by_name.items() if not files and not is_missing(cell))
-        return {cell: self.locator.find_several(cell) for cell in unfound}
+        # Among the names of files, a number that fits none is a missing file, and not the folder `part_2`.
+        are_names = 2 * sum(map(bool, self._by_name.values())) > len(self._by_name)
+        return {cell: self.locator.find_several(cell) for cell in unfound if not (are_names and cell.isdecimal())}
 
     def found(self, cell: str) -> list[Path]:
         """Returns all the files that this name or id fits."""

@@ -95,8 +95,11 @@ def difference_among(entries: Sequence[Entry]) -> Difference:
     for roles, title in differing:
         assert roles.labels
         cells = roles.table.columns[title]
-        if title not in (ROW, *difference.numbers, *difference.others) and not say_the_same(
-            cells, roles.table.columns[roles.labels.titles[0]]
+        is_row_number = len(set(cells)) == len(cells) and all(map(str.isdecimal, cells))
+        if (
+            not is_row_number
+            and title not in (ROW, *difference.numbers, *difference.others)
+            and not say_the_same(cells, roles.table.columns[roles.labels.titles[0]])
         ):
             (difference.numbers if are_numbers(value_counts(cells)) else difference.others).append(title)
     return difference

@@ -228,6 +228,14 @@ def test_ids_with_other_padding(tmp_path, name, cell):
     assert found(tmp_path) == expected
 
 
+@pytest.mark.parametrize("name", ["{p:04}/visit{k}/{k}.png", "pt{p}/{k}/{k}.png", "site{k}/{p}_{k}.png"])
+def test_a_patients_number_is_no_visit_site_or_slice(tmp_path, name):
+    expected = {name.format(p=p, k=k): "abc"[p % 3] for p in range(12) for k in (1, 2)}
+    write_images(tmp_path, expected)
+    write_lines(tmp_path / "t.csv", "id,label", [f"{p},{'abc'[p % 3]}" for p in range(12)])
+    assert found(tmp_path) == expected
+
+
 def test_a_clinical_table_may_have_gaps_and_more_patients(tmp_path):
     write_images(tmp_path, [f"P{p}/{i}.png" for p in range(8) for i in range(2)])
     write_lines(tmp_path / "t.csv", "patient,kind", [f"P{p},{'ab'[p % 2] if p else ''}" for p in range(10)])
