@@ -13,6 +13,7 @@ from datamodules.discover.listing import FileRow, file_key
 from datamodules.discover.roles import Roles
 from datamodules.discover.several_rows import Entry, Opinion, are_rows_of_findings, difference_among
 from datamodules.discover.table import override
+from datamodules.discover.titles import names_visit
 from datamodules.discover.words import first_spellings, is_missing, spelling
 from datamodules.options import DataOptions
 from datamodules.remarks import Remarks, some
@@ -56,7 +57,8 @@ def _disagreement(disputed: Sequence[Entry], entries: Sequence[Entry], spellings
     else:
         problem += f" The rows differ in {some(titles, most=6)}, which the paths do not show." if titles else ""
         cures += ["If the rows are visits or lesions, name each row's own files."] * roles.rows.are_ids
-        cures.append("If the rows are readers, name them in a column called reader. The majority then decides.")
+        if not roles.reader:
+            cures.append("If the rows are readers, name them in a column called reader. The majority then decides.")
     cures.append(f"To ask whether any row has one label, pass data.finding= {offer(entries, spellings)}.")
     says_yes_or_no = all(mark_in(name) is not None for name in spellings.values())
     if not says_yes_or_no or (difference.others and not difference.are_places):
@@ -65,6 +67,14 @@ def _disagreement(disputed: Sequence[Entry], entries: Sequence[Entry], spellings
             f"If each row is about a finding, pass data.target={FINDINGS}{f' {column}' * (not labels.are_marks)}."
         )
     return ValueError("\n  ".join([problem, *cures]))
+
+
+def _require_one_visit(entries: Sequence[Entry], spellings: Mapping[str, str]) -> None:
+    """Readers of different visits do not disagree, so they must not outvote each other."""
+    with_readers = (entry for entry in entries if any(row.reader and row.roles.rows.are_ids for row in entry.opinions))
+    disputed = [entry for entry in with_readers if len(set(map(frozenset, entry.names_by_reader(spellings)))) > 1]
+    if any(map(names_visit, difference_among(disputed).others)):
+        raise _disagreement(disputed, entries, spellings)
 
 
 def _classes(entries: Sequence[Entry], spellings: Mapping[str, str], remarks: Remarks) -> list[str | Mark]:
@@ -125,6 +135,8 @@ def label_images(tables: Sequence[Roles], options: DataOptions, remarks: Remarks
     spellings = first_spellings(name for entry in entries for row in entry.opinions for name in row.marks)
     if merged := [f"{name!r} as {first!r}" for name, first in spellings.items() if name != first]:
         remarks.warn(f"Labels are spelled in more than one way; reading {some(merged)}.")
+    if not options.names_findings:
+        _require_one_visit(entries, spellings)
     findings = _findings(of_tables, entries, spellings, options)
     labels: list[str | Mark]
     if len(findings) == 1:

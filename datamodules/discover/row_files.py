@@ -82,10 +82,12 @@ class RowFiles:
         columns = self.table.columns
         if self._side and (side := side_in(columns[self._side][row])):
             found = [path for path in found if self._side_of(path) in (side, None)]
+        if len(found) < 2:
+            return found
         cells = {"/".join(parts_of(column[row])) for title, column in columns.items() if label_rank(title) is None}
         cells = {cell for cell in cells if not cell.isdecimal()}  # An age may be a folder's name by chance.
         mentions = [len(cells.intersection(parts_of("/".join(self._parts(path)[:-1])))) for path in found]
-        most = max(mentions, default=0)
+        most = max(mentions)
         return [path for path, count in zip(found, mentions, strict=True) if count == most]
 
     def _of_namesakes(self, found: list[Path], row: int) -> list[Path]:

@@ -1,5 +1,6 @@
 """What it means that several rows are about one image: they may be readers, findings, visits or places in a scan."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -46,6 +47,8 @@ class Entry:
 
     def mark(self, names: Sequence[str]) -> Mark:
         """The majority of the readers decides, and a tie is uncertain."""
+        if len(self.opinions) == len(names) == 1:
+            return self.opinions[0].marks.get(names[0], Mark.ABSENT)
         marks = self.marks_by_reader(names)
         if len(marks) < 2:
             return marks[0] if marks else Mark.MISSING
@@ -75,7 +78,7 @@ class Entry:
 class Difference(NamedTuple):
     """The columns in which the rows about one image differ, apart from its label."""
 
-    numbers: list[str]
+    numbers: list[str]  # These may be coordinates.
     others: list[str]
 
     @property
@@ -101,7 +104,9 @@ def difference_among(entries: Sequence[Entry]) -> Difference:
             and title not in (ROW, *difference.numbers, *difference.others)
             and not say_the_same(cells, roles.table.columns[roles.labels.titles[0]])
         ):
-            (difference.numbers if are_numbers(value_counts(cells)) else difference.others).append(title)
+            # A patient's age and weight differ between visits, so there the title must name an axis.
+            is_axis = not roles.rows.are_ids or bool(re.search(r"^[xyz]|[xyz]\d?$|coord|pos", title, re.IGNORECASE))
+            (difference.numbers if is_axis and are_numbers(value_counts(cells)) else difference.others).append(title)
     return difference
 
 

@@ -236,6 +236,17 @@ def test_a_patients_number_is_no_visit_site_or_slice(tmp_path, name):
     assert found(tmp_path) == expected
 
 
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [("visit,reader,label", "{v},R{v},{bit}"), ("age,weight,a,b,c", "5{v},7{v},{bit},{other},{bit}")],
+)
+def test_visits_that_the_paths_do_not_show_are_not_merged(tmp_path, header, row):
+    write_images(tmp_path, [f"P{p}/{name}.png" for p in range(8) for name in "ab"])
+    rows = [f"P{p}," + row.format(v=v, bit=(p + v) % 2, other=p % 2) for p in range(8) for v in (1, 2, 3)]
+    write_lines(tmp_path / "t.csv", f"patient,{header}", rows)
+    assert "which the paths do not show" in stop(tmp_path)
+
+
 def test_a_clinical_table_may_have_gaps_and_more_patients(tmp_path):
     write_images(tmp_path, [f"P{p}/{i}.png" for p in range(8) for i in range(2)])
     write_lines(tmp_path / "t.csv", "patient,kind", [f"P{p},{'ab'[p % 2] if p else ''}" for p in range(10)])
