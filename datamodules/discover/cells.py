@@ -11,7 +11,6 @@ from datamodules.remarks import some
 
 _MOST_CLASSES = 50
 SMALLEST_CLASS = 3  # A split needs one image each for training, validation and test.
-_STRAY_SHARE = 0.02
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?")
 _DATE = re.compile(r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{2,4})([ t].*)?|(19|20)\d\d")
 
@@ -35,15 +34,15 @@ _MARKS = {
 
 
 def mark_in(cell: str) -> Mark | None:
-    return _MARKS.get(spelling(cell), Mark.MISSING if is_missing(cell) else None)
+    return _MARKS.get(spelling(cell).removesuffix("e+00"), Mark.MISSING if is_missing(cell) else None)
 
 
-def holds_marks(cells: Sequence[str]) -> bool:
+def holds_marks(cells: Sequence[str], stray_share: float = 0.02) -> bool:
     """Tells whether a column says yes or no. A few stray cells, such as typing mistakes, do not change that."""
     counts = Counter(filter(None, cells))
     strays = sum(count for cell, count in counts.items() if mark_in(cell) is None)
     marks = sum(count for cell, count in counts.items() if mark_in(cell))
-    return marks > 3 * strays and strays <= max(1, _STRAY_SHARE * len(cells))
+    return marks > 3 * strays and strays <= max(1, stray_share * len(cells))
 
 
 def means_no_finding(name: str) -> bool:

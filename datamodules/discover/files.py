@@ -14,7 +14,7 @@ from datamodules.discover.folders import FolderLabels, folders_of, label_by_fold
 from datamodules.discover.inputs import Files
 from datamodules.discover.label_columns import FINDINGS
 from datamodules.discover.labelling import label_images
-from datamodules.discover.listing import FileRow, file_key
+from datamodules.discover.listing import ROW, FileRow, file_key
 from datamodules.discover.locator import Locator
 from datamodules.discover.non_samples import DETAILS, MASK, NO_IMAGE, count_non_samples
 from datamodules.discover.roles import Roles
@@ -45,6 +45,11 @@ def _lists_to_follow(tables: Sequence[Roles]) -> list[Roles]:
     return lists
 
 
+def _joins_different_labels(roles: Roles, matches: Sequence[tuple[int, FileRow]]) -> bool:
+    labels = {(roles.table.columns[ROW][row], file.label) for row, file in matches}
+    return len(labels) > len(dict(labels))
+
+
 def join_tables(rows: Sequence[FileRow], tables: Sequence[Roles], options: DataOptions, remarks: Remarks) -> None:
     """Adds what tables without labels say: groups, splits and other columns."""
     by_file = defaultdict(list)
@@ -63,6 +68,9 @@ def join_tables(rows: Sequence[FileRow], tables: Sequence[Roles], options: DataO
             remarks.note(f"{roles.table} has no labels, and lists no labelled image.")
             continue
         account_for_table(roles, options, remarks)
+        if roles.sample == ROW and _joins_different_labels(roles, matches):
+            remarks.note("The files of one of its rows have different labels, so each file is a sample of its own.")
+            roles.sample = None
         is_list = roles in lists and len(matches) < len(rows)
         if is_list:
             remarks.note(f"The images in {roles.table} are the split that its name says.")

@@ -124,7 +124,7 @@ def _named(table: Table, free: Sequence[str], long: Reading | None, options: Dat
             return long
         is_finding = options.finding is not None and spelling(title) == spelling(str(options.finding))
         return Reading(Form.MARKS if is_finding else Form.COLUMN, [title], reason)
-    titles = {spelling(title): title for title in reversed(free) if holds_marks(table.columns[title])}
+    titles = {spelling(title): title for title in reversed(free) if holds_marks(table.columns[title], stray_share=0.2)}
     if options.names_findings and all(spelling(name) in titles for name in _wanted(options)):
         return Reading(Form.MARKS, list(dict.fromkeys(titles[spelling(name)] for name in _wanted(options))), reason)
     return None

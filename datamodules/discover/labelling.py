@@ -21,6 +21,8 @@ from datamodules.remarks import Remarks, some
 
 def _entries(tables: Sequence[Roles]) -> list[Entry]:
     names_tell_splits = {roles.split_by_name or TRAIN for roles in tables} > {TRAIN}
+    # A table may list more patients than have images. Where images lack a row too, their ids may just be misspelt.
+    labels_all = {path for roles in tables for files in roles.files for path in files} >= set(tables[0].locator.images)
     entries: dict[tuple[str, int], Entry] = {}
     for roles in tables:
         assert roles.labels
@@ -31,8 +33,8 @@ def _entries(tables: Sequence[Roles]) -> list[Entry]:
                 is_formula = re.fullmatch(r"#[A-Z/0]+[?!]", written)  # A spreadsheet took the name for one.
                 if not is_formula and (is_missing(written) or "\n" in written):
                     raise ValueError(f"{table.where(row)}: its path is missing or has an unclosed quote. Mend the row.")
-                if is_formula or roles.rows.found(written) or roles.has_rows_of_patients:
-                    continue  # A table may list patients, visits or sides that have no image here.
+                if is_formula or roles.rows.found(written) or (roles.has_rows_of_patients and labels_all):
+                    continue  # The row may be about a visit or a side that has no image here.
             split = roles.split_of(row)
             reader = spelling(table.columns[roles.reader][row]) if roles.reader else ""
             for path in roles.files[row] or [roles.locator.root / PureWindowsPath(written).as_posix()]:

@@ -11,6 +11,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 from datamodules.read.files import has_image_suffix
 
+_DIGIT = re.compile(r"\d")
 _UPLOAD_PREFIX = re.compile(r"(?:[0-9a-f]{8}(?:-[0-9a-f]{4,12}){4}|[0-9a-f]{6,})[-_](.+)")
 
 
@@ -149,11 +150,11 @@ class Locator:
 
     @cached_property
     def _by_unpadded_id(self) -> dict[str, list[int]]:
-        """Indexes each start of a folder's or a file's name that ends in a number."""
+        """Indexes each start of a folder's or a file's name that has a digit in it."""
         index = defaultdict(list)
         for position, (*folders, name) in enumerate(self._parts):
-            parts = map(_unpadded, [*folders, _stem(name)])
-            for key in {part[: end.start()] for part in parts for end in re.finditer(r"(?<=\d)(_|$)", part)}:
+            starts = (part[: end.start()] for part in (*folders, _stem(name)) for end in re.finditer("[ _-]|$", part))
+            for key in set(map(_unpadded, filter(_DIGIT.search, starts))):
                 index[key].append(position)
         return dict(index)
 

@@ -214,6 +214,7 @@ def test_a_row_is_matched_by_as_many_keys_as_it_needs(tmp_path, name, key):
     ("name", "cell"),
     [
         ("AB-{:04}_scans/t1.png", "AB-{:03}"),
+        ("X{}AB_1999/t1.png", "X{:02}AB"),
         ("AB{}_t1.png", "AB{:03}"),
         ("ab_{:03}.png", "AB-{}"),
         ("{:03}.png", "{}.png"),
@@ -253,6 +254,16 @@ def test_a_clinical_table_may_have_gaps_and_more_patients(tmp_path):
     assert len(found(tmp_path, remarks := Remarks(), columns={"label": "kind"})) == 14
     assert [file.reason for file in remarks.left_out] == ["unlabelled"] * 2
     assert "8 of its rows name 16 files. The other 2 name no file: line 10, 11." in remarks.notes
+    write_images(tmp_path, ["Q9/0.png"])
+    with pytest.raises(ValueError, match="P9: there is no such file"):
+        build_manifest(DataOptions(name="folder", root=tmp_path, columns={"label": "kind"}))
+
+
+def test_eyes_with_their_own_labels_are_not_joined_by_another_table(flat):
+    write_table(flat, "label", lambda i: "ab"[i % 3 == 0])
+    write_lines(flat / "eyes.csv", "left,right", [f"s{i}.png,s{i + 1}.png" for i in range(0, COUNT, 2)])
+    manifest = build_manifest(DataOptions(name="folder", root=flat))
+    assert (len(manifest.leads), len(set(manifest.groups))) == (COUNT, COUNT // 2)
 
 
 @pytest.mark.parametrize(
