@@ -1,5 +1,6 @@
 """Which columns of a table could be its labels. Their values make them candidates, and a title may pick among those."""
 
+import re
 from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
@@ -34,6 +35,7 @@ from datamodules.discover.words import label_key, means_unlabelled, spelling, sq
 from datamodules.options import NO_COLUMN, DataOptions
 from datamodules.settings import as_list
 
+_ONLY_ONE = "no other column could be"
 _FEWEST_FINDINGS = 3  # Two columns of yes and no are as often a label and a risk factor.
 
 
@@ -52,7 +54,12 @@ class Choice(NamedTuple):
 
 
 def _is_attribute(table: Table, title: str) -> bool:
-    is_id = squeezed(title) != "group" and group_rank(title) is not None
+    """Tells whether a column describes the patient or the scan. A `lesion` or a `code` of a few kinds does not."""
+    if last_word_rank(title) is not None:
+        return False
+    values = value_counts(table.columns[title])
+    are_ids = len(values) > 10 or (len(values) > 3 and all(re.search(r"\d", value) for value in values))
+    is_id = are_ids and (names_id(title) or group_rank(title) is not None)
     return is_id or suggests_attribute(title) or holds_attribute(table.columns[title])
 
 
@@ -177,6 +184,60 @@ def _reader_columns(table: Table, titles: Sequence[str]) -> Reading | None:
     return Reading(Form.READERS, readers, "the majority of these readers decides") if len(questions) == 1 else None
 
 
+def _guess(
+    table: Table, path: str, free: Sequence[str], fitting: Sequence[str], worded: Sequence[str]
+) -> Reading | None:
+    """Returns the only likely column. `worded` are the `fitting` ones that do not just say yes or no."""
+    if len(table.untitled) == len(table.columns):  # Lists put the class straight after the file, or before it.
+        titles = list(table.columns)
+        beside = titles[titles.index(path) + 1 :][:1] or titles[-2:-1]
+        if beside and (beside[0] in fitting or list(free) == beside):
+            return Reading(Form.COLUMN, beside, "it stands beside the files")
+    if len(_distinct(table, fitting)) == 1:
+        return _reading_of(table, fitting[0], _ONLY_ONE)
+    if len(worded) == 1 and last_word_rank(worded[0]) is not None:
+        return Reading(Form.COLUMN, list(worded), "its title suggests so, and the other candidates only say yes or no")
+    return None
+
+
+def _unnamed(table: Table, path: str, free: Sequence[str], options: DataOptions) -> Choice:
+    marked = _mark_columns(table, free)
+    varied = [title for title in marked if _varies(table.columns[title])]
+    possible = [title for title in free if title in varied or could_be_labels(table.columns[title])]
+    fitting = _likeliest_first(
+        table, [title for title in possible if title in marked or not _is_attribute(table, title)]
+    )
+    if containing := [title for title in fitting if _has_wanted(table.columns[title], options)]:
+        free = fitting = containing
+        marked = varied = []
+    together = Reading(Form.MARKS, marked, "each says yes or no")
+    are_classes = len(marked) > 1 and is_one_hot(table, marked)
+    candidates = [_reading_of(table, title) for title in fitting or possible]
+    candidates += [together] * (len(varied) > 1 and not wants_classes(options))
+
+    title, is_disputed = _by_title(table, free, fitting)
+    if len(marked) > 1 and options.target == FINDINGS and not (title and separator_in(table.columns[title])):
+        return Choice(Certainty.NAMED, together, candidates)
+    if title and not is_disputed:
+        return Choice(Certainty.TITLED, Reading(Form.COLUMN, [title], "its title says so"), candidates)
+    if title and not are_classes:
+        if title in fitting and len(_distinct(table, fitting)) == 1:
+            return Choice(Certainty.TITLED, Reading(Form.COLUMN, [title], _ONLY_ONE), candidates)
+        if title not in fitting and not holds_measurements(table.columns[title]):
+            candidates.append(Reading(Form.COLUMN, [title]))
+        return Choice(Certainty.TITLED, None, candidates)
+    if readers := _reader_columns(table, fitting):
+        return Choice(Certainty.MARKED, readers, candidates)
+    if are_classes:
+        return Choice(Certainty.MARKED, together._replace(reason="a row marks one of them"), candidates)
+    worded = _distinct(table, [title for title in fitting if title not in marked])
+    is_many = len(varied) >= _FEWEST_FINDINGS or (len(marked) > 1 and Mark.UNCERTAIN in _marks_in(table, marked))
+    if is_many and not wants_classes(options):
+        return Choice(Certainty.MARKED, None if worded and not wants_findings(options) else together, candidates)
+    guess = _guess(table, path, free, fitting, worded)
+    return Choice(Certainty.GUESSED if guess or fitting else Certainty.NONE, guess, candidates)
+
+
 def choose_labels(table: Table, path: str, free: Sequence[str], options: DataOptions) -> Choice:
     """Returns the reading that the table leaves no doubt about, or else the candidates."""
     if options.columns.label == NO_COLUMN:
@@ -186,56 +247,4 @@ def choose_labels(table: Table, path: str, free: Sequence[str], options: DataOpt
         return Choice(Certainty.NAMED if named else Certainty.NONE, named)
     if long and not wants_classes(options):
         return Choice(Certainty.TITLED, long)
-
-    marked = _mark_columns(table, free)
-    varied = [title for title in marked if _varies(table.columns[title])]
-    possible = _likeliest_first(table, [t for t in free if t in varied or could_be_labels(table.columns[t])])
-    is_aside = {
-        title: title not in marked
-        and last_word_rank(title) is None
-        and (_is_attribute(table, title) or names_id(title))
-        for title in possible
-    }
-    fitting = [title for title in possible if not is_aside[title]]
-    if containing := [title for title in fitting if _has_wanted(table.columns[title], options)]:
-        free = fitting = containing
-        marked = varied = []
-    together = Reading(Form.MARKS, marked, "each says yes or no")
-    are_classes = len(marked) > 1 and is_one_hot(table, marked)
-    candidates = [_reading_of(table, title) for title in fitting]
-    if len(varied) > 1 and not wants_classes(options):
-        candidates.append(together)
-    if not fitting:
-        candidates = [Reading(Form.COLUMN, [title]) for title in possible]
-
-    title, is_disputed = _by_title(table, free, fitting)
-    if len(marked) > 1 and options.target == FINDINGS and not (title and separator_in(table.columns[title])):
-        return Choice(Certainty.NAMED, together, candidates)
-    if title and not is_disputed:
-        return Choice(Certainty.TITLED, Reading(Form.COLUMN, [title], "its title says so"), candidates)
-    if title and not are_classes:
-        if title in fitting and len(_distinct(table, fitting)) == 1:
-            return Choice(Certainty.TITLED, Reading(Form.COLUMN, [title], "no other column could be"), candidates)
-        called_so = (
-            [] if title in fitting or holds_measurements(table.columns[title]) else [Reading(Form.COLUMN, [title])]
-        )
-        return Choice(Certainty.TITLED, None, [*candidates, *called_so])
-    if readers := _reader_columns(table, fitting):
-        return Choice(Certainty.MARKED, readers, candidates)
-    if are_classes:
-        return Choice(Certainty.MARKED, together._replace(reason="a row marks one of them"), candidates)
-    others = _distinct(table, [title for title in fitting if title not in marked])
-    is_many = len(varied) >= _FEWEST_FINDINGS or (len(marked) > 1 and Mark.UNCERTAIN in _marks_in(table, marked))
-    if is_many and not wants_classes(options):
-        return Choice(Certainty.MARKED, None if others and not wants_findings(options) else together, candidates)
-    if len(table.untitled) == len(table.columns):  # Lists put the class straight after the file, or before it.
-        titles = list(table.columns)
-        beside = titles[titles.index(path) + 1 :][:1] or titles[-2:-1]
-        if beside and (beside[0] in fitting or list(free) == beside):
-            return Choice(Certainty.GUESSED, Reading(Form.COLUMN, beside, "it stands beside the files"), candidates)
-    if len(_distinct(table, fitting)) == 1:
-        return Choice(Certainty.GUESSED, _reading_of(table, fitting[0], "no other column could be"), candidates)
-    if len(others) == 1 and last_word_rank(others[0]) is not None:
-        reason = "its title suggests so, and the other candidates only say yes or no"
-        return Choice(Certainty.GUESSED, Reading(Form.COLUMN, others, reason), candidates)
-    return Choice(Certainty.GUESSED if fitting else Certainty.NONE, None, candidates)
+    return _unnamed(table, path, free, options)

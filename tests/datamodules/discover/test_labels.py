@@ -105,6 +105,14 @@ def test_two_columns_of_yes_and_no_are_findings_only_if_the_user_says_so(flat):
     ]
 
 
+@pytest.mark.parametrize("title", ["lesion", "thyroid", "Eye condition", "ICD code"])
+def test_no_title_hides_a_column_of_classes(flat, title):
+    write_table(flat, title, lambda i: "abc"[i % 3])
+    assert found(flat) == each(lambda i: "abc"[i % 3])
+    write_table(flat, f"{title},smoker", lambda i: f"{'abc'[i % 3]},{i % 2}")
+    assert [settings["columns"]["label"] for settings in advice(stop(flat))] == [title, "smoker"]
+
+
 def test_risk_factors_do_not_outweigh_a_column_of_classes(flat):
     write_table(flat, "histology,smoker,diabetic,obese", lambda i: f"{'abc'[i % 3]},{joined(bits(i))}")
     assert "data.columns.label=histology" in stop(flat)
