@@ -21,6 +21,10 @@ _MOST_OFFERS = 20
 _NO_NUMBERS = "a number cannot be the label yet"
 
 
+class UnclearLabel(ValueError):
+    """Several columns could be the label."""
+
+
 class Family:
     """Tables with the same columns, such as one for each split. Their labels are decided together."""
 
@@ -150,7 +154,7 @@ def question(offers: Sequence[tuple[Family, Reading]], families: Sequence[Family
     lines += [f"data.columns.label={NO_COLUMN}  # the folders are the classes"] * has_classes
     asked = dict.fromkeys(family for family, _ in offers)
     problem = f"It is not clear which column of {some(asked)} holds the labels.{_remark_on_numbers(asked)}"
-    return ValueError("\n  ".join([f"{problem} Pass one of:", *lines]))
+    return UnclearLabel("\n  ".join([f"{problem} Pass one of:", *lines]))
 
 
 def lack_of_labels(family: Family) -> ValueError:
