@@ -13,6 +13,7 @@ from capsnets.provenance import SeenImages, digests_of, merged_digests
 from capsnets.uncertainty.predictor import Predictor
 from datamodules.columns import CALIBRATION, EXCLUDED, TEST, UNUSED, VAL
 from datamodules.discover.inputs import Arrays
+from datamodules.discover.label_tables import UnclearLabel
 from datamodules.labels import Labels
 from datamodules.load.subset import Subset
 from datamodules.manifest import Manifest
@@ -51,7 +52,13 @@ def _class_names(theirs: Sequence[str], ours: Sequence[str], class_map: Mapping[
 
 def _read_for(predictor: Predictor, options: DataOptions, arrays: Arrays | None) -> Manifest:
     """A table that gives another kind of labels than the model's is read again, for the model's findings."""
-    manifest, finding = build_manifest(options, arrays), predictor.origin.get("data", {}).get("finding")
+    finding = predictor.origin.get("data", {}).get("finding")
+    try:
+        manifest = build_manifest(options, arrays)
+    except UnclearLabel:
+        if options.names_findings or (predictor.target.label_kind == Labels.kind and finding is None):
+            raise
+        manifest = build_manifest(replace(options, target="findings"), arrays)
     if manifest.labels.kind == predictor.target.label_kind:
         return manifest
     if manifest.labels.kind == Labels.kind:

@@ -18,7 +18,7 @@ from datamodules.options import DataOptions
 from datamodules.pipeline import build_manifest
 from datamodules.read.frames import is_small_cube
 
-_NOT_OF_THE_MANIFEST = {"augment", "batch_size", "class_weighting", "target"}
+_NOT_OF_THE_MANIFEST = {"augment", "batch_size", "class_weighting"}
 
 
 class ImageDataModule(LightningDataModule):

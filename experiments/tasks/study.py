@@ -19,11 +19,12 @@ from capsnets.predictions import Predictions
 from capsnets.training.spec import FitSpec
 from capsnets.uncertainty.predictor import Predictor
 from datamodules.columns import SPLIT_NAMES
+from datamodules.earlier.splits import folds_as_stored
 from datamodules.manifest import Manifest
 from datamodules.options import DataOptions
 from datamodules.pipeline import build_manifest
 from datamodules.read.files import natural_order
-from datamodules.split.folds import Fold, FoldPlan, column_of, plan_folds
+from datamodules.split.folds import Fold, FoldPlan, column_of
 from experiments.config.identity import is_incidental
 from experiments.config.schema import Config
 from experiments.config.study_models import model_trees
@@ -63,7 +64,7 @@ def require_same_data(run: Run, image_size: int | None = None) -> FoldPlan:
     settings, options = run.config.study, replace(run.config.data, image_size=image_size or run.config.data.image_size)
 
     def new_plan() -> FoldPlan:
-        return plan_folds(build_manifest(options), settings.folds, settings.repeats, settings.leave_out)
+        return folds_as_stored(build_manifest(options), settings.folds, settings.repeats, settings.leave_out)
 
     if not (run.resume and (run.folder / "splits.csv").exists()):
         return new_plan()
