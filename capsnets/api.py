@@ -27,10 +27,10 @@ from capsnets.training_data import find_training_data
 from capsnets.uncertainty.options import CalibrationOptions
 from capsnets.uncertainty.predictor import Predictor
 from datamodules.discover.inputs import is_path
+from datamodules.earlier.splits import folds_as_stored
 from datamodules.load.module import ImageDataModule
 from datamodules.progress import showing_messages
 from datamodules.settings import as_list
-from datamodules.split.folds import plan_folds
 
 log = logging.getLogger(__name__)
 
@@ -251,5 +251,5 @@ def cross_validate(
             )
         return results
 
-    plan = plan_folds(next(iter(prepared.values())).read(), folds, repeats, leave_out)
+    plan = folds_as_stored(next(iter(prepared.values())).read(), folds, repeats, leave_out)
     return run_study(plan, choices, run_jobs, final, as_list(by), order)

@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 
 class LeftOut(NamedTuple):
     path: str
-    reason: str  # unreadable, mask, unlabelled, uncertain or unlisted
+    reason: str  # the role of the file, such as unreadable, mask, duplicate or unlabelled
     detail: str
 
 

@@ -30,8 +30,9 @@ from datamodules.load.stream import ReadSample, describe_frame, read_batches
 from datamodules.load.subset import Subset
 from datamodules.manifest import Manifest
 from datamodules.progress import progress
+from datamodules.read.depth import UnreadableImage
 from datamodules.read.files import mask_of
-from datamodules.read.image import ImageReader, UnreadableImage, content_box
+from datamodules.read.image import ImageReader, content_box
 from datamodules.read.unread import UnreadScan
 
 log = logging.getLogger(__name__)
@@ -111,9 +112,7 @@ class Cases:
         for index, image in enumerate(self.inputs):
             if image.path and (file := next(iter(image.masks), None) or mask_of(image.path)):
                 try:
-                    masks[index] = replace(self.reader, bit_depth=None, guessed_depth=None).read(
-                        file, self.images.shape[-1], 1
-                    )
+                    masks[index] = ImageReader(resize=self.reader.resize).read(file, self.images.shape[-1], 1)
                 except UnreadableImage as error:
                     log.warning(f"The mask {file} cannot be read, and is left out: {error}.")
         return masks
