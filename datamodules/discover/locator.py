@@ -4,13 +4,14 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from datamodules.read.files import has_image_suffix
 
+_DIGIT = re.compile(r"\d")
 _UPLOAD_PREFIX = re.compile(r"(?:[0-9a-f]{8}(?:-[0-9a-f]{4,12}){4}|[0-9a-f]{6,})[-_](.+)")
 
 
@@ -47,12 +48,31 @@ def _number(name: str) -> str:
     return match[1] if match else name
 
 
+def _unpadded(name: str) -> str:
+    """`P-007`, `p_07` and `P7` are one id."""
+    return re.sub(r"[ _-]", "_", re.sub(r"(?<![\d.])0+(?=\d)|(?<=[^\W\d_])[ _-](?=\d)", "", name))
+
+
 class Locator:
     """Finds images under `root` by a path from another machine, a link, a bare name, or an id with no extension."""
 
-    def __init__(self, root: Path, list_images: Callable[[], Sequence[Path]]) -> None:
+    def __init__(
+        self, root: Path, list_images: Callable[[], Sequence[Path]], list_masks: Callable[[], Collection[Path]] = set
+    ) -> None:
         self.root = root
-        self._list_images = list_images
+        self._list_images, self._list_masks = list_images, list_masks
+
+    @cached_property
+    def _masks(self) -> set[Path]:
+        return set(self._list_masks())
+
+    @cached_property
+    def _with_masks(self) -> "Locator":
+        return Locator(self.root, lambda: list({*self.images, *self._masks}))
+
+    def is_mask(self, written: str, beside: Path) -> bool:
+        found = self._with_masks.find(written, beside) if self._masks else []
+        return bool(found) and self._masks.issuperset(found)
 
     @cached_property
     def images(self) -> Sequence[Path]:
@@ -91,15 +111,67 @@ class Locator:
         return dict(index)
 
     @cached_property
-    def _by_id(self) -> dict[str, list[int]]:
-        """By the number of a folder such as `s50414267`, and by each start of a name such as `P01_left`."""
+    def _by_number(self) -> dict[str, list[int]]:
+        """Indexes the number of a folder such as `s50414267`, and that at the start of a name such as `10_left`."""
+        kinds: dict[tuple[int, str], dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+        parents = defaultdict(set)
+        for position, parts in enumerate(self._parts):
+            for depth, part in enumerate(parts, 1):
+                if match := re.match(r"()(\d+)[ _-]" if depth == len(parts) else r"([a-z_ -]*)(\d+)$", part):
+                    kinds[depth, match[1]][_number(match[2])].append(position)
+                    parents[depth, match[1]].add(tuple(parts[: depth - 1]))
+        # A few numbers that recur in many folders count visits or slices. Of the rest, the most varied are the ids.
+        ids = [numbers for kind, numbers in kinds.items() if len(numbers) >= len(parents[kind]) / 2]
+        index: dict[str, list[int]] = {}
+        for size in sorted(set(map(len, ids))):
+            alike: dict[str, list[int]] = defaultdict(list)
+            for number, positions in (item for numbers in ids if len(numbers) == size for item in numbers.items()):
+                alike[number] += positions
+            index |= {number: sorted(set(positions)) for number, positions in alike.items()}
+        return index
+
+    @cached_property
+    def _by_start(self) -> dict[str, list[int]]:
+        """Indexes each start of a name such as `P01_left`."""
+        index = defaultdict(list)
+        for position, (*_, name) in enumerate(self._parts):
+            for match in re.finditer(r"(?<=\d)[ _-]", name):
+                index[name[: match.start()]].append(position)
+        return dict(index)
+
+    @cached_property
+    def _by_unpadded_tail(self) -> dict[str, list[int]]:
         index = defaultdict(list)
         for position, (*folders, name) in enumerate(self._parts):
-            numbers = (match[1] for folder in folders if (match := re.fullmatch(r"[a-z_ -]*(\d+)", folder)))
-            starts = (name[: match.start()] for match in re.finditer(r"(?<=\d)[ _-]", name))
-            for key in {*map(_number, numbers), *map(_number, starts)}:
+            parts = _unpadded("/".join([*folders, _stem(name)])).split("/")
+            for start in range(len(parts)):
+                index["/".join(parts[start:])].append(position)
+        return dict(index)
+
+    @cached_property
+    def _by_unpadded_id(self) -> dict[str, list[int]]:
+        """Indexes each start of a folder's or a file's name that has a digit in it."""
+        index = defaultdict(list)
+        for position, (*folders, name) in enumerate(self._parts):
+            starts = (part[: end.start()] for part in (*folders, _stem(name)) for end in re.finditer("[ _-]|$", part))
+            for key in set(map(_unpadded, filter(_DIGIT.search, starts))):
                 index[key].append(position)
         return dict(index)
+
+    @cached_property
+    def _by_bare_number(self) -> dict[str, list[int]]:
+        """A bare 7 may mean `case007.png`, but only where all the files are called so."""
+        matches = [re.match(r"([^\W\d_]+)(\d+)(_|$)", _unpadded(_stem(parts[-1]))) for parts in self._parts]
+        index = defaultdict(list)
+        for position, match in enumerate(matches if len({match and match[1] for match in matches}) == 1 else ()):
+            if match:
+                index[match[2]].append(position)
+        return dict(index)
+
+    def _repadded(self, folders: list[str], name: str) -> list[int]:
+        """Returns the images whose path differs from this one only in its leading zeros."""
+        stem = _stem(name) if has_image_suffix(name) else name
+        return self._by_unpadded_tail.get(_unpadded("/".join([*folders, stem])), [])
 
     def _renamed(self, name: str) -> list[int]:
         """The images whose name a tool has changed into this one."""
@@ -125,7 +197,8 @@ class Locator:
     def knows(self, written: str) -> bool:
         """Whether some image has this name or id, in whatever folder."""
         *folders, name = parts_of(_without_url(written)) or [""]
-        return name in self._by_tail or _number(name) in self._by_tail or bool(self._moved(folders, name))
+        is_known = name in self._by_tail or _number(name) in self._by_tail
+        return is_known or bool(self._moved(folders, name) or self._repadded(folders, name))
 
     def find(self, written: str, beside: Path) -> list[Path]:
         """The images that fit. `beside` is the folder of the table."""
@@ -142,15 +215,23 @@ class Locator:
                 found = [position for position in found if len(self._parts[position]) in (depth, depth + above_table)]
             if found:
                 break
-        if len(found) > 1 and name in self._by_folder:  # patient 1, and not the first slice of every patient
-            return []
-        return [self.images[position] for position in found or self._moved(folders, name)]
+        found = found or self._moved(folders, name)
+        if not found and name not in self._by_folder and name not in self._by_start:
+            found = self._repadded(folders, name)
+            if not has_image_suffix(name) and len(self._by_unpadded_id.get(_unpadded(name), ())) > len(found):
+                return []  # The id has other files too.
+        return [self.images[position] for position in found]
 
-    def find_several(self, written: str) -> list[Path]:
+    def find_several(self, written: str, by_bare_number: bool = True) -> list[Path]:
         """The images of a patient or a study: in the folders of this name, or with names that start with it."""
         parts = parts_of(written)
-        tails = ("/".join(parts[start:]) for start in range(max(1, len(parts) - 1)))
-        found = next((self._by_folder[tail] for tail in tails if tail in self._by_folder), [])
-        if not found and len(parts) == 1:
-            found = self._by_id.get(_number(parts[0]), [])
+        if len(parts) == 1 and (number := _number(parts[0])).isdecimal():
+            found = self._by_number.get(number) or (self._by_bare_number.get(number, []) if by_bare_number else [])
+            exact = self._by_folder.get(parts[0])
+            found = exact if exact and set(found).issuperset(exact) else found  # A set may have both `1` and `01`.
+        else:
+            tails = ("/".join(parts[start:]) for start in range(max(1, len(parts) - 1)))
+            found = next((self._by_folder[tail] for tail in tails if tail in self._by_folder), [])
+            if not found and len(parts) == 1:
+                found = self._by_start.get(parts[0]) or self._by_unpadded_id.get(_unpadded(parts[0]), [])
         return [self.images[position] for position in found]

@@ -1,6 +1,7 @@
 """Exact and near copies: the same picture rescaled, recompressed, brightened, mirrored, turned or cropped."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from datamodules.read.signatures import SIDE, signatures_of, thumbnail
 from datamodules.split.alignment import agreement
 from datamodules.split.keypoints import find_keypoints
 from datamodules.split.matching import find_cells, propose
+from datamodules.split.slices import shared_slices
 from datamodules.ties import connect
 
 _METHOD = 1  # raise it when the search changes, so that cached results are found anew
@@ -119,13 +121,41 @@ def _families(digests: np.ndarray, thumbnails: np.ndarray, options: DataOptions 
     return families[exact], look_alikes
 
 
-def find_copies(manifest: Manifest, near: bool, options: DataOptions | None = None) -> np.ndarray:
+def _with_shared_slices(families: np.ndarray, manifests: Sequence[Manifest], options: DataOptions | None) -> np.ndarray:
+    """Joins the `families` of the manifests' rows where scans share their slices. Only middle frames were compared."""
+    digests = np.concatenate([manifest.pictures.digests for manifest in manifests])
+    counts = np.concatenate([manifest.pictures.frame_counts for manifest in manifests])
+    distinct = np.unique(digests, return_index=True)[1]
+    if len(rows := distinct[counts[distinct] > 1]) < 2:
+        return families
+    every_scan = [(manifest, row) for manifest in manifests for row in range(len(manifest))]
+    scans = [every_scan[row] for row in rows]
+
+    def build(folder: Path) -> None:
+        np.savez(folder / "copies.npz", families=connect(len(rows), shared_slices(scans)), look_alikes=0)
+
+    if options is None:
+        tied = connect(len(rows), shared_slices(scans))
+    else:
+        sides = [manifest.pictures.images.shape[1:] for manifest in manifests]
+        identity = "slices", _METHOD, sides, hashlib.sha256(digests[rows].tobytes()).hexdigest()
+        with cache_entry(options, identity, "", build, _is_whole) as folder:
+            tied = _read(folder)[0]
+    first = rows[np.unique(tied, return_index=True)[1][tied]]
+    pairs = np.stack([families[rows], families[first]], 1)[~_is_crowded(tied)]
+    return connect(families.max() + 1, pairs)[families]
+
+
+def find_copies(
+    manifest: Manifest, near: bool, options: DataOptions | None = None, by_slices: bool = True
+) -> np.ndarray:
     """Ties the copies of each picture together. The result depends on the pictures, and not on their order.
 
     Args:
         manifest: The images.
         near: Whether to look for near copies too, and not only for identical pictures.
         options: If given, the result is kept in their cache.
+        by_slices: Whether scans that share most of their slices are near copies.
 
     Returns:
         A number for each image, shared by its copies.
@@ -138,7 +168,7 @@ def find_copies(manifest: Manifest, near: bool, options: DataOptions | None = No
             f"{look_alikes:,} images look so like many others that only the closest count as near copies. If they "
             "are frames or slices of one scan, give them a group."
         )
-    return families
+    return _with_shared_slices(families, [manifest], options) if by_slices else families
 
 
 def is_common(manifest: Manifest, flags: np.ndarray) -> np.ndarray:
@@ -162,8 +192,8 @@ def _between_samples(manifest: Manifest, copies: np.ndarray) -> np.ndarray:
     return np.unique(np.stack([copies, tied[sample]]), axis=1, return_inverse=True)[1].ravel()
 
 
-def with_copies(manifest: Manifest) -> Manifest:
-    copies = find_copies(manifest, manifest.finds_near_copies, manifest.options)
+def with_copies(manifest: Manifest, by_slices: bool = True) -> Manifest:
+    copies = find_copies(manifest, manifest.finds_near_copies, manifest.options, by_slices)
     return replace(manifest, copies=_between_samples(manifest, copies))
 
 
@@ -183,5 +213,5 @@ def copies_of(
     """
     digests = np.concatenate([manifest.pictures.digests, other.pictures.digests])
     families, _ = _families(digests, np.concatenate([_thumbnails(manifest), _thumbnails(other)]), options)
-    checked, others = np.split(families, [len(manifest)])
+    checked, others = np.split(_with_shared_slices(families, [manifest, other], options), [len(manifest)])
     return np.isin(checked, others if rows is None else others[np.asarray(rows, int)])
