@@ -54,11 +54,14 @@ class WrappedModule(Classifier):
                 "each class."
             )
 
+    @property
+    def convolutions(self) -> list[nn.Conv2d]:
+        return [layer for layer in self.modules() if isinstance(layer, nn.Conv2d)]
+
     def last_convolution(self) -> nn.Module:
-        convolutions = [layer for layer in self.modules() if isinstance(layer, nn.Conv2d)]
-        if not convolutions:
-            raise ValueError("grad_cam needs a convolution, and this model has none. Leave it out of the methods.")
-        return convolutions[-1]
+        if not self.convolutions:
+            raise ValueError("grad_cam needs a convolution, and this model has none. Choose another method.")
+        return self.convolutions[-1]
 
     def classify(self, features: Tensor) -> Output:
         return Output(features, features.softmax(-1), None, {})
