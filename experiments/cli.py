@@ -2,8 +2,10 @@
 
 import atexit
 import gc
+import itertools
 import os
 import sys
+from pathlib import Path
 from typing import NoReturn
 
 import hydra
@@ -56,11 +58,14 @@ def _for_a_study(arguments: list[str]) -> list[str]:
 
 def _use_typed_plugins(arguments: list[str]) -> None:
     """Hydra has to know their models and data sets before it composes a job."""
+    flags = "--config-dir", "-cd", "--config-path", "-cp"
+    words = [word for text in arguments for word in (text.split("=", 1) if text.startswith("-") else [text])]
+    folders = [Path(folder) for flag, folder in itertools.pairwise(words) if flag in flags]
     typed = [text for text in _overrides(arguments) if key_of(text) == "plugins"]
     for override in OverridesParser.create().parse_overrides(typed):
         if override.is_sweep_override():
             raise ValueError("All jobs share their plugins. Write several as a list: plugins=[a.py,b.py].")
-        use_plugins(override.value())
+        use_plugins(override.value(), folders)
 
 
 def _launch(arguments: list[str]) -> None:

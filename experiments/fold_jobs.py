@@ -10,7 +10,8 @@ from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig
 
-from experiments.config.composing import compose_with, use_plugins
+from capsnets.plugins import import_plugins
+from experiments.config.composing import compose_with
 from experiments.config.overrides import quoted, resuming
 from experiments.config.tree import Tree, as_path
 from experiments.console import start_logging
@@ -44,7 +45,7 @@ def _launched(trees: Sequence[Tree], study: Path, _: DictConfig) -> None:
     start_logging()
     keep_freed_memory()
     number = HydraConfig.get().job.num
-    use_plugins(trees[number]["plugins"])
+    import_plugins(trees[number]["plugins"])
     _run_job(trees[number], study, f"{number + 1} of {len(trees)}")
 
 

@@ -13,7 +13,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from capsnets.formats.upgrade import stored_alike
-from experiments.config.composing import as_tree, given_keys, key_of, use_plugins
+from experiments.config.composing import as_tree, given_keys, key_of, preset_folders, use_plugins
 from experiments.config.identity import deciding_settings, differences, fingerprint, identity, is_incidental
 from experiments.config.initial import with_initial_model
 from experiments.config.overrides import naming_plugins
@@ -178,7 +178,8 @@ def run_job(composed: DictConfig) -> None:
     keep_freed_memory()
     hydra = HydraConfig.get()
     asked = as_tree(composed)
-    use_plugins(asked["plugins"])  # A launcher's process has not imported them, and a preset may name some.
+    # A launcher's process has not imported them yet, and a preset may name some.
+    use_plugins(asked["plugins"], preset_folders(hydra))
     given = given_keys(hydra, asked)
     for group in "data", "model", "trainer", "logger":
         if not isinstance(asked.get(group), dict):

@@ -34,8 +34,12 @@ def requeue_at_time_limit() -> None:
     ConfigStore.instance().store("submitit_slurm", SlurmQueueConf(max_num_timeout=_REQUEUES), group="hydra/launcher")
 
 
-def use_plugins(plugins: object) -> None:
-    """Import them, and offer what they register as model= and data=."""
+def preset_folders(hydra: Any) -> list[Path]:
+    return [Path(source.path) for source in hydra.runtime.config_sources if source.schema == "file"]
+
+
+def use_plugins(plugins: object, folders: Sequence[Path]) -> None:
+    """Import them, and offer what they register as model= and data=, unless one of the folders has such a preset."""
     if not plugins:
         return
     from capsnets.models import list_models
@@ -43,13 +47,11 @@ def use_plugins(plugins: object) -> None:
     from datamodules.sets import list_sets
 
     import_plugins(map(str, as_list(plugins)))
-    store = ConfigStore.instance()
-    for name in list_models():
-        if not (CONF / "model" / f"{name}.yaml").exists():
-            store.store(name, {"model": {"name": name}}, group="model", package="_global_")
-    for name in list_sets():
-        if not (CONF / "data" / f"{name}.yaml").exists():
-            store.store(name, {"defaults": ["_base", "_self_"], "name": name}, group="data")
+    presets: dict[tuple[str, str], Tree] = {("model", name): {"name": name} for name in list_models()}
+    presets |= {("data", name): {"defaults": ["_base", "_self_"], "name": name} for name in list_sets()}
+    for (group, name), preset in presets.items():
+        if not any((folder / group / f"{name}.yaml").exists() for folder in (CONF, *folders)):
+            ConfigStore.instance().store(name, preset, group=group)
 
 
 def as_tree(composed: DictConfig) -> Tree:
@@ -80,7 +82,7 @@ def _preset_keys(file: Path) -> set[str]:
 def given_keys(hydra: Any, tree: Tree) -> set[str]:
     """The keys and groups that were typed or come from a preset, whatever their values."""
     typed = {key_of(str(override)) for override in hydra.overrides.task}
-    folders = [Path(source.path) for source in hydra.runtime.config_sources if source.schema == "file"]
+    folders = preset_folders(hydra)
     given = set(typed)
     for group, choice in hydra.runtime.choices.items():
         if choice and group not in _OWN_GROUPS and not group.startswith("hydra/"):

@@ -2,6 +2,7 @@
 
 import sys
 
+import pandas as pd
 import pytest
 from hydra.core.config_store import ConfigStore
 
@@ -78,8 +79,6 @@ def test_a_plugin_trains_resumes_and_predicts_and_is_imported_only_when_named(pl
 
 
 def test_a_sweep_of_a_plugin_pairs_each_model_with_the_one_named_first(plugin, tmp_path):
-    import pandas as pd
-
     capsnets_cli("-m", plugin[0], *MINE, "model.width=1,16", "seed=0,1", f"out={tmp_path}/sweep")
     jobs = sorted(tmp_path.glob("sweep/tiny*"), key=lambda job: read_json(job / "run.json")["job"])
     accuracies = [100 * read_json(job / "metrics.json")["test/accuracy"] for job in jobs]
