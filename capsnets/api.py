@@ -104,7 +104,11 @@ def _choices(
 
 
 def _prepare(model: Model, choices: Choices, data: ImageDataModule) -> ImageDataModule:
-    channels = None if isinstance(model, str) else channels_taken(model)
+    channels = None
+    if isinstance(model, Classifier):
+        channels = model.input.channels
+    elif isinstance(model, nn.Module):
+        channels = data.options.channels or channels_taken(model)
     return choices.prepare(data.with_options(channels=channels) if channels else data)
 
 

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import itertools
 import os
 import sys
@@ -90,6 +91,8 @@ def _launch(arguments: list[str]) -> None:
 def main() -> None:
     multirun = bool(_MULTIRUN & set(sys.argv))
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise, instead of printing a traceback
+    if isinstance(sys.stdout, io.TextIOWrapper):  # On Windows, a redirected output cannot encode every class name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     # The collector would walk the libraries' million objects again and again as they are imported, and at the end.
     gc.set_threshold(20_000)
     atexit.register(gc.freeze)

@@ -98,7 +98,8 @@ def option_help(name: str) -> dict[str, str]:
 @torch.no_grad()
 def _pose_dimensions(model: Classifier) -> int:
     """Found by running it, so that a user's own model needs to declare nothing."""
-    poses = model.eval().run(torch.zeros(1, model.input.channels, model.input.size, model.input.size)).poses
+    channels, size = model.input
+    poses = model.eval().run(torch.zeros(1, channels, size, size, device=next(model.parameters()).device)).poses
     model.train()
     return 0 if poses is None else poses.shape[-1]
 

@@ -8,8 +8,6 @@ from capsnets.models.base import Classifier, Input, Output
 
 def channels_taken(network: nn.Module) -> int | None:
     """Returns 1 or 3 if the network shows which it takes. A grey scan is then repeated for a network of colours."""
-    if isinstance(network, Classifier):
-        return network.input.channels
     first = next((layer for layer in network.modules() if list(layer.parameters(recurse=False))), None)
     return first.in_channels if isinstance(first, nn.Conv2d) and first.in_channels in (1, 3) else None
 

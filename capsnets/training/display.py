@@ -28,12 +28,13 @@ class ProgressDisplay(Callback):
         self.done, self.steps = done, steps
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
-        if self.bar is None:  # only now, since computing features would spoil the estimate
+        if self.bar is None and trainer.is_global_zero:  # only now, since computing features would spoil the estimate
             self.start = time.monotonic()
             self.bar = progress(None, "Training", self.steps, initial=self.done, unit="step")
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        self.bar.update(trainer.global_step - self.bar.n)
+        if self.bar is not None:
+            self.bar.update(trainer.global_step - self.bar.n)
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
         if not trainer.sanity_checking and self.bar is not None:

@@ -48,16 +48,21 @@ def wanted_mode(settings: LoggerSettings) -> str:
     return str(wandb.setup(wandb.Settings(silent=True, **overridden)).settings.mode)
 
 
-def _without_paths(value: Any, key: str = "") -> Any:
+def holds_path(key: str, value: object) -> bool:
     """Any path may name a patient, even that of a run's folder."""
+    if value is None or (key == "model.weights" and value in (PUBLISHED, RANDOM)):
+        return False
+    if key == "ood" and os.path.exists(str(value)):
+        return True
+    return bool(key in _PATHS or _NAMES_A_PATH.search(key) or _HAS_FOLDERS.match(str(value)))
+
+
+def _without_paths(value: Any, key: str = "") -> Any:
     if isinstance(value, Mapping):
         return {name: _without_paths(item, f"{key}.{name}".removeprefix(".")) for name, item in value.items()}
     if isinstance(value, list):
         return [_without_paths(item, key) for item in value]
-    if value is None or (key == "model.weights" and value in (PUBLISHED, RANDOM)):
-        return value
-    is_path = key in _PATHS or _NAMES_A_PATH.search(key) or _HAS_FOLDERS.match(str(value))
-    return "(not uploaded)" if is_path or (key == "ood" and os.path.exists(str(value))) else value
+    return "(not uploaded)" if holds_path(key, value) else value
 
 
 def _run_settings(settings: LoggerSettings) -> Any:

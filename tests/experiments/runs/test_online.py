@@ -12,6 +12,7 @@ from lightning import Callback
 
 from experiments.runs.wandb_run import _without_paths, import_wandb
 from tests.experiments.runs.test_lightning import stop_at
+from tests.experiments.runs.test_sweeps import variant
 from tests.helpers import CNN, capsnets_cli, read_json
 from tests.wandb_server import WandbServer
 
@@ -66,6 +67,15 @@ def test_no_kind_of_path_is_left_in_an_uploaded_configuration():
     private = dict.fromkeys(("out", "init", "resume"), "Doe") | {"ckpt": ["Doe.ckpt"], "ood": ["scans\\Doe"]}
     private |= {"model": {"weights": "Doe.pt", "atlas": "/a/Doe"}, "callbacks": {"save": {"dirpath": "Doe"}}}
     assert "Doe" not in str(_without_paths(private | {"eval": {"compare": "Doe.ckpt"}}))
+
+
+def test_a_path_in_the_name_of_a_row_stays_in_the_folder(server, trained, tmp_path):
+    for name in "Doe", "Roe":
+        variant(trained, tmp_path / name, **{"model.atlas": f"/scans/Jane_{name}.pt"})
+    capsnets_cli("task=report", f"input={tmp_path}", "logger=wandb", f"out={tmp_path}/report")
+    assert b"atlas=path 2" in server.received
+    assert b"Jane_" not in server.received
+    assert "/scans/Jane_Roe.pt" in (tmp_path / "report/report.html").read_text()
 
 
 class Outage(Callback):
