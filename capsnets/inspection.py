@@ -11,6 +11,7 @@ from capsnets.keywords import option_changes, usual_options
 from capsnets.showing import ShowsItself
 from capsnets.targets import target_for
 from datamodules.columns import SPLIT_NAMES
+from datamodules.discover.covariate_checks import require_learnable_covariates
 from datamodules.discover.inputs import Arrays, labelled_input
 from datamodules.earlier.splits import split_as_stored
 from datamodules.options import DataOptions
@@ -26,7 +27,7 @@ class Inspection(ShowsItself):
         manifest: A row for each file, with its `role`, the `reason` for that, its label, group, split and columns.
         notes: What was understood, such as the columns that are used.
         warnings: What could make a score mislead.
-        refusal: Why the images cannot be split as they are, or None.
+        refusal: Why a fit would stop at this input, or None.
     """
 
     def __init__(self, options: DataOptions, arrays: Arrays | None = None) -> None:
@@ -35,6 +36,7 @@ class Inspection(ShowsItself):
         try:
             self.rows = split_as_stored(self.rows)
             target_for(self.rows)
+            require_learnable_covariates(self.rows)
         except ValueError as error:  # Such a set is still shown, since that is how one finds out why.
             if not len(self.rows):
                 raise

@@ -8,19 +8,21 @@ import pandas as pd
 from capsnets.evaluation.bootstrap import scorer_for
 from capsnets.evaluation.calibration_line import calibration_line
 from capsnets.evaluation.intervals import intervals
+from capsnets.evaluation.keys import with_ends
+from capsnets.evaluation.review import review_scores
 from capsnets.predictions import Predictions
 from capsnets.questions.scorer import Metrics, prefixed
 from capsnets.questions.scores import doubt_means
 
 
 def _calibration_lines(predictions: Predictions, with_intervals: bool) -> Metrics:
-    ends = ("", "_low", "_high") if with_intervals else ("",)
-    return {
-        f"{kind}/{name}{end}": value
+    lines = {
+        f"{kind}/{name}": values
         for name, contrast in predictions.contrasts.items()
         for kind, values in calibration_line(contrast).items()
-        for end, value in zip(ends, values, strict=False)
     }
+    ends = {key: (low, high) for key, (_, low, high) in lines.items() if with_intervals}
+    return with_ends({key: values[0] for key, values in lines.items()}, ends)
 
 
 def too_rare(metrics: Mapping[str, Any], split: str = "test") -> list[str]:
@@ -41,7 +43,8 @@ def score(
             share a `group` are one patient. Findings have a `p_<finding>` and a `label_<finding>` each.
         split: The prefix of the keys.
         order: The classes from the lowest grade to the highest, for the quadratic kappa.
-        with_intervals: Whether to add `<key>_low` and `<key>_high`, the ends of each 95% interval.
+        with_intervals: Whether to add `<key>_low` and `<key>_high`, the ends of each 95% interval. Where a
+            class `A` stands beside a class `A_low` or `A_high`, its ends are `<key>/ci_low` and `<key>/ci_high`.
 
     Returns:
         The scores, as `<split>/...` and `conformal/...`. Images of classes that the model does not know are counted
@@ -54,13 +57,12 @@ def score(
     table, ranks = scorable.table, target.ranks(order)
     scores = scorer_for(scorable, ranks).scores() | doubt_means(table) | _calibration_lines(scorable, with_intervals)
     scores.pop("coverage", None)  # It stands with the other scores of the prediction sets.
+    scores |= review_scores(scorable)
     scores["images"] = table["path"].nunique() if "repeat" in table else len(table)
     scores["groups"] = int(scorable.units.max()) + 1
     metrics = prefixed(split, scores) | target.further_scores(scorable.questions, predictions.table, split)
-    for name, (low, high) in intervals(scorable, ranks).items() if with_intervals else ():
-        key = "conformal/coverage" if name == "coverage" else f"{split}/{name}"
-        metrics |= {f"{key}_low": float(low), f"{key}_high": float(high)}
-    return metrics
+    ends = intervals(scorable, ranks) if with_intervals else {}
+    return with_ends(metrics, {f"{'conformal' if name == 'coverage' else split}/{name}": ends[name] for name in ends})
 
 
 def score_groups(groups: Predictions, order: Sequence[object] | None = None) -> Metrics:

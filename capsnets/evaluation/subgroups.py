@@ -7,6 +7,8 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import pandas as pd
 
+from capsnets.evaluation.keys import interval_keys
+from capsnets.evaluation.review import REVIEWED
 from capsnets.evaluation.scores import score
 from capsnets.predictions import Predictions, title_in_predictions
 
@@ -15,6 +17,7 @@ LEAST_PATIENTS = 10  # for a subgroup to have any score
 LEAST_OF_CLASS = 5  # for a score that rests on the patients of one class
 _MOST_VALUES = 10  # a column with more numbers is cut into ranges
 _OF_ALL_CLASSES = "balanced_accuracy", "macro_f1", "macro_auroc", "macro_aupr", "quadratic_kappa"
+_OF_REVIEWS = [f"balanced_accuracy_after_review_{percent}" for percent in REVIEWED]
 _WORST_CLASS = [f"conformal/{kind}worst_class_coverage" for kind in ("", "marginal/", "per_class/")]
 
 
@@ -63,9 +66,9 @@ def _unsupported(members: Predictions, labelled: Collection[str]) -> set[str]:
         rare = {key for key, side in sides.items() if rows["unit"][side].nunique() < LEAST_OF_CLASS}
         if rare & {"sensitivity", "specificity"}:
             rare |= {"auroc", "aupr"}
-            found |= {*_OF_ALL_CLASSES, *_WORST_CLASS} if name in labelled else set()
+            found |= {*_OF_ALL_CLASSES, *_OF_REVIEWS, *_WORST_CLASS} if name in labelled else set()
         found |= {f"{key}/{name}" for key in rare}
-    return {key + end for key in found for end in ("", "_low", "_high")}
+    return found
 
 
 def score_subgroups(
@@ -91,7 +94,9 @@ def score_subgroups(
         for value, subgroup in table.groupby(values, observed=True):
             members = scorable.with_table(subgroup)
             scores = {key.removeprefix("test/"): number for key, number in score(members, order=order).items()}
-            unsupported = _unsupported(members, labelled)
+            unsupported = {
+                key for kind in _unsupported(members, labelled) for key in (kind, *interval_keys(scores, kind))
+            }
             if scores["groups"] < LEAST_PATIENTS:
                 unsupported = scores.keys() - {"images", "groups"}
             rows.append(

@@ -1,29 +1,53 @@
 """Clinical columns as numbers for a model."""
 
 import math
-import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules.discover.words import is_missing, label_key, spelling, words_of
+from datamodules.discover.covariate_cells import (
+    agreed_value,
+    category_of,
+    meaning_of,
+    number_in,
+    without_separators,
+)
+from datamodules.discover.words import PATIENT_WORDS, is_missing, label_key, spelling, words_of
+from datamodules.manifest import Cells, Manifest
 from datamodules.remarks import some
 
-Cells = Mapping[str, Sequence[str]]  # by the covariate's name, a value for each sample
 Schema = Mapping[str, Sequence[str] | None]  # a covariate's categories, or None for a number
 _MOST_CATEGORIES = 50
-_UNKNOWN = "unknown", "none", "-"
+_FILLERS = {*PATIENT_WORDS, "s", "of", "the"}
+_YEARS = {"in", "y", "yr", "yrs", "year", "years"}  # An age is in years unless its title says otherwise.
+
+
+def _essence(title: str) -> str:
+    words = words_of(title)
+    fillers = _FILLERS | _YEARS if "age" in words else _FILLERS
+    signs = sorted(set(title) & set("%+<>#"))
+    return "".join([*([word for word in words if word not in fillers] or words), *signs]) or title
+
+
+def is_title_of(name: str, title: str) -> bool:
+    """`Patient Age` is a title of `age`. `age_at_menarche` and `age (months)` are not."""
+    return spelling(name) == spelling(title) or _essence(name) == _essence(title)
 
 
 def find_covariates(names: Sequence[str], titles: Iterable[str]) -> dict[str, str]:
-    """The column of each name: the one with that title, or the only one with that word in its title."""
+    """Returns the column of each name. A title that only contains the name comes last: stored models need it."""
     titles = list(titles)
     found = {}
     for name in names:
-        same = [title for title in titles if spelling(title) == spelling(name)]
-        fitting = same[:1] or [title for title in titles if name.casefold() in words_of(title)]
+        fitting = (
+            [title for title in titles if spelling(title) == spelling(name)][:1]
+            or [title for title in titles if is_title_of(name, title)]
+            or [title for title in titles if name.casefold() in words_of(title)]
+        )
         if len(fitting) != 1:
             known = f"The columns are {some(titles, most=40)}." if titles else "Give a table that has it."
             raise ValueError(f"The covariate {name!r} is the title of no single column. {known}")
@@ -33,53 +57,70 @@ def find_covariates(names: Sequence[str], titles: Iterable[str]) -> dict[str, st
     return found
 
 
-def _number(cell: str) -> float | None:
-    """NaN if it is missing, and None for other text. A sample whose files differ has their mean."""
-    if is_missing(cell) or spelling(cell) in _UNKNOWN:
-        return math.nan
-    try:
-        parts = [float(re.sub(r"^(-?\d+),(\d{1,2}|\d{4,})$", r"\1.\2", spelling(part))) for part in cell.split("|")]
-    except ValueError:
-        return None
-    return sum(parts) / len(parts) if all(map(math.isfinite, parts)) else None
+def with_covariates(manifest: Manifest, names: Sequence[str]) -> Manifest:
+    """Finds their columns. What depends on a whole column is settled here, so that a batch needs only its cells."""
+    titles, columns = find_covariates(names, manifest.columns), dict(manifest.columns)
+    for title in titles.values():
+        cells = without_separators(title, columns[title])
+        agreed = {cell: value for cell in set(cells) if "|" in cell and (value := agreed_value(cell)) is not None}
+        columns[title] = [agreed.get(cell, cell) for cell in cells]
+    return replace(manifest, covariate_titles=titles, columns=columns)
 
 
-def _not_a_number(name: str, cell: str) -> ValueError:
-    return ValueError(f"The covariate {name!r} holds numbers, and also {cell!r}. Write a number there, or nothing.")
+def numbers_in(name: str, cells: Sequence[str]) -> np.ndarray:
+    numbers = list(map(number_in, cells))
+    if None in numbers:
+        text = cells[numbers.index(None)]
+        raise ValueError(f"The covariate {name!r} holds numbers, and also {text!r}. Write a number there, or nothing.")
+    return np.array(numbers, float)
 
 
-def describe_covariates(training: Cells, whole: Cells) -> dict[str, list[str] | None]:
-    """The categories are the `training` samples'. The `whole` set is only checked, so that no fit is lost over it."""
+def holds_numbers(cells: Iterable[str]) -> bool:
+    values = {label_key(cell) for cell in cells if not is_missing(cell)}
+    texts = sum(number_in(value) is None for value in values)
+    return not texts or (len(values) > 10 and 2 * texts < len(values))
+
+
+def _categories(cells: Sequence[str], patients: Sequence[int], is_stored: bool) -> list[str]:
+    """A value that only one patient has teaches nothing, and could name them in a shared checkpoint."""
+    spellings = Counter(label_key(cell) for cell in cells if not is_missing(cell))
+    if is_stored:  # The weights of formats 4 and 5 are for each spelling that two samples have.
+        return sorted(value for value, count in spellings.items() if count > 1)
+    holders = defaultdict(set)
+    for cell, patient in zip(cells, patients, strict=True):
+        holders[meaning_of(cell)].add(patient)
+    commonest = {meaning_of(value): value for value in sorted(spellings, key=lambda value: (spellings[value], value))}
+    return sorted(value for meaning, value in commonest.items() if len(holders[meaning]) > 1)
+
+
+def describe_covariates(manifest: Manifest, training: np.ndarray) -> dict[str, list[str] | None]:
+    """The categories are those of the `training` leads. The others are only checked, so that no fit is lost."""
     schema: dict[str, list[str] | None] = {}
-    for name, cells in training.items():
-        known = Counter(label_key(cell) for cell in cells if not is_missing(cell))
-        if not known:
-            raise ValueError(f"The covariate {name!r} is missing for every training sample. Leave it out.")
-        texts = [value for value in known if _number(value) is None]
-        is_number = not texts or (len(known) > 10 and 2 * len(texts) < len(known))
-        for cell in whole[name] if is_number else ():
-            if _number(cell) is None:
-                raise _not_a_number(name, cell)
-        if not is_number and len(known) > _MOST_CATEGORIES:
+    whole, patients = manifest.covariates(manifest.leads), manifest.units[training]
+    is_stored = manifest.options.split_as is not None
+    for name, cells in manifest.covariates(training).items():
+        is_number = holds_numbers(cells)
+        is_known = ~np.isnan(numbers_in(name, cells)) if is_number else [not is_missing(cell) for cell in cells]
+        if not is_stored and len(set(patients[is_known])) < 2:  # A mean of one value would be in the checkpoint.
+            raise ValueError(f"The covariate {name!r} is known for fewer than two training patients. Leave it out.")
+        if is_number:
+            numbers_in(name, whole[name])
+        elif (count := len({label_key(cell) for cell in cells if not is_missing(cell)})) > _MOST_CATEGORIES:
             raise ValueError(
-                f"The covariate {name!r} has {len(known):,} different values, and the limit is {_MOST_CATEGORIES} "
+                f"The covariate {name!r} has {count:,} different values, and the limit is {_MOST_CATEGORIES} "
                 "categories. Write plain numbers, or merge categories."
             )
-        # A value that only one patient has teaches nothing, and could name them in a shared checkpoint.
-        schema[name] = None if is_number else sorted(value for value, count in known.items() if count > 1)
+        schema[name] = None if is_number else _categories(cells, patients.tolist(), is_stored)
     return schema
 
 
 def encode_covariates(schema: Schema, cells: Cells) -> Tensor:
-    """[samples, covariates]: the number, or the category's place. NaN is a missing value or an unseen category."""
+    """Returns [samples, covariates]: numbers, or places of categories. NaN is a missing value or an unseen category."""
     columns = []
     for name, categories in schema.items():
         if categories is None:
-            numbers = list(map(_number, cells[name]))
-            if None in numbers:
-                raise _not_a_number(name, cells[name][numbers.index(None)])
+            columns.append(numbers_in(name, cells[name]).tolist())
         else:
-            places = {category: float(place) for place, category in enumerate(categories)}
-            numbers = [places.get(label_key(cell), math.nan) for cell in cells[name]]
-        columns.append(numbers)
+            found = (category_of(cell, categories) for cell in cells[name])
+            columns.append([math.nan if category is None else float(categories.index(category)) for category in found])
     return torch.tensor(columns).T

@@ -52,14 +52,12 @@ def add_scores(page: Page, result: Evaluation, folder: Path) -> None:
 
 def add_mistakes(page: Page, result: Evaluation, folder: Path) -> None:
     """With the curves and, for an external validation, the files for a paper."""
-    predictor = result.predictor
-    scores.add_curves(
-        page, {predictor.name: result.by_sample}, predictor.calibration.options.positive, predictor.decision_rule
-    )
+    predictor, positive = result.predictor, result.predictor.calibration.options.positive
+    scores.add_curves(page, {predictor.name: result.by_sample}, positive, predictor.decision_rule)
     if result.test.is_external:
         write_for_paper(page, folder, external_methods_text(result), is_external=True)
     write_table(folder / "mistakes.csv", mistakes := confident_mistakes(result.by_sample))
-    gallery.add_mistakes(page, mistakes, result.test.manifest, lambda _: predictor)
+    gallery.add_mistakes(page, mistakes, result.test.manifest, lambda _: predictor, positive)
 
 
 def add_spreads(

@@ -15,15 +15,17 @@ from experiments.reports.characteristics import SPLITS
 from experiments.reports.page import Table
 
 _CLASSES_LISTED = 6
+_OF_CANDIDATES = "unreadable", "unlabelled", "uncertain"  # Masks, scout views and the like never were samples.
 
 
 @dataclass
 class Flow:
     excluded: dict[str, int]  # by reason
+    files: dict[str, int]  # left out before files were joined into samples, by reason
     included: int
     classes: dict[str, int]  # or findings
     wording: Wording
-    unit: str  # what is counted, in the plural; excluded files are counted as files
+    unit: str  # what is counted, in the plural
     groups: int  # that the user's table or the files name
     ungrouped: int  # images with no patient
     copies: int  # images that have one
@@ -42,12 +44,19 @@ def span(values: Any, style: str = ",.0f") -> str:
     return low if low == high else f"{low} to {high}"
 
 
+def left_out_files(manifest: Manifest) -> dict[str, int]:
+    """Counts by reason those that could have been used. A table that the user names says which files are meant."""
+    reasons = {*_OF_CANDIDATES, *["unlisted"] * (manifest.options.csv is None)}
+    return dict(Counter(file.reason for file in manifest.remarks.left_out if file.reason in reasons).most_common())
+
+
 def flow_of(study: Study) -> Flow:
     plan = study.plan
     manifest = plan.manifest
     rows = sample_table(manifest)
     used = rows[manifest.is_in_use[rows.index]]
-    excluded = dict(Counter(file.reason for file in manifest.remarks.left_out).most_common())
+    files, joins_files = left_out_files(manifest), bool(manifest.series) or len(rows) < len(manifest)
+    excluded, files = ({}, files) if joins_files else (files, {})
     excluded |= {f"class {name}": int(count) for name, count in rows["label"].drop(used.index).value_counts().items()}
     totals = manifest.labels.counts(used.index.to_numpy())
 
@@ -57,6 +66,7 @@ def flow_of(study: Study) -> Flow:
 
     return Flow(
         excluded=excluded,
+        files=files,
         included=len(used),
         classes={name: totals[name] for name in manifest.classes},
         wording=study.target.wording,
@@ -72,15 +82,19 @@ def flow_of(study: Study) -> Flow:
 
 
 def flow_table(flow: Flow) -> Table:
-    rows = [["Found", f"{flow.found:,}"]]
+    rows = [[f"Files left out first: {reason}", f"{count:,}"] for reason, count in flow.files.items()]
+    rows += [["Found", f"{flow.found:,}"]]
     rows += [[f"Excluded: {reason}", f"{count:,}"] for reason, count in flow.excluded.items()]
     rows += [
         ["Included", f"{flow.included:,}"],
         *([f"{flow.wording.noun.capitalize()} {k}", f"{n:,}"] for k, n in flow.classes.items()),
     ]
+    rows += [["Patients", f"{flow.groups:,}"]] * bool(flow.groups)
     rows += [["Left out of the scores as leaks", f"{flow.leaks:,}"]] * bool(flow.leaks)
     rows += [[f"{title}, in a fold", count] for title, count in flow.parts.items()]
-    caption = f"The included {flow.unit} form {flow.units:,} groups, each of one patient or of copies of one picture."
+    caption = (
+        f"The included {flow.unit} form {flow.units:,} groups. A group holds a patient's images and all their copies."
+    )
     return Table("flow", [flow.unit.capitalize(), "Count"], rows, caption if flow.units < flow.included else "")
 
 
@@ -103,13 +117,14 @@ def flow_chart(flow: Flow) -> Figure:
     classes = [f"{short(name, 24)}: {count:,}" for name, count in flow.classes.items()]
     classes = classes if len(classes) <= _CLASSES_LISTED else [f"{len(classes)} {flow.wording.plural}"]
     tied = f", in {flow.units:,} groups" if flow.units < flow.included else ""
+    tied = f", of {flow.groups:,} patients" if flow.groups and not flow.ungrouped else tied
     found = box(0.5, 0.94, f"{flow.found:,} {flow.unit} found")
     included = box(0.5, 0.6, f"{flow.included:,} included{tied}", *classes)
     folds = box(0.5, 0.3, f"{flow.folds} folds, each with")
     arrow(found, included)
     arrow(included, folds)
-    reasons = [f"{short(reason, 24)}: {count:,}" for reason, count in flow.excluded.items()][:_CLASSES_LISTED]
-    arrow(found, box(0.86, 0.82, f"{sum(flow.excluded.values()):,} excluded", *reasons), (1, 0.5), (0, 0.5))
+    if reasons := [f"{short(reason, 24)}: {count:,}" for reason, count in flow.excluded.items()][:_CLASSES_LISTED]:
+        arrow(found, box(0.86, 0.82, f"{sum(flow.excluded.values()):,} excluded", *reasons), (1, 0.5), (0, 0.5))
     for place, (title, count) in enumerate(flow.parts.items()):
         arrow(folds, box(0.14 + 0.24 * place, 0.08, title, f"{count} {flow.unit}"))
     return figure

@@ -9,11 +9,13 @@ import pandas as pd
 
 from capsnets.explain.cases import explain_samples
 from capsnets.questions.answers import describe_decision
+from capsnets.targets.findings import PRESENT
 from capsnets.training.features import cached_features
 from capsnets.uncertainty.predictor import Predictor
 from datamodules.load.stream import describe_frame
 from datamodules.manifest import Manifest
 from experiments.reports.explanation_plots import exhibit
+from experiments.reports.leading import describe_threshold
 from experiments.reports.page import Gallery, Page, Picture, percent
 
 Row = dict[str, Any]
@@ -46,10 +48,15 @@ def _pictures(
 
 
 def add_mistakes(
-    page: Page, mistakes: pd.DataFrame, manifest: Manifest, predictor_for: Callable[[Row], Predictor]
+    page: Page,
+    mistakes: pd.DataFrame,
+    manifest: Manifest,
+    predictor_for: Callable[[Row], Predictor],
+    positive: str | None,
 ) -> None:
     def say(row: Row) -> str:
-        return f"Labelled {row['label']}; predicted {describe_decision(row)}"
+        threshold = describe_threshold(row, PRESENT if all(predictor_for(row).target.questions) else positive)
+        return ". ".join(filter(None, [f"Labelled {row['label']}; predicted {describe_decision(row)}", threshold]))
 
     pictures, how = _pictures(mistakes, "prediction", manifest, predictor_for, say)
     caption = f"{len(pictures)} of {len(mistakes):,}; mistakes.csv lists all. {how}"

@@ -1,4 +1,9 @@
-"""Which class a report leads with."""
+"""Which class a report leads with, and that class's threshold."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
 
 from capsnets.predictions import Predictions
 
@@ -15,3 +20,10 @@ def shown_classes(predictions: Predictions, positive: str | None = None) -> list
 def disease_first(predictions: Predictions, positive: str | None = None) -> list[str]:
     disease = disease_of(predictions, positive)
     return sorted(predictions.target.names, key=lambda name: name != disease)
+
+
+def describe_threshold(row: Mapping[str, Any], positive: str | None) -> str:
+    """Sets the threshold beside the probability that it is for, whichever class is predicted. It may return ''."""
+    if positive is None or pd.isna(threshold := row.get("threshold")):
+        return ""
+    return f"Probability of {positive} {row[f'p_{positive}']:.1%}, threshold in use {threshold:.1%}"

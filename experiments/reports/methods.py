@@ -18,8 +18,7 @@ from capsnets.training.spec import FitSpec
 from capsnets.uncertainty.predictor import Predictor
 from datamodules.discover.groups.finding import describe_groups
 from datamodules.manifest import Manifest
-from datamodules.tables import left_out_table
-from experiments.reports.flow import Flow, span
+from experiments.reports.flow import Flow, left_out_files, span
 from experiments.reports.networks import describe_network, listed
 
 _SETS = {"marginal": "over all images", "per_class": "in each class", "both": "over all images and in each class"}
@@ -49,6 +48,10 @@ def _frames(manifest: Manifest) -> str:
     return f" A sample had {span(counts.tolist())} frames (images, slices or slabs of slices)." * manifest.has_frames
 
 
+def _files(counts: Mapping[str, int]) -> list[str]:
+    return [f"{count:,} file{'s' * (count > 1)} ({reason})" for reason, count in counts.items()]
+
+
 def _pixels(predictor: Predictor, sizes: Sequence[int]) -> str:
     resized = "padded with black to a square and resized" if predictor.reader.resize == "pad" else "stretched"
     colour = "colour" if predictor.input.channels == 3 else "grey"
@@ -62,6 +65,10 @@ def _of_groups(metrics: Mapping[str, float]) -> list[str]:
     ] * ("group/answers" in metrics)
 
 
+def _patients_rule(metrics: Mapping[str, float], model: Study | Predictor) -> list[str]:
+    return [f"For the patients' answers: {model.group_decision_rule}"] if "group/answers" in metrics else []
+
+
 def _images(study: Study, flow: Flow) -> str:
     manifest = study.plan.manifest
     classes = listed([f"{count:,} {flow.wording.having} {label}" for label, count in flow.classes.items()])
@@ -70,13 +77,17 @@ def _images(study: Study, flow: Flow) -> str:
     text = (
         f"{found if reasons else f'{manifest.title} has'} {flow.included:,} {flow.unit}: {classes}.{_frames(manifest)}"
     )
+    if flow.files:
+        text += f" Before files were joined into samples, we left out {listed(_files(flow.files))}."
     if flow.groups:
         text += f" {describe_groups(manifest, with_example=False)} Each group stayed on one side of every split."
     if flow.ungrouped:
-        which = f"{flow.ungrouped:,} images" if flow.groups else "the images"
+        which = f"{flow.ungrouped:,} {flow.unit}" if flow.groups else "the images"
         text += f" No patient identifier was found for {which}, so a patient's images may lie on both sides of a split."
     if flow.copies:
-        text += f" Copies of one picture ({flow.copies:,} images have one) stayed on one side of every split."
+        text += f" Copies of one picture ({flow.copies:,} {flow.unit} have one) stayed on one side of every split."
+    if flow.units < flow.groups and not flow.ungrouped:
+        text += f" Patients who share one were kept together, so the {flow.groups:,} count as {flow.units:,} groups."
     return text
 
 
@@ -199,7 +210,7 @@ def _software() -> str:
 
 def _units(count: int, table: pd.DataFrame, unit: str) -> str:
     if (table["group"] != "").all():
-        return "patients"
+        return "patients" if count == table["group"].nunique() else "groups of patients"
     return unit if count == table["path"].nunique() else "groups of tied images"
 
 
@@ -210,8 +221,10 @@ def methods_text(study: Study, flow: Flow, hardware: str) -> str:
         study.subgroups is not None,
     )
     units = _units(count, study.predictions, flow.unit)
-    parts = [_images(study, flow), _folds(study, flow), *(_model(study, name) for name in study.specs)]
-    parts += [_calibration(study), "Scores were computed from the out-of-fold predictions of all folds together."]
+    parts = [_images(study, flow), *filter(None, [study.plan.manifest.reader.description]), _folds(study, flow)]
+    parts += [_model(study, name) for name in study.specs]
+    parts += [_calibration(study), *_patients_rule(study.metrics, study)]
+    parts += ["Scores were computed from the out-of-fold predictions of all folds together."]
     parts += [statistics_text(study.target.wording, count, units, compared, subgroups)]
     parts += [*rare_findings_note(study.metrics), _final(study, flow)]
     return " ".join([*parts, f"{_software()}, seed {next(iter(study.specs.values())).choices.seed}, on {hardware}."])
@@ -220,10 +233,9 @@ def methods_text(study: Study, flow: Flow, hardware: str) -> str:
 def external_methods_text(result: Evaluation) -> str:
     predictor, test, metrics, table = result.predictor, result.test, result.metrics, result.by_sample.scorable
     manifest, count, model = test.manifest, int(metrics["test/groups"]), predictor.models[0]
-    cases = listed([f"{own['is_true'].sum():,} with {name}" for name, own in table.contrasts.items()])
-    excluded = [
-        f"{number:,} files ({reason})" for reason, number in left_out_table(manifest)["reason"].value_counts().items()
-    ]
+    having = predictor.target.wording.having
+    cases = listed([f"{rows['is_true'].sum():,} {having} {name}" for name, rows in table.contrasts.items()])
+    excluded = _files(left_out_files(manifest))
     excluded += [f"{manifest.leaks:,} {manifest.unit} that the model had met, as images, copies or patients"] * bool(
         manifest.leaks
     )
@@ -236,10 +248,12 @@ def external_methods_text(result: Evaluation) -> str:
         *[f"We left out {listed(excluded)}."] * bool(excluded),
         describe_groups(manifest, with_example=False),
         f"The model {members} is {describe_network(model, 0)}.".replace("  ", " "),
+        *filter(None, [manifest.reader.description]),
         _pixels(predictor, [predictor.input.size]),
         "Its weights and its calibration were fixed before the validation, and nothing was fitted on these data.",
         predictor.decision_rule,
         *_of_groups(metrics),
+        *_patients_rule(metrics, predictor),
         statistics_text(
             predictor.target.wording,
             count,

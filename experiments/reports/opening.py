@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from capsnets.evaluation.result import Evaluation, rare_findings_note
+from capsnets.evaluation.review import describe_review
 from capsnets.evaluation.study import Study
 from capsnets.predictions import Predictions
 from capsnets.uncertainty.predictor import Predictor
 from experiments.reports.leading import disease_of
 from experiments.reports.networks import listed
-from experiments.reports.page import percent, with_interval
+from experiments.reports.page import with_interval
 from experiments.reports.scores import of_groups, style_of
 
 Metrics = Mapping[str, Any]
@@ -47,13 +48,7 @@ def _results(metrics: Metrics, predictions: Predictions, groups: Predictions | N
     if groups is not None:
         text = _how_well(of_groups(metrics), groups.scorable, predictor, "patient")
         sentences.append(f"With one answer for each patient, {text[0].lower()}{text[1:]}")
-    which = predictor.target.wording.referred
-    return " ".join(
-        [
-            *sentences,
-            f"It asked a person to look at {percent(metrics['test/referred'], 0)} of the {predictor.unit}s{which}.",
-        ]
-    )
+    return " ".join([*sentences, describe_review(predictor.target, metrics, predictor.unit)]).strip()
 
 
 def _limits(metrics: Metrics, predictions: Predictions, is_external: bool) -> str:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from capsnets.evaluation.keys import interval_keys
 from experiments.reports.terms import explained
 from experiments.runs.files import write_text
 from experiments.runs.tracking import Tracker
@@ -82,7 +83,7 @@ def number(value: float | None, digits: int = 3) -> str:
 
 def with_interval(metrics: Mapping[Any, Any], key: str, style: Callable[[float | None], str] = number) -> str:
     """The value, and its 95% interval if it has one."""
-    value, low, high = (style(metrics.get(key + end)) for end in ("", "_low", "_high"))
+    value, low, high = (style(metrics.get(part)) for part in (key, *interval_keys(metrics, key)))
     return f"{value} ({low.removesuffix('%')} to {high.removesuffix('%')})" if value and low else value
 
 

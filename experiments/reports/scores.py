@@ -8,6 +8,7 @@ import pandas as pd
 
 from capsnets.evaluation.curves import reliability
 from capsnets.evaluation.result import Evaluation, rare_findings_note
+from capsnets.evaluation.review import REVIEWED, review_keys, review_score
 from capsnets.evaluation.subgroups import LEAST_OF_CLASS
 from capsnets.predictions import Predictions
 from capsnets.questions.answers import Answers
@@ -65,9 +66,8 @@ def of_groups(metrics: Metrics) -> Metrics:
 
 
 def intervals_note(metrics: Metrics, unit: str = "image") -> str:
-    units = (
-        f"{unit}s" if metrics["test/groups"] == metrics["test/images"] else "groups (patients, or copies of an image)"
-    )
+    is_tied = metrics["test/groups"] < metrics["test/images"]
+    units = "groups (a patient's images and all their copies)" if is_tied else f"{unit}s"
     return f"In brackets are 95% intervals, from a bootstrap over {metrics['test/groups']:,} {units}."
 
 
@@ -280,6 +280,24 @@ def _add_referral(page: Page, table: pd.DataFrame, predictor: Predictor) -> None
     page.add("Referral", Table("referral", header, rows, predictor.referral_rule))
 
 
+def review_table(target: Target, metrics: Metrics, unit: str) -> Table:
+    """It shows what referral buys, for the samples and for any patients' answers."""
+    score = review_score(target)
+    answers = {f"{unit.capitalize()}s": "test"} | ({"Patients": "group"} if "group/answers" in metrics else {})
+    rows = [
+        [title, *(percent(metrics[f"{split}/{key}"]) for key in (score, *review_keys(target)))]
+        for title, split in answers.items()
+    ]
+    caption = "Accuracy on the rest, if a person reviews the answers with the lowest confidence."
+    if score != "accuracy":
+        caption = (
+            f"The mean of sensitivity and specificity on the rest, if a person reviews each {target.wording.noun}'s "
+            f"answers that lie nearest to its threshold. {target.wording.means}"
+        )
+    header = ["Answers for", "No review", *(f"Least certain {share} reviewed" for share in REVIEWED.values())]
+    return Table("review", header, rows, caption, title="What a review buys")
+
+
 def referral_tables(metrics: Metrics, predictor: Predictor) -> list[Table]:
     target = predictor.target
     return [
@@ -307,6 +325,7 @@ def add_scores(page: Page, result: Evaluation) -> None:
         _add_calibration(page, table.questions[""], metrics, predictor.calibration)
     if "sets" in sections:
         _add_sets(page, metrics, predictor.calibration)
+    page.add("Referral", review_table(predictor.target, metrics, predictor.unit))
     if "referral" in sections:
         _add_referral(page, table.table, predictor)
     for referrals in referral_tables(metrics, predictor):
@@ -352,7 +371,7 @@ def add_external(page: Page, result: Evaluation) -> None:
             section,
             Table(
                 "unseen",
-                ["Unseen class", "Images", "Flagged as OOD", "Referred"],
+                ["Unseen class", f"{unit.capitalize()}s", "Flagged as OOD", "Referred"],
                 rows,
                 caption,
                 title="Unseen classes",

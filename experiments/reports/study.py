@@ -28,7 +28,7 @@ _DOUBT = {
     **{f"test/{score}": HEADLINE[score] for score in ("nll", "brier", "ece")},
     "conformal/coverage": ("Coverage of sets", percent),
     "test/referred": ("Referred", percent),
-    "test/accuracy_not_referred": ("Accuracy of the rest", percent),
+    "test/accuracy_not_referred": ("Accuracy where not referred", percent),
 }
 
 
@@ -146,6 +146,8 @@ def _add_scores(page: Page, study: Study) -> None:
     if study.subgroups is not None:
         add("Subgroups", *scores.subgroup_tables(study.target, study.subgroups, classes, unit))
     doubt = "Calibration and referral"
+    review = _for_each_model(study, lambda pooled: scores.review_table(study.target, pooled.metrics, unit))
+    page.add(doubt, review)
     add(doubt, _doubt_table(study))
     page.add(doubt, _for_each_model(study, lambda pooled: scores.line_table(pooled.metrics, classes)))
     for referrals in scores.referral_tables(study.metrics, predictor):
@@ -177,7 +179,7 @@ def _add_errors(page: Page, study: Study, folder: Path) -> None:
     """Each heat map is by the first model's network that did not train on that image."""
     manifest = study.plan.manifest
     write_table(folder / "mistakes.csv", mistakes := confident_mistakes(study.main.predictions))
-    gallery.add_mistakes(page, mistakes, manifest, study.predictor_for)
+    gallery.add_mistakes(page, mistakes, manifest, study.predictor_for, study.predictor.calibration.options.positive)
     write_table(
         folder / "suspect_labels.csv", suspects := likely_wrong_labels(Predictions(study.target, study.predictions))
     )

@@ -19,6 +19,7 @@ from datamodules import UnreadableImage
 from datamodules.columns import SAMPLE
 from datamodules.load.stream import describe_frame, read_sample
 from datamodules.manifest import Manifest
+from experiments.reports.leading import describe_threshold
 from experiments.reports.page import Gallery, Headline, Page, Picture, Table
 
 _ACCEPTED = ""  # in place of a reason
@@ -76,12 +77,17 @@ class Triage:
         }
 
 
-def _caption(row: Mapping[str, Any], name: str, frame: str, target: Target) -> str:
+def _answer(row: Mapping[str, Any], predictor: Predictor) -> str:
+    threshold = describe_threshold(row, predictor.calibration.options.positive)
+    return ". ".join(filter(None, [predictor.target.describe_answer(row), threshold]))
+
+
+def _caption(row: Mapping[str, Any], name: str, frame: str, predictor: Predictor) -> str:
     lines = [
         str(Path(*Path(name).parts[-2:])),
-        target.describe_answer(row),
+        _answer(row, predictor),
         frame,
-        row["reason"] and target.describe_doubt(row),
+        row["reason"] and predictor.target.describe_doubt(row),
     ]
     return "\n".join(filter(None, lines))
 
@@ -101,24 +107,23 @@ def _thumbnails(rows: Sequence[Mapping[str, Any]], manifest: Manifest, predictor
             picture.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
             png = io.BytesIO()
             picture.save(png, "PNG", icc_profile=None)
-            pictures.append(
-                Picture("scan", png.getvalue(), _caption(row, image.name, frame, predictor.target), private=True)
-            )
+            pictures.append(Picture("scan", png.getvalue(), _caption(row, image.name, frame, predictor), private=True))
     return pictures
 
 
-def _add_patients(page: Page, target: Target, groups: pd.DataFrame, rule: str) -> None:
+def _add_patients(page: Page, predictor: Predictor, groups: pd.DataFrame) -> None:
     shown = groups.sort_values("refer", ascending=False, kind="stable").head(_PATIENTS_SHOWN)
     rows = [
         [
             row["group"] or row["path"],
             f"{row['samples']:,}",
-            target.describe_answer(row) if row.get("confidence") else "",
+            _answer(row, predictor) if row.get("confidence") else "",
             row["reason"] or "",
         ]
         for row in shown.astype(object).where(shown.notna(), None).to_dict("records")
     ]
-    caption = f"{len(rows):,} of the {len(groups):,} in group_predictions.csv, the referred ones first. {rule}"
+    caption = f"{len(rows):,} of the {len(groups):,} in group_predictions.csv, the referred ones first."
+    caption += f" {predictor.group_decision_rule}"
     page.add("Patients", Table("patients", ["Patient", "Samples", "Answer", "Referred, because"], rows, caption, True))
 
 
@@ -154,7 +159,7 @@ def fill_page(
         page, triage, predictor.unit, [f"{predictor.decision_rule} {predictor.referral_rule}", _shift_note(shift)]
     )
     if groups is not None:
-        _add_patients(page, predictor.target, groups, predictor.group_decision_rule)
+        _add_patients(page, predictor, groups)
     for reason, rows in triage.doubtful.items():
         if not rows:
             continue

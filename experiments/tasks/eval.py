@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from capsnets.evaluation.ood import score_ood
 from capsnets.evaluation.result import Evaluation, TestSet, rare_findings_note, require_scorable, score_test_set
+from capsnets.evaluation.review import describe_review
 from capsnets.evaluation.robustness import measure_robustness, scanner_warnings
 from capsnets.predictions import Predictions
 from capsnets.targets import Target
@@ -84,6 +85,7 @@ def analyse(run: Run, page: Page, result: Evaluation, ood: Mapping[str, Subset])
 def summarise(run: Run, predictor: Predictor) -> None:
     header = ["Test", f"{run.metrics['test/images']:,} {predictor.unit}s; 95% intervals"]
     print_table(header, scores.summary_rows(predictor.target, run.metrics, predictor.unit))
+    log.info(describe_review(predictor.target, run.metrics, predictor.unit))
     log.info(" ".join([predictor.decision_rule, *rare_findings_note(run.metrics)]))
     log.info(f"Report: {run.folder / 'report.html'}")
 
