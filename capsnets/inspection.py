@@ -21,7 +21,7 @@ from datamodules.tables import file_table
 
 
 class Inspection(ShowsItself):
-    """What `inspect` returns.
+    """This is the result of `inspect`.
 
     Attributes:
         manifest: A row for each file, with its `role`, the `reason` for that, its label, group, split and columns.
@@ -44,18 +44,22 @@ class Inspection(ShowsItself):
         rows, leads = self.rows, self.rows.leads
         self.scored = leads[~np.isin(np.array(rows.labels.texts(), object)[leads], list(options.exclude_classes))]
         self.shortcuts = find_shortcuts(rows, self.scored)
-        self.cautions = [
+        self.unlogged_warnings = [
             f"{name} predicts the label by itself, with a balanced accuracy of {score:.0%}."
             for name, score, predicts in self.shortcuts
             if predicts
         ]
         if not options.skip_unreadable and any(file.reason == "unreadable" for file in rows.remarks.left_out):
-            self.cautions.append(
+            self.unlogged_warnings.append(
                 "Training stops at the unreadable files. Mend them, or pass data.skip_unreadable=true."
             )
         self.manifest = file_table(rows)
         self.notes = rows.remarks.notes
-        self.warnings = [*([str(self.refusal)] if self.refusal else []), *rows.remarks.warnings, *self.cautions]
+        self.warnings = [
+            *([str(self.refusal)] if self.refusal else []),
+            *rows.remarks.warnings,
+            *self.unlogged_warnings,
+        ]
 
     def summary(self) -> tuple[pd.DataFrame, list[str]]:
         rows = self.rows

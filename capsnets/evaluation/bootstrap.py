@@ -18,7 +18,7 @@ def scorer_for(
 
 
 def reweighted(scorer: Scorer, weights: Callable[[np.ndarray], np.ndarray], count: int) -> Replicates:
-    """The scores under `count` weightings. `weights` makes [rows, some] from the numbers of some, to bound memory."""
+    """Returns the scores under `count` weightings. `weights` makes a few of them at a time, to bound memory."""
     at_once = max(1, _WEIGHTS_AT_ONCE // scorer.rows)
     parts = [scorer(weights(some)) for some in np.split(np.arange(count), range(at_once, count, at_once))]
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

@@ -16,7 +16,7 @@ _NO_ESTIMATE = math.nan, math.nan, math.nan
 def _last_coefficient(
     x: np.ndarray, offset: np.ndarray, y: np.ndarray, units: np.ndarray
 ) -> tuple[float, float, float]:
-    """Of a logistic regression, with its interval. The error is a one-step jackknife's, over patients."""
+    """Returns a logistic regression's last coefficient, with the interval of a one-step jackknife over patients."""
     from scipy.optimize import minimize
 
     def loss(b: np.ndarray) -> tuple[float, np.ndarray]:
@@ -35,7 +35,7 @@ def _last_coefficient(
 
 
 def calibration_line(contrast: pd.DataFrame) -> dict[str, tuple[float, float, float]]:
-    """Each with the ends of its interval, from a table of `against_rest`. The intercept is for a slope of one."""
+    """Returns the slope, and the intercept for a slope of one, with their intervals. The table is `against_rest`."""
     y, units = contrast["is_true"].to_numpy(), pd.factorize(contrast["unit"])[0]
     line = dict.fromkeys(["calibration_slope", "calibration_intercept"], _NO_ESTIMATE)
     if min(len(np.unique(units[side])) for side in (y, ~y)) < LEAST_CASES:

@@ -26,7 +26,7 @@ _STEPS = 840  # of the largest part. All numbers up to 8 divide it, so equal sum
 
 
 def holm(p_values: np.ndarray) -> np.ndarray:
-    """Holm's correction, which keeps the chance of any false finding among the tests below the level."""
+    """Applies Holm's correction, which keeps the chance of any false finding among the tests below the level."""
     order = np.argsort(p_values)[: np.isfinite(p_values).sum()]
     corrected = np.full(len(p_values), np.nan)
     corrected[order] = np.maximum.accumulate(p_values[order] * np.arange(len(order), 0, -1)).clip(max=1)
@@ -49,13 +49,13 @@ def _aligned(predictions: Predictions) -> dict[str, Predictions]:
 
 
 def _blocks(units: np.ndarray, comes_last: np.ndarray | None = None) -> np.ndarray:
-    """Each row's block. Patients are dealt in a random order, but those with `comes_last` after the others."""
+    """Returns each row's block. Patients are dealt in a random order, but those with `comes_last` after the others."""
     keys = np.random.default_rng(0).random(units.max() + 1) + (0 if comes_last is None else comes_last)
     return (keys.argsort().argsort() % max(_LEAST_BLOCKS, _BLOCKS_TIMES_ROWS // len(units)))[units]
 
 
 def _effects(scorer: Scorer, blocks: np.ndarray, change: np.ndarray | float) -> Replicates:
-    """The scores when the weights of one block's rows change, for each block."""
+    """Returns the scores when the weights of one block's rows change, for each block."""
     change = np.reshape(change, (-1, 1))
     return reweighted(scorer, lambda some: 1 + change * (blocks[:, None] == some), blocks.max() + 1)
 
@@ -69,7 +69,7 @@ def _differ(first: Predictions, second: Predictions) -> np.ndarray:
 
 
 def _parts(first: Predictions, second: Predictions, units: np.ndarray, ranks: Sequence[int] | None) -> Replicates:
-    """What each block adds to the difference: the score of both models' rows, with its first against its second."""
+    """Returns what each block adds to the difference: the score with its first model's rows against its second's."""
     # Ranks, since an AUROC does not depend on the scale of a model's probabilities.
     both = first.with_table(pd.concat([first.table, second.table]))
     pooled = scorer_for(both, ranks, np.concatenate([_ranked(first), _ranked(second)]))
@@ -80,7 +80,7 @@ def _parts(first: Predictions, second: Predictions, units: np.ndarray, ranks: Se
 
 
 def _p_value(difference: float, parts: np.ndarray) -> float:
-    """The share of all swaps whose difference is at least as large, either way."""
+    """Returns the share of all swaps whose difference is at least as large, either way."""
     if abs(difference) < 1e-9 or difference * parts.sum() <= 0:
         return 1.0
     steps = np.rint(parts / np.abs(parts).max() * _STEPS).astype(int)
@@ -95,7 +95,7 @@ def _p_value(difference: float, parts: np.ndarray) -> float:
 
 
 def _disagreements(first: Predictions, second: Predictions, units: np.ndarray) -> dict[str, float]:
-    """How far the models may lie apart in one patient, for each kind of score. `accuracy` stands for all decisions."""
+    """Returns for each score how far the models may differ in one patient. `accuracy` stands for all decisions."""
 
     def typical(gaps: np.ndarray) -> float:
         return float(np.sqrt(np.square(gaps).max(1).mean()))
@@ -111,7 +111,7 @@ def _disagreements(first: Predictions, second: Predictions, units: np.ndarray) -
 
 
 def _interval(difference: float, influences: np.ndarray, gap: float, behind: float, p: float) -> tuple[float, float]:
-    """A Bayesian bootstrap of the blocks' `influences`, with an imagined patient in whom the models differ by `gap`."""
+    """Bootstraps the blocks' `influences`, with an imagined patient in whom the models differ by `gap`."""
     weights = np.random.default_rng(0).standard_exponential((RESAMPLES, len(influences)))
     low, high = percentiles(difference + weights @ (influences - influences.mean()), (-gap, gap), behind)
     low, high = min(low, difference), max(high, difference)

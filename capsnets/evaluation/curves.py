@@ -37,14 +37,14 @@ def precision_recall_of(contrast: pd.DataFrame) -> pd.DataFrame:
 def net_benefit_of(contrast: pd.DataFrame) -> pd.DataFrame:
     is_true, p = contrast["is_true"].to_numpy(), contrast["p"].to_numpy()
     thresholds = np.arange(1, 100) / 100
-    hits, alarms = (len(own) - np.searchsorted(np.sort(own), thresholds) for own in (p[is_true], p[~is_true]))
+    hits, alarms = (len(side) - np.searchsorted(np.sort(side), thresholds) for side in (p[is_true], p[~is_true]))
     cost, prevalence = thresholds / (1 - thresholds), is_true.mean()
     benefits = {"net_benefit": (hits - cost * alarms) / len(p), "treat_all": prevalence - cost * (1 - prevalence)}
     return pd.DataFrame({"threshold": thresholds} | benefits)
 
 
 def roc_curve(predictions: pd.DataFrame, positive: str) -> pd.DataFrame:
-    """The ROC curve of one class against the rest.
+    """Compute the ROC curve of one class against the rest.
 
     Args:
         predictions: A table with `label` and a `p_<class>` for each class.
@@ -57,7 +57,7 @@ def roc_curve(predictions: pd.DataFrame, positive: str) -> pd.DataFrame:
 
 
 def precision_recall_curve(predictions: pd.DataFrame, positive: str) -> pd.DataFrame:
-    """The precision-recall curve of one class against the rest.
+    """Compute the precision-recall curve of one class against the rest.
 
     Args:
         predictions: A table with `label` and a `p_<class>` for each class.
@@ -70,7 +70,7 @@ def precision_recall_curve(predictions: pd.DataFrame, positive: str) -> pd.DataF
 
 
 def decision_curve(predictions: pd.DataFrame, positive: str) -> pd.DataFrame:
-    """The net benefit of acting on one class from each threshold of its probability (Vickers and Elkin, 2006).
+    """Compute the net benefit of acting on one class from each threshold (Vickers and Elkin, 2006).
 
     Args:
         predictions: A table with `label` and a `p_<class>` for each class.
@@ -83,7 +83,7 @@ def decision_curve(predictions: pd.DataFrame, positive: str) -> pd.DataFrame:
 
 
 def calibration_curve(contrast: pd.DataFrame) -> pd.DataFrame:
-    """The mean `p` and the share `is_true` in up to ten bins of equal size, from a table of `against_rest`."""
+    """Returns the mean `p` and the share `is_true` in up to ten bins of equal size, from a table of `against_rest`."""
     bins = np.ceil(np.clip(len(contrast) // 20, 2, 10) * contrast["p"].rank(pct=True))
     return contrast[["p", "is_true"]].groupby(bins).mean()
 

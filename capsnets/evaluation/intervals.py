@@ -27,7 +27,7 @@ def _largest_loss(answers: Answers) -> float:
 
 
 def percentiles(replicates: np.ndarray, ends: tuple[float, float], behind: float) -> tuple[float, float]:
-    """The interval, once a patient whose own score is one of the `ends` has joined `behind` others."""
+    """Returns the interval, once a patient whose own score is one of the `ends` has joined `behind` others."""
     count = len(replicates)
     share = 1 - ((np.arange(count) + 0.5) / count) ** (1 / behind)  # its Dirichlet weight, without sampling noise
     drawn = np.concatenate([replicates + share * (end - replicates) for end in ends])
@@ -37,7 +37,7 @@ def percentiles(replicates: np.ndarray, ends: tuple[float, float], behind: float
 
 
 def _corrected(name: str, value: float, replicates: np.ndarray, class_sizes: np.ndarray) -> np.ndarray:
-    """The replicates, without the errors that many small classes add up to in a mean over classes."""
+    """Returns the replicates, without the errors that many small classes add up to in a mean over classes."""
     if name not in ("balanced_accuracy", "macro_f1", "macro_auroc", "macro_aupr"):
         return replicates
     # The variance of a class of n is too small by (n - 1) / (n + 1). The imagined patient makes up for two classes.
@@ -50,7 +50,7 @@ def _corrected(name: str, value: float, replicates: np.ndarray, class_sizes: np.
 def intervals(
     predictions: Predictions, ranks: Sequence[int] | None = None, seed: int = 0
 ) -> dict[str, tuple[float, float]]:
-    """Returns one for each score that the `Scorer` gives. One patient alone gives no interval."""
+    """Returns an interval for each score that the `Scorer` gives. One patient alone gives no interval."""
     scorer = scorer_for(predictions, ranks)
     values = scorer.scores()
     units = predictions.units

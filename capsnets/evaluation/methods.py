@@ -33,7 +33,7 @@ def statistics_text(wording: Wording, count: int, units: str, compared: bool, su
         f"Bayesian bootstrap resamples of the {count:,} {units}. "
         "Each resample included one pseudo-observation with an extreme score, as "
         "the Clopper-Pearson interval does, so that the intervals hold where errors are few. The intervals of F1 and "
-        f"ECE were corrected for bias. The intervals reflect the sampling of the test {units}, and not the variation "
+        f"ECE were corrected for bias. The intervals reflect the sampling of the {units}, and not the variation "
         "between training runs. The calibration slope and intercept come from logistic regressions on the predicted "
         f"log-odds, with jackknife intervals over {units}. Decision curves show the net benefit."
     )

@@ -21,7 +21,7 @@ def separation(known: np.ndarray, strange: np.ndarray) -> dict[str, float]:
 
 @np.errstate(divide="ignore", invalid="ignore")
 def score_ood(known: Predictions, strange: Predictions) -> dict[str, float]:
-    """The unfamiliar images' means and shares, and `<score>/<auroc, aupr or fpr95>`."""
+    """Returns the unfamiliar images' means and shares, and `<score>/<auroc, aupr or fpr95>`."""
     means = {"flagged": "ood", "referred": "refer", "confidence": "confidence", "paper_confidence": "paper_confidence"}
     metrics = {name: float(strange.table[column].mean()) for name, column in means.items() if column in strange.table}
     for column in "epistemic", "paper_epistemic":

@@ -62,7 +62,7 @@ def _either(parts: list[str]) -> str:
 
 
 def describe_review(target: Target, metrics: Mapping[str, Any], unit: str) -> str:
-    """Says it in one sentence, or returns '' if there is no such score."""
+    """Says what a review buys, or returns '' if there is no such score."""
     values = zip(REVIEWED.values(), (metrics[f"test/{key}"] for key in review_keys(target)), strict=True)
     if not (known := {share: f"{value:.0%}" for share, value in values if not math.isnan(value)}):
         return ""

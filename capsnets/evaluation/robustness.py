@@ -21,7 +21,7 @@ def _warp(images: Tensor, matrices: Tensor) -> Tensor:
 
 
 def rotate(images: Tensor, degrees: float, generator: torch.Generator) -> Tensor:
-    """Each image one way or the other."""
+    """Turns each image one way or the other."""
     angle = math.radians(degrees) * (2 * torch.randint(2, (len(images),), generator=generator) - 1)
     cos, sin, zero = angle.cos(), angle.sin(), torch.zeros(len(images))
     return _warp(images, torch.stack([cos, -sin, zero, sin, cos, zero], dim=1).view(-1, 2, 3))
@@ -37,14 +37,14 @@ def add_noise(images: Tensor, sigma: float, generator: torch.Generator) -> Tenso
 
 
 def resample(images: Tensor, loss: float, generator: torch.Generator) -> Tensor:
-    """To a side that is shorter by the fraction `loss` and back, as other software might have stored the scan."""
+    """Shrinks the side by the fraction `loss` and restores it, as other software might have stored the scan."""
     side = images.shape[-1]
     smaller = nn.functional.interpolate(images, round(side * (1 - loss)), mode="bicubic", antialias=True)
     return nn.functional.interpolate(smaller, side, mode="bicubic", antialias=True).clamp(0, 1)
 
 
 def change_gamma(images: Tensor, amount: float, generator: torch.Generator) -> Tensor:
-    """Each image to the power 1 + `amount`, or to its inverse."""
+    """Raises each image to the power 1 + `amount`, or to its inverse."""
     direction = 2 * torch.randint(2, (len(images), 1, 1, 1), generator=generator) - 1
     return images ** ((1.0 + amount) ** direction)
 
@@ -95,7 +95,7 @@ def measure_robustness(predictor: Predictor, test: Subset) -> Robustness:
 
 
 def scanner_warnings(results: Robustness, images: int) -> list[str]:
-    """Where accuracy hangs on the mildest resampling or change of gamma. `images` is how many were scored."""
+    """Warns where accuracy hangs on the mildest resampling or change of gamma. `images` is how many were scored."""
     warnings = []
     for kind, cures in _OF_SCANNERS.items():
         score, clean = next(iter(results[kind][0.0].items()))

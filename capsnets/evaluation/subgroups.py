@@ -22,7 +22,7 @@ _WORST_CLASS = [f"conformal/{kind}worst_class_coverage" for kind in ("", "margin
 
 
 def subgroup_column(columns: Sequence[str], name: object) -> str:
-    """The column that the user means, whatever its case."""
+    """Returns the column that the user means, whatever its case."""
     spellings = {column.casefold(): column for column in columns} | {column: column for column in columns}
     for spelling in title_in_predictions(str(name)), str(name), str(name).casefold():
         if spelling in spellings:
@@ -32,7 +32,7 @@ def subgroup_column(columns: Sequence[str], name: object) -> str:
 
 
 def _edges(numbers: pd.Series) -> list[float]:
-    """Round numbers near the quartiles, or near the median where quarters would be small."""
+    """Returns round numbers near the quartiles, or near the median where quarters would be small."""
     parts = int(np.clip(len(numbers) // (2 * LEAST_PATIENTS), 2, 4))
     spread = np.ptp(numbers.quantile([0.25, 0.75])) or numbers.std()
     power = 10.0 ** math.floor(math.log10(spread / 4))
@@ -43,7 +43,7 @@ def _edges(numbers: pd.Series) -> list[float]:
 
 
 def _subgroups(column: pd.Series, units: np.ndarray) -> pd.Categorical:
-    """Each row's subgroup. Text among numbers, such as `90+`, is a subgroup of its own."""
+    """Returns each row's subgroup. Text among numbers, such as `90+`, is a subgroup of its own."""
     texts = column.astype(object).where(column.notna(), "").astype(str).replace("", MISSING)
     numbers = pd.to_numeric(texts, errors="coerce").replace([-np.inf, np.inf], np.nan)
     if numbers.nunique() <= _MOST_VALUES:
@@ -58,7 +58,7 @@ def _subgroups(column: pd.Series, units: np.ndarray) -> pd.Categorical:
 
 
 def _unsupported(members: Predictions, labelled: Collection[str]) -> set[str]:
-    """The scores that rest on too few of a subgroup's patients. `labelled` are the classes that means are over."""
+    """Returns the scores that rest on too few of a subgroup's patients. Means are over the `labelled` classes."""
     found: set[str] = set()
     for name, rows in members.contrasts.items():
         true, called = rows["is_true"], rows["is_called"]

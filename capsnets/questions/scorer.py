@@ -20,32 +20,32 @@ Replicates = dict[str, np.ndarray]  # each score under each weighting; NaN where
 
 
 def _summer(keys: np.ndarray, count: int, values: np.ndarray | None = None) -> csr_array:
-    """[count, n]: times weights [n, b], it sums the weighted `values` of each key."""
+    """Returns a matrix [count, n] whose product with weights [n, b] sums the weighted `values` of each key."""
     values = np.ones(len(keys)) if values is None else values
     return csr_array((values.astype(np.float32), (keys, np.arange(len(keys)))), shape=(count, len(keys)))
 
 
 class _Ranking:
-    """One class against the rest, sorted once for all weightings."""
+    """This ranks one class against the rest, and sorts once for all weightings."""
 
     def __init__(self, scores: np.ndarray, is_positive: np.ndarray) -> None:
         positives, negatives = np.flatnonzero(is_positive), np.flatnonzero(~is_positive)
         self.positives = positives[np.argsort(scores[positives])]
         self.negatives = negatives[np.argsort(scores[negatives])]
-        own = scores[self.positives]
-        self.below = np.searchsorted(scores[self.negatives], own, "left")
-        self.not_above = np.searchsorted(scores[self.negatives], own, "right")
-        self.first_equal = np.searchsorted(own, own, "left")
+        of_positives = scores[self.positives]
+        self.below = np.searchsorted(scores[self.negatives], of_positives, "left")
+        self.not_above = np.searchsorted(scores[self.negatives], of_positives, "right")
+        self.first_equal = np.searchsorted(of_positives, of_positives, "left")
 
     def areas(self, weights: np.ndarray) -> np.ndarray:
-        """[2, b]: the AUROC and the average precision."""
+        """Returns the AUROC and the average precision as [2, b]."""
         passed = np.zeros((len(self.negatives) + 1, weights.shape[1]), np.float32)
         np.cumsum(weights[self.negatives], axis=0, out=passed[1:])
-        own = weights[self.positives].astype(np.float64)
+        cases = weights[self.positives].astype(np.float64)
         below = passed[self.below]
-        auroc = (own * (below + passed[self.not_above])).sum(0) / 2 / (own.sum(0) * passed[-1])
-        hits = own[::-1].cumsum(0)[::-1][self.first_equal]
-        precision = (own * hits / (hits + (passed[-1] - below)).clip(min=1e-30)).sum(0) / own.sum(0)
+        auroc = (cases * (below + passed[self.not_above])).sum(0) / 2 / (cases.sum(0) * passed[-1])
+        hits = cases[::-1].cumsum(0)[::-1][self.first_equal]
+        precision = (cases * hits / (hits + (passed[-1] - below)).clip(min=1e-30)).sum(0) / cases.sum(0)
         return np.stack([auroc, np.where(np.isnan(auroc), np.nan, precision)])
 
 
@@ -55,7 +55,7 @@ def macro_mean(values: np.ndarray) -> np.ndarray:
 
 
 class Scorer:
-    """From probabilities `p` [n, k]. The predicted class is by default the most probable one.
+    """A scorer is built from probabilities `p` [n, k]. The predicted class is by default the most probable one.
 
     `ranks` is each class's place in an order, if the classes are grades. `means` are further columns to average.
     `ranked` [n, k] orders the rows for the AUROC in place of `p`.
@@ -81,7 +81,7 @@ class Scorer:
         confidence = p.max(1)
         bins = np.fmin(confidence * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)  # fmin gives NaN a bin too
         self.overconfidence = _summer(bins, CALIBRATION_BINS, confidence - (p.argmax(1) == true))
-        self.rankings = [_Ranking(own, true == k) for k, own in enumerate((p if ranked is None else ranked).T)]
+        self.rankings = [_Ranking(column, true == k) for k, column in enumerate((p if ranked is None else ranked).T)]
         of_true = p[np.arange(len(p)), true]
         self.means = {"nll": -np.log(of_true.clip(1e-30)), "brier": np.square(p).sum(1) - 2 * of_true + 1}
         self.means |= {name: values.astype(np.float32) for name, values in (means or {}).items()}
@@ -90,7 +90,7 @@ class Scorer:
 
     @np.errstate(divide="ignore", invalid="ignore")
     def __call__(self, weights: np.ndarray) -> Replicates:
-        """From weights [n, b]."""
+        """Returns each score under the weights [n, b]."""
         true, predicted, hits = ((part @ weights).astype(float) for part in (self.true, self.predicted, self.hits))
         total = true.sum(0)
         rejections = total - true - predicted + hits
@@ -118,13 +118,13 @@ class Scorer:
         return scores
 
     def scores(self) -> dict[str, float]:
-        """The scores of the rows as they are."""
+        """Returns the scores of the rows as they are."""
         scores = self(np.ones((self.rows, 1)))
         return {name: float(value[0]) for name, value in scores.items() if name != ECE_NOISE}
 
 
 def basic_scores(probabilities: "Tensor", labels: "Tensor", classes: Sequence[str]) -> dict[str, float]:
-    """The scores that a validation logs.
+    """Compute the scores that a validation logs.
 
     Args:
         probabilities: [images, classes], on any device.

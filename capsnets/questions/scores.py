@@ -23,7 +23,7 @@ def scorer_of(answers: Answers, ranks: Sequence[int] | None = None, ranked: np.n
 
 
 def effective_patients(units: np.ndarray) -> float:
-    """Kish's count: the number of patients if all have as many rows, and fewer if some outweigh the others."""
+    """Returns Kish's count, which is the number of patients unless some have more rows than others."""
     return len(units) ** 2 / max(1.0, float(np.square(np.bincount(units)).sum()))
 
 

@@ -40,8 +40,8 @@ def answer_samples(
     table = tabulate(model, draws, prediction).assign(path=paths)[brief_columns(model)]
     if draws.shares is None:
         return table, None
-    names, places = [sample.name for sample in samples], [sample.places for sample in samples]
-    return table, tabulate_frames(model.target, table, draws.shares, names, places)
+    names, frame_places = [sample.name for sample in samples], [sample.places for sample in samples]
+    return table, tabulate_frames(model.target, table, draws.shares, names, frame_places)
 
 
 def predict_batches(

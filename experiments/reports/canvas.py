@@ -36,7 +36,7 @@ def _styled() -> Iterator[None]:
 
 
 class Drawing(NamedTuple):
-    """A figure for a paper, which is wanted in several formats."""
+    """This figure is for a paper, so it can be rendered in several formats."""
 
     figure: Figure
 
@@ -65,12 +65,12 @@ def as_png(draw: Callable[Arguments, Figure]) -> Callable[Arguments, bytes]:
 
 
 def legend_below(figure: Figure, axes: Any, columns: int = 4) -> None:
-    """Outside the panels, where it can cover no curve."""
+    """Puts the legend outside the panels, where it can cover no curve."""
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=columns)
 
 
 def grid(rows: int, columns: int, width: float, height: float, **options: Any) -> tuple[Figure, Any]:
-    """A figure, and its axes [rows, columns] of `width` x `height` inches each."""
+    """Returns a figure, and its axes [rows, columns] of `width` x `height` inches each."""
     figure = Figure(figsize=(columns * width, rows * height), layout="constrained")
     return figure, figure.subplots(rows, columns, squeeze=False, **options)
 
@@ -81,6 +81,6 @@ def short(name: str, most: int = 18) -> str:
 
 
 def show_image(axes: Any, image: Tensor, title: str = "") -> None:
-    """Floats [channels, height, width] in [0, 1]."""
+    """Draws floats [channels, height, width] in [0, 1]."""
     axes.imshow(image.permute(1, 2, 0).squeeze(-1).clamp(0, 1), cmap="gray", vmin=0, vmax=1)
     axes.set(title=title, xticks=[], yticks=[], frame_on=False)

@@ -32,7 +32,7 @@ def _quartiles(numbers: pd.Series) -> str:
 
 
 def _lines(title: str, cells: pd.Series, parts: Sequence[pd.Index]) -> list[list[str]]:
-    """None for ids and free text."""
+    """Returns the lines that describe one column. Ids and free text get none."""
     values = cells.mask(cells.map(is_missing))
     numbers = pd.to_numeric(values, errors="coerce")
     name, lines = printable(title), []
@@ -40,29 +40,29 @@ def _lines(title: str, cells: pd.Series, parts: Sequence[pd.Index]) -> list[list
         return []
     if values.nunique() <= min(_MOST_CATEGORIES, values.count() / 2):
         for value in sorted(values.dropna().unique()):
-            shares = (_share(int((values[own] == value).sum()), values[own].count()) for own in parts)
+            shares = (_share(int((values[part] == value).sum()), values[part].count()) for part in parts)
             lines.append([f"{name}: {printable(value)}", *shares])
     elif 2 * numbers.count() > values.count():
-        lines.append([f"{name}, median (quartiles)", *(_quartiles(numbers[own]) for own in parts)])
+        lines.append([f"{name}, median (quartiles)", *(_quartiles(numbers[part]) for part in parts)])
         if (is_text := values.notna() & numbers.isna()).any():
-            lines.append([f"{name}: not one number", *(_share(int(is_text[own].sum()), len(own)) for own in parts)])
-    missing = [f"{name}: missing", *(_share(int(values[own].isna().sum()), len(own)) for own in parts)]
+            lines.append([f"{name}: not one number", *(_share(int(is_text[part].sum()), len(part)) for part in parts)])
+    missing = [f"{name}: missing", *(_share(int(values[part].isna().sum()), len(part)) for part in parts)]
     return [*lines, missing] if lines else []
 
 
 def _table(key: str, title: str, unit: str, rows: pd.DataFrame, parts: Mapping[str, pd.Series]) -> Table:
-    chosen = [rows[own] for own in parts.values()]
-    patients = [own.index[(own["group"] == "") | ~own["group"].duplicated()] for own in chosen]
-    lines = [[unit.capitalize(), *(f"{len(own):,}" for own in chosen)]]
+    chosen = [rows[is_member] for is_member in parts.values()]
+    patients = [part.index[(part["group"] == "") | ~part["group"].duplicated()] for part in chosen]
+    lines = [[unit.capitalize(), *(f"{len(part):,}" for part in chosen)]]
     caption = "No patient ids were found, so each row of the data counts once."
     if (rows["group"] != "").any():
-        lines.insert(0, ["Patients", *(f"{len(own):,}" for own in patients)])
+        lines.insert(0, ["Patients", *(f"{len(part):,}" for part in patients)])
         caption = "A patient counts once in a column, with the values of their first row."
-    titles = [own for own in users_titles(rows) if own != REASON]
-    described = list(filter(None, (_lines(own, rows[own], patients) for own in titles)))
-    lines += [line for own in described[:_MOST_COLUMNS] for line in own]
+    titles = [column for column in users_titles(rows) if column != REASON]
+    described = list(filter(None, (_lines(column, rows[column], patients) for column in titles)))
+    lines += [line for of_column in described[:_MOST_COLUMNS] for line in of_column]
     caption += (
-        " Shares are of the known values."
+        " A category's share is of the known values."
         if described
         else " Add columns such as age and sex to the table of labels, and they appear here."
     )
@@ -75,14 +75,14 @@ def add_characteristics(
 ) -> None:
     """`splits` says of each row of the set whether it is in that part."""
     rows = sample_table(manifest)
-    parts = {title: pd.Series(own[rows.index], rows.index) for title, own in splits.items()}
+    parts = {title: pd.Series(is_member[rows.index], rows.index) for title, is_member in splits.items()}
     is_used = pd.concat(parts, axis=1).any(axis=1)
     members = {name: pd.Series(manifest.labels.members(name)[rows.index], rows.index) for name in classes}
-    by_class = {name: own & is_used for name, own in list(members.items())[:_MOST_PARTS]}
+    by_class = {name: is_member & is_used for name, is_member in list(members.items())[:_MOST_PARTS]}
     kind = manifest.labels.noun
     tables = [_table("patients", f"Patients by {kind}", manifest.unit, rows, {"All of them": is_used} | by_class)]
     tables[0].caption += f" These are the first {_MOST_PARTS} of {len(classes)}." * (len(classes) > _MOST_PARTS)
-    if len(parts := {title: own for title, own in parts.items() if own.any()}) > 1:
+    if len(parts := {title: is_member for title, is_member in parts.items() if is_member.any()}) > 1:
         tables.append(
             _table(
                 "patients_by_split", "Patients by split", manifest.unit, rows, dict(list(parts.items())[:_MOST_PARTS])
@@ -91,9 +91,12 @@ def add_characteristics(
         counts = [
             [
                 f"{kind.capitalize()}: {printable(name)}",
-                *(_share(int((own & part).sum()), int(part.sum())) for part in list(parts.values())[:_MOST_PARTS]),
+                *(
+                    _share(int((is_member & part).sum()), int(part.sum()))
+                    for part in list(parts.values())[:_MOST_PARTS]
+                ),
             ]
-            for name, own in by_class.items()
+            for name, is_member in by_class.items()
         ]
         tables[1].rows = [*tables[1].rows, *counts]
     page.add("The patients", *tables)

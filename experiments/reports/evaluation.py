@@ -51,7 +51,7 @@ def add_scores(page: Page, result: Evaluation, folder: Path) -> None:
 
 
 def add_mistakes(page: Page, result: Evaluation, folder: Path) -> None:
-    """With the curves and, for an external validation, the files for a paper."""
+    """Adds the mistakes and the curves. An external validation also gets the files for a paper."""
     predictor, positive = result.predictor, result.predictor.calibration.options.positive
     scores.add_curves(page, {predictor.name: result.by_sample}, positive, predictor.decision_rule)
     if result.test.is_external:
@@ -63,7 +63,7 @@ def add_mistakes(page: Page, result: Evaluation, folder: Path) -> None:
 def add_spreads(
     page: Page, first: Predictor, other: Predictor | None, test: TestSet, ood: Mapping[str, Subset]
 ) -> None:
-    """Single predictions over many draws of the weights."""
+    """Adds single predictions over many draws of the weights."""
     predictors = {first.name: Predictor(first.models, SPREAD_SAMPLES, first.seed, first.calibration)}
     predictors |= {f"{other.name} (eval.compare)": other} if other else {}
     known = test.labelled.sample(4)

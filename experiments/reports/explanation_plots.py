@@ -54,7 +54,7 @@ def _flow_between(level: Level, parent: int, child: int) -> float:
 
 @as_png
 def part_whole(image: Tensor, levels: Mapping[str, Level], label: int, name: str) -> Figure:
-    """The most relevant capsules of each layer of one image, each with the pixels that it sees."""
+    """Draws the most relevant capsules of each layer of one image, each with the pixels that it sees."""
     figure, ((axes,),) = grid(1, 1, 7.6, 0.5 + 1.15 * len(levels))
     axes.set(xlim=(-1.1, _PARTS_DRAWN - 0.3), ylim=(-len(levels) - 0.45, 0.1))
     axes.axis("off")
@@ -82,7 +82,7 @@ def part_whole(image: Tensor, levels: Mapping[str, Level], label: int, name: str
 
 @as_png
 def feature_maps(layers: Mapping[str, Tensor]) -> Figure:
-    """From [height, width, maps] for each layer."""
+    """Draws each layer's maps, which are [height, width, maps]."""
     columns = min(_MAPS_DRAWN, max(maps.shape[-1] for maps in layers.values()))
     figure, axes = grid(len(layers), columns, 0.8, 0.95)
     for row, (name, maps) in zip(axes, layers.items(), strict=True):
@@ -110,7 +110,7 @@ def faithfulness(curves: Mapping[str, tuple[Tensor, Tensor]], unit: str) -> Figu
 
 @as_png
 def image_grid(images: Tensor, rows: Sequence[str], titles: Sequence[Sequence[str]]) -> Figure:
-    """From images [rows, columns, channels, height, width], with `titles` for the first rows."""
+    """Draws images [rows, columns, channels, height, width], with `titles` for the first rows."""
     figure, axes = grid(len(rows), images.shape[1], 0.85, 0.8 + 0.25 * len(titles) / len(rows))
     figure.set_figwidth(max(figure.get_figwidth(), 2))
     for index, (row, name) in enumerate(zip(axes, rows, strict=True)):

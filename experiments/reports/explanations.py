@@ -35,10 +35,10 @@ def add_faithfulness(page: Page, results: Mapping[str, Faithfulness], images: in
     rows = [
         [
             method,
-            *(number(own.metrics.get(key)) for key in columns),
-            number(1000 * (own.metrics["seconds_per_image"] or 0), 2),
+            *(number(result.metrics.get(key)) for key in columns),
+            number(1000 * (result.metrics["seconds_per_image"] or 0), 2),
         ]
-        for method, own in results.items()
+        for method, result in results.items()
     ]
     caption = (
         f"On {images:,} images, for the predicted class, against a {removal.baseline} baseline. Trust the "
@@ -55,16 +55,16 @@ def add_faithfulness(page: Page, results: Mapping[str, Faithfulness], images: in
         page.add(section, warning + cure)
     for prefix, unit in ("patch_", "patches"), ("", "pixels"):
         means = {
-            method: (own.curves[f"{prefix}deletion"].mean(0), own.curves[f"{prefix}insertion"].mean(0))
-            for method, own in results.items()
+            method: (result.curves[f"{prefix}deletion"].mean(0), result.curves[f"{prefix}insertion"].mean(0))
+            for method, result in results.items()
         }
         page.add(section, Picture(f"{prefix}faithfulness", plots.faithfulness(means, unit), f"Mean curves, by {unit}."))
 
 
 def add_focus(page: Page, focus: Mapping[str, Focus]) -> None:
     rows = [
-        [_REGIONS[name], f"{own.images:,}", percent(own.share), percent(own.pointing), percent(own.area)]
-        for name, own in focus.items()
+        [_REGIONS[name], f"{region.images:,}", percent(region.share), percent(region.pointing), percent(region.area)]
+        for name, region in focus.items()
     ]
     caption = (
         "Relevance on the border, or outside the masks, suggests a shortcut such as a scanner's marks. "
@@ -75,7 +75,7 @@ def add_focus(page: Page, focus: Mapping[str, Focus]) -> None:
 
 
 def add_decoding(page: Page, decoding: Decoding, classes: Sequence[str], private: bool) -> None:
-    """Figures 5, 6 and 7 of the relevance-path paper."""
+    """Adds figures 5, 6 and 7 of the relevance-path paper."""
     section = "What the class capsules hold"
     names = [f"dim {dimension + 1}" for dimension in decoding.dimensions]
     grid = plots.image_grid(decoding.varied, names, [[f"{offset:+.2f}" for offset in OFFSETS]])

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 from capsnets.evaluation.study import Study
 from capsnets.targets.base import Wording
+from datamodules.manifest import Manifest
 from datamodules.tables import sample_table
 from experiments.reports.canvas import as_drawing, grid, short
 from experiments.reports.characteristics import SPLITS
@@ -45,7 +46,7 @@ def span(values: Any, style: str = ",.0f") -> str:
 
 
 def left_out_files(manifest: Manifest) -> dict[str, int]:
-    """Counts by reason those that could have been used. A table that the user names says which files are meant."""
+    """Counts by reason the files that could have been used. Those that a named table omits were never meant."""
     reasons = {*_OF_CANDIDATES, *["unlisted"] * (manifest.options.csv is None)}
     return dict(Counter(file.reason for file in manifest.remarks.left_out if file.reason in reasons).most_common())
 

@@ -25,7 +25,7 @@ _MOST_SHOWN = 12
 def _pictures(
     table: pd.DataFrame, target: str, manifest: Manifest, predictor_for: Callable[[Row], Predictor], say: Any
 ) -> tuple[list[Picture], str]:
-    """For the first rows, each with the heat map for the class in the column `target`. And the maps' method."""
+    """Returns the first rows' heat maps for the class in the column `target`, and a sentence on their method."""
     leads = {manifest.name_of(lead): lead for lead in manifest.leads.tolist()}
     pictures, method, explained = [], "", "the model's answer"
     for row in table.head(_MOST_SHOWN).to_dict("records"):

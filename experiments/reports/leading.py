@@ -23,7 +23,7 @@ def disease_first(predictions: Predictions, positive: str | None = None) -> list
 
 
 def describe_threshold(row: Mapping[str, Any], positive: str | None) -> str:
-    """Sets the threshold beside the probability that it is for, whichever class is predicted. It may return ''."""
+    """Sets the threshold beside the probability that it is for, whichever class is predicted."""
     if positive is None or pd.isna(threshold := row.get("threshold")):
         return ""
     return f"Probability of {positive} {row[f'p_{positive}']:.1%}, threshold in use {threshold:.1%}"

@@ -51,7 +51,7 @@ def to_markdown(tables: Mapping[str, Table], note: str) -> str:
 
 
 def to_latex(tables: Mapping[str, Table], note: str) -> str:
-    """A whole document, from which each `tabular` can be copied."""
+    """Returns a whole document, from which each `tabular` can be copied."""
 
     def line(cells: Iterable[str]) -> str:
         return " & ".join(map(_latex, cells)) + r" \\"

@@ -87,7 +87,7 @@ def _images(study: Study, flow: Flow) -> str:
     if flow.copies:
         text += f" Copies of one picture ({flow.copies:,} {flow.unit} have one) stayed on one side of every split."
     if flow.units < flow.groups and not flow.ungrouped:
-        text += f" Patients who share one were kept together, so the {flow.groups:,} count as {flow.units:,} groups."
+        text += f" Some patients share one, so the {flow.groups:,} patients count as {flow.units:,} independent groups."
     return text
 
 
@@ -117,7 +117,8 @@ def _loss(recipes: Sequence[Recipe], model: Classifier, is_weighted: bool, spec:
     if any(isinstance(layer, Matrices) and layer.varies for layer in model.modules()):
         terms["kl"] = "the weight posterior's KL divergence per training image"
     weights = {title: [getattr(recipe, name) for recipe in recipes] for name, title in terms.items()}
-    text = f"The loss was {listed([f'{title} (weight {_range(own)})' for title, own in weights.items() if any(own)])}."
+    used = [f"{title} (weight {_range(values)})" for title, values in weights.items() if any(values)]
+    text = f"The loss was {listed(used)}."
     if not is_weighted:
         return text
     imbalance = _range(recipe.imbalance for recipe in recipes)
@@ -133,8 +134,8 @@ def _model(study: Study, name: str) -> str:
         return (
             f"The model {name} is a logistic regression on {listed(covariates_of(model))} alone, with a ridge penalty."
         )
-    amounts = {kind: [getattr(own.augment, kind) for own in recipes] for kind in _AUGMENTATIONS}
-    changes = [_AUGMENTATIONS[kind].format(_range(own)) for kind, own in amounts.items() if any(own)]
+    amounts = {kind: [getattr(used.augment, kind) for used in recipes] for kind in _AUGMENTATIONS}
+    changes = [_AUGMENTATIONS[kind].format(_range(values)) for kind, values in amounts.items() if any(values)]
     best = _MONITORS.get(str(recipe.monitor), f"the highest {str(recipe.monitor).replace('_', ' ')}")
     weighted = [fit.metrics.get("class_weight_ratio", 1) > 1 for fit in fits]
     network = describe_network(model, max(fit.metrics.get("finetuned_share", 0) for fit in fits))
@@ -144,10 +145,10 @@ def _model(study: Study, name: str) -> str:
         f"It was trained{' from an earlier checkpoint' * bool(spec.choices.init)} on "
         f"{span([fit.metrics['images_seen'] for fit in fits])} {fits[0].predictor.unit} presentations in batches of "
         f"{span([fit.metrics.get('batch_size', spec.batch_size) for fit in fits])}, by AdamW"
-        f"{' and Muon' * any(own.muon or own.matrix_muon for own in recipes)} "
-        f"(peak learning rate {_range(own.lr for own in recipes)}, "
-        f"{listed(sorted({own.schedule for own in recipes}))} schedule, weight decay "
-        f"{_range(own.weight_decay for own in recipes)}), "
+        f"{' and Muon' * any(used.muon or used.matrix_muon for used in recipes)} "
+        f"(peak learning rate {_range(used.lr for used in recipes)}, "
+        f"{listed(sorted({used.schedule for used in recipes}))} schedule, weight decay "
+        f"{_range(used.weight_decay for used in recipes)}), "
         + (f"with random {listed(changes)}." if changes else "without augmentation."),
         _loss(recipes, model, any(weighted), spec),
         f"The {'last weights' if recipe.monitor == 'last' else f'weights with {best} on validation images'} were kept.",

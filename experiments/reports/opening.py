@@ -6,6 +6,7 @@ from typing import Any
 from capsnets.evaluation.result import Evaluation, rare_findings_note
 from capsnets.evaluation.review import describe_review
 from capsnets.evaluation.study import Study
+from capsnets.models import covariates
 from capsnets.predictions import Predictions
 from capsnets.uncertainty.predictor import Predictor
 from experiments.reports.leading import disease_of
@@ -25,7 +26,8 @@ def _task(predictor: Predictor, predictions: Predictions) -> str:
         task = f"{wording.task.removesuffix(f' the {wording.plural}')} {len(names)} {wording.plural}"
     if disease := disease_of(predictions, predictor.calibration.options.positive):
         task = f"tell “{disease}” from “{next(name for name in names if name != disease)}”"
-    seen = ["samples of several images" if predictor.is_pooled else "images", *predictor.covariates]
+    images = "samples of several images" if predictor.is_pooled else "images"
+    seen = [*[images] * (predictor.models[0].spec.get("name") != covariates.NAME), *predictor.covariates]
     return f"to {task}, from {listed(seen)}"
 
 
@@ -43,12 +45,14 @@ def _how_well(metrics: Metrics, predictions: Predictions, predictor: Predictor, 
     return predictor.target.describe_result(metrics, say, predictions.table, disease, unit)
 
 
-def _results(metrics: Metrics, predictions: Predictions, groups: Predictions | None, predictor: Predictor) -> str:
+def _results(
+    metrics: Metrics, predictions: Predictions, groups: Predictions | None, predictor: Predictor, *compared: str
+) -> str:
     sentences = [_how_well(metrics, predictions, predictor, predictor.unit), "In brackets are 95% intervals."]
     if groups is not None:
         text = _how_well(of_groups(metrics), groups.scorable, predictor, "patient")
         sentences.append(f"With one answer for each patient, {text[0].lower()}{text[1:]}")
-    return " ".join([*sentences, describe_review(predictor.target, metrics, predictor.unit)]).strip()
+    return " ".join([*sentences, *compared, describe_review(predictor.target, metrics, predictor.unit)]).strip()
 
 
 def _limits(metrics: Metrics, predictions: Predictions, is_external: bool) -> str:
@@ -82,7 +86,7 @@ def _against_others(study: Study) -> list[str]:
     rows = comparisons[(comparisons["first"] == next(iter(study.pooled))) & (comparisons["score"] == "macro_auroc")]
     sentences = []
     for row in rows.to_dict("records"):
-        other = "the clinical columns alone" if row["second"] == "covariates" else row["second"]
+        other = "the clinical columns alone" if row["second"] == covariates.NAME else row["second"]
         verdict = (
             f"clearly {'better' if row['difference'] > 0 else 'worse'} than"
             if row["p_corrected"] < 0.05
@@ -99,5 +103,5 @@ def of_study(study: Study) -> list[str]:
         f"It was tested on {_whom(table, predictor.unit, study.plan.manifest.title)} by cross-validation, so each "
         "answer comes from a copy of the model that was trained without that case."
     )
-    results = " ".join([_results(study.metrics, table, study.main.groups, predictor), *_against_others(study)])
+    results = _results(study.metrics, table, study.main.groups, predictor, *_against_others(study))
     return [f"{what} {whom}", results, _limits(study.metrics, table, False)]

@@ -58,7 +58,7 @@ class Headline:
 
 @dataclass
 class Gallery:
-    """Users' images with their file names, so it is never uploaded."""
+    """A gallery shows users' images with their file names, so it is never uploaded."""
 
     pictures: Sequence[Picture]
     caption: str
@@ -82,13 +82,13 @@ def number(value: float | None, digits: int = 3) -> str:
 
 
 def with_interval(metrics: Mapping[Any, Any], key: str, style: Callable[[float | None], str] = number) -> str:
-    """The value, and its 95% interval if it has one."""
+    """Returns the value, and its 95% interval if it has one."""
     value, low, high = (style(metrics.get(part)) for part in (key, *interval_keys(metrics, key)))
     return f"{value} ({low.removesuffix('%')} to {high.removesuffix('%')})" if value and low else value
 
 
 def _apart(cell: str) -> tuple[str, str]:
-    """A value and its interval, so that a narrow column breaks between them."""
+    """Parts a value from its interval, so that a narrow column breaks between them."""
     match = re.fullmatch(r"(\S+) (\(\S+ to \S+\))", cell)
     return (match[1], match[2]) if match else (cell, "")
 

@@ -30,12 +30,12 @@ def rows(found: Localisation) -> list[list[str]]:
     return [
         [
             method,
-            *(percent(own[f"pointing/{kind}"], 0) for kind in KINDS[1:]),
-            percent(own["lesion_share"], 0),
-            number(own.get("randomised_correlation"), 2),
-            number(1000 * (own["seconds_per_image"] or 0), 1),
+            *(percent(scores[f"pointing/{kind}"], 0) for kind in KINDS[1:]),
+            percent(scores["lesion_share"], 0),
+            number(scores.get("randomised_correlation"), 2),
+            number(1000 * (scores["seconds_per_image"] or 0), 1),
         ]
-        for method, own in found.metrics.items()
+        for method, scores in found.metrics.items()
     ]
 
 
@@ -50,7 +50,7 @@ def add_localisation(page: Page, found: Localisation, private: bool) -> None:
     )
     page.add("Do the maps find them?", Table("localisation", HEADER, rows(found), caption))
     for index in range(min(_DRAWN, len(images))):
-        maps = {method: own[index] for method, own in found.maps.items()}
+        maps = {method: heatmaps[index] for method, heatmaps in found.maps.items()}
         figure = plots.heatmaps(images[index], maps, masks[index])
         caption = f"A {KINDS[kinds[index]]} lesion, outlined."
         page.add("The first images", Picture(f"lesion{index + 1}", figure, caption, private))

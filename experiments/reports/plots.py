@@ -15,7 +15,7 @@ _MOST_CLASSES_DRAWN = 12
 
 @as_png
 def curves(histories: Mapping[str, Sequence[History]]) -> Figure:
-    """One colour for each label and one line for each of its seeds."""
+    """Draws a line for each seed, in one colour for each label."""
     figure, ((accuracy, loss),) = grid(1, 2, 5, 3.5 + 0.1 * len(histories))
     rows = (row for seeds in histories.values() for history in seeds for row in history)
     score = "accuracy" if any("val/accuracy" in row for row in rows) else "auroc"  # findings have no accuracy
@@ -37,7 +37,7 @@ def curves(histories: Mapping[str, Sequence[History]]) -> Figure:
 
 @as_png
 def histograms(panels: Mapping[str, Mapping[str, np.ndarray]], threshold: float | None = None) -> Figure:
-    """A panel for each quantity and an outline for each set of images; `threshold` is marked in the last panel."""
+    """Draws a panel for each quantity, with an outline for each set of images. The last marks `threshold`."""
     figure, (row,) = grid(1, len(panels), 10 / len(panels), 2.8)
     for axes, (title, sets) in zip(row, panels.items(), strict=True):
         low, high = np.quantile(np.concatenate(list(sets.values())), [0, 0.995]).tolist()
@@ -71,17 +71,17 @@ def robustness(results: Mapping[str, Mapping[float, Mapping[str, float]]], units
 
 @as_png
 def spreads(images: Tensor, titles: Sequence[str], samples: Mapping[str, Tensor], classes: Sequence[str]) -> Figure:
-    """A row for each image: for each model, a bar for the mean probability and a dot for each sample."""
+    """Draws a row for each image. Each model has a bar for the mean probability and a dot for each draw."""
     figure, axes = grid(len(images), 1 + len(samples), 3.3, 1.7, width_ratios=[1, *[2.4] * len(samples)])
     for index, (row, image, title) in enumerate(zip(axes, images, titles, strict=True)):
         show_image(row[0], image, short(title, 24))
         best = next(iter(samples.values()))[:, index].mean(0).argsort(descending=True)
         shown = best[:_MOST_CLASSES_DRAWN].sort().values
         for panel, (name, probabilities) in zip(row[1:], samples.items(), strict=True):
-            drawn, places = probabilities[:, index, shown], torch.arange(len(shown))
-            panel.bar(places, drawn.mean(0), color=BLUE, alpha=0.35)
+            drawn, positions = probabilities[:, index, shown], torch.arange(len(shown))
+            panel.bar(positions, drawn.mean(0), color=BLUE, alpha=0.35)
             jitter = torch.linspace(-0.3, 0.3, len(drawn))[:, None] if len(drawn) > 1 else torch.zeros(1, 1)
-            panel.scatter(places + jitter, drawn, 3, color=BLUE)
-            panel.set_xticks(places, [short(classes[k], 10) for k in shown], rotation=35, ha="right", fontsize=7)
+            panel.scatter(positions + jitter, drawn, 3, color=BLUE)
+            panel.set_xticks(positions, [short(classes[k], 10) for k in shown], rotation=35, ha="right", fontsize=7)
             panel.set(ylim=(0, 1.04), title="" if index else name)
     return figure

@@ -19,7 +19,7 @@ _PANELS_IN_A_ROW = 4
 
 
 def curve_classes(contrasts: Tables, wanted: Sequence[str]) -> list[str]:
-    """Those that have a curve, which needs cases and others; at most the commonest few."""
+    """Returns the commonest few of the classes that have a curve, which needs cases and others."""
     cases = {name: contrasts[name]["is_true"].sum() for name in wanted if contrasts[name]["is_true"].nunique() == 2}
     drawn = sorted(cases, key=lambda name: -cases[name])[:MOST_PANELS]
     return [name for name in wanted if name in drawn]
@@ -34,7 +34,7 @@ def threshold_in_use(models: Mapping[str, Predictions]) -> str:
 
 
 def _panels(models: Contrasts, draw: Callable[[Any, Tables], None], x: str, y: str, shares_y: bool = True) -> Figure:
-    """One for each class. `draw` gets its axes, and each model's rows."""
+    """Draws a panel for each class. `draw` gets its axes, and each model's rows."""
     classes = list(next(iter(models.values())))
     columns = min(len(classes), _PANELS_IN_A_ROW)
     rows = -(-len(classes) // columns)
@@ -52,7 +52,7 @@ def _panels(models: Contrasts, draw: Callable[[Any, Tables], None], x: str, y: s
             ylabel=y * (not place % columns),
         )
         panel.tick_params(labelbottom=is_lowest or not shares_y)
-        draw(panel, {short(model, 30): own[name] for model, own in models.items()})
+        draw(panel, {short(model, 30): contrasts[name] for model, contrasts in models.items()})
     legend_below(figure, axes[0, 0], 2 * columns)
     return figure
 
@@ -85,10 +85,10 @@ def precision_recall(models: Contrasts) -> Figure:
 def calibration_curves(models: Contrasts) -> Figure:
     def draw(axes: Any, tables: Tables) -> None:
         bins = {name: curves.calibration_curve(rows) for name, rows in tables.items()}
-        top = 1.04 * max(own.max(axis=None) for own in bins.values())
+        top = 1.04 * max(curve.max(axis=None) for curve in bins.values())
         axes.plot([0, 1], [0, 1], ":", color=GREY)
-        for name, own in bins.items():
-            axes.plot(own["p"], own["is_true"], ".-", label=name, linewidth=1)
+        for name, curve in bins.items():
+            axes.plot(curve["p"], curve["is_true"], ".-", label=name, linewidth=1)
         axes.set(xlim=(-0.02 * top, top), ylim=(-0.02 * top, top))
 
     return _panels(models, draw, "predicted probability", "observed share", shares_y=False)
@@ -128,7 +128,7 @@ def calibration(reliabilities: Tables, risks: Mapping[str, np.ndarray]) -> Figur
 
 @as_drawing
 def confusion(answers: Answers, classes: Sequence[str]) -> Figure:
-    """With the classes in this order."""
+    """Draws the confusion matrix, with the classes in the given order."""
     order = list(map(list(answers.classes).index, classes))
     counts = curves.confusion(answers)[np.ix_(order, order)]
     side = min(10, 2.6 + 0.36 * len(classes))

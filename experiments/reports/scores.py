@@ -49,7 +49,7 @@ def style_of(score: str) -> Style:
 
 
 def main_scores(target: Target, metrics: Container[str], prefix: str = "test/") -> dict[str, tuple[str, Style]]:
-    """Returns each with its title and style. A score that has no entry here is titled by its name."""
+    """Returns each main score with its title and style. A score that has no entry here is titled by its name."""
     scores = (score for score in target.main_scores if prefix + score in metrics)
     return {score: HEADLINE.get(score, (score.replace("_", " ").capitalize(), number)) for score in scores}
 
@@ -60,9 +60,11 @@ def rates_of(disease: str | None) -> dict[str, tuple[str, Style]]:
 
 
 def of_groups(metrics: Metrics) -> Metrics:
-    """The patients' scores, under the keys that the samples' have."""
-    own = {f"test/{key.removeprefix('group/')}": value for key, value in metrics.items() if key.startswith("group/")}
-    return own | {"test/images": metrics["group/answers"]}
+    """Returns the patients' scores, under the keys that the samples' have."""
+    renamed = {
+        f"test/{key.removeprefix('group/')}": value for key, value in metrics.items() if key.startswith("group/")
+    }
+    return renamed | {"test/images": metrics["group/answers"]}
 
 
 def intervals_note(metrics: Metrics, unit: str = "image") -> str:
@@ -81,7 +83,7 @@ def class_table(predictions: Predictions, metrics: Metrics, positive: str | None
         [
             name,
             f"{cases[name]:,}",
-            *(with_interval(metrics, f"test/{score}/{name}", own[1]) for score, own in columns.items()),
+            *(with_interval(metrics, f"test/{score}/{name}", shown[1]) for score, shown in columns.items()),
         ]
         for name in disease_first(predictions, positive)
     ]
@@ -92,7 +94,7 @@ def class_table(predictions: Predictions, metrics: Metrics, positive: str | None
 
 
 def subgroup_tables(target: Target, subgroups: pd.DataFrame, classes: Sequence[str], unit: str) -> list[Table]:
-    """The overall scores, and the sensitivity and specificity for these classes."""
+    """Returns tables of the overall scores, and of the sensitivity and specificity for these classes."""
     scores, first = (
         dict(list(main_scores(target, subgroups, "").items())[:3]),
         ["Model"] * ("model" in subgroups) + ["Subgroup"],
@@ -186,20 +188,20 @@ def _add_accuracy(page: Page, result: Evaluation, table: Predictions) -> None:
             ),
         )
     if result.by_group is not None:
-        groups, own = result.by_group.scorable, of_groups(metrics)
-        by_class = under(predictor.group_decision_rule, class_table(groups, own, positive, "patient"))
-        page.add(PATIENTS, _headline(groups, own, positive), groups_note(metrics), by_class)
+        groups, group_metrics = result.by_group.scorable, of_groups(metrics)
+        by_class = under(predictor.group_decision_rule, class_table(groups, group_metrics, positive, "patient"))
+        page.add(PATIENTS, _headline(groups, group_metrics, positive), groups_note(metrics), by_class)
     page.warnings += predictor.cautions()
 
 
 def add_curves(page: Page, tables: Mapping[str, Predictions], positive: str | None, rule: str) -> None:
-    """With a line for each model."""
+    """Adds the curves of each class, with a line for each model."""
     first = next(iter(tables.values()))
     contrasts = {name: table.scorable.contrasts for name, table in tables.items()}
     wanted = shown_classes(first, positive)
     if not (classes := score_plots.curve_classes(next(iter(contrasts.values())), wanted)):
         return
-    drawn = {name: {own: contrast[own] for own in classes} for name, contrast in contrasts.items()}
+    drawn = {name: {label: contrast[label] for label in classes} for name, contrast in contrasts.items()}
     which = f"These are the {len(classes)} commonest. " * (len(wanted) > score_plots.MOST_PANELS)
     benefit = (
         "Net benefit is the true cases found among all patients, less the false alarms, weighed by the odds of the "
@@ -273,15 +275,15 @@ def _add_sets(page: Page, metrics: Metrics, calibration: Calibration) -> None:
 def _add_referral(page: Page, table: pd.DataFrame, predictor: Predictor) -> None:
     is_wrong = table["label"] != table["prediction"]
     rows = [
-        [str(reason), f"{len(own):,}", f"{own.sum():,}", percent(own.mean())]
-        for reason, own in is_wrong.groupby(table["reason"].fillna("").replace("", "not referred"))
+        [str(reason), f"{len(errors):,}", f"{errors.sum():,}", percent(errors.mean())]
+        for reason, errors in is_wrong.groupby(table["reason"].fillna("").replace("", "not referred"))
     ]
     header = ["Reason", f"{predictor.unit.capitalize()}s", "Misclassified", "Error rate"]
     page.add("Referral", Table("referral", header, rows, predictor.referral_rule))
 
 
 def review_table(target: Target, metrics: Metrics, unit: str) -> Table:
-    """It shows what referral buys, for the samples and for any patients' answers."""
+    """Returns the table of what referral buys, for the samples and for any patients' answers."""
     score = review_score(target)
     answers = {f"{unit.capitalize()}s": "test"} | ({"Patients": "group"} if "group/answers" in metrics else {})
     rows = [
@@ -318,7 +320,7 @@ def add_scores(page: Page, result: Evaluation) -> None:
     _add_accuracy(page, result, table)
     if result.subgroups is not None:
         tables = subgroup_tables(predictor.target, result.subgroups, classes, predictor.unit)
-        page.add("Subgroups", *(under(predictor.decision_rule, own) for own in tables))
+        page.add("Subgroups", *(under(predictor.decision_rule, part) for part in tables))
     page.add("Calibration", line_table(metrics, classes))
     sections = predictor.target.sections
     if "reliability" in sections:
@@ -359,11 +361,11 @@ def add_external(page: Page, result: Evaluation) -> None:
     ]
     rows = [
         [
-            own,
-            f"{metrics[f'unseen/{own}/images']:,}",
-            *(percent(metrics[f"unseen/{own}/{k}"]) for k in ("flagged", "referred")),
+            name,
+            f"{metrics[f'unseen/{name}/images']:,}",
+            *(percent(metrics[f"unseen/{name}/{k}"]) for k in ("flagged", "referred")),
         ]
-        for own in unseen
+        for name in unseen
     ]
     if rows:
         caption = "Every answer on these is wrong, so the most that the model can do is to refer them."
@@ -380,7 +382,7 @@ def add_external(page: Page, result: Evaluation) -> None:
 
 
 def summary_rows(target: Target, metrics: Metrics, unit: str) -> list[list[str]]:
-    """For the terminal."""
+    """Returns the rows that the terminal shows."""
     rows = []
     scores = {score: shown for score, shown in main_scores(target, metrics).items() if score != "macro_f1"}
     for score, (title, style) in (scores | {score: HEADLINE[score] for score in ("nll", "ece")}).items():

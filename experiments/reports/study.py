@@ -42,8 +42,8 @@ def comparison_table(study: Study, by_patient: bool = False) -> Table:
     if rates := scores.rates_of(disease_of(study.main.predictions, study.predictor.calibration.options.positive)):
         columns = rates | {score: shown for score, shown in columns.items() if score != "macro_f1"}
     rows = [
-        [name, *(with_interval(own, f"test/{score}", style) for score, (_, style) in columns.items())]
-        for name, own in each.items()
+        [name, *(with_interval(metrics, f"test/{score}", style) for score, (_, style) in columns.items())]
+        for name, metrics in each.items()
     ]
     caption = f"Out-of-fold predictions of {first['test/images']:,} {unit}s. {scores.intervals_note(first, unit)}"
     return Table(
@@ -77,7 +77,7 @@ def _difference_table(comparisons: pd.DataFrame) -> Table:
 
 
 def _doubt_table(study: Study) -> Table:
-    columns = {key: own for key, own in _DOUBT.items() if key in study.main.metrics}
+    columns = {key: shown for key, shown in _DOUBT.items() if key in study.main.metrics}
     rows = [
         [name, *(with_interval(pooled.metrics, key, style) for key, (_, style) in columns.items())]
         for name, pooled in study.pooled.items()
@@ -133,7 +133,9 @@ def _add_scores(page: Page, study: Study) -> None:
         )
         made = comparison_table(study, by_patient=True), replace(by_class, title="Each class, by patient")
         page.add(
-            scores.PATIENTS, scores.groups_note(study.metrics), *(under(study.group_decision_rule, own) for own in made)
+            scores.PATIENTS,
+            scores.groups_note(study.metrics),
+            *(under(study.group_decision_rule, table) for table in made),
         )
     if study.comparisons is not None:
         add("Differences between the models", _difference_table(study.comparisons))
@@ -171,7 +173,7 @@ def _add_data(page: Page, study: Study, flow: Flow) -> None:
     folds = {f"Fold {fold.name}": fold.split == "test" for fold in study.plan.folds if fold.repeat == 1}
     classes = disease_first(study.main.predictions, study.predictor.calibration.options.positive)
     add_characteristics(page, manifest, classes, folds)
-    chart = Picture.of("flow", flow_chart(flow), "Each is tested once in each repeat.")
+    chart = Picture.of("flow", flow_chart(flow), "Each included case is tested once in each repeat.")
     page.add(f"The {manifest.unit} of {manifest.title}", chart, flow_table(flow))
 
 
@@ -183,8 +185,8 @@ def _add_errors(page: Page, study: Study, folder: Path) -> None:
     write_table(
         folder / "suspect_labels.csv", suspects := likely_wrong_labels(Predictions(study.target, study.predictions))
     )
-    places = study.main.predictions.once.table[["path", "model", "repeat", "fold"]]
-    gallery.add_suspects(page, suspects.merge(places, on="path"), manifest, study.predictor_for)
+    folds = study.main.predictions.once.table[["path", "model", "repeat", "fold"]]
+    gallery.add_suspects(page, suspects.merge(folds, on="path"), manifest, study.predictor_for)
 
 
 def write_study(study: Study, folder: Path, hardware: str | None = None) -> Page:

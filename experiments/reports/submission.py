@@ -39,8 +39,8 @@ _OF_A_VALIDATION = (
 
 
 def write_for_paper(page: Page, folder: Path, methods: str, is_external: bool) -> None:
-    """From the page's tables and figures so far. It gains the methods and the authors' list."""
-    items = [(section, item) for section, own in page.sections.items() for item in own]
+    """Writes the page's tables and figures so far. The page gains the methods and the authors' list."""
+    items = [(section, item) for section, contents in page.sections.items() for item in contents]
     tables: dict[str, Table] = {}
     for section, item in items:
         if isinstance(item, Table):

@@ -16,8 +16,8 @@ _MEANINGS = {
 
 
 def explained(caption: str, *shown: str) -> str:
-    """The caption, and the meaning of each abbreviation that is in it or in what is `shown`."""
+    """Returns the caption, and the meaning of each abbreviation that is in it or in what is `shown`."""
     text = " ".join([caption, *shown])
     return " ".join(
-        filter(None, [caption, *(own for term, own in _MEANINGS.items() if re.search(rf"\b({term})\b", text))])
+        filter(None, [caption, *(meaning for term, meaning in _MEANINGS.items() if re.search(rf"\b({term})\b", text))])
     )

@@ -93,7 +93,7 @@ def _caption(row: Mapping[str, Any], name: str, frame: str, predictor: Predictor
 
 
 def _thumbnails(rows: Sequence[Mapping[str, Any]], manifest: Manifest, predictor: Predictor) -> list[Picture]:
-    """From the files again, since a person needs more pixels than the model. A sample shows its deciding frame."""
+    """Reads the files again, since a person needs more pixels than the model. A sample shows its deciding frame."""
     pictures = []
     for row in rows:
         lead, shares = row[_SHOWN_AS]

@@ -32,7 +32,7 @@ def add_ood(
     if calibration.is_fitted:
         columns["ood_score"] = f"OOD score: {default}"
     panels = {
-        title: {name: own[column].to_numpy() for name, own in tables.items()} for column, title in columns.items()
+        title: {name: table[column].to_numpy() for name, table in tables.items()} for column, title in columns.items()
     }
     figure = plots.histograms(panels, predictor.thresholds.ood if calibration.is_fitted else None)
     kinds = (
@@ -42,11 +42,11 @@ def add_ood(
     rows = [
         [
             name,
-            f"{len(own):,}",
-            *(percent(own[column].mean()) for column in ("ood", "refer", "confidence", "paper_confidence")),
-            *(number(own[column].mean(), 4) for column in ("epistemic", "paper_epistemic")),
+            f"{len(table):,}",
+            *(percent(table[column].mean()) for column in ("ood", "refer", "confidence", "paper_confidence")),
+            *(number(table[column].mean(), 4) for column in ("epistemic", "paper_epistemic")),
         ]
-        for name, own in tables.items()
+        for name, table in tables.items()
     ]
     header = ["Images", "Count", "Flagged as OOD", "Referred", "Confidence", "The paper's", "Epistemic", "The paper's"]
     caption = (
@@ -85,7 +85,7 @@ def add_spreads(
     classes: Sequence[str],
     private: bool,
 ) -> None:
-    """The VMG paper's figures 3, 4 and 5; `key` is `familiar` or `unfamiliar`."""
+    """Adds the VMG paper's figures 3, 4 and 5. `key` is `familiar` or `unfamiliar`."""
     caption = (
         f"{'Test' if key == 'familiar' else 'Out-of-distribution'} images, chosen at random. Bars are mean "
         "probabilities, and dots are single draws of the weights or of dropout. A deterministic model has no spread. "

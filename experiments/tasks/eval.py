@@ -28,11 +28,11 @@ _ROBUSTNESS_IMAGES = 500
 _ROBUSTNESS_IMAGES_ON_A_BACKBONE = 100
 
 
-def plan_scoring(config: Config, target: Target, test: TestSet, usual_ood: bool) -> dict[str, Subset]:
+def plan_scoring(config: Config, target: Target, test: TestSet, has_default_ood: bool) -> dict[str, Subset]:
     """Checks the settings before any long work, and loads the unfamiliar images."""
     require_scorable(target, test.manifest, config.eval.by, config.eval.order)
-    usual = ["noise", *["excluded"] * bool(len(test.manifest.leads_in("excluded")))] if usual_ood else []
-    names = usual if config.ood is None else config.ood
+    defaults = ["noise", *["excluded"] * bool(len(test.manifest.leads_in("excluded")))] if has_default_ood else []
+    names = defaults if config.ood is None else config.ood
     return load_unfamiliar(names, test.manifest, test.images.size, config.eval.ood_images)
 
 
@@ -46,7 +46,7 @@ def _compared(config: Config, predictor: Predictor) -> Predictor | None:
 
 
 def score(run: Run, page: Page, predictor: Predictor, test: TestSet, ood: Mapping[str, Subset]) -> Evaluation:
-    """What every `train` and `eval` measures."""
+    """Measures what every `train` and `eval` reports."""
     result = score_test_set(predictor, test, run.config.eval.by, run.config.eval.order)
     known = result.by_sample.scorable
     strange = {
@@ -63,7 +63,7 @@ def score(run: Run, page: Page, predictor: Predictor, test: TestSet, ood: Mappin
 
 
 def analyse(run: Run, page: Page, result: Evaluation, ood: Mapping[str, Subset]) -> None:
-    """What `eval` adds: curves, the mistakes, robustness and single predictions."""
+    """Adds what only `eval` reports: curves, the mistakes, robustness and single predictions."""
     evaluation.add_mistakes(page, result, run.folder)
     count = run.config.eval.robustness_images
     if count is None:
@@ -74,7 +74,9 @@ def analyse(run: Run, page: Page, result: Evaluation, ood: Mapping[str, Subset])
         images = result.test.labelled.sample(count)
         results = measure_robustness(result.predictor, images)
         for kind, levels in results.items():
-            run.add_metrics({f"robustness/{kind}/{at:g}/{k}": v for at, own in levels.items() for k, v in own.items()})
+            run.add_metrics(
+                {f"robustness/{kind}/{at:g}/{k}": v for at, found in levels.items() for k, v in found.items()}
+            )
         uncertainty.add_robustness(page, results, images.size)
         for warning in scanner_warnings(results, images.size):
             log.warning(warning)

@@ -36,8 +36,8 @@ def perform(run: Run) -> None:
     rows, samples = (
         table.assign(split=table.get("split", "")) for table in (row_table(manifest), sample_table(manifest))
     )
-    for caution in found.cautions:
-        log.warning(caution)
+    for warning in found.unlogged_warnings:
+        log.warning(warning)
 
     run.start(tags=[manifest.options.name])
     run.add_metrics(_facts(manifest, rows))

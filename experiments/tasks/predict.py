@@ -26,7 +26,7 @@ _ROWS_SHOWN = 40
 
 
 def _plain_path(path: str) -> str:
-    """Text to a spreadsheet, and still a path."""
+    """Returns a path that a spreadsheet will not take for a formula."""
     return path if escape(path) == path else os.path.join(".", path)
 
 

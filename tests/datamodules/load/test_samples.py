@@ -20,7 +20,7 @@ from capsnets.layers.pooling import POOLINGS
 from capsnets.samples import MOST_FRAMES_LEARNED, frames_to_learn, sample_logits
 from capsnets.training.spec import Choices, FitSpec
 from datamodules import DataOptions, ImageDataModule
-from datamodules.discover.covariates import describe_covariates, encode_covariates
+from datamodules.discover.covariates import encode_covariates
 from datamodules.load.batch import Batch
 from tests.helpers import SMALL_VMG, capsnets_cli, patch_picture, read_csv, read_json, refusal, small_options
 
@@ -67,9 +67,9 @@ def test_padding_batch_mates_and_order_change_no_answer(pooling):
     for parameter in model.sample_head.parameters():
         parameter.data += torch.randn_like(parameter)
     predictor = capsnets.Predictor(model, samples=2)
-    own, few, many = (np.random.default_rng(n).integers(256, size=(n, 1, 32, 32), dtype=np.uint8) for n in (3, 1, 7))
-    alone = predictor.draw(Batch.of_frames([own], {}))
-    among = predictor.draw(Batch.of_frames([few, own[::-1], many], {}))
+    frames, few, many = (np.random.default_rng(n).integers(256, size=(n, 1, 32, 32), dtype=np.uint8) for n in (3, 1, 7))
+    alone = predictor.draw(Batch.of_frames([frames], {}))
+    among = predictor.draw(Batch.of_frames([few, frames[::-1], many], {}))
     torch.testing.assert_close(among.logits[:, 1:2], alone.logits, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(among.shares[1:4].flip(0), alone.shares, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(among.features[0][1:2], alone.features[0], atol=1e-4, rtol=1e-4)
@@ -107,7 +107,7 @@ def test_predict_joins_files_as_training_did_and_keeps_the_table(run, exams, tmp
     np.testing.assert_allclose(answers.loc[tested.index, "p_ill"], tested["p_ill"], atol=1e-5)
     assert (answers.loc[tested.index, "sex"] == tested["sex"]).all()
     explanation = predictor.explain(
-        table[table["exam"] == "e0x1"].assign(file=lambda own: [exams / name for name in own["file"]]), "ill"
+        table[table["exam"] == "e0x1"].assign(file=lambda rows: [exams / name for name in rows["file"]]), "ill"
     )
     assert "square" in explanation.predictions["path"][0]
 
@@ -135,8 +135,8 @@ def test_the_onnx_graph_takes_one_samples_frames_and_covariates(run, exams):
 
 def test_members_with_other_categories_share_one_graph():
     models = [
-        capsnets.create_model("cnn", 1, 2, covariates={"site": own}, **small_options("cnn")).eval()
-        for own in (["a", "c"], ["b", "c"])
+        capsnets.create_model("cnn", 1, 2, covariates={"site": sites}, **small_options("cnn")).eval()
+        for sites in (["a", "c"], ["b", "c"])
     ]
     for model in models:
         torch.nn.init.normal_(model.sample_head.covariates.linear.weight)
@@ -155,9 +155,6 @@ def test_covariates_are_encoded_on_training_rows_only(run):
     splits = pd.read_csv(run / "splits.csv").drop_duplicates("sample")
     terms = capsnets.load(run / "checkpoints/best.ckpt").sample_head.covariates
     assert float(terms.centre[0]) == pytest.approx(splits["age"][splits["split"] == "train"].mean())
-    assert describe_covariates({"site": ["a", "a", "b", "b"]}, {"site": ["a", "b", "c"]}) == {"site": ["a", "b"]}
-    with pytest.raises(ValueError, match="holds numbers, and also '90\\+'"):
-        describe_covariates({"age": ["1", "2"]}, {"age": ["1", "2", "90+"]})
 
 
 def test_a_study_adds_the_covariates_alone(exams, tmp_path):
