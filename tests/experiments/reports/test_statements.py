@@ -40,6 +40,7 @@ def test_files_that_a_named_table_omits_are_no_samples_and_patients_who_share_a_
     study, methods = study_of(table, sample="patient", groups="patient")
     assert (flow_of(study).found, flow_of(study).excluded) == (50, {})
     assert "scans has 50 samples" in methods
+    assert "not used" not in repr(study)
     assert "the 50 patients count as 49 independent groups" in methods
     assert "49 patients" not in methods
 

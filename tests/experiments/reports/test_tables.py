@@ -114,7 +114,7 @@ def calibration(report, row, title):
     if "Model" in row:
         return by_model(report, row, title)
     stages = {"The draws' mean": "uncalibrated_", "With the temperature: the paper's measure": "paper_p_"}
-    stages["Flattened where unfamiliar: as predicted"] = "p_"
+    stages |= {"Calibrated": "paper_p_", "Flattened where unfamiliar: as predicted": "p_"}
     return again.of_all(report.rows(), title, prefix=stages[row["Probabilities"]])
 
 
@@ -208,8 +208,8 @@ def flow(report, row, title):
     for name in again.names_in(rows):
         counts |= dict.fromkeys([f"Class {name}", f"Finding {name}"], len(members(rows, name)))
     sizes = {"Test": rows["fold"].value_counts()}
-    for part, key in ("Training", "train"), ("Validation", "val"), ("Calibration", "calibration"):
-        sizes[part] = report.folds[f"{key}/images"]
+    parts = {"Training": "train/images", "Validation": "val/images", "Calibration": "calibration/images"}
+    sizes |= {part: report.folds[key] for part, key in parts.items() if key in report.folds}
     counts |= {f"{part}, in a fold": tuple(sorted({min(size), max(size)})) for part, size in sizes.items()}
     return {"Count": counts[step]}[title]
 
