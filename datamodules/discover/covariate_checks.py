@@ -11,6 +11,7 @@ import numpy as np
 from datamodules.discover.covariate_cells import category_of, is_unknown
 from datamodules.discover.covariates import holds_numbers, is_title_of, numbers_in
 from datamodules.discover.words import label_key
+from datamodules.earlier.covariates import keeps_stored_covariates
 from datamodules.manifest import Manifest
 from datamodules.remarks import some
 
@@ -93,7 +94,7 @@ def _require_no_telling_gaps(name: str, manifest: Manifest, leads: np.ndarray, i
 
 def require_learnable_covariates(manifest: Manifest) -> None:
     """Checks the whole set before a fit. A stored run goes on as it began."""
-    if manifest.options.split_as is not None or not manifest.covariate_titles:
+    if keeps_stored_covariates(manifest.options) or not manifest.covariate_titles:
         return
     leads = manifest.leads[manifest.is_in_use[manifest.leads]]
     for name, cells in manifest.covariates(leads).items():
@@ -111,11 +112,11 @@ def require_learnable_covariates(manifest: Manifest) -> None:
         _require_no_telling_gaps(name, manifest, leads, is_known)
 
 
-def _require_seen_categories(name: str, values: Sequence[str], categories: Sequence[str]) -> None:
-    """A new value is rare, or else it has taken the place of a known one that is now absent."""
+def _require_seen_categories(name: str, values: Sequence[str], categories: Sequence[str]) -> str | None:
+    """Stops if new values prevail, or have replaced a known one. It returns a sentence on any that are merely rare."""
     found = {value: category_of(value, categories) for value in set(values)}
     if not (unseen := Counter(label_key(value) for value in values if found[value] is None)):
-        return
+        return None
     is_respelled = any(category not in (None, label_key(value)) for value, category in found.items())
     is_common = max(unseen.values()) >= max(2, len(values) / 10)
     is_renamed = set(categories) - set(found.values()) and (is_respelled or is_common)
@@ -125,7 +126,7 @@ def _require_seen_categories(name: str, values: Sequence[str], categories: Seque
     )
     if is_renamed or 2 * unseen.total() > len(values):
         raise ValueError(f"{problem} Write them as the model knows them. {_BLANK}")
-    log.warning(f"{problem} They count as missing.")
+    return problem
 
 
 def _two_codes(learned: Learned) -> set[float]:
@@ -189,4 +190,5 @@ def require_as_learned(
     elif learned.categories:
         counts = Counter(map(label_key, values))
         checked = [value for value in values if counts[label_key(value)] > 1 or not is_training_set]
-        _require_seen_categories(name, checked, learned.categories)
+        if rare := _require_seen_categories(name, checked, learned.categories):
+            log.warning(f"{rare} They count as missing.")

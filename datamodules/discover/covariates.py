@@ -17,6 +17,7 @@ from datamodules.discover.covariate_cells import (
     without_separators,
 )
 from datamodules.discover.words import PATIENT_WORDS, is_missing, label_key, spelling, words_of
+from datamodules.earlier.covariates import keeps_stored_covariates
 from datamodules.manifest import Cells, Manifest
 from datamodules.remarks import some
 
@@ -97,7 +98,7 @@ def describe_covariates(manifest: Manifest, training: np.ndarray) -> dict[str, l
     """The categories are those of the `training` leads. The others are only checked, so that no fit is lost."""
     schema: dict[str, list[str] | None] = {}
     whole, patients = manifest.covariates(manifest.leads), manifest.units[training]
-    is_stored = manifest.options.split_as is not None
+    is_stored = keeps_stored_covariates(manifest.options)
     for name, cells in manifest.covariates(training).items():
         is_number = holds_numbers(cells)
         is_known = ~np.isnan(numbers_in(name, cells)) if is_number else [not is_missing(cell) for cell in cells]

@@ -113,14 +113,16 @@ def rivals(rng, patients, skills, views=1):
     tables = []
     for name, skill in skills.items():
         table = simulated(np.random.default_rng(seed), patients, views, skill=skill)
-        own = special.expit(special.logit(table["p_a"]) + rng.normal(size=patients).repeat(views))
-        tables.append(table.assign(p_a=own, p_b=1 - own, model=name))
+        p = special.expit(special.logit(table["p_a"]) + rng.normal(size=patients).repeat(views))
+        tables.append(table.assign(p_a=p, p_b=1 - p, model=name))
     return pd.concat(tables, ignore_index=True)
 
 
 def test_a_paired_difference_matches_scipys_tests():
     table = rivals(np.random.default_rng(0), 400, {"good": 1.5, "fair": 1.25, "poor": 0.3})
-    hits = {name: ((own["p_a"] > 0.5) == (own["label"] == "a")).astype(float) for name, own in table.groupby("model")}
+    hits = {
+        name: ((rows["p_a"] > 0.5) == (rows["label"] == "a")).astype(float) for name, rows in table.groupby("model")
+    }
     ours = evaluation.compare_models(
         table.sample(frac=1, random_state=0).sort_values("model", key=lambda m: m != "good")
     )
@@ -162,7 +164,7 @@ def test_few_disagreements_get_the_exact_p_value(wins, losses, patients, views):
 @pytest.mark.parametrize(("name", "function"), [("nll", metrics.log_loss), ("macro_auroc", metrics.roc_auc_score)])
 def test_the_p_value_is_that_of_swapping_the_models_in_every_way(name, function):
     table = rivals(np.random.default_rng(3), 8, {"a": 2, "b": 0.3}, views=2)
-    first, second = (own["p_b"].to_numpy().reshape(8, 2) for _, own in table.groupby("model"))
+    first, second = (rows["p_b"].to_numpy().reshape(8, 2) for _, rows in table.groupby("model"))
     if name == "macro_auroc":
         first, second = (stats.rankdata(p).reshape(8, 2) for p in (first, second))
     true = table["label"][:16] == "b"
@@ -176,7 +178,9 @@ def test_the_p_value_is_that_of_swapping_the_models_in_every_way(name, function)
 def test_the_scale_of_a_models_probabilities_does_not_change_the_test_of_auroc():
     table = rivals(np.random.default_rng(0), 60, {"a": 1.5, "b": 0.8})
     timid = table["p_a"].where(table["model"] == "a", 0.4 + 0.1 * table["p_a"])
-    tests = [evaluation.compare_models(own, ["macro_auroc"]) for own in (table, table.assign(p_a=timid, p_b=1 - timid))]
+    tests = [
+        evaluation.compare_models(rows, ["macro_auroc"]) for rows in (table, table.assign(p_a=timid, p_b=1 - timid))
+    ]
     assert tests[0]["p"][0] == pytest.approx(tests[1]["p"][0])
 
 
@@ -280,4 +284,4 @@ def test_a_caption_says_when_classes_have_no_curve(classes):
     added = []
     page = SimpleNamespace(add=lambda title, *pictures: added.extend(pictures))
     add_curves(page, {"cnn": Predictions.of(table.assign(label=names, prediction=names))}, None, "")
-    assert [own.caption.startswith("These are the 8 commonest") for own in added] == [classes > 8] * 4
+    assert [item.caption.startswith("These are the 8 commonest") for item in added] == [classes > 8] * 4

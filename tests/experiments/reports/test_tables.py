@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
+from sklearn.metrics import roc_auc_score
 
 import capsnets
 import experiments
@@ -36,7 +37,7 @@ def write_patients(root, kind, seed, count=48):
     root.mkdir()
     for number in range(count):
         facts = {"outcome": "ill" if number % 3 == 0 else "well", "grade": 3 if seed and number < 4 else number % 3}
-        facts |= {"A": int(number % 3 == 0), "A_low": number // 2 % 2, "rare": int(number < 3)}
+        facts |= {"A": int(number % 6 in (0, 1, 3)), "A_low": number // 2 % 2, "rare": int(number < 3)}
         facts |= {"age": round(rng.normal(60 - 5 * (number % 3), 8)), "sex": "fm"[number // 6 % 2]}
         for visit, _ in np.ndindex(visits, views):
             pixels = rng.normal(100 + 8 * (number % 3) + rng.normal(0, 6), 20, (32, 32))
@@ -161,6 +162,9 @@ def folds(report, row, title):
         return again.of_name(rows, "ill", title)
     if title == "Threshold":
         return rows["threshold"].iloc[0]
+    if title == "Macro AUROC":  # A fold's mean is over the same findings as the study's.
+        contrasts = (again.against_rest(rows, name) for name in again.scored_names(report.rows()))
+        return np.mean([roc_auc_score(true, p) for true, _, p in contrasts])
     return again.of_all(rows, title.removeprefix("Test ").capitalize() if title.startswith("Test ") else title)
 
 

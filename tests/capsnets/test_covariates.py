@@ -203,3 +203,9 @@ def test_categories_that_differ_in_a_sign_or_a_digit_stay_apart():
     assert category_of("m", ["m", "male"]) == "m"
     for cell, categories in ("HER2-", ["her2+"]), ("I", ["ii"]), ("1-2", ["12"]), ("f", ["former", "false"]):
         assert category_of(cell, categories) is None
+
+
+def test_a_study_may_leave_out_the_site_that_is_a_covariate(table):
+    sites = table.assign(site=np.where(table.index < 44, "north", "south"), marker=[*table["marker"][:-1], 30_000])
+    study = capsnets.cross_validate("covariates", sites, covariates=["site", "marker"], leave_out="site", max_steps=1)
+    assert study.metrics["test/images"] == 80
