@@ -11,7 +11,6 @@ import numpy as np
 from datamodules.discover.covariate_cells import category_of, is_unknown
 from datamodules.discover.covariates import holds_numbers, is_title_of, numbers_in
 from datamodules.discover.words import label_key
-from datamodules.earlier.covariates import keeps_stored_covariates
 from datamodules.manifest import Manifest
 from datamodules.remarks import some
 
@@ -93,8 +92,8 @@ def _require_no_telling_gaps(name: str, manifest: Manifest, leads: np.ndarray, i
 
 
 def require_learnable_covariates(manifest: Manifest) -> None:
-    """Checks the whole set before a fit. A stored run goes on as it began."""
-    if keeps_stored_covariates(manifest.options) or not manifest.covariate_titles:
+    """Checks the whole set before a fit."""
+    if not manifest.covariate_titles:
         return
     leads = manifest.leads[manifest.is_in_use[manifest.leads]]
     for name, cells in manifest.covariates(leads).items():

@@ -17,7 +17,6 @@ from datamodules.discover.covariate_cells import (
     without_separators,
 )
 from datamodules.discover.words import PATIENT_WORDS, is_missing, label_key, spelling, words_of
-from datamodules.earlier.covariates import keeps_stored_covariates
 from datamodules.manifest import Cells, Manifest
 from datamodules.remarks import some
 
@@ -94,11 +93,10 @@ def _categories(cells: Sequence[str], patients: Sequence[int], is_stored: bool) 
     return sorted(value for meaning, value in commonest.items() if len(holders[meaning]) > 1)
 
 
-def describe_covariates(manifest: Manifest, training: np.ndarray) -> dict[str, list[str] | None]:
+def describe_covariates(manifest: Manifest, training: np.ndarray, is_stored: bool) -> dict[str, list[str] | None]:
     """The categories are those of the `training` leads. The others are only checked, so that no fit is lost."""
     schema: dict[str, list[str] | None] = {}
     whole, patients = manifest.covariates(manifest.leads), manifest.units[training]
-    is_stored = keeps_stored_covariates(manifest.options)
     for name, cells in manifest.covariates(training).items():
         is_number = holds_numbers(cells)
         is_known = ~np.isnan(numbers_in(name, cells)) if is_number else [not is_missing(cell) for cell in cells]
