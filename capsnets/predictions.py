@@ -12,6 +12,7 @@ from torch import Tensor
 
 from capsnets.formats.tables import read_table
 from capsnets.questions.answers import Answers, Questions
+from capsnets.questions.evidence import Evidence
 from capsnets.targets import Target, target_in_titles
 from datamodules.ties import tie_rows
 
@@ -45,6 +46,7 @@ class Predictions:
 
     target: Target
     table: pd.DataFrame
+    evidence: Evidence | None = None  # what the answers were made of, row by row
 
     @classmethod
     def of(cls, given: "Predictions | pd.DataFrame") -> "Predictions":
@@ -127,6 +129,11 @@ class Predictions:
         }
 
     @property
+    def labels(self) -> Tensor:
+        """These are numbered as in training. A label that is missing, or that the model does not know, is -1."""
+        return self.target.join([torch.from_numpy(answers.labels) for answers in self.answers.values()])
+
+    @property
     def decisions(self) -> np.ndarray:
         return np.stack([answers.predicted for answers in self.answers.values()], 1)
 
@@ -151,8 +158,7 @@ class Predictions:
         once = self.scorable.once
         arrays = {"probabilities": once.probabilities, "groups": once.units.astype(np.int64)}
         arrays["ood"] = once.table["ood"].to_numpy(bool, copy=True)
-        labels = self.target.join([torch.from_numpy(answers.labels) for answers in once.answers.values()])
-        return {name: torch.from_numpy(array) for name, array in arrays.items()} | {"labels": labels}
+        return {name: torch.from_numpy(array) for name, array in arrays.items()} | {"labels": once.labels}
 
 
 def read_predictions(path: str | Path) -> pd.DataFrame:

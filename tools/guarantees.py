@@ -11,6 +11,7 @@ from scipy import special
 
 from capsnets.uncertainty.conformal import conformal_quantile, least_coverage, operating_point
 from capsnets.uncertainty.risk import Answers, risk_threshold
+from tools.small_studies import TASKS, study_trials
 
 RISK, CONFIDENCE, COVERAGE, SENSITIVITY = 0.05, 0.9, 0.9, 0.95
 _POPULATION = 50_000  # patients
@@ -105,8 +106,18 @@ COHORTS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=1000)
-    trials = parser.parse_args().trials
+    parser.add_argument("--trials", type=int, default=1000, help="calibrations of each kind")
+    parser.add_argument("--studies", type=int, default=100, help="studies of each kind")
+    arguments = parser.parse_args()
+    if arguments.studies:
+        studies = {
+            (name, patients): study_trials(task, patients, arguments.studies)
+            for name, task in TASKS.items()
+            for patients in (40, 100, 300)
+        }
+        print(f"Studies, times 100\n{(100 * pd.DataFrame(studies).T).round(1).to_string()}", flush=True)
+    if not (trials := arguments.trials):
+        return
     for title, by_patient in ("Counting patients", True), ("Counting images", False):
         kinds = risk_trials, coverage_trials, sensitivity_trials
         rows = {

@@ -10,6 +10,7 @@ import torch
 
 from capsnets.evaluation.result import TestSet
 from capsnets.provenance import SeenImages, digests_of, merged_digests
+from capsnets.training.calibrating import halves_of
 from capsnets.uncertainty.predictor import Predictor
 from datamodules.columns import CALIBRATION, EXCLUDED, TEST, UNUSED, VAL
 from datamodules.discover.inputs import Arrays
@@ -18,7 +19,6 @@ from datamodules.load.subset import Subset
 from datamodules.manifest import Manifest
 from datamodules.options import DataOptions
 from datamodules.pipeline import build_manifest
-from datamodules.split.parts import divide, shuffled
 
 log = logging.getLogger(__name__)
 
@@ -90,9 +90,7 @@ def open_external(
 def recalibrate(predictor: Predictor, site: TestSet, **settings: Any) -> Manifest:
     """Half of the patients fit the temperature, and half the prediction sets. Returns the manifest with that split."""
     images, manifest = site.labelled, site.manifest
-    ranks = shuffled(manifest.pictures.digests[images.leads], 0)
-    halves = divide(manifest.strata[images.leads], images.units, ranks, [0.5])
-    val, held_out = (images.select(np.flatnonzero(halves == half)) for half in (0, 1))
+    val, held_out = halves_of(images)
     if not (val.size and held_out.size):
         raise ValueError("Calibrating needs labelled images of at least two patients or groups. Add some to input.")
     predictor.calibrate(None, val, held_out, **settings)

@@ -8,6 +8,7 @@ from typing import Self
 
 import numpy as np
 import pandas as pd
+import torch
 
 from capsnets.evaluation.scores import score, score_groups, too_rare
 from capsnets.evaluation.subgroups import score_subgroups, subgroup_column
@@ -19,6 +20,7 @@ from capsnets.showing import ShowsItself
 from capsnets.targets import Target
 from capsnets.training.features import cached_features
 from capsnets.uncertainty.groups import answer_groups, has_group_answers
+from capsnets.uncertainty.prediction import evidence_of
 from capsnets.uncertainty.predictor import Predictor
 from capsnets.uncertainty.tabulate import tabulate, tabulate_frames
 from datamodules.columns import SAMPLE
@@ -181,9 +183,9 @@ def _internal(predictor: Predictor, order: Sequence[object] | None) -> Metrics:
     if "answers" not in predictor.origin:
         return kept
     target, answers = predictor.target, predictor.origin["answers"]
-    points = [question.thresholds.operating_point for question in predictor.questions]
+    rules = [question.thresholds.rule for question in predictor.questions]
     columns = {f"p_{name}": p for name, p in zip(target.names, answers["probabilities"].numpy().T, strict=True)}
-    columns |= target.decided_columns(answers["probabilities"], answers["labels"], points)
+    columns |= target.decided_columns(answers["probabilities"], answers["labels"], rules)
     return score(Predictions(target, pd.DataFrame(columns | {"group": answers["groups"].numpy()})), order=order) | kept
 
 
@@ -192,7 +194,8 @@ def predict_subset(predictor: Predictor, images: Subset) -> tuple[Predictions, p
     manifest, leads = images.manifest, images.leads
     with cached_features(predictor.models, manifest.options):
         draws = predictor.draw_all(images)[0]
-    answers, frames = tabulate(predictor, draws).set_axis(leads), None
+    evidence = evidence_of(draws, predictor.calibration.novelty)
+    answers, frames = tabulate(predictor, evidence).set_axis(leads), None
     if draws.shares is not None:
         names = list(map(manifest.sample_name, leads.tolist()))
         places = [
@@ -206,7 +209,8 @@ def predict_subset(predictor: Predictor, images: Subset) -> tuple[Predictions, p
         frames = tabulate_frames(predictor.target, answers, draws.shares, names, places)
         frames = frames.sort_values([SAMPLE, "plane", "frame", "path"], kind="stable", ignore_index=True)
     samples = sample_table(replace(manifest, masks={}, reasons=None)).loc[np.sort(leads)]
-    return Predictions.joined(predictor.target, answers.sort_index(), samples), frames
+    predictions = Predictions.joined(predictor.target, answers.sort_index(), samples)
+    return replace(predictions, evidence=evidence.take(torch.from_numpy(np.argsort(leads)))), frames
 
 
 def score_test_set(

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from capsnets.evaluation import earlier_study, out_of_fold
 from capsnets.evaluation.comparison import compare_models
 from capsnets.evaluation.result import rare_findings_note, score_with_subgroups, summary
 from capsnets.evaluation.scores import score, score_groups
@@ -14,20 +15,16 @@ from capsnets.models import covariates
 from capsnets.predictions import Predictions
 from capsnets.questions.scorer import Metrics
 from capsnets.showing import ShowsItself
-from capsnets.targets.classes import Classes
 from capsnets.training.spec import FitSpec
-from capsnets.uncertainty.calibration import HeldOut
 from capsnets.uncertainty.cautions import one, wanted
 from capsnets.uncertainty.groups import answer_groups, has_group_answers
-from capsnets.uncertainty.options import CalibrationOptions
 from capsnets.uncertainty.predictor import Predictor
-from capsnets.uncertainty.questions import options_of_question
-from capsnets.uncertainty.thresholds import choose_point
 from datamodules.columns import FITTED
 from datamodules.split.folds import FoldPlan
 
 Tables = Mapping[tuple[str, int], Predictions]  # by model, and by place among the folds
 _WHERE = ["model", "repeat", "fold"]
+_OF_THE_ANSWERS = "group/", "conformal/", "operating_point/", "risk/", "test/too_rare/"
 
 
 class FoldResult(NamedTuple):
@@ -35,26 +32,6 @@ class FoldResult(NamedTuple):
     predictions: Predictions | None = None  # The last fit of a study has no test images.
     metrics: Mapping[str, Any] = MappingProxyType({})
     frames: pd.DataFrame | None = None
-
-
-def _decided_by_others(fold: Predictions, others: Predictions, options: CalibrationOptions) -> Predictions:
-    """Returns one fold's predictions at the operating point that the other folds' give."""
-    decided = []
-    for (name, answers), theirs in zip(fold.answers.items(), others.questions.values(), strict=True):
-        classes = list(answers.classes)
-        held_out = (
-            HeldOut(**Predictions(Classes(classes), theirs.table).anonymous()) if len(theirs.table) else HeldOut()
-        )
-        asked = options_of_question(options, name, classes, held_out) if name else options
-        point = choose_point(asked, held_out, classes)
-        decided.append(
-            answers.decided_at((classes.index(str(asked.positive)), point.threshold)) if point else answers.table
-        )
-    return fold.with_table(fold.target.join_tables(decided))
-
-
-def _stacked(parts: Sequence[Predictions]) -> Predictions:
-    return parts[0].with_table(pd.concat([part.table for part in parts], ignore_index=True))
 
 
 class Pooled(NamedTuple):
@@ -94,27 +71,30 @@ class Study(ShowsItself):
         self.predictor = predictor = final.predictor
         self.final_counts = {part: final.metrics.get(f"{part}/images", plan.count(plan.final, part)) for part in FITTED}
         self.target = predictor.target
-        first, options = next(iter(specs)), next(iter(specs.values())).calibration
-        point = {name: getattr(options, name) for name in ("positive", "sensitivity", "specificity")}
+        first, self.options = next(iter(specs)), next(iter(specs.values())).calibration
         tested = {key: fit.predictions for key, fit in results.items() if fit.predictions is not None}
-        of_first = _stacked([fold for (model, _), fold in tested.items() if model == first])
-        predictor.calibrate_out_of_fold(of_first, **point)
+        of_first = [tested[first, place] for place, fold in enumerate(plan.folds) if fold.repeat == 1]
+        (earlier_study if self.options.is_earlier else out_of_fold).calibrate_final(predictor, of_first, self.options)
+        predictor.warn_of_thin_calibration()
 
-        decided = self._decided(tested)
+        decided = self._by_other_folds(tested)
         self.predictions = self._joined({key: fold.table for key, fold in decided.items()})
-        self.folds = self._joined({key: self._fold_scores(results[key], fold, order) for key, fold in decided.items()})
-        self.folds = self.folds[[*_WHERE, *self.folds.columns.drop(_WHERE)]]
         frames = {
             key: fit.frames for key, fit in results.items() if fit.frames is not None and key[0] != covariates.NAME
         }
         self.frames = self._joined(frames) if frames else None
         self.group_predictions = None
-        if has_group_answers(predictor, of_first.once.table):
-            groups = self._decided({key: answer_groups(results[key].predictor, fold) for key, fold in tested.items()})
+        groups: Tables = {}
+        if has_group_answers(predictor, out_of_fold.stacked(of_first).table):
+            groups = {key: answer_groups(results[key].predictor, fold) for key, fold in decided.items()}
+            groups = self._by_other_folds(groups) if self.options.is_earlier else groups
             self.group_predictions = self._joined({key: fold.table for key, fold in groups.items()})
 
         self.pooled = {model: self._pooled(model, by, order) for model in specs}
         self.main = self.pooled[first]
+        scores = {key: self._fold_scores(key, fold, groups.get(key), order) for key, fold in decided.items()}
+        self.folds = self._joined(scores)
+        self.folds = self.folds[[*_WHERE, *self.folds.columns.drop(_WHERE)]]
         self.subgroups = None
         if by:
             each = {model: pooled.subgroups for model, pooled in self.pooled.items()}
@@ -122,17 +102,21 @@ class Study(ShowsItself):
         self.comparisons = self._compared(order) if len(self.pooled) > 1 else None
         self.metrics = self._metrics()
         predictor.keep_test(self.metrics, self.main.predictions)
+        for key, fold in decided.items():
+            results[key].predictor.keep_test(scores[key].to_dict("records")[0], fold)
 
-    def _decided(self, tables: Tables) -> Tables:
-        options, folds = self.predictor.calibration.options, self.plan.folds
-        if not options.has_point:
-            return tables
-
-        def others(model: str, place: int) -> Predictions:
-            places = [at for at, fold in enumerate(folds) if fold.repeat == folds[place].repeat and at != place]
-            return _stacked([tables[model, at] for at in places])
-
-        return {key: _decided_by_others(table, others(*key), options) for key, table in tables.items()}
+    def _by_other_folds(self, tables: Tables) -> Tables:
+        """Returns each fold's answers under what the other folds of its model and repeat have fitted."""
+        answered: dict[tuple[str, int], Predictions] = {}
+        for model, repeat in itertools.product(self.specs, range(1, self.plan.repeats + 1)):
+            keys = [(model, place) for place, fold in enumerate(self.plan.folds) if fold.repeat == repeat]
+            folds, predictors = [tables[key] for key in keys], [self.results[key].predictor for key in keys]
+            if self.options.is_earlier:
+                folds = earlier_study.decided_by_others(folds, self.options)
+            else:
+                folds = out_of_fold.cross_calibrate(predictors, folds, self.options)
+            answered |= zip(keys, folds, strict=True)
+        return answered
 
     def _joined(self, tables: Mapping[tuple[str, int], pd.DataFrame]) -> pd.DataFrame:
         parts = [
@@ -142,13 +126,18 @@ class Study(ShowsItself):
         ]
         return pd.concat(parts, ignore_index=True)
 
-    def _fold_scores(self, result: FoldResult, fold: Predictions, order: Sequence[object] | None) -> pd.DataFrame:
-        metrics = dict(result.metrics)
-        if self.predictor.calibration.options.has_point:
-            metrics = {key: value for key, value in metrics.items() if not key.startswith("group/")} | score(
-                fold, order=order
-            )
-            for name, answers in fold.answers.items():
+    def _fold_scores(
+        self, key: tuple[str, int], fold: Predictions, groups: Predictions | None, order: Sequence[object] | None
+    ) -> pd.DataFrame:
+        """A fold's means are over the same findings as the study's."""
+        result, pooled = self.results[key], self.pooled[key[0]]
+        metrics = {name: value for name, value in result.metrics.items() if not name.startswith(_OF_THE_ANSWERS)}
+        metrics |= result.predictor.facts()
+        metrics |= score(Predictions(self.target.for_parts_of(pooled.predictions.questions), fold.table), order=order)
+        if groups is not None and pooled.groups is not None and (groups.labels >= 0).any():
+            metrics |= score_groups(Predictions(self.target.for_parts_of(pooled.groups.questions), groups.table), order)
+        for name, answers in fold.answers.items():
+            if "threshold" in answers.table:
                 metrics[f"operating_point/threshold/{name}".removesuffix("/")] = answers.table["threshold"].iloc[0]
         return pd.DataFrame([metrics])
 
@@ -197,34 +186,35 @@ class Study(ShowsItself):
 
     @property
     def decision_rule(self) -> str:
-        has_point = self.predictor.calibration.options.has_point
-        return self._rule(self.predictions, self.predictor.unit) if has_point else self.predictor.decision_rule
+        if self.options.has_point:
+            return self._rule(self.predictions, self.predictor.unit)
+        return self._with_fold_factors(self.predictor.decision_rule)
+
+    def _with_fold_factors(self, rule: str) -> str:
+        fits = [self.predictor, *(fit.predictor for fit in self.results.values())]
+        differs = any(predictor.thresholds.factors is not None for predictor in fits)
+        return (
+            rule
+            + " That is the rule of the final model. Each fold weighs rare classes in its own calibration." * differs
+        )
 
     @property
     def group_decision_rule(self) -> str:
         if self.group_predictions is None or not self.predictor.calibration.options.has_point:
-            return self.predictor.group_decision_rule
+            return self._with_fold_factors(self.predictor.group_decision_rule)
         return self._rule(self.group_predictions, "patient")
 
     @property
     def fold_cautions(self) -> list[str]:
         """What qualifies the folds' prediction sets and referrals."""
-        found = []
+        found, options = [], self.options
         if full := sum(bool(fit.predictor.thresholds.set_bounds.isinf().all()) for fit in self.results.values()):
-            found.append(
-                f"In {full} of {len(self.folds)} fits, every set holds every class, for lack of calibration data."
-            )
-        least, target = self.folds["conformal/least_class_coverage"].min(), self.folds["conformal/target"].iloc[0]
-        options = self.predictor.calibration.options
-        if options.sets != "marginal" and least < target - 0.1:
-            found.append(
-                f"With so few calibration images in a fold, a class's coverage there may be as low as {least:.0%}."
-            )
+            found.append(f"In {full} of {len(self.folds)} fits, every set holds every class, for lack of patients.")
         if options.risk is not None and (
             short := self.folds.reindex(columns=["risk/least_confidence"]).isna().sum().item()
         ):
             found.append(
-                f"In {short} of {len(self.folds)} fits, the calibration images could not support the risk, "
+                f"In {short} of {len(self.folds)} fits, the patients could not support the risk, "
                 "so all test images were referred."
             )
         return found

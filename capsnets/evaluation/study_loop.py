@@ -32,6 +32,17 @@ def finish_and_test(training: Training) -> FoldResult:
     return FoldResult(predictor, tested.by_sample, training.metrics | tested.metrics, tested.frames)
 
 
+def without_calibration_parts(plan: FoldPlan) -> FoldPlan:
+    """Each fold is calibrated on the other folds, so the images that a split sets aside for that are trained on."""
+
+    def merged(split: np.ndarray) -> np.ndarray:
+        return np.where(split == "calibration", "train", split)
+
+    return replace(
+        plan, folds=[fold._replace(split=merged(fold.split)) for fold in plan.folds], final=merged(plan.final)
+    )
+
+
 def run_study(
     plan: FoldPlan,
     models: Mapping[str, Choices],
@@ -44,9 +55,11 @@ def run_study(
     specs = {name: FitSpec.resolve(choices, plan.manifest) for name, choices in models.items()}
     first = next(iter(models))
     require_scorable(specs[first].target, plan.manifest, by, order)
-    # The study chooses thresholds itself, from all its folds.
+    awaits = not specs[first].calibration.is_earlier  # The study calibrates each fit itself, from all its folds.
+    plan = without_calibration_parts(plan) if awaits else plan
     plain = {
-        name: replace(choices, calibration=choices.calibration.without_point()) for name, choices in models.items()
+        name: replace(choices, calibration=replace(choices.calibration.without_point(), awaits_folds=awaits))
+        for name, choices in models.items()
     }
     names = plan.file_names
     jobs = {

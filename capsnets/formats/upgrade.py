@@ -2,7 +2,8 @@
 
 Format 2 added keys to format 1. Format 3 divides the calibration into parts, and keeps paths out of checkpoints.
 Format 4 adds samples of several frames, covariates and findings. Format 5 adds balanced routing. Format 6
-names the target, and decides the grey scale for a whole set. `datamodules.earlier` reads and splits as each format did.
+names the target, decides the grey scale for a whole set, and calibrates by cross-validation. `datamodules.earlier`
+reads and splits as each format did.
 """
 
 import copy
@@ -64,7 +65,7 @@ def earlier_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
     values = dict(_FORMAT1_DEFAULTS) if started_in == 1 else {}
     model = config.get("model", {}).get("name")
     if started_in <= 5:
-        values |= {"data.read_as": started_in, "data.split_as": started_in}
+        values |= {"data.read_as": started_in, "data.split_as": started_in, "uncertainty.fitted_as": started_in}
     if started_in <= 4:
         values |= {"recipe.matrix_muon": 0.0}
         values |= {f"model.{name}": value for name, value in _FORMAT4_MODELS.get(model, {}).items()}
@@ -149,6 +150,15 @@ def _calibration(flat: dict[str, Any]) -> dict[str, Any]:
     return own | {"options": options, "novelty": novelty, "conformal": conformal, "known": known, "operating": known}
 
 
+def _with_fitted_as(checkpoint: dict[str, Any], version: int) -> dict[str, Any]:
+    """A checkpoint with no calibration gets one when it is needed, in the way of its format too."""
+    calibration, scores = checkpoint.setdefault("calibration", {"options": {}}), checkpoint.get("scores", {})
+    calibration.pop("offset", None)  # It was always zero.
+    for part in calibration, *[scores] * ("options" in scores):
+        part["options"] = part["options"] | {"fitted_as": version}
+    return checkpoint | {"format_version": FORMAT_VERSION}
+
+
 def upgrade_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
     if checkpoint["format_version"] == FORMAT_VERSION:
         return checkpoint
@@ -159,7 +169,7 @@ def upgrade_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
         _with_formats(data := checkpoint.setdefault("data", {}))
         checkpoint["data"] = {"read_as": version, "split_as": version} | data
         checkpoint["data"] |= {"sample": "none"} if version == 3 and "name" in data else {}
-        return checkpoint | {"format_version": FORMAT_VERSION}
+        return _with_fitted_as(checkpoint, version)
     for member in checkpoint, *checkpoint.get("other_members", ()):
         if member["model"].get("name") in _PRETRAINED:
             member["model"] = _FORMAT2_HEAD | member["model"]
@@ -175,4 +185,4 @@ def upgrade_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
     if version == 1 and "training" in checkpoint:
         progress = checkpoint["training"]["progress"]
         progress["batches"] = progress["step"]
-    return checkpoint | {"format_version": FORMAT_VERSION}
+    return _with_fitted_as(checkpoint, version)

@@ -13,9 +13,11 @@ import torch
 from torch import Tensor
 
 AMBIGUOUS = "several classes are possible"
+UNCONFIRMED = "the predicted class is not probable enough"
 _SET_MEMBER = re.compile(r'"(?:[^"\\]|\\.)*"|[^|]+')
 
 Point = tuple[int, float]  # the positive class, and the least probability that predicts it
+Rule = Point | Tensor | None  # A tensor has a factor for each class's probability.
 
 
 def format_sets(members: np.ndarray, classes: Sequence[str]) -> list[str]:
@@ -28,12 +30,12 @@ def parse_set(text: str) -> list[str]:
     return [json.loads(name) if name.startswith('"') else name for name in _SET_MEMBER.findall(text)]
 
 
-def decide(probabilities: Tensor, point: Point | None) -> Tensor:
-    """Takes the most probable class; at an operating point, the positive one if it is probable enough."""
-    if point is None:
-        return probabilities.argmax(1)
-    is_positive = torch.arange(probabilities.shape[1]) == point[0]
-    return torch.where(is_positive, torch.where(probabilities >= point[1], 2.0, -1.0), probabilities).argmax(1)
+def decide(probabilities: Tensor, rule: Rule) -> Tensor:
+    """Takes the most probable class, after any factors; at an operating point, the positive one if it is reached."""
+    if not isinstance(rule, tuple):
+        return (probabilities if rule is None else probabilities * rule).argmax(1)
+    is_positive = torch.arange(probabilities.shape[1]) == rule[0]
+    return torch.where(is_positive, torch.where(probabilities >= rule[1], 2.0, -1.0), probabilities).argmax(1)
 
 
 def describe_decision(row: Mapping[str, Any]) -> str:

@@ -7,14 +7,14 @@ the answers absent and present. Sets, thresholds, curves and intervals are writt
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from capsnets.questions.answers import Point, Questions
-from capsnets.questions.scaling import Scales
+from capsnets.questions.answers import Questions, Rule
+from capsnets.questions.scaling import Background, Scales
 from capsnets.questions.scorer import Metrics, Scorer
 
 KINDS: dict[str, type["Target"]] = {}
@@ -132,10 +132,8 @@ class Target(ABC):
         """Returns the cluster of each training sample, for the density of familiar images."""
 
     @abstractmethod
-    def fit_scales(
-        self, logits: Tensor, labels: Tensor, train_labels: Sequence[Tensor], earlier: Scales | None
-    ) -> tuple[float, Scales | None]:
-        """Returns the temperature and any scales of single questions, from logits [draws, samples, names]."""
+    def fit_scales(self, logits: Tensor, labels: Tensor, background: Background) -> tuple[float, Scales | None]:
+        """Returns the temperature and any further scales, from logits [draws, samples, names]."""
 
     # The table of predictions
 
@@ -158,7 +156,7 @@ class Target(ABC):
         """Undoes `split_table`."""
 
     @abstractmethod
-    def decided_columns(self, probabilities: Tensor, labels: Tensor, points: Sequence[Point | None]) -> dict[str, Any]:
+    def decided_columns(self, probabilities: Tensor, labels: Tensor, rules: Sequence[Rule]) -> dict[str, Any]:
         """Returns the columns of labels and decisions, by each question's rule."""
 
     @abstractmethod
@@ -202,6 +200,10 @@ class Target(ABC):
     @abstractmethod
     def scored_names(self, questions: Questions) -> set[str]:
         """Returns the names that means are taken over."""
+
+    def for_parts_of(self, questions: Questions) -> Self:
+        """Returns the target that scores a part of these answers, such as a fold, with the means of the whole."""
+        return self
 
     @abstractmethod
     def decision_score(self, decisions: Tensor, labels: Tensor) -> tuple[str, float]:

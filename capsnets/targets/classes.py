@@ -11,8 +11,8 @@ from scipy import special
 from torch import Tensor
 
 from capsnets import losses
-from capsnets.questions.answers import AMBIGUOUS, Point, Questions, decide, describe_decision, parse_set
-from capsnets.questions.scaling import Scales, fit_temperature
+from capsnets.questions.answers import AMBIGUOUS, Questions, Rule, decide, describe_decision, parse_set
+from capsnets.questions.scaling import Background, Scales, fit_class_scales, fit_temperature
 from capsnets.questions.scorer import Metrics, Scorer, basic_scores, prefixed
 from capsnets.questions.scores import doubt_means, patients_behind, referral_scores, risk_curve, scorer_of, set_scores
 from capsnets.targets.base import Row, SayScore, Target, Wording
@@ -100,10 +100,12 @@ class Classes(Target):
     def clusters(self, labels: Tensor) -> Tensor:
         return labels
 
-    def fit_scales(
-        self, logits: Tensor, labels: Tensor, train_labels: Sequence[Tensor], earlier: Scales | None
-    ) -> tuple[float, Scales | None]:
-        return fit_temperature(logits, labels), None
+    def fit_scales(self, logits: Tensor, labels: Tensor, background: Background) -> tuple[float, Scales | None]:
+        if background.is_earlier:
+            return fit_temperature(logits, labels), None
+        counts = background.labels.bincount(minlength=len(self.names)) + 0.5
+        scales = fit_class_scales(logits, labels, counts / counts.sum(), background.class_weights)
+        return float(scales.temperatures), scales
 
     @property
     def label_columns(self) -> list[str]:
@@ -122,9 +124,9 @@ class Classes(Target):
     def leading(self, table: pd.DataFrame) -> np.ndarray:
         return pd.Index(self.names).get_indexer(table["prediction"])
 
-    def decided_columns(self, probabilities: Tensor, labels: Tensor, points: Sequence[Point | None]) -> dict[str, Any]:
+    def decided_columns(self, probabilities: Tensor, labels: Tensor, rules: Sequence[Rule]) -> dict[str, Any]:
         names = np.array(self.names, object)
-        return {"label": names[labels.numpy()], "prediction": names[decide(probabilities, points[0]).numpy()]}
+        return {"label": names[labels.numpy()], "prediction": names[decide(probabilities, rules[0]).numpy()]}
 
     def calls(self, row: Row) -> Iterator[tuple[str, bool]]:
         yield row["prediction"], row["refer"]
@@ -136,7 +138,7 @@ class Classes(Target):
         return describe_decision(row)
 
     def describe_doubt(self, row: Row) -> str:
-        possible = " or ".join(parse_set(row["prediction_set"]))
+        possible = " or ".join(parse_set(row["prediction_set"] or ""))
         return f"Referred: {possible if row['reason'] == AMBIGUOUS else row['reason']}"
 
     def ranks(self, order: Sequence[object] | None) -> list[int] | None:

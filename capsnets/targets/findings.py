@@ -1,15 +1,16 @@
 """Any of several findings. Labels are [samples, findings]: 1 for present, 0 for absent, and -1 for no label."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from capsnets.questions.answers import AMBIGUOUS, Point, Questions
-from capsnets.questions.scaling import Scales, fit_finding_scales
+from capsnets.questions.answers import AMBIGUOUS, UNCONFIRMED, Questions, Rule
+from capsnets.questions.scaling import Background, Scales, fit_finding_scales
 from capsnets.questions.scorer import ECE_NOISE, Metrics, Replicates, Scorer, macro_mean
 from capsnets.questions.scores import (
     LEAST_CASES,
@@ -40,15 +41,6 @@ def _numbers(column: pd.Series) -> pd.Series:
     return pd.to_numeric(column, errors="coerce").astype(float)
 
 
-def _scored(questions: Questions) -> Questions:
-    """Keeps the findings that enough patients have, and enough lack."""
-    return {
-        name: answers
-        for name, answers in questions.items()
-        if all(len(np.unique(answers.units[answers.labels == mark])) >= LEAST_CASES for mark in (0, 1))
-    }
-
-
 class _FindingsScorer(Scorer):
     """It has a scorer of absent against present for each finding, with the rows that have its label.
 
@@ -61,7 +53,9 @@ class _FindingsScorer(Scorer):
         parts: Mapping[str, tuple[np.ndarray, Scorer]],
         rows: int,
         means: Mapping[str, np.ndarray],
+        is_whole: bool,
     ) -> None:
+        self.is_whole = is_whole  # A mean that lacks one of its findings cannot be set beside the others.
         self.classes, self.parts, self.rows, self.means = names, parts, rows, dict(means)
 
     @np.errstate(divide="ignore", invalid="ignore")
@@ -75,13 +69,17 @@ class _FindingsScorer(Scorer):
             each[name] |= {"f1": np.nan_to_num(2 * hits * precision / (hits + precision)), "brier": scores["brier"] / 2}
         scores = {name: values @ weights / weights.sum(0) for name, values in self.means.items()}
         for name, kind in _MEANS_OF_FINDINGS.items():
-            scores[name] = macro_mean(np.stack([of_one.get(kind, unknown) for of_one in each.values()]))
+            values = np.stack([of_one.get(kind, unknown) for of_one in each.values()])
+            scores[name] = macro_mean(values) if self.is_whole else unknown
         return scores | {
             f"{kind}/{name}": of_one.get(kind, unknown) for kind in _OF_A_FINDING for name, of_one in each.items()
         }
 
 
+@dataclass(frozen=True)
 class Findings(Target):
+    averaged: frozenset[str] | None = None  # the findings in each mean; by default, those with enough cases
+
     kind = label_kind = "findings"
     wording = Wording(
         noun="finding",
@@ -170,16 +168,15 @@ class Findings(Target):
     def clusters(self, labels: Tensor) -> Tensor:
         return labels.new_zeros(len(labels))
 
-    def fit_scales(
-        self, logits: Tensor, labels: Tensor, train_labels: Sequence[Tensor], earlier: Scales | None
-    ) -> tuple[float, Scales | None]:
-        """A finding that a new site does not label keeps its earlier scales. The temperature is their mean."""
-        every = torch.cat([labels, *train_labels])
-        parts = [*fit_finding_scales(logits, labels), ((every > 0).sum(0) + 0.5) / ((every >= 0).sum(0) + 1)]
-        if earlier is not None:
-            is_labelled = (every >= 0).any(0)
-            parts = [new.where(is_labelled, old) for new, old in zip(parts, vars(earlier).values(), strict=True)]
-        return float(parts[0].log().mean().exp()), Scales(*parts)
+    def fit_scales(self, logits: Tensor, labels: Tensor, background: Background) -> tuple[float, Scales | None]:
+        """A finding that a new site does not label keeps the scales that it had. The temperature is their mean."""
+        marks = background.labels
+        prevalences = ((marks > 0).sum(0) + 0.5) / ((marks >= 0).sum(0) + 1)
+        scales = fit_finding_scales(logits, labels, prevalences, background.is_earlier)
+        if background.scales is not None:
+            pairs = zip(vars(scales).values(), vars(background.scales).values(), strict=True)
+            scales = Scales(*(new.where((marks >= 0).any(0), old) for new, old in pairs))
+        return float(scales.temperatures.log().mean().exp()), scales
 
     @property
     def label_columns(self) -> list[str]:
@@ -222,7 +219,7 @@ class Findings(Target):
         first = tables[0]
         is_called, sets, refer = each("prediction") == PRESENT, each("prediction_set"), each("refer")
         reasons = each("reason").astype(object).where(refer, None).bfill(axis=1).iloc[:, 0]
-        is_about_a_finding = reasons == AMBIGUOUS
+        is_about_a_finding = reasons.isin([AMBIGUOUS, UNCONFIRMED])
         shared = {name: each(name).mean(axis=1) for name in _AVERAGED if name in first} | {
             "prediction": self._texts(is_called.to_numpy()),
             "prediction_set": self._texts(sets.map(lambda members: PRESENT in members).to_numpy()),
@@ -245,10 +242,10 @@ class Findings(Target):
         merits = [table[f"p_{name}"] + table[f"prediction_{name}"] for name in self.names]
         return np.argmax([merit.to_numpy(float, na_value=0) for merit in merits], 0)
 
-    def decided_columns(self, probabilities: Tensor, labels: Tensor, points: Sequence[Point | None]) -> dict[str, Any]:
+    def decided_columns(self, probabilities: Tensor, labels: Tensor, rules: Sequence[Rule]) -> dict[str, Any]:
         columns: dict[str, Any] = {}
-        for name, p, marks, point in zip(self.names, probabilities.numpy().T, labels.numpy().T, points, strict=True):
-            columns |= {MARK + name: marks, f"prediction_{name}": p >= (point[1] if point else 0.5)}
+        for name, p, marks, rule in zip(self.names, probabilities.numpy().T, labels.numpy().T, rules, strict=True):
+            columns |= {MARK + name: marks, f"prediction_{name}": p >= (rule[1] if isinstance(rule, tuple) else 0.5)}
         return columns
 
     def calls(self, row: Row) -> Iterator[tuple[str, bool]]:
@@ -269,18 +266,32 @@ class Findings(Target):
         if order is not None:
             raise ValueError("Findings are not grades, so they have no order. Leave eval.order out.")
 
+    def _scored(self, questions: Questions) -> Questions:
+        """Keeps the findings that enough patients have, and enough lack."""
+        least = LEAST_CASES if self.averaged is None else 1
+        return {
+            name: answers
+            for name, answers in questions.items()
+            if name in (questions if self.averaged is None else self.averaged)
+            and all(len(np.unique(answers.units[answers.labels == mark])) >= least for mark in (0, 1))
+        }
+
+    def for_parts_of(self, questions: Questions) -> Self:
+        return replace(self, averaged=frozenset(self._scored(questions)))
+
     def scorer(
         self, questions: Questions, table: pd.DataFrame, ranks: Sequence[int] | None, ranked: np.ndarray | None
     ) -> Scorer:
         parts = {}
-        for name, answers in _scored(questions).items():
+        for name, answers in self._scored(questions).items():
             order = None if ranked is None else ranked[answers.rows, self.names.index(name), None] * [-1, 1]
             parts[name] = answers.rows, scorer_of(answers, ranked=order)
-        return _FindingsScorer(self.names, parts, len(table), referred_share(table))
+        is_whole = self.averaged is None or self.averaged == parts.keys()
+        return _FindingsScorer(self.names, parts, len(table), referred_share(table), is_whole)
 
     def patients_behind(self, questions: Questions, units: np.ndarray, ranks: Sequence[int] | None) -> Metrics:
         behind, rarest = {"accuracy": effective_patients(units)}, []
-        for name, answers in _scored(questions).items():
+        for name, answers in self._scored(questions).items():
             counts = patients_behind(answers, None)
             behind |= {
                 key.replace(PRESENT, name): count for key, count in counts.items() if key.endswith(f"/{PRESENT}")
@@ -290,7 +301,7 @@ class Findings(Target):
         return behind | dict.fromkeys(means, len(rarest) * min(rarest, default=1))
 
     def further_scores(self, questions: Questions, table: pd.DataFrame, split: str) -> Metrics:
-        scored = _scored(questions)
+        scored = self._scored(questions)
         metrics: Metrics = {f"{split}/scored_findings": len(scored)}
         for name, answers in questions.items():
             is_first = ~answers.table["path"].duplicated().to_numpy() if "repeat" in table else slice(None)
@@ -305,7 +316,7 @@ class Findings(Target):
         }
 
     def scored_names(self, questions: Questions) -> set[str]:
-        return set(_scored(questions))
+        return set(self._scored(questions))
 
     def decision_score(self, decisions: Tensor, labels: Tensor) -> tuple[str, float]:
         rates = [((decisions == mark) & (labels == mark)).sum(0) / (labels == mark).sum(0) for mark in (0, 1)]

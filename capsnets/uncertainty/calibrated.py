@@ -9,6 +9,7 @@ from torch import Tensor
 
 from capsnets.checks import require_count
 from capsnets.models import Classifier
+from capsnets.questions.evidence import Evidence
 from capsnets.samples import covariates_of, is_pooled
 from capsnets.targets import target_of
 from capsnets.uncertainty.calibration import Calibration
@@ -93,7 +94,7 @@ class CalibratedModel:
         draws, labels = zip(*((self.draw(batch, sample, layers), batch.labels.cpu()) for batch in shown), strict=True)
         return joined_draws(draws), torch.cat(labels)
 
-    def interpret(self, draws: Draws) -> Prediction:
+    def interpret(self, draws: Draws | Evidence) -> Prediction:
         return interpret(draws, self.target, self.questions)
 
     def cautions(self, advice: bool = True) -> list[str]:

@@ -1,82 +1,142 @@
-"""Fitting a calibration, part by part."""
+"""Fitting a calibration on evidence: of held-out images, or of a cross-validation."""
 
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, Sequence, Sized
 from dataclasses import replace
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
+from capsnets.questions.evidence import Evidence, joined_evidence
+from capsnets.questions.scaling import Background
+from capsnets.targets import Target
 from capsnets.uncertainty.calibrated import CalibratedModel
 from capsnets.uncertainty.calibration import Calibration, ConformalScores, HeldOut, Novelty, require_operating_point
 from capsnets.uncertainty.density import fit_gaussian
-from capsnets.uncertainty.drawing import Draws
 from capsnets.uncertainty.flattening import fit_ramp
-from capsnets.uncertainty.neighbours import fit_neighbours
+from capsnets.uncertainty.neighbours import fit_neighbours, with_far
 from capsnets.uncertainty.options import CalibrationOptions, OodScore
-from capsnets.uncertainty.prediction import Prediction, interpret
-from capsnets.uncertainty.questions import questions_of
+from capsnets.uncertainty.prediction import Prediction, evidence_of, interpret
+from capsnets.uncertainty.questions import Question, questions_of
 from capsnets.uncertainty.shift import MOST_IMAGES
+from capsnets.uncertainty.thresholds import unfamiliar_known
 from datamodules.load.subset import Subset
 
 Batches = Iterable[Any]  # Each is a `Batch` or a pair (images, labels).
 
 
-def _groups(batches: Batches, count: int, first: int) -> Tensor:
-    """The patients, numbered from `first`. Plain batches name none, so each image is its own."""
-    if not isinstance(batches, Subset):
-        return first + torch.arange(count)
-    return first + torch.from_numpy(batches.units).unique(return_inverse=True)[1]
+class Labelled(NamedTuple):
+    """These samples were answered by a model that had not trained on them."""
+
+    evidence: Evidence
+    labels: Tensor
+    groups: Tensor  # a number for each patient
+
+    def take(self, rows: Tensor) -> "Labelled":
+        return Labelled(self.evidence.take(rows), self.labels[rows], self.groups[rows])
+
+
+def joined_labelled(parts: Sequence[Labelled]) -> Labelled:
+    evidence, labels, groups = zip(*parts, strict=True)
+    return Labelled(joined_evidence(evidence), torch.cat(labels), torch.cat(groups))
+
+
+def _labelled(model: CalibratedModel, batches: Batches, novelty: Novelty, layers: str, first: int) -> Labelled:
+    """The patients are numbered from `first`. Plain batches name none, so each image is its own."""
+    draws, labels = model.draw_all(batches, layers=layers)
+    units = torch.from_numpy(batches.units) if isinstance(batches, Subset) else torch.arange(len(labels))
+    return Labelled(evidence_of(draws, novelty), labels, first + units.unique(return_inverse=True)[1])
+
+
+def _plain_questions(calibration: Calibration, target: Target) -> list[Question]:
+    """An operating point and a risk rest on what is fitted here, so they play no part in it."""
+    return questions_of(replace(calibration, options=replace(calibration.options.without_point(), risk=None)), target)
+
+
+def _answer(calibration: Calibration, target: Target, evidence: Evidence) -> Prediction:
+    return interpret(evidence, target, _plain_questions(calibration, target))
+
+
+def _scaled(start: Calibration, target: Target, samples: Labelled, background: Background) -> Calibration:
+    """Fits the scales and the flattening."""
+    temperature, scales = target.fit_scales(samples.evidence.logits, samples.labels, background)
+    fitted = replace(start, temperature=temperature, scales=scales)
+    if not start.options.flatten:
+        return fitted
+    answers = _answer(fitted, target, samples.evidence)
+    prevalences = [question.calibration.prevalence for question in _plain_questions(fitted, target)]
+    probabilities = [answer.probabilities for answer in answers.of_questions]
+    ramp = fit_ramp(answers.ood_scores["density"], list(zip(probabilities, prevalences, strict=True)))
+    return replace(fitted, novelty=replace(fitted.novelty, ramp=ramp))
+
+
+def _with_known(fitted: Calibration, parts: Sequence[Labelled], answers: Sequence[Prediction]) -> Calibration:
+    """Keeps the answers that an operating point and the threshold for unfamiliar images are chosen on."""
+    samples = joined_labelled(parts)
+    known = HeldOut(torch.cat([answer.probabilities for answer in answers]), samples.labels, samples.groups)
+    names = [name for name in get_args(OodScore) if name in answers[0].ood_scores]
+    scores = {name: torch.cat([answer.ood_scores[name] for answer in answers]) for name in names}
+    return replace(fitted, novelty=replace(fitted.novelty, ood_scores=scores), known=known, operating=known)
+
+
+def _with_signatures(fitted: Calibration, answers: Sequence[Prediction]) -> Calibration:
+    values = torch.cat([answer.signature for answer in answers])
+    classes = torch.cat([answer.probabilities.argmax(1) for answer in answers])
+    rows = torch.randperm(len(values), generator=torch.Generator().manual_seed(0))[:MOST_IMAGES]
+    signatures = {"values": values[rows], "classes": classes[rows]}
+    return replace(fitted, novelty=replace(fitted.novelty, signatures=signatures))
+
+
+def fit_novelty(model: CalibratedModel, train: Batches, layers: str) -> tuple[Novelty, Tensor]:
+    """Returns the model of familiar images, and the labels of the images that it was fitted on."""
+    draws, labels = model.draw_all(train, sample=False, layers=layers)
+    density = [fit_gaussian(features, model.target.clusters(labels)) for features in draws.features]
+    return Novelty(density, list(map(fit_neighbours, density, draws.features))), labels
 
 
 def fit_calibration(
-    predictor: CalibratedModel, train: Batches | None, val: Batches, held_out: Batches, options: CalibrationOptions
-) -> tuple[Calibration, Draws, Tensor]:
-    """See `Predictor.calibrate`. Also returns the draws and labels of `val`."""
-    target = predictor.target
+    model: CalibratedModel, train: Batches | None, val: Batches, held_out: Batches, options: CalibrationOptions
+) -> tuple[Calibration, Labelled]:
+    """See `Predictor.calibrate`. Also returns the evidence of `val`."""
+    target, before = model.target, model.calibration
     require_operating_point(options, target)
-    density, neighbours = predictor.calibration.novelty.density, predictor.calibration.novelty.neighbours
-    val_draws, val_labels = predictor.draw_all(val, layers=options.layers)
-    train_labels = []
+    novelty = Novelty(before.novelty.density, before.novelty.neighbours)
+    train_labels: list[Tensor] = []
     if train is not None:
-        draws, labels = predictor.draw_all(train, sample=False, layers=options.layers)
-        train_labels.append(labels)
-        density = [fit_gaussian(features, target.clusters(labels)) for features in draws.features]
-        neighbours = list(map(fit_neighbours, density, draws.features, val_draws.features))
-    temperature, scales = target.fit_scales(val_draws.logits, val_labels, train_labels, predictor.calibration.scales)
-    # An operating point and a risk rest on what is fitted here, so they come last.
-    plain = replace(options.without_point(), risk=None)
-    fitted = Calibration(
-        options=plain, seed=predictor.seed, novelty=Novelty(density, neighbours), temperature=temperature, scales=scales
-    )
-
-    def answer(draws: Draws) -> Prediction:
-        return interpret(draws, target, questions_of(fitted, target))
-
-    if options.flatten:
-        unflattened = answer(val_draws)
-        pairs = zip(unflattened.of_questions, questions_of(fitted, target), strict=True)
-        probabilities = [(own.probabilities, question.calibration.prevalence) for own, question in pairs]
-        ramp = fit_ramp(unflattened.ood_scores["density"], probabilities)
-        fitted = replace(fitted, novelty=Novelty(density, neighbours, ramp))
-    parts = [(answer(val_draws), val_labels)]
-    groups = _groups(val, len(val_labels), 0)
+        novelty, *train_labels = fit_novelty(model, train, options.layers)
+    parts = [first := _labelled(model, val, novelty, options.layers, 0)]
+    if train is not None:
+        novelty = replace(novelty, neighbours=list(map(with_far, novelty.neighbours, first.evidence.distances)))
     if batches := held_out if isinstance(held_out, Sized) else list(held_out):
-        draws, labels = predictor.draw_all(batches, layers=options.layers)
-        parts.append((answer(draws), labels))
-        own_groups = _groups(held_out, len(labels), len(groups))
-        fitted = replace(fitted, conformal=ConformalScores.of(HeldOut(parts[1][0].probabilities, labels, own_groups)))
-        groups = torch.cat([groups, own_groups])
+        parts.append(_labelled(model, batches, novelty, options.layers, len(first.labels)))
+    weights = before.class_weights
+    background = Background(torch.cat([first.labels, *train_labels]), weights, before.scales, options.is_earlier)
+    start = Calibration(options=options, seed=model.seed, novelty=novelty, class_weights=weights)
+    fitted = _scaled(start, target, first, background)
+    answers = [_answer(fitted, target, part.evidence) for part in parts]
+    for answer, (_, labels, groups) in zip(answers[1:], parts[1:], strict=True):
+        fitted = replace(fitted, conformal=ConformalScores.of(HeldOut(answer.probabilities, labels, groups)))
+    return _with_signatures(_with_known(fitted, parts, answers), answers), first
 
-    known = HeldOut(
-        torch.cat([own.probabilities for own, _ in parts]), torch.cat([labels for _, labels in parts]), groups
-    )
-    rows = torch.randperm(len(known.labels), generator=torch.Generator().manual_seed(0))[:MOST_IMAGES]
-    names = [name for name in get_args(OodScore) if name in parts[0][0].ood_scores]
-    signatures = torch.cat([own.signature for own, _ in parts])
-    novelty = replace(
-        fitted.novelty,
-        ood_scores={name: torch.cat([own.ood_scores[name] for own, _ in parts]) for name in names},
-        signatures={"values": signatures[rows], "classes": known.probabilities.argmax(1)[rows]},
-    )
-    return replace(fitted, options=options, novelty=novelty, known=known, operating=known), val_draws, val_labels
+
+def fit_out_of_fold(before: Calibration, target: Target, folds: Labelled) -> Calibration:
+    """Calibrates a model on what other models, trained as it was, said of the patients that they had not seen.
+
+    The model keeps its options, its class weights and its density. All that labels have a part in is fitted anew.
+    """
+    folds = folds._replace(groups=folds.groups.unique(return_inverse=True)[1])
+    neighbours = [with_far(of_model, folds.evidence.distances.mean(0)) for of_model in before.novelty.neighbours]
+    novelty = Novelty(before.novelty.density, neighbours, signatures=before.novelty.signatures)
+    start = Calibration(options=before.options, seed=before.seed, novelty=novelty, class_weights=before.class_weights)
+    fitted = _scaled(start, target, folds, Background(folds.labels, before.class_weights))
+    fitted = _with_known(fitted, [folds], [_answer(fitted, target, folds.evidence)])
+    known = replace(fitted.known, ood=unfamiliar_known(fitted))
+    return replace(fitted, conformal=ConformalScores.of(known), known=known, operating=known, out_of_fold=known)
+
+
+def with_more_signatures(calibration: Calibration, target: Target, evidence: Evidence) -> Calibration:
+    """The test for a shift needs no labels, so it can use the images that this very model was tested on."""
+    answers, kept = _answer(calibration, target, evidence), calibration.novelty.signatures
+    more = {"values": answers.signature, "classes": answers.probabilities.argmax(1)}
+    signatures = {name: torch.cat([kept[name], part])[:MOST_IMAGES] for name, part in more.items()}
+    return replace(calibration, novelty=replace(calibration.novelty, signatures=signatures))

@@ -65,8 +65,8 @@ class Calibration:
     seed: int = 0  # of the weight draws that all this was fitted with
     temperature: float = 1.0
     scales: Scales | None = None  # for findings, `temperature` is only the geometric mean of theirs
-    prevalence: float | None = None  # in the calibration of one finding, which has its offset too
-    offset: float = 0.0
+    prevalence: float | None = None  # in the calibration of one finding
+    class_weights: Tensor | None = None  # in the loss
     novelty: Novelty = Novelty()
     conformal: ConformalScores = ConformalScores()
     known: HeldOut = HeldOut()  # the validation images, and then the calibration images

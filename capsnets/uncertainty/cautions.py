@@ -10,7 +10,14 @@ from capsnets.uncertainty.conformal import images_needed
 from capsnets.uncertainty.options import CalibrationOptions
 from capsnets.uncertainty.questions import Question
 from capsnets.uncertainty.risk import error_free_images_needed, risk_threshold
-from capsnets.uncertainty.thresholds import bounds_of_sets, choose_point, find_thresholds, least_coverages, risk_answers
+from capsnets.uncertainty.thresholds import (
+    Thresholds,
+    bounds_of_sets,
+    choose_point,
+    find_thresholds,
+    least_coverages,
+    risk_answers,
+)
 
 _TOLERATED_STRAY = 0.1
 _CLASSES_NAMED = 5
@@ -22,9 +29,14 @@ def _units(groups: Tensor | None) -> str:
     return "images" if groups is None or len(groups.unique()) == len(groups) else "patients or groups"
 
 
+def _of_one_size(groups: Tensor | None) -> str:
+    is_unequal = groups is not None and len(groups.unique(return_counts=True)[1].unique()) > 1
+    return " of equal size" * is_unequal
+
+
 def _of_sets(calibration: Calibration, classes: Sequence[str]) -> Iterator[str]:
     coverage, labels, groups = calibration.options.coverage, calibration.conformal.labels, calibration.conformal.groups
-    needed = f"fewer than the {images_needed(coverage)} calibration {_units(groups)} that"
+    needed = f"fewer than the {images_needed(coverage)} calibration {_units(groups)}{_of_one_size(groups)} that"
     is_always_in = bounds_of_sets(calibration, len(classes)).isinf()
     if is_always_in.all():
         yield f"There are {needed} prediction sets need, so every set holds every class."
@@ -51,9 +63,12 @@ def _of_operating_point(calibration: Calibration, classes: Sequence[str]) -> Ite
     point, level = choose_point(options, calibration.operating, classes), options.sensitivity or options.specificity
     if point and level and point.level < level:
         moved = "" if groups is None else " The threshold was therefore moved further, at a cost to the other class."
+        worth = math.floor(point.level / (1 - point.level) + 1e-6)
+        unequal = f" These count as only {worth}, since some have more images than others." * (worth < point.patients)
         yield (
             f"The operating point rests on {point.patients} {_units(groups)}, which alone can promise "
-            f"{point.level:.0%} and not {level:.0%}; that needs {images_needed(level)}.{moved}"
+            f"{min(round(100 * point.level), math.ceil(100 * level - 1e-9) - 1)}% and not {100 * level:g}%; "
+            f"that needs {images_needed(level)}.{unequal}{moved}"
         )
 
 
@@ -70,9 +85,8 @@ def unsupported_risk(calibration: Calibration, classes: Sequence[str], advice: b
     )
     larger = (other for other in _RISKS_TO_SUGGEST if other > risk)
     supported = next((other for other in larger if risk_threshold(guide, tested, other, confidence, groups) <= 1), None)
-    return (
-        f"{text}{f' They support uncertainty.risk={supported}.' * bool(supported)} {_MORE_IMAGES}" if advice else text
-    )
+    more = "" if calibration.out_of_fold else f" {_MORE_IMAGES}"
+    return f"{text}{f' They support uncertainty.risk={supported}.' * bool(supported)}{more}" if advice else text
 
 
 def _of_question(question: Question) -> Iterator[str]:
@@ -108,6 +122,8 @@ def cautions(questions: Sequence[Question], options: CalibrationOptions, advice:
     first = questions[0]
     if not first.calibration.is_fitted:
         return []
+    if options.awaits_folds:
+        return ["This fold's sets and referrals are provisional. The study's own report has the calibrated ones."]
     found = list(_of_findings(questions, options) if first.name else _of_question(first))
     if (known := len(first.calibration.novelty.ood_scores["density"])) < images_needed(options.ood_keep):
         found.append(f"The threshold for unfamiliar images rests on only {known}, so it flags more than was asked.")
@@ -122,13 +138,27 @@ def one(unit: str) -> str:
     return f"{'An' if unit[0] in 'aeiou' else 'A'} {unit}"
 
 
+def _usual_rule(classes: Sequence[str], thresholds: Thresholds, unit: str) -> str:
+    if thresholds.factors is None:
+        return f"Each {unit} is given its most probable class{' (a threshold of 0.5)' * (len(classes) == 2)}."
+    if point := thresholds.operating_point:
+        return (
+            f"{one(unit)} is called {classes[point[0]]} from a probability of {point[1]:.3g}, since that class is rare."
+        )
+    pairs = zip(classes, thresholds.factors.tolist(), strict=True)
+    factors = ", ".join(f"{name} by {factor:.3g}" for name, factor in pairs if factor > 1)
+    return (
+        f"Each {unit} is given its most probable class, after multiplying the probability of rare classes: {factors}."
+    )
+
+
 def decision_rule(questions: Sequence[Question]) -> str:
     if questions[0].name:
         return _rule_of_findings(questions)
-    _, classes, calibration, _, unit = questions[0]
+    _, classes, calibration, thresholds, unit = questions[0]
     options = calibration.options
     if (point := choose_point(options, calibration.operating, classes)) is None:
-        return f"Each {unit} is given its most probable class{' (a threshold of 0.5)' * (len(classes) == 2)}."
+        return _usual_rule(classes, thresholds, unit)
     behind = _units(calibration.operating.groups) if unit == "image" else "patients or groups"
     return (
         f"{one(unit)} is called {options.positive} from a probability of {point.threshold:.3g}. That threshold was "
@@ -143,7 +173,7 @@ def wanted(options: CalibrationOptions) -> str:
 
 def _rule_of_findings(questions: Sequence[Question]) -> str:
     chosen = [own for own in questions if own.calibration.options.has_point]
-    usual = "is called when its probability reaches its prevalence, which balances sensitivity and specificity."
+    usual = "is called when its probability reaches its prevalence, so that it is likelier than in an average case."
     if not chosen:
         return f"Each finding {usual}"
     level = wanted(chosen[0].calibration.options)
@@ -160,7 +190,7 @@ def referral_rule(questions: Sequence[Question]) -> str:
         return f"The model has no calibration, so every {unit} is referred."
     start = f"{one(unit)} is referred{' for a finding' * bool(name)} if it is unfamiliar, or if"
     if least is None or options.risk is None:
-        doubt = "holds both absent and present" if name else "is not a single class"
+        doubt = "is not the predicted answer alone" if name else "is not the predicted class alone"
         return (
             f"{start} its {options.coverage:.0%} prediction set {doubt}. To bound the error rate among the others, set "
             "uncertainty.risk."

@@ -30,7 +30,7 @@ def _sizes(groups: Tensor | np.ndarray) -> Tensor:
     return counts[patient].double()
 
 
-def _effective_count(count: int, groups: Groups) -> float:
+def effective_count(count: int, groups: Groups) -> float:
     """Kish's count of patients, which is lower if some have more images than others."""
     return count if groups is None or not count else count / float(_sizes(groups).mean())
 
@@ -66,26 +66,37 @@ def conformal_quantile(scores: Tensor, coverage: float, groups: Groups = None) -
     return float(ordered[is_enough][0]) if is_enough.any() else math.inf
 
 
+def tight_quantile(scores: Tensor, coverage: float, groups: Groups = None) -> float:
+    """Is `conformal_quantile` without rounding its rank up, which would cover 95% in place of 90% with 18 patients."""
+    if (bound := conformal_quantile(scores, coverage, groups)) == math.inf:
+        return bound
+    ordered, order = scores.cpu().double().sort()
+    sizes = torch.ones_like(ordered) if groups is None else _sizes(groups)[order]
+    counts = (1 / sizes).cumsum(0), torch.ones_like(sizes).cumsum(0) / sizes.mean()
+    return max(float(np.interp((seen[-1] + 1) * coverage, seen, ordered)) for seen in counts)
+
+
 def images_needed(coverage: float) -> int:
     """The fewest independent scores, or patients of one size, that give a finite `conformal_quantile`."""
     return math.ceil(coverage / (1 - coverage) - 1e-9)
 
 
-def least_coverage(count: int, coverage: float, groups: Groups = None) -> float:
+def least_coverage(count: int, coverage: float, groups: Groups = None, is_rounded: bool = True) -> float:
     """How far coverage may fall by the luck of the calibration patients.
 
     Args:
         count: The number of scores.
         coverage: The target.
         groups: Each score's patient.
+        is_rounded: Whether the bound is `conformal_quantile`, and not `tight_quantile`.
 
     Returns:
         What the bound covers at least, for 95% of draws. With too few patients, it is what their largest score covers.
     """
     from scipy.special import betaincinv
 
-    patients = _effective_count(count, groups)
-    is_one_each = patients == count  # otherwise the bound falls between patients, and the rank is not rounded up
+    patients = effective_count(count, groups)
+    is_one_each = is_rounded and patients == count  # Otherwise the bound falls between patients.
     rank = min(_rank(count, coverage) if is_one_each else (patients + 1) * coverage, patients)
     return float(betaincinv(rank, patients + 1 - rank, 1 - STRAY_CONFIDENCE)) if count else 0.0
 
@@ -103,7 +114,7 @@ def _class_bound(scores: Tensor, is_own: Tensor, coverage: float, groups: Groups
     largest = float(own.max()) if len(own) else -math.inf
     if groups is None:
         return largest
-    may_miss = (1 - coverage) * (_effective_count(len(own), _of(groups, is_own)) + 1)
+    may_miss = (1 - coverage) * (effective_count(len(own), _of(groups, is_own)) + 1)
     is_beyond = scores > largest
     return conformal_quantile(scores[is_beyond], 1 - may_miss, _of(groups, is_beyond))
 
@@ -133,7 +144,7 @@ def operating_point(
     if kind != "sensitivity":
         threshold = float(torch.tensor(threshold).nextafter(torch.tensor(2.0)))
     images, own = int(is_own.sum()), _of(groups, is_own)
-    worth = _effective_count(images, own)
+    worth = effective_count(images, own)
     level = min(target, worth / (worth + 1))
     return OperatingPoint(threshold, images if own is None else len(np.unique(own)), level)
 
@@ -146,6 +157,7 @@ def set_bounds(
     kind: str,
     groups: Groups = None,
     probabilities: Tensor | None = None,
+    is_earlier: bool = False,
 ) -> Tensor:
     """For each class, the largest 1 - p at which it is in the set.
 
@@ -158,29 +170,32 @@ def set_bounds(
         groups: Each image's patient.
         probabilities: [images, classes], which `scores` come from. With `groups` and the kind `both`, they bound a
             class that has too few patients. Without them, such a class is in every set.
+        is_earlier: As in formats 1 to 5: ranks are rounded up, and no class's bound lies below the marginal one.
 
     Returns:
         [classes].
     """
-    marginal = torch.full((classes,), conformal_quantile(scores, coverage, groups))
+    quantile = conformal_quantile if is_earlier else tight_quantile
+    marginal = torch.full((classes,), quantile(scores, coverage, groups))
     if kind == "marginal":
         return marginal
 
     def own_bound(label: int) -> float:
         is_own = labels == label
+        if (bound := quantile(scores[is_own], coverage, _of(groups, is_own))) < math.inf or kind == "per_class":
+            return bound
         # A class that is in every set would have every other class's images referred.
-        if kind == "both" and groups is None:
+        if groups is None:
             return max(0.0, _class_bound(scores, is_own, coverage, None))
-        if kind == "both" and probabilities is not None:
-            return _class_bound(1 - probabilities[:, label], is_own, coverage, groups)
-        return conformal_quantile(scores[is_own], coverage, _of(groups, is_own))
+        return bound if probabilities is None else _class_bound(1 - probabilities[:, label], is_own, coverage, groups)
 
     own = torch.tensor([own_bound(label) for label in range(classes)])
-    return own if kind == "per_class" else marginal.maximum(own)
+    # Sets that cover each class also cover the images as a whole.
+    return marginal.maximum(own) if kind == "both" and is_earlier else own
 
 
-def prediction_sets(probabilities: Tensor, predicted: Tensor, bounds: Tensor, coverage: float) -> Tensor:
-    """bool [batch, classes]. Classes are only ever added to the conformal set, so its guarantee stands.
+def filled_sets(probabilities: Tensor, predicted: Tensor, bounds: Tensor, coverage: float) -> Tensor:
+    """Returns bool [batch, classes]. Classes are only ever added to the conformal set, so it covers more than asked.
 
     Each set holds the predicted class. Where no class is probable enough, the set takes the most probable ones, at
     least two, until they add up to `coverage`: a single class there would pass for a sure answer.

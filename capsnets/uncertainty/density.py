@@ -122,14 +122,6 @@ def log_distance(gaussian: Gaussian, features: Tensor) -> Tensor:
     return ((distance.amin(1) / features.shape[1]).float() + 1e-12).log()
 
 
-def locate(gaussians: Sequence[Gaussian], features: Sequence[Tensor]) -> Tensor:
-    """Each image's `log_distance`, as the mean over the models, and then its place along the first one's main axes.
-
-    With no Gaussians, the distance is NaN.
-    """
-    if not gaussians:
-        return torch.full((len(features[0]), 1), torch.nan)
-    distance = torch.stack(list(map(log_distance, gaussians, features))).mean(0)
-    first = gaussians[0]
-    place = (features[0] - first["centre"]) / first["scale"] @ first["directions"][:, -_SIGNATURE_DIRECTIONS:]
-    return torch.cat([distance[:, None], place], dim=1)
+def main_axes(gaussian: Gaussian, features: Tensor) -> Tensor:
+    """Returns each image's place along the directions of most variance."""
+    return (features - gaussian["centre"]) / gaussian["scale"] @ gaussian["directions"][:, -_SIGNATURE_DIRECTIONS:]

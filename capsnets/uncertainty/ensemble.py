@@ -11,7 +11,7 @@ from capsnets.models import Classifier
 from capsnets.provenance import Provenance, SeenImages, merged_digests
 from capsnets.questions.scaling import Scales
 from capsnets.uncertainty.calibration import Calibration
-from capsnets.uncertainty.options import DEFAULT_SAMPLES
+from capsnets.uncertainty.options import DEFAULT_SAMPLES, CalibrationOptions
 from capsnets.uncertainty.predictor import Predictor
 
 
@@ -36,7 +36,9 @@ def _stand_in(calibrations: Sequence[Calibration]) -> Calibration:
     temperature = statistics.geometric_mean(own.temperature for own in calibrations)
     each = zip(*(vars(own.scales).values() for own in calibrations if own.scales), strict=True)
     scales = first.scales and Scales(*(torch.stack(part).mean(0) for part in each))
-    return replace(first, temperature=temperature, scales=scales, novelty=novelty)
+    weights = [own.class_weights for own in calibrations if own.class_weights is not None]
+    mean_weights = torch.stack(weights).mean(0) if weights else None
+    return replace(first, temperature=temperature, scales=scales, novelty=novelty, class_weights=mean_weights)
 
 
 def _provenance(members: Sequence[Predictor]) -> Provenance:
@@ -61,7 +63,7 @@ def _provenance(members: Sequence[Predictor]) -> Provenance:
 
 
 def combine(members: Sequence[Predictor]) -> Predictor:
-    """Members with one frozen backbone share it. Those of one split are left to be calibrated on that split."""
+    """Members with one frozen backbone share it. Those that held out the same images are left uncalibrated."""
     first, *others = models = [model for member in members for model in member.models]
     for model in others:
         if _have_one_stem(first, model):
@@ -72,8 +74,12 @@ def combine(members: Sequence[Predictor]) -> Predictor:
         *(own.origin for own in members)
     )
     predictor.origin["group_rule"] = members[0].origin.get("group_rule", {})
-    if len({own.origin.get("data", {}).get("fingerprint") for own in members}) > 1:
+    before = members[0].calibration
+    options = CalibrationOptions(fitted_as=before.options.fitted_as)
+    predictor.calibration = Calibration(options=options, class_weights=before.class_weights)
+    if is_mixed := len({own.origin.get("data", {}).get("fingerprint") for own in members}) > 1:
         predictor.origin["data"].pop("fingerprint", None)  # no split is its own
+    if is_mixed or all(own.calibration.out_of_fold for own in members):
         kinds = {(own.calibration.options.layers, bool(own.calibration.novelty.neighbours)) for own in members}
         if len(kinds) == 1 and all(own.is_calibrated for own in members):
             predictor.calibration = _stand_in([own.calibration for own in members])

@@ -1,4 +1,4 @@
-"""Probabilities that go flat as an image leaves the training data.
+"""Confidence that falls as an image leaves the training data. Decisions and rankings do not use it.
 
 The network is believed with a weight, the image's familiarity. With the rest of the weight nothing is known: any class
 may be the certain one. That part adds no aleatoric uncertainty, so all the entropy that it brings is epistemic.
@@ -14,7 +14,7 @@ from capsnets.uncertainty.measures import Uncertainty
 Ramp = tuple[float, float]  # the distances at which flattening starts, and at which it is complete
 
 NLL_BUDGET = 0.01  # nats an image that flattening may cost on validation images
-# An unsure model loses little NLL by flattening, but the images that go flat still lose their place in the ranking.
+# An unsure model loses little NLL by flattening, but the images that go flat are still referred.
 SHARE_BUDGET = 0.01  # of the validation images' familiarity
 _LEAST_FAMILIARITY = 1e-3  # keeps the classes in their order
 # In standard deviations above the median distance. The limits hold where a few validation images would mislead.

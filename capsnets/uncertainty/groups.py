@@ -17,6 +17,7 @@ from torch import Tensor
 from capsnets.predictions import Predictions, is_manifests_column
 from capsnets.uncertainty.calibrated import CalibratedModel
 from capsnets.uncertainty.calibration import Calibration, ConformalScores, HeldOut
+from capsnets.uncertainty.flattening import flatten
 from capsnets.uncertainty.questions import Question, known_with_flags
 from capsnets.uncertainty.tabulate import UNREADABLE, decisions
 
@@ -117,15 +118,18 @@ def answer_groups(model: CalibratedModel, predictions: Predictions) -> Predictio
     is_read = np.isfinite(predictions.with_table(table).probabilities).all(1)
     if not is_read.any():
         return Predictions(target, facts.assign(refer=True, reason=UNREADABLE))
-    read = table[is_read].astype({"ood": float}).groupby(numbers[is_read])
+    read = table[is_read].astype({"ood": float, "familiarity": float}).groupby(numbers[is_read])
     places, ood = torch.tensor(read.ngroup().to_numpy()), torch.tensor((read["ood"].mean() >= 0.5).to_numpy())
+    familiarity = torch.tensor(read["familiarity"].mean().to_numpy(np.float32))
+    if model.calibration.options.is_earlier:  # The samples' probabilities are flattened already.
+        familiarity = torch.ones_like(familiarity)
     parts = []
     of_samples = predictions.with_table(table[is_read]).answers.values()
     for answers, (pooling, question) in zip(of_samples, map(for_groups, model.questions), strict=True):
         probabilities = pooling(torch.from_numpy(answers.probabilities), places)
-        judged = question.thresholds.judge(probabilities, question.calibration.options.coverage)
+        flattened = flatten(probabilities, familiarity, question.calibration.prevalence)
         epistemic = answers.table["epistemic"].groupby(places.numpy()).mean()
-        parts.append(decisions(question, probabilities, *judged, ood).assign(epistemic=epistemic))
+        parts.append(decisions(question, probabilities, flattened, ood).assign(epistemic=epistemic))
     joined = target.join_tables(parts).set_axis(read.size().index).assign(ood_score=read["ood_score"].median())
     joined = joined.reindex(facts.index)
     is_whole = pd.Series(is_read).groupby(numbers).all()

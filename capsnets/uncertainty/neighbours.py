@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from capsnets.uncertainty.density import Gaussian, log_distance
+from capsnets.uncertainty.density import Gaussian
 from capsnets.uncertainty.flattening import median_and_deviation
 
 _NEIGHBOUR = 5
@@ -32,21 +32,28 @@ def _nearest(places: Tensor, known: Tensor, count: int) -> tuple[Tensor, Tensor]
     return (1 - similarities[:, -1]).clamp_min(1e-3).log(), nearest
 
 
-def fit_neighbours(gaussian: Gaussian, train: Tensor, val: Tensor) -> Neighbours:
-    """From the features of training images, and of validation images, which say what is far."""
+def fit_neighbours(gaussian: Gaussian, train: Tensor) -> Neighbours:
+    """From the features of training images. `with_far` completes it."""
     known = _places(gaussian, train[torch.randperm(len(train), generator=torch.Generator().manual_seed(0))])
     known = known[:_MOST_IMAGES].clone()
     usual = _nearest(known, known, _NEIGHBOUR + 1)[0]
     usual = usual.clamp_min(usual.quantile(0.1))  # a patient's slices and copies lie on each other
-    median, deviation = median_and_deviation(log_distance(gaussian, val))
-    return {"known": known, "usual": usual, "far": torch.tensor([median + _FAR * deviation, deviation])}
+    return {"known": known, "usual": usual}
 
 
-def isolation(gaussians: Sequence[Gaussian], neighbours: Sequence[Neighbours], features: Sequence[Tensor]) -> Tensor:
-    """The mean over an ensemble's models. Higher is stranger."""
-    scores = []
-    for gaussian, own, points in zip(gaussians, neighbours, features, strict=True):
-        distance, nearest = _nearest(_places(gaussian, points), own["known"], _NEIGHBOUR)
-        beyond = (log_distance(gaussian, points) - own["far"][0]) / own["far"][1]
-        scores.append(distance - _LOCAL * own["usual"][nearest].mean(1) + beyond.relu())
-    return torch.stack(scores).mean(0)
+def with_far(neighbours: Neighbours, distances: Tensor) -> Neighbours:
+    """The distances of held-out images from the density say what is far."""
+    median, deviation = median_and_deviation(distances)
+    return neighbours | {"far": torch.tensor([median + _FAR * deviation, deviation])}
+
+
+def gap(gaussian: Gaussian, neighbours: Neighbours, features: Tensor) -> Tensor:
+    """Returns the distance to the nearest training images, set against their own distances."""
+    distance, nearest = _nearest(_places(gaussian, features), neighbours["known"], _NEIGHBOUR)
+    return distance - _LOCAL * neighbours["usual"][nearest].mean(1)
+
+
+def isolation(neighbours: Sequence[Neighbours], gaps: Tensor, distances: Tensor) -> Tensor:
+    """Returns the mean over the models, from [models, images] of each. Higher is stranger."""
+    far = torch.stack([of_model["far"] for of_model in neighbours])
+    return (gaps + ((distances - far[:, :1]) / far[:, 1:]).relu()).mean(0)

@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from capsnets.questions.evidence import Evidence
 from capsnets.targets import Target
-from capsnets.uncertainty.density import locate
+from capsnets.uncertainty.calibration import Novelty
+from capsnets.uncertainty.density import log_distance, main_axes
 from capsnets.uncertainty.drawing import Draws
 from capsnets.uncertainty.flattening import familiarity_at, flatten, flatten_uncertainty
 from capsnets.uncertainty.measures import Uncertainty, measure_uncertainty
-from capsnets.uncertainty.neighbours import isolation
+from capsnets.uncertainty.neighbours import gap, isolation
 from capsnets.uncertainty.questions import Question
 
 
@@ -20,23 +22,20 @@ class Prediction(NamedTuple):
 
     classes: Tensor  # [batch]
     samples: Tensor  # [samples, batch, classes]: probabilities, after the temperature and flattening
-    uncertainty: Uncertainty
+    uncertainty: Uncertainty  # after flattening
     ood_scores: dict[str, Tensor]  # higher is stranger; `default` repeats the one that decides `ood`
     ood: Tensor  # [batch] bool
     prediction_set: Tensor  # [batch, classes] bool
-    unsure: Tensor  # [batch] bool: the set is not a single class or, under a risk, the confidence is too low
+    unsure: Tensor  # [batch] bool: the set is not just the predicted class or, under a risk, the confidence is too low
     familiarity: Tensor  # [batch]: 1 where the probabilities are the network's own, and near 0 where they are flat
     paper: Uncertainty  # the VMG paper's measures: of the draws alone, with no flattening
     signature: Tensor  # [batch, ...]: the image's place in the density, for finding a shift
+    probabilities: Tensor  # [batch, classes]: calibrated, and not flattened, so that they rank and decide
     findings: Sequence[Any] = ()  # a Prediction for each, with the classes absent and present
 
     @property
     def of_questions(self) -> Sequence["Prediction"]:
         return self.findings or [self]
-
-    @property
-    def probabilities(self) -> Tensor:
-        return self.uncertainty.probabilities
 
     @property
     def refer(self) -> Tensor:
@@ -48,7 +47,7 @@ def _answer(logits: Tensor, question: Question, familiarity: Tensor, signature: 
     """All but what is said of unfamiliar images, which the questions share."""
     calibration = question.calibration
     logits = logits / calibration.temperature
-    samples = (logits + torch.tensor([0, calibration.offset]) if calibration.offset else logits).softmax(-1)
+    samples = (logits if calibration.scales is None else logits + calibration.scales.offsets).softmax(-1)
     paper = measure_uncertainty(samples)
     uncertainty = flatten_uncertainty(paper, familiarity, calibration.prevalence)
     scores = {
@@ -57,9 +56,12 @@ def _answer(logits: Tensor, question: Question, familiarity: Tensor, signature: 
         "mutual_information": uncertainty.epistemic,
         "variance": uncertainty.variance,
     }
-    classes, members, unsure = question.thresholds.judge(uncertainty.probabilities, calibration.options.coverage)
+    probabilities = (uncertainty if calibration.options.is_earlier else paper).probabilities
+    classes, members, unsure = question.thresholds.judge(probabilities, calibration.options, uncertainty.probabilities)
     samples = flatten(samples, familiarity, calibration.prevalence)
-    return Prediction(classes, samples, uncertainty, scores, unsure, members, unsure, familiarity, paper, signature)
+    return Prediction(
+        classes, samples, uncertainty, scores, unsure, members, unsure, familiarity, paper, signature, probabilities
+    )
 
 
 def _joined(target: Target, parts: Sequence[Prediction]) -> Prediction:
@@ -74,23 +76,40 @@ def _joined(target: Target, parts: Sequence[Prediction]) -> Prediction:
         prediction_set=target.join([part.prediction_set for part in parts]),
         unsure=torch.stack([part.unsure for part in parts], 1).sum(1) > 0,
         paper=side_by_side([part.paper for part in parts]),
+        probabilities=target.join_probabilities([part.probabilities for part in parts]),
         findings=parts,
     )
 
 
-def interpret(draws: Draws, target: Target, questions: Sequence[Question]) -> Prediction:
+def evidence_of(draws: Draws, novelty: Novelty) -> Evidence:
+    best_logit = draws.evidence[None]
+    unknown = torch.full_like(best_logit, torch.nan)
+    if not novelty.density:
+        return Evidence(draws.logits, best_logit, unknown, unknown, unknown[:0])
+    distances = torch.stack(list(map(log_distance, novelty.density, draws.features)))
+    gaps = list(map(gap, novelty.density, novelty.neighbours, draws.features))
+    axes = main_axes(novelty.density[0], draws.features[0]).T
+    return Evidence(draws.logits, best_logit, distances, torch.stack(gaps) if gaps else unknown, axes)
+
+
+def signatures_of(evidence: Evidence) -> Tensor:
+    return torch.cat([evidence.distances.mean(0, keepdim=True), evidence.axes]).T
+
+
+def interpret(draws: Draws | Evidence, target: Target, questions: Sequence[Question]) -> Prediction:
     novelty, options = questions[0].calibration.novelty, questions[0].calibration.options
-    signature = locate(novelty.density, draws.features)
+    evidence = draws if isinstance(draws, Evidence) else evidence_of(draws, novelty)
+    signature = signatures_of(evidence)
     distance = signature[:, 0]
     familiarity = familiarity_at(distance, novelty.ramp)
     asked = zip(target.split_logits(draws.logits), questions, strict=True)
     parts = [_answer(logits, question, familiarity, signature) for logits, question in asked]
     scores = {name: torch.stack([part.ood_scores[name] for part in parts]).mean(0) for name in parts[0].ood_scores}
-    scores["evidence"] = -draws.evidence
+    scores["evidence"] = -evidence.best_logit[0]
     if novelty.density:
         scores["density"] = distance
     if novelty.neighbours:
-        scores["neighbours"] = isolation(novelty.density, novelty.neighbours, draws.features)
+        scores["neighbours"] = isolation(novelty.neighbours, evidence.gaps, evidence.distances)
     scores["default"] = scores.get(options.ood_score, distance)
     parts = [part._replace(ood_scores=scores, ood=scores["default"] > questions[0].thresholds.ood) for part in parts]
     return _joined(target, parts) if len(parts) > 1 else parts[0]

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
-import torch
 from torch import Tensor
 
 from capsnets.checks import require_choice
@@ -18,7 +17,7 @@ from capsnets.predictions import Predictions
 from capsnets.provenance import Provenance
 from capsnets.uncertainty.calibrated import CalibratedModel
 from capsnets.uncertainty.calibrating import Batches, fit_calibration
-from capsnets.uncertainty.calibration import Calibration, ConformalScores, HeldOut
+from capsnets.uncertainty.calibration import Calibration
 from capsnets.uncertainty.cautions import decision_rule
 from capsnets.uncertainty.groups import answer_groups, for_groups
 from capsnets.uncertainty.options import CalibrationOptions
@@ -218,20 +217,9 @@ class Predictor(CalibratedModel):
                 raise ValueError("A density of other layers needs the training images. Calibrate on those first.")
         self.samples = settings.pop("samples", None) or self.samples
         options = CalibrationOptions(**settings, samples=self.samples)
-        self.calibration, draws, labels = fit_calibration(self, train, val, held_out, options)
+        self.calibration, validated = fit_calibration(self, train, val, held_out, options)
         self.warn_of_thin_calibration()
-        return self.interpret(draws), labels
-
-    def calibrate_out_of_fold(self, predictions: Predictions, **options: Any) -> None:
-        """Rest the sets, a risk and an operating point on a cross-validation, which has an answer for every image."""
-        folds = HeldOut(**predictions.anonymous())
-        parts: dict[str, Any] = {"conformal": ConformalScores.of(folds), "operating": folds, "out_of_fold": folds}
-        if len(self.models) > 1:  # the folds' own networks, so their scores say what is usual for it
-            scores = predictions.scorable.once.ood_scores()
-            typical = {name: torch.tensor(scores[name]).float() for name in self.calibration.novelty.ood_scores}
-            parts |= {"known": folds, "novelty": replace(self.calibration.novelty, ood_scores=typical)}
-        self.calibration = replace(self.calibration, **parts).with_options(**options)
-        self.warn_of_thin_calibration()
+        return self.interpret(validated.evidence), validated.labels
 
     @property
     def group_decision_rule(self) -> str:

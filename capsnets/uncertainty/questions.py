@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from capsnets.questions.scaling import Scales
 from capsnets.targets import Target
 from capsnets.uncertainty.calibration import Calibration, ConformalScores, HeldOut
 from capsnets.uncertainty.options import CalibrationOptions
@@ -60,7 +61,8 @@ def _question(calibration: Calibration, name: str, answers: Sequence[str], at: i
     if calibration.scales is None:
         return replace(single, prevalence=0.5)
     temperature, offset, prevalence = (float(part[at]) for part in vars(calibration.scales).values())
-    return replace(single, temperature=temperature, offset=offset, prevalence=prevalence)
+    scales = Scales(*map(torch.tensor, ([temperature], [0, offset], [1 - prevalence, prevalence])))
+    return replace(single, temperature=temperature, scales=scales, prevalence=prevalence)
 
 
 def questions_of(calibration: Calibration, target: Target, unit: str = "image") -> list[Question]:

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from capsnets.predictions import SCORE_COLUMNS
-from capsnets.questions.answers import AMBIGUOUS, format_sets
+from capsnets.questions.answers import AMBIGUOUS, UNCONFIRMED, format_sets
+from capsnets.questions.evidence import Evidence
 from capsnets.targets import Target
 from capsnets.uncertainty.calibrated import CalibratedModel
-from capsnets.uncertainty.conformal import prediction_sets
 from capsnets.uncertainty.drawing import Draws
 from capsnets.uncertainty.prediction import Prediction
 from capsnets.uncertainty.questions import Question
-from capsnets.uncertainty.thresholds import bounds_of_sets
+from capsnets.uncertainty.thresholds import bounds_of_sets, confidence_in, prediction_sets
 from datamodules.columns import SAMPLE
 from datamodules.manifest import Place
 
@@ -30,23 +30,23 @@ def _by_class(prefix: str, classes: Sequence[str], values: Tensor) -> dict[str, 
     return {prefix + name: own.numpy() for name, own in zip(classes, values.T, strict=True)}
 
 
-def decisions(
-    question: Question, probabilities: Tensor, classes: Tensor, members: Tensor, unsure: Tensor, ood: Tensor
-) -> pd.DataFrame:
-    """The columns that samples and patients both have."""
-    doubt = AMBIGUOUS if question.calibration.options.risk is None else TOO_RISKY
-    doubt = doubt if question.calibration.is_fitted else UNCALIBRATED
-    flags = zip(ood.tolist(), unsure.tolist(), strict=True)
+def decisions(question: Question, probabilities: Tensor, flattened: Tensor, ood: Tensor) -> pd.DataFrame:
+    """Returns the columns that samples and patients both have."""
+    options = question.calibration.options
+    classes, members, unsure = question.thresholds.judge(probabilities, options, flattened)
+    reasons = np.where((members.sum(1) > 1).numpy(), AMBIGUOUS, UNCONFIRMED).astype(object)
+    if options.risk is not None or not question.calibration.is_fitted:
+        reasons[:] = TOO_RISKY if question.calibration.is_fitted else UNCALIBRATED
+    reasons[~unsure.numpy()] = None
+    reasons[ood.numpy()] = UNFAMILIAR
     columns = {
         "prediction": np.array(question.answers, dtype=object)[classes.numpy()],
-        "confidence": probabilities.gather(1, classes[:, None])[:, 0].numpy(),
+        "confidence": confidence_in(classes, probabilities, flattened).numpy(),
         **_by_class("p_", question.answers, probabilities),
         "ood": ood.numpy(),
         "prediction_set": format_sets(members.numpy(), question.answers),
         "refer": (ood | unsure).numpy(),
-        "reason": pd.Series(
-            [UNFAMILIAR if strange else doubt if own else None for strange, own in flags], dtype=object
-        ),
+        "reason": pd.Series(reasons, dtype=object),
     }
     if point := question.thresholds.operating_point:
         columns["threshold"] = np.full(len(classes), point[1], np.float32)
@@ -55,7 +55,7 @@ def decisions(
 
 def _tabulate(question: Question, logits: Tensor, prediction: Prediction) -> pd.DataFrame:
     calibration, classes, paper = question.calibration, question.answers, prediction.paper
-    probabilities = prediction.probabilities
+    probabilities, flattened = prediction.probabilities, prediction.uncertainty.probabilities
     unknown = torch.full((len(probabilities),), torch.nan)
     measures = {
         "aleatoric": prediction.uncertainty.aleatoric,
@@ -70,15 +70,14 @@ def _tabulate(question: Question, logits: Tensor, prediction: Prediction) -> pd.
     columns: dict[str, Any] = {name: own.numpy() for name, own in measures.items()} | {"error": [None] * len(unknown)}
     for kind in () if question.name else ("marginal", "per_class"):
         bounds = bounds_of_sets(calibration, len(classes), kind)
-        members = prediction_sets(probabilities, prediction.classes, bounds, calibration.options.coverage)
+        members = prediction_sets(probabilities, flattened, prediction.classes, bounds, calibration.options)
         columns[f"{kind}_set"] = format_sets(members.numpy(), classes)
     columns |= _by_class("paper_p_", classes, paper.probabilities)
     columns |= _by_class("uncalibrated_", classes, logits.softmax(-1).mean(0))
-    judged = prediction.classes, prediction.prediction_set, prediction.unsure, prediction.ood
-    return pd.concat([decisions(question, probabilities, *judged), pd.DataFrame(columns)], axis=1)
+    return pd.concat([decisions(question, probabilities, flattened, prediction.ood), pd.DataFrame(columns)], axis=1)
 
 
-def tabulate(model: CalibratedModel, draws: Draws, prediction: Prediction | None = None) -> pd.DataFrame:
+def tabulate(model: CalibratedModel, draws: Draws | Evidence, prediction: Prediction | None = None) -> pd.DataFrame:
     """Returns a row for each sample: the answers, and what else the scores are computed from."""
     parts = (prediction or model.interpret(draws)).of_questions
     return model.target.join_tables(

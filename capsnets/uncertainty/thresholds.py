@@ -7,21 +7,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from capsnets.questions.answers import Point, decide
+from capsnets.questions.answers import Point, Rule, decide
 from capsnets.targets.classes import Classes
 from capsnets.uncertainty import risk
 from capsnets.uncertainty.calibration import Calibration, HeldOut, require_operating_point
 from capsnets.uncertainty.conformal import (
     OperatingPoint,
     conformal_quantile,
+    filled_sets,
     least_coverage,
     operating_point,
-    prediction_sets,
     set_bounds,
 )
 from capsnets.uncertainty.options import CalibrationOptions
 
 _ONE_GUIDE_IN = 5  # patients
+_ROUNDING = 1e-5
 
 
 class Thresholds(NamedTuple):
@@ -29,17 +30,43 @@ class Thresholds(NamedTuple):
     ood: float
     operating_point: Point | None
     least_confidence: float | None = None  # of an image that is not referred, under a risk
+    factors: Tensor | None = None  # of the classes' probabilities in the decision, where a class is rare
+
+    @property
+    def rule(self) -> Rule:
+        return self.operating_point or self.factors
 
     def decide(self, probabilities: Tensor) -> Tensor:
-        return decide(probabilities, self.operating_point)
+        return decide(probabilities, self.rule)
 
-    def judge(self, probabilities: Tensor, coverage: float) -> tuple[Tensor, Tensor, Tensor]:
-        """The predicted classes, the prediction sets, and whether each answer is too unsure to accept."""
+    def judge(
+        self, probabilities: Tensor, options: CalibrationOptions, flattened: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the predicted classes, the prediction sets, and whether each answer is too unsure to accept.
+
+        The flattened probabilities can only add doubt.
+        """
         classes = self.decide(probabilities)
-        members = prediction_sets(probabilities, classes, self.set_bounds, coverage)
+        members = prediction_sets(probabilities, flattened, classes, self.set_bounds, options)
         if self.least_confidence is None:
-            return classes, members, members.sum(1) > 1
-        return classes, members, probabilities.gather(1, classes[:, None])[:, 0] < self.least_confidence
+            is_predicted = torch.arange(probabilities.shape[1]) == classes[:, None]
+            return classes, members, (members ^ is_predicted).sum(1) > 0
+        return classes, members, confidence_in(classes, probabilities, flattened) < self.least_confidence
+
+
+def confidence_in(classes: Tensor, probabilities: Tensor, flattened: Tensor) -> Tensor:
+    return probabilities.minimum(flattened).gather(1, classes[:, None])[:, 0]
+
+
+def prediction_sets(
+    probabilities: Tensor, flattened: Tensor, predicted: Tensor, bounds: Tensor, options: CalibrationOptions
+) -> Tensor:
+    """Returns bool [batch, classes]. A set may be empty, but not that of an image whose probabilities went flat."""
+    filled = filled_sets(flattened, predicted, bounds, options.coverage)
+    if options.is_earlier:
+        return filled
+    is_flattened = (flattened - probabilities).abs().sum(1, keepdim=True) > _ROUNDING
+    return (1 - probabilities <= bounds) | (filled & is_flattened)
 
 
 def _require_answers(answers: HeldOut) -> None:
@@ -67,6 +94,7 @@ def bounds_of_sets(calibration: Calibration, classes: int, kind: str | None = No
         kind or options.sets,
         conformal.groups,
         conformal.probabilities,
+        options.is_earlier,
     )
 
 
@@ -75,8 +103,10 @@ def least_coverages(calibration: Calibration, classes: int) -> tuple[float, list
     kind, coverage = calibration.options.sets, calibration.options.coverage
     labels, groups = calibration.conformal.labels, calibration.conformal.groups
 
+    is_rounded = calibration.options.is_earlier
+
     def least(rows: Tensor) -> float:
-        return least_coverage(int(rows.sum()), coverage, None if groups is None else groups[rows])
+        return least_coverage(int(rows.sum()), coverage, None if groups is None else groups[rows], is_rounded)
 
     by_class = [
         1.0 if bound == math.inf else 0.0 if kind == "marginal" else least(labels == label)
@@ -124,13 +154,25 @@ def risk_answers(calibration: Calibration, thresholds: Thresholds) -> tuple[risk
     return answers(known, is_guide), answers(tested, is_tested), groups
 
 
+def decision_factors(calibration: Calibration) -> Tensor | None:
+    """A class that was weighted up in training is called at least as readily as the network itself would call it."""
+    weights, scales = calibration.class_weights, calibration.scales
+    if weights is None or scales is None or calibration.prevalence is not None or weights.min() == weights.max():
+        return None
+    weights = weights / weights.min()
+    undone = (scales.offsets[scales.prevalences.argmax()] - scales.offsets).exp()
+    return torch.where(weights > 1, weights.maximum(undone), 1.0)
+
+
 def find_thresholds(calibration: Calibration, classes: Sequence[str]) -> Thresholds:
-    """Of one question. A finding is by default called from its prevalence, where a miss weighs as much as an alarm."""
+    """Of one question. A finding is by default called from its prevalence."""
     options, ood = calibration.options, ood_threshold(calibration)
     point = None if calibration.prevalence is None else (1, calibration.prevalence)
+    if (factors := decision_factors(calibration)) is not None and len(classes) == 2:
+        point = int(factors.argmax()), 1 / (1 + float(factors.max()))
     if chosen := choose_point(options, calibration.operating, classes):
         point = list(classes).index(str(options.positive)), chosen.threshold
-    thresholds = Thresholds(bounds_of_sets(calibration, len(classes)), ood, point)
+    thresholds = Thresholds(bounds_of_sets(calibration, len(classes)), ood, point, factors=factors)
     if options.risk is None:
         return thresholds
     guide, tested, groups = risk_answers(calibration, thresholds)

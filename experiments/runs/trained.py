@@ -130,7 +130,8 @@ class TrainedModel:
         if not self.predictor.is_calibrated:
             data = self.require_training_data()
             log.info("No calibration is stored for this model, so it is fitted now on its own validation images.")
-            calibrate_on(self.predictor, data, **vars(self.config.uncertainty))
+            options = replace(self.config.uncertainty, fitted_as=self.predictor.calibration.options.fitted_as)
+            calibrate_on(self.predictor, data, **vars(options))
 
     def calibrate_if_possible(self) -> None:
         if self.predictor.is_calibrated:

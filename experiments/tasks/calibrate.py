@@ -14,6 +14,8 @@ from experiments.runs.trained import TrainedModel, load_trained
 
 log = logging.getLogger(__name__)
 
+_ANEW = {"fitted_as": None, "awaits_folds": False}  # What is fitted now is fitted in the way of this release.
+
 
 def _options(trained: TrainedModel) -> dict[str, Any]:
     """Those that were given, and else the checkpoint's. One of format 1 gains today's way with unfamiliar images."""
@@ -36,16 +38,16 @@ def perform(run: Run) -> None:
     if config.input is not None:
         site = trained.open_external()
         trained.ensure_calibrated()  # the density stays that of the training images
-        manifest = recalibrate(predictor, site, **options)
+        manifest = recalibrate(predictor, site, **options | _ANEW)
         log.info(
             f"Calibrated on {site.labelled.size:,} {manifest.unit} of {manifest.title}. Test on others from there."
         )
     elif (before.out_of_fold or trained.is_mixed) and (options, predictor.seed) == (vars(before.options), before.seed):
-        log.info("The folds' held-out scores are kept, and the new options are applied to them.")
+        log.info("The out-of-fold scores are kept, and the new options are applied to them.")
         predictor.calibration = replace(before, operating=before.out_of_fold or before.operating)
         predictor.warn_of_thin_calibration()
     else:
-        calibrate_on(predictor, trained.require_training_data(), **options)
+        calibrate_on(predictor, trained.require_training_data(), **options | _ANEW)
     trained.require_supported_risk()
     trained.start(run)
     if manifest is not None:

@@ -9,13 +9,15 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from capsnets.evaluation.result import rare_findings_note
 from capsnets.evaluation.study import FoldResult
-from capsnets.evaluation.study_loop import REFIT, FoldJob, run_study
+from capsnets.evaluation.study_loop import REFIT, FoldJob, run_study, without_calibration_parts
 from capsnets.formats.tables import read_table, write_table
 from capsnets.formats.upgrade import upgrade_config
 from capsnets.predictions import Predictions
+from capsnets.questions.evidence import Evidence
 from capsnets.training.spec import FitSpec
 from capsnets.uncertainty.predictor import Predictor
 from datamodules.columns import SPLIT_NAMES
@@ -36,7 +38,7 @@ from experiments.runs.records import is_run, read_metrics, read_record
 from experiments.runs.run import Run
 from experiments.runs.training import check_trainer, choices_of
 from experiments.tasks.search import check_space
-from experiments.tasks.train import require_no_checkpoint
+from experiments.tasks.train import EVIDENCE, require_no_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +65,8 @@ def require_same_data(run: Run, image_size: int | None = None) -> FoldPlan:
     settings, options = run.config.study, replace(run.config.data, image_size=image_size or run.config.data.image_size)
 
     def new_plan() -> FoldPlan:
-        return plan_folds(build_manifest(options), settings.folds, settings.repeats, settings.leave_out)
+        plan = plan_folds(build_manifest(options), settings.folds, settings.repeats, settings.leave_out)
+        return plan if run.config.uncertainty.is_earlier else without_calibration_parts(plan)
 
     if not (run.resume and (run.folder / "splits.csv").exists()):
         return new_plan()
@@ -88,9 +91,10 @@ def _check(config: Config, models: Iterable[Config], manifest: Manifest) -> None
 def _job(config: Config, model: Tree, table: Path, folder: Path) -> Tree:
     """Where and how fast it runs is the present command's to say."""
     incidental = {key: value for key, value in flatten(to_tree(config)).items() if is_incidental(key)}
-    # The study chooses the operating point itself.
+    # The study calibrates each fit itself, and chooses the operating point.
     of_fold: Tree = dict.fromkeys(["uncertainty.positive", "uncertainty.sensitivity", "uncertainty.specificity"])
     of_fold |= {"task": "search" if model["study"]["search"] else "train", "out": str(folder), "resume": None}
+    of_fold |= {} if config.uncertainty.is_earlier else {"uncertainty.awaits_folds": True}
     of_fold |= {"data.csv": str(table), "data.root": config.data.root}
     return with_values(model, incidental | of_fold | {"then": [], "ood": None, "eval.by": []})
 
@@ -103,6 +107,8 @@ def _read_fold(folder: Path) -> FoldResult:
     predictor = Predictor.load(folder / "checkpoints" / "best.ckpt")
     table, frames = folder / "predictions.csv", folder / "frames.csv"
     predictions = Predictions.read(table, predictor.target) if table.exists() else None
+    if predictions is not None and not predictor.calibration.options.is_earlier:
+        predictions = replace(predictions, evidence=Evidence(**torch.load(folder / EVIDENCE, weights_only=True)))
     return FoldResult(predictor, predictions, read_metrics(folder), read_table(frames) if frames.exists() else None)
 
 
@@ -141,6 +147,8 @@ def perform(run: Run) -> None:
         plan, choices, partial(_run_jobs, run, trees, plan), config.study.final, config.eval.by, config.eval.order
     )
 
+    for (model, place), fit in () if study.options.is_earlier else study.results.items():
+        fit.predictor.save(_folder(run, model, plan.file_names[place]) / "checkpoints" / "best.ckpt")
     run.add_metrics(study.metrics)
     hardware = read_record(_folder(run, first, plan.file_names[0])).get("hardware")
     write_study(study, run.folder, hardware).publish(run.folder, run.tracker)

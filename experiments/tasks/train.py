@@ -8,7 +8,7 @@ from capsnets.benchmark import inference_rate
 from capsnets.evaluation.result import TestSet
 from capsnets.explain.cases import target_index
 from capsnets.formats.atomic import write_atomically
-from capsnets.formats.checkpoint import read_checkpoint
+from capsnets.formats.checkpoint import read_checkpoint, write_checkpoint
 from capsnets.layers.backbone import Backbone
 from capsnets.questions.scorer import prefixed
 from capsnets.uncertainty.predictor import Predictor
@@ -26,6 +26,7 @@ from experiments.tasks import explain, export
 
 log = logging.getLogger(__name__)
 
+EVIDENCE = "evidence.pt"  # A study calibrates its folds from these raw predictions.
 _TIMED_IMAGES = 1024
 _TIMED_IMAGES_OF_SLOW_MODELS = 2  # a backbone fills a CPU with so few
 
@@ -58,6 +59,8 @@ def _test(run: Run, page: Page, predictor: Predictor, test: TestSet, ood: Mappin
     )
     run.add_metrics({"test/images_per_second": inference_rate(model, timed)})
     result = evaluation.score(run, page, predictor, test, ood)
+    if (evidence := result.by_sample.evidence) and predictor.calibration.options.awaits_folds:
+        write_checkpoint(evidence._asdict(), run.folder / EVIDENCE)
     predictor.keep_test(run.metrics, result.by_sample)
     predictor.save_in_run(run.folder)
     if "eval" in run.config.then:
