@@ -10,6 +10,7 @@ from capsnets.questions.evidence import Evidence
 from capsnets.targets import Classes, Findings, Target
 from capsnets.uncertainty.calibrating import Labelled, fit_out_of_fold
 from capsnets.uncertainty.calibration import Calibration, Novelty
+from capsnets.uncertainty.density import Gaussian
 from capsnets.uncertainty.prediction import Prediction, interpret
 from capsnets.uncertainty.questions import questions_of
 
@@ -79,9 +80,10 @@ def _one_study(task: Task, patients: int, rng: np.random.Generator) -> dict[str,
     target, labels = task.target, task.labels(rng, patients)
     weights = target.class_weights(labels, 5.0, False)
     study = Labelled(task.evidence(rng, labels, 1, weights), labels, torch.arange(patients))
-    blank = Calibration(novelty=Novelty([{}], [{}]), class_weights=weights)  # The evidence has its distances already.
 
     def answers(known: Labelled, evidence: Evidence) -> Prediction:
+        models: list[Gaussian] = [{}] * len(evidence.logits)  # The evidence has its distances already.
+        blank = Calibration(novelty=Novelty(models, models), class_weights=weights)
         return interpret(evidence, target, questions_of(fit_out_of_fold(blank, target, known), target))
 
     tested = [study.groups % FOLDS == fold for fold in range(FOLDS)]

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -103,7 +104,10 @@ class Study(ShowsItself):
         self.metrics = self._metrics()
         predictor.keep_test(self.metrics, self.main.predictions)
         for key, fold in decided.items():
-            results[key].predictor.keep_test(scores[key].to_dict("records")[0], fold)
+            member = results[key].predictor
+            member.keep_test(scores[key].to_dict("records")[0], fold)
+            # A threshold that suits one fold would not suit an ensemble that is made of the folds later.
+            member.calibration = replace(member.calibration, options=member.calibration.options.without_point())
 
     def _by_other_folds(self, tables: Tables) -> Tables:
         """Returns each fold's answers under what the other folds of its model and repeat have fitted."""

@@ -8,7 +8,7 @@ import numpy as np
 from capsnets.models import Classifier
 from capsnets.training.features import frozen_backbone
 from capsnets.training.spec import FitSpec
-from datamodules.columns import CALIBRATION, TEST, TRAIN, UNUSED
+from datamodules.columns import CALIBRATION, TEST, TRAIN, UNUSED, VAL
 from datamodules.manifest import Manifest
 from datamodules.options import Augmentation, DataOptions
 from datamodules.split.parts import divide, shuffled
@@ -19,7 +19,7 @@ _MOST_FRAMES = 10_000
 
 
 def is_cross_validated(spec: FitSpec, model: Classifier, manifest: Manifest) -> bool:
-    """Whether a new head learns from cached features, on a small set that was split here and not by its user."""
+    """Whether a new head learns from cached features, on a small set that brings no validation images of its own."""
     options, trainer, leads = manifest.options, spec.choices.trainer, manifest.leads_in("train", "calibration")
     is_cheap = (
         frozen_backbone(model) is not None
@@ -31,7 +31,7 @@ def is_cross_validated(spec: FitSpec, model: Classifier, manifest: Manifest) -> 
     is_small = len(np.unique(manifest.units[leads])) in _PATIENTS and manifest.frame_counts[leads].sum() <= _MOST_FRAMES
     is_ours = (
         not manifest.public
-        and (manifest.given_parts is None or manifest.from_run)
+        and (manifest.given_parts is None or VAL not in manifest.given_parts or manifest.from_run)
         and not options.train_size
         and options.calibration_fraction == DataOptions().calibration_fraction
     )

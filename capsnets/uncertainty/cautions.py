@@ -190,7 +190,8 @@ def referral_rule(questions: Sequence[Question]) -> str:
         return f"The model has no calibration, so every {unit} is referred."
     start = f"{one(unit)} is referred{' for a finding' * bool(name)} if it is unfamiliar, or if"
     if least is None or options.risk is None:
-        doubt = "is not the predicted answer alone" if name else "is not the predicted class alone"
+        doubt = f"holds {'the other answer' if name else 'another class than the predicted one'}"
+        doubt += f", or is empty at a confidence below {options.coverage:.0%}" * (not options.is_earlier)
         return (
             f"{start} its {options.coverage:.0%} prediction set {doubt}. To bound the error rate among the others, set "
             "uncertainty.risk."

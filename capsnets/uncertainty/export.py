@@ -43,8 +43,9 @@ OUTPUTS: dict[str, Callable[[Prediction], Tensor]] = {
     "prediction": lambda prediction: prediction.classes,
     "prediction_set": lambda prediction: prediction.prediction_set,
     "refer": lambda prediction: prediction.refer,
+    "confidence": lambda prediction: prediction.confidence,
     "epistemic": lambda prediction: prediction.uncertainty.epistemic,
-    "paper_probabilities": lambda prediction: prediction.paper.probabilities,
+    "paper_probabilities": lambda prediction: prediction.paper.probabilities.clamp_max(1),  # a node of its own
 }
 
 

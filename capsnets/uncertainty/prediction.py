@@ -15,6 +15,7 @@ from capsnets.uncertainty.flattening import familiarity_at, flatten, flatten_unc
 from capsnets.uncertainty.measures import Uncertainty, measure_uncertainty
 from capsnets.uncertainty.neighbours import gap, isolation
 from capsnets.uncertainty.questions import Question
+from capsnets.uncertainty.thresholds import confidence_in
 
 
 class Prediction(NamedTuple):
@@ -26,11 +27,12 @@ class Prediction(NamedTuple):
     ood_scores: dict[str, Tensor]  # higher is stranger; `default` repeats the one that decides `ood`
     ood: Tensor  # [batch] bool
     prediction_set: Tensor  # [batch, classes] bool
-    unsure: Tensor  # [batch] bool: the set is not just the predicted class or, under a risk, the confidence is too low
+    unsure: Tensor  # [batch] bool: the set holds another class, or the confidence is too low
     familiarity: Tensor  # [batch]: 1 where the probabilities are the network's own, and near 0 where they are flat
     paper: Uncertainty  # the VMG paper's measures: of the draws alone, with no flattening
     signature: Tensor  # [batch, ...]: the image's place in the density, for finding a shift
     probabilities: Tensor  # [batch, classes]: calibrated, and not flattened, so that they rank and decide
+    confidence: Tensor  # [batch]: the probability of the predicted class, lowered by flattening
     findings: Sequence[Any] = ()  # a Prediction for each, with the classes absent and present
 
     @property
@@ -58,9 +60,21 @@ def _answer(logits: Tensor, question: Question, familiarity: Tensor, signature: 
     }
     probabilities = (uncertainty if calibration.options.is_earlier else paper).probabilities
     classes, members, unsure = question.thresholds.judge(probabilities, calibration.options, uncertainty.probabilities)
+    confidence = confidence_in(classes, probabilities, uncertainty.probabilities)
     samples = flatten(samples, familiarity, calibration.prevalence)
     return Prediction(
-        classes, samples, uncertainty, scores, unsure, members, unsure, familiarity, paper, signature, probabilities
+        classes,
+        samples,
+        uncertainty,
+        scores,
+        unsure,
+        members,
+        unsure,
+        familiarity,
+        paper,
+        signature,
+        probabilities,
+        confidence,
     )
 
 
@@ -77,6 +91,7 @@ def _joined(target: Target, parts: Sequence[Prediction]) -> Prediction:
         unsure=torch.stack([part.unsure for part in parts], 1).sum(1) > 0,
         paper=side_by_side([part.paper for part in parts]),
         probabilities=target.join_probabilities([part.probabilities for part in parts]),
+        confidence=target.join([part.confidence for part in parts]),
         findings=parts,
     )
 

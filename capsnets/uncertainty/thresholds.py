@@ -23,6 +23,7 @@ from capsnets.uncertainty.options import CalibrationOptions
 
 _ONE_GUIDE_IN = 5  # patients
 _ROUNDING = 1e-5
+_RARE = 3  # A class is rare if the commonest outnumbers it so many times.
 
 
 class Thresholds(NamedTuple):
@@ -48,10 +49,12 @@ class Thresholds(NamedTuple):
         """
         classes = self.decide(probabilities)
         members = prediction_sets(probabilities, flattened, classes, self.set_bounds, options)
-        if self.least_confidence is None:
-            is_predicted = torch.arange(probabilities.shape[1]) == classes[:, None]
-            return classes, members, (members ^ is_predicted).sum(1) > 0
-        return classes, members, confidence_in(classes, probabilities, flattened) < self.least_confidence
+        confidence = confidence_in(classes, probabilities, flattened)
+        if self.least_confidence is not None:
+            return classes, members, confidence < self.least_confidence
+        # An accurate model's sets are empty wherever it is a little less sure than usual, which is no cause to refer.
+        has_rival = (members & (torch.arange(probabilities.shape[1]) != classes[:, None])).sum(1) > 0
+        return classes, members, has_rival | ((members.sum(1) == 0) & (confidence < options.coverage))
 
 
 def confidence_in(classes: Tensor, probabilities: Tensor, flattened: Tensor) -> Tensor:
@@ -86,7 +89,7 @@ def choose_point(options: CalibrationOptions, answers: HeldOut, classes: Sequenc
 
 def bounds_of_sets(calibration: Calibration, classes: int, kind: str | None = None) -> Tensor:
     conformal, options = calibration.conformal, calibration.options
-    return set_bounds(
+    bounds = set_bounds(
         conformal.scores,
         conformal.labels,
         classes,
@@ -96,6 +99,9 @@ def bounds_of_sets(calibration: Calibration, classes: int, kind: str | None = No
         conformal.probabilities,
         options.is_earlier,
     )
+    # The mean of several networks is less extreme than any of them, so their bounds would be too tight for it.
+    is_ensemble = calibration.out_of_fold and len(calibration.novelty.density) > 1 and not options.is_earlier
+    return bounds.clamp_min(1 - options.coverage) if is_ensemble else bounds
 
 
 def least_coverages(calibration: Calibration, classes: int) -> tuple[float, list[float]]:
@@ -155,13 +161,18 @@ def risk_answers(calibration: Calibration, thresholds: Thresholds) -> tuple[risk
 
 
 def decision_factors(calibration: Calibration) -> Tensor | None:
-    """A class that was weighted up in training is called at least as readily as the network itself would call it."""
+    """A rare class is called as readily as its weight in training asks, or as the network itself would call it.
+
+    Calibrated probabilities lean towards the common classes, so the most probable class would seldom be a rare one.
+    """
     weights, scales = calibration.class_weights, calibration.scales
-    if weights is None or scales is None or calibration.prevalence is not None or weights.min() == weights.max():
+    if scales is None or calibration.prevalence is not None:
         return None
-    weights = weights / weights.min()
+    weights = torch.ones_like(scales.offsets) if weights is None else weights / weights.min()
+    is_rare = (weights > 1) | (_RARE * scales.prevalences < scales.prevalences.max())
     undone = (scales.offsets[scales.prevalences.argmax()] - scales.offsets).exp()
-    return torch.where(weights > 1, weights.maximum(undone), 1.0)
+    factors = torch.where(is_rare, weights.maximum(undone), 1.0)
+    return factors if factors.max() > 1 else None
 
 
 def find_thresholds(calibration: Calibration, classes: Sequence[str]) -> Thresholds:

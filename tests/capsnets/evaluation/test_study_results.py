@@ -1,7 +1,11 @@
 """What a study gives: its final ensemble, its operating points, and methods that say what ran."""
 
+import copy
+from dataclasses import replace
+
 import numpy as np
 import onnxruntime
+import pandas as pd
 import pytest
 import torch
 import yaml
@@ -9,6 +13,7 @@ import yaml
 import capsnets
 import experiments
 from capsnets.evaluation import read_predictions
+from capsnets.evaluation.out_of_fold import cross_calibrate
 from capsnets.uncertainty.ensemble import combine
 from datamodules import DataOptions, ImageDataModule, read_image
 from datamodules.tables import row_table
@@ -44,16 +49,44 @@ def inbox(scans):
 
 def test_a_folds_threshold_comes_from_the_other_folds_and_is_shown(study, folder):
     table = study.predictions
-    for fold, own in table.groupby("fold"):
-        others = table[(table["fold"] != fold) & (table["label"] == "malignant")]
+    for place, (fold, own) in enumerate(table.groupby("fold")):
+        known = study.results["cnn", place].predictor.calibration.operating
+        assert known.labels.tolist() == (table["label"][table["fold"] != fold] == "malignant").tolist()
         (threshold,) = set(own["threshold"])
-        assert threshold in set(others["p_malignant"])
-        assert (others["p_malignant"] >= threshold).mean() >= 0.8
+        assert threshold in set((others := known.probabilities[known.labels == 1, 1]).tolist())
+        assert (others >= threshold).float().mean() >= 0.8
         assert ((own["prediction"] == "malignant") == (own["p_malignant"] >= threshold)).all()
     assert list(read_csv(folder / "tables/folds.csv")[0])[-3:] == ["Threshold", "Sensitivity", "Specificity"]
     assert (folder / "tables.md").read_text().count("from a threshold of its fold") >= 5
     assert "threshold" in (folder / "figures/roc.svg").read_text()
     assert len(study.predictor.calibration.operating.groups.unique()) == 48
+
+
+def test_a_folds_own_labels_change_the_other_folds_answers_and_not_its_own(study):
+    predictors, folds = zip(*(copy.deepcopy(fit[:2]) for fit in study.results.values()), strict=True)
+    swapped = folds[0].table["label"].map({"benign": "malignant", "malignant": "benign"})
+    changed = replace(folds[0], table=folds[0].table.assign(label=swapped))
+    before, after = (
+        [fold.table.drop(columns="label") for fold in cross_calibrate(predictors, tested, study.options)]
+        for tested in (folds, [changed, *folds[1:]])
+    )
+    pd.testing.assert_frame_equal(before[0], after[0])
+    assert before[0]["p_benign"].tolist() == study.predictions.query("fold == '1'")["p_benign"].tolist()
+    assert (before[1]["p_benign"] - after[1]["p_benign"]).abs().mean() > 0.1
+
+
+def test_a_patient_of_two_sites_does_not_calibrate_their_own_answers(study):
+    predictors, folds = zip(*(copy.deepcopy(fit[:2]) for fit in study.results.values()), strict=True)
+    groups = folds[1].table["group"]
+    moved = folds[1].table.assign(group=groups.replace(groups.iloc[0], folds[0].table["group"].iloc[0]))
+    cross_calibrate(predictors, [folds[0], replace(folds[1], table=moved), folds[2]], study.options)
+    assert len(predictors[0].calibration.known.labels) == 96 - len(folds[0]) - 2
+
+
+def test_no_patient_is_kept_from_training_only_to_calibrate(study):
+    assert study.folds["calibration/images"].tolist() == [0] * 3
+    assert study.folds[["train/images", "val/images", "test/images"]].sum(axis=1).tolist() == [96] * 3
+    assert study.metrics["test/referred"] < 0.3
 
 
 def test_the_final_ensemble_averages_its_folds_and_works_in_every_task(study, folder, inbox, tmp_path):
@@ -133,7 +166,7 @@ def test_the_methods_claim_nothing_that_did_not_happen(tmp_path):
     assert not [claim for claim in ("draws", "weighted", "mirror", "independent", "capsule") if claim in text]
     trained = len(study.predictor.training_data.leads_in("train"))
     said = f"trained anew on {trained} of the 50 images", "rotations of up to 7 degrees", "cross-entropy (weight 1)"
-    said += "32 pixels a side", "No patient identifier was found", "In 2 of 2 fits, every set holds every class"
+    said += "32 pixels a side", "No patient identifier was found", "calibrated on the predictions of the other folds"
     assert not [fact for fact in said if fact not in text]
 
 

@@ -134,7 +134,8 @@ def test_models_of_findings_are_compared():
 def test_each_finding_has_its_own_calibration():
     true = torch.randn(4000, 2) * 1.5 - torch.tensor([0, 2.0])
     labels = (torch.rand(4000, 2) < true.sigmoid()).long()
-    temperatures, offsets = fit_finding_scales((true * torch.tensor([2, 0.7]) + torch.tensor([0, 0.7]))[None], labels)
+    logits = true * torch.tensor([2, 0.7]) + torch.tensor([0, 0.7])
+    temperatures, offsets, _ = vars(fit_finding_scales(logits[None], labels, labels.float().mean(0))).values()
     assert temperatures.tolist() == pytest.approx([2, 0.7], rel=0.12)
     assert offsets.tolist() == pytest.approx([0, -1], abs=0.2)
 
@@ -182,7 +183,9 @@ def test_noise_falls_to_the_prevalences_and_is_referred(run):
     predictor = capsnets.Predictor.load(run / "checkpoints/best.ckpt")
     prediction = predictor(torch.rand(2, 1, 32, 32))
     assert prediction.refer.all()
-    torch.testing.assert_close(prediction.probabilities[0], predictor.calibration.scales.prevalences, atol=0.01, rtol=0)
+    flattened = prediction.uncertainty.probabilities[0]
+    assert torch.equal(prediction.probabilities, prediction.paper.probabilities)
+    torch.testing.assert_close(flattened, predictor.calibration.scales.prevalences, atol=0.01, rtol=0)
 
 
 def test_predict_takes_an_operating_point_and_survives_a_broken_file(run, root, tmp_path):

@@ -26,8 +26,8 @@ class Steps(Classes):
         distances = (torch.arange(len(self.names)) - labels[:, None]).abs()
         return super().losses(weights, logits, activations, labels, margin) + (logits.softmax(1) * distances).sum(1)
 
-    def fit_scales(self, logits, labels, train_labels, earlier):
-        return max(2.0, super().fit_scales(logits, labels, train_labels, earlier)[0]), None
+    def fit_scales(self, logits, labels, background):
+        return max(2.0, super().fit_scales(logits, labels, background)[0]), None
 
     @property
     def columns(self):

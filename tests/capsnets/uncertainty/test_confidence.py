@@ -1,11 +1,10 @@
-"""Flat probabilities, sets that are never empty, referral by risk, the test for a shift, and the exported answer."""
+"""Flattening, sets, referral by risk, the test for a shift, and the exported answer."""
 
 import math
 from dataclasses import replace
 
 import numpy as np
 import onnxruntime
-import pandas as pd
 import pytest
 import torch
 
@@ -15,11 +14,13 @@ from capsnets.predictions import Predictions
 from capsnets.questions.answers import AMBIGUOUS
 from capsnets.targets.classes import Classes
 from capsnets.uncertainty import Predictor, measure_uncertainty
+from capsnets.uncertainty.calibrating import Labelled, fit_out_of_fold
 from capsnets.uncertainty.calibration import Calibration, ConformalScores, Novelty
 from capsnets.uncertainty.cautions import cautions
-from capsnets.uncertainty.conformal import conformal_quantile, least_coverage, prediction_sets, set_bounds
+from capsnets.uncertainty.conformal import conformal_quantile, filled_sets, least_coverage, set_bounds
 from capsnets.uncertainty.export import OUTPUTS, predictor_to_onnx
 from capsnets.uncertainty.flattening import NLL_BUDGET, familiarity_at, fit_ramp, flatten, flatten_uncertainty
+from capsnets.uncertainty.prediction import evidence_of
 from capsnets.uncertainty.questions import questions_of
 from capsnets.uncertainty.risk import Answers, risk_threshold
 from capsnets.uncertainty.shift import MOST_IMAGES, ShiftTest, Signatures, measure_shift
@@ -108,7 +109,7 @@ def test_unfamiliar_images_get_flat_probabilities_and_the_papers_measure_stays(p
     assert (strange["prediction_set"] == "0|1|2").all()
     for column in "confidence", "epistemic":
         assert strange[f"paper_{column}"].equals(plain[column])
-    assert strange["prediction"].equals(plain["prediction"])
+    assert strange[["prediction", "p_0", "p_1", "p_2"]].equals(plain[["prediction", "p_0", "p_1", "p_2"]])
     assert (known["confidence"] == known["paper_confidence"]).mean() > 0.9
     metrics = score_ood(Predictions.of(known), Predictions.of(strange))
     assert metrics["max_probability/auroc"] > 0.97
@@ -129,11 +130,11 @@ def test_a_checkpoint_of_the_first_release_is_not_flattened_until_it_is_calibrat
         loaded(STORED / "v1", risk=0.1)
 
 
-def test_a_set_is_never_empty_and_a_mended_one_is_not_a_single_class():
+def test_a_filled_set_is_never_empty_and_a_mended_one_is_not_a_single_class():
     probabilities = torch.tensor([[0.99, 0.007, 0.003], [0.02, 0.95, 0.03], [0.3, 0.3, 0.4], [0.6, 0.1, 0.3]])
-    members = prediction_sets(probabilities, probabilities.argmax(1), torch.tensor([0.02, 0.02, 0.02]), 0.85)
+    members = filled_sets(probabilities, probabilities.argmax(1), torch.tensor([0.02, 0.02, 0.02]), 0.85)
     assert members.int().tolist() == [[1, 0, 0], [0, 1, 1], [1, 1, 1], [1, 0, 1]]
-    lenient = prediction_sets(probabilities[3:], torch.tensor([0]), torch.tensor([0.02, 0.02, 0.8]), 0.85)
+    lenient = filled_sets(probabilities[3:], torch.tensor([0]), torch.tensor([0.02, 0.02, 0.8]), 0.85)
     assert lenient.int().tolist() == [[1, 0, 1]]
 
 
@@ -198,12 +199,12 @@ def test_a_risk_decides_the_referral_or_is_refused_with_the_reason(predictor, tr
 def test_out_of_fold_answers_support_what_the_calibration_images_cannot(predictor, tmp_path):
     own = with_settings(predictor, risk=0.01)
     assert own.thresholds.least_confidence == math.inf
-    batches = squares(300, 4)
-    table = answers(predictor, batches).assign(label=batches[0][1].numpy().astype(str), path=range(300))
-    own.calibrate_out_of_fold(pd.concat([table, table]))
+    draws, labels = predictor.draw_all(squares(400, 4))
+    folds = Labelled(evidence_of(draws, own.calibration.novelty), labels, torch.arange(400))
+    own.calibration = fit_out_of_fold(own.calibration, own.target, folds)
     own.save(tmp_path / "model.ckpt")
     again = Predictor.load(tmp_path / "model.ckpt")
-    assert len(again.calibration.conformal.scores) == 300
+    assert len(again.calibration.conformal.scores) == 400
     assert again.thresholds.least_confidence < 1
 
 

@@ -74,9 +74,9 @@ def test_patients_answers_are_calibrated_however_alike_their_images_are(shared, 
     pooling, question = for_groups(questions_of(calibration, Classes(["well", "ill"]))[0])
     assert pooling.power == pytest.approx(power, abs=0.11)
     patients = pooling.of_held_out(new)
-    classes, members, _ = question.thresholds.judge(patients.probabilities, 0.9)
+    classes, members, _ = question.thresholds.judge(patients.probabilities, calibration.options, patients.probabilities)
     assert float(classes[patients.labels == 1].float().mean()) == pytest.approx(0.9, abs=0.03)
-    assert float(members.gather(1, patients.labels[:, None]).float().mean()) > 0.885
+    assert float(members.gather(1, patients.labels[:, None]).float().mean()) == pytest.approx(0.9, abs=0.025)
     table = pd.DataFrame(patients.probabilities.numpy(), columns=["p_0", "p_1"]).assign(label=patients.labels.numpy())
     assert score(table, with_intervals=False)["test/calibration_slope/1"] == pytest.approx(1, abs=0.15)
 

@@ -11,7 +11,7 @@ from capsnets.uncertainty import Predictor, measure_uncertainty
 from capsnets.uncertainty.calibration import Calibration, ConformalScores, Novelty
 from capsnets.uncertainty.conformal import conformal_quantile
 from capsnets.uncertainty.density import _principal_axes, _shrinkage, fit_gaussian, log_distance
-from capsnets.uncertainty.neighbours import fit_neighbours, isolation
+from capsnets.uncertainty.neighbours import fit_neighbours, gap, isolation, with_far
 from tests.capsnets.models.test_models import settled, small
 from tests.helpers import ROOT
 
@@ -68,7 +68,7 @@ def test_a_class_with_too_few_images_is_always_in_its_set(caplog):
     predictor = Predictor(settled(small("cnn", classes=3)), 2, calibration=calibration)
     predictor.warn_of_thin_calibration()
     prediction = predictor(torch.rand(4, 1, 32, 32))
-    assert prediction.prediction_set.tolist() == [[label == 0, label == 1, True] for label in prediction.classes]
+    assert prediction.prediction_set.tolist() == [[False, False, True]] * 4
     assert "always in those sets: 2." in caplog.text
 
 
@@ -95,12 +95,16 @@ def test_neighbours_find_what_lies_between_the_training_images_and_what_lies_far
 
     train, val, known = (images(sites) for _ in range(3))
     gaussian = fit_gaussian(train, torch.arange(len(train)) % 2)
-    neighbours = fit_neighbours(gaussian, train, val)
+    neighbours = with_far(fit_neighbours(gaussian, train), log_distance(gaussian, val))
+
+    def scores(points):
+        return isolation([neighbours], gap(gaussian, neighbours, points)[None], log_distance(gaussian, points)[None])
+
     between = sites.mean(0) + 0.8 * torch.randn(100, 100)
     assert log_distance(gaussian, between).median() < log_distance(gaussian, known).median()
-    threshold = isolation([gaussian], [neighbours], [known]).quantile(0.95)
+    threshold = scores(known).quantile(0.95)
     for strange in between, 4 * known:
-        assert (isolation([gaussian], [neighbours], [strange]) > threshold).float().mean() > 0.95
+        assert (scores(strange) > threshold).float().mean() > 0.95
 
 
 def test_a_score_that_a_stored_calibration_lacks_is_refused():
