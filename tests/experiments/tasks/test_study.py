@@ -93,7 +93,7 @@ def test_a_study_tests_each_image_once_on_folds_that_all_models_share(outputs):
         split = pd.read_csv(run / "splits.csv")
         assert set(split["path"][split["split"] == "test"]) == set(table["path"][table["fold"] == "1"])
         assert split.groupby("group")["split"].nunique().max() == 1
-        assert set(split["split"]) == {"train", "val", "calibration", "test"}
+        assert set(split["split"]) == {"train", "val", "test"}
 
     metrics = read_json(outputs / "study/metrics.json")
     first, _, cnn = (own for _, own in table.groupby("model", sort=False))
@@ -134,7 +134,8 @@ def test_predict_decides_at_the_stored_operating_point(outputs):
     calibration = capsnets.Predictor.load(outputs / "screening/checkpoints/best.ckpt").calibration
     folds = read_predictions(outputs / "study/predictions.csv").query("model == 'vmg_pretrained'")
     assert len(calibration.operating.labels) == len(calibration.conformal.scores) == len(folds) == 96
-    assert threshold <= folds["p_malignant"][folds["label"] == "malignant"].min()  # 16 patients are fewer than 19
+    known = calibration.operating
+    assert threshold <= known.probabilities[known.labels == 1, 1].min()  # 16 patients are fewer than 19
     table = read_predictions(outputs / "triage/predictions.csv")
     assert ((table["prediction"] == "malignant") == (table["p_malignant"] >= threshold)).all()
     assert table["threshold"].tolist() == pytest.approx([threshold] * len(table))
