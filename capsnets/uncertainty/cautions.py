@@ -191,7 +191,9 @@ def referral_rule(questions: Sequence[Question]) -> str:
     start = f"{one(unit)} is referred{' for a finding' * bool(name)} if it is unfamiliar, or if"
     if least is None or options.risk is None:
         doubt = f"holds {'the other answer' if name else 'another class than the predicted one'}"
-        doubt += f", or is empty at a confidence below {options.coverage:.0%}" * (not options.is_earlier)
+        if not options.is_earlier:
+            doubt += f", or is empty at a confidence below {options.coverage:.0%}"
+            doubt += ", or if the predicted answer is not the most probable" * (thresholds.rule is not None)
         return (
             f"{start} its {options.coverage:.0%} prediction set {doubt}. To bound the error rate among the others, set "
             "uncertainty.risk."

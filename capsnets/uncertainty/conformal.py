@@ -190,8 +190,12 @@ def set_bounds(
         return bound if probabilities is None else _class_bound(1 - probabilities[:, label], is_own, coverage, groups)
 
     own = torch.tensor([own_bound(label) for label in range(classes)])
-    # Sets that cover each class also cover the images as a whole.
-    return marginal.maximum(own) if kind == "both" and is_earlier else own
+    if kind == "per_class":
+        return own
+    if is_earlier:
+        return marginal.maximum(own)
+    # Sets that cover each class cover the whole too. Among sure answers, a shared bound guards against bad luck.
+    return own.clamp_min(min(quantile(scores, coverage**2, groups), 1 - coverage))
 
 
 def filled_sets(probabilities: Tensor, predicted: Tensor, bounds: Tensor, coverage: float) -> Tensor:

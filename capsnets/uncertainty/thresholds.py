@@ -52,9 +52,13 @@ class Thresholds(NamedTuple):
         confidence = confidence_in(classes, probabilities, flattened)
         if self.least_confidence is not None:
             return classes, members, confidence < self.least_confidence
+        is_other = torch.arange(probabilities.shape[1]) != classes[:, None]
+        unsure = (members & is_other).sum(1) > 0
+        if options.is_earlier:
+            return classes, members, unsure
         # An accurate model's sets are empty wherever it is a little less sure than usual, which is no cause to refer.
-        has_rival = (members & (torch.arange(probabilities.shape[1]) != classes[:, None])).sum(1) > 0
-        return classes, members, has_rival | ((members.sum(1) == 0) & (confidence < options.coverage))
+        is_unsupported = (members.sum(1) == 0) & (confidence < options.coverage)
+        return classes, members, unsure | is_unsupported | (probabilities.argmax(1) != classes)
 
 
 def confidence_in(classes: Tensor, probabilities: Tensor, flattened: Tensor) -> Tensor:
