@@ -197,10 +197,7 @@ class Study(ShowsItself):
     def _with_fold_factors(self, rule: str) -> str:
         fits = [self.predictor, *(fit.predictor for fit in self.results.values())]
         differs = any(predictor.thresholds.factors is not None for predictor in fits)
-        return (
-            rule
-            + " That is the rule of the final model. Each fold weighs rare classes in its own calibration." * differs
-        )
+        return f"{rule} That is the final model's rule. For a rare class, each fold had its own." if differs else rule
 
     @property
     def group_decision_rule(self) -> str:

@@ -84,6 +84,12 @@ class CalibratedModel:
         """These are the first question's."""
         return self.questions[0].thresholds
 
+    @property
+    def offsets(self) -> list[float]:
+        """These are added to the logits after the temperature. There are none where each question has its own."""
+        scales = self.calibration.scales
+        return [] if scales is None or len(self.questions) > 1 else scales.offsets.tolist()
+
     def draw(self, batch: Batch, sample: bool = True, layers: str | None = None) -> Draws:
         count = self.samples if sample else None
         return draw(self.models, batch, count, self.seed, layers or self.calibration.options.layers)
