@@ -9,6 +9,7 @@ from torch import Tensor
 
 from capsnets.checks import require_count
 from capsnets.models import Classifier
+from capsnets.questions.evidence import Evidence
 from capsnets.samples import covariates_of, is_pooled
 from capsnets.targets import target_of
 from capsnets.uncertainty.calibration import Calibration
@@ -83,6 +84,12 @@ class CalibratedModel:
         """These are the first question's."""
         return self.questions[0].thresholds
 
+    @property
+    def offsets(self) -> list[float]:
+        """These are added to the logits after the temperature. There are none where each question has its own."""
+        scales = self.calibration.scales
+        return [] if scales is None or len(self.questions) > 1 else scales.offsets.tolist()
+
     def draw(self, batch: Batch, sample: bool = True, layers: str | None = None) -> Draws:
         count = self.samples if sample else None
         return draw(self.models, batch, count, self.seed, layers or self.calibration.options.layers)
@@ -93,7 +100,7 @@ class CalibratedModel:
         draws, labels = zip(*((self.draw(batch, sample, layers), batch.labels.cpu()) for batch in shown), strict=True)
         return joined_draws(draws), torch.cat(labels)
 
-    def interpret(self, draws: Draws) -> Prediction:
+    def interpret(self, draws: Draws | Evidence) -> Prediction:
         return interpret(draws, self.target, self.questions)
 
     def cautions(self, advice: bool = True) -> list[str]:

@@ -7,21 +7,23 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from capsnets.questions.answers import Point, decide
+from capsnets.questions.answers import Point, Rule, decide
 from capsnets.targets.classes import Classes
 from capsnets.uncertainty import risk
 from capsnets.uncertainty.calibration import Calibration, HeldOut, require_operating_point
 from capsnets.uncertainty.conformal import (
     OperatingPoint,
     conformal_quantile,
+    filled_sets,
     least_coverage,
     operating_point,
-    prediction_sets,
     set_bounds,
 )
 from capsnets.uncertainty.options import CalibrationOptions
 
 _ONE_GUIDE_IN = 5  # patients
+_ROUNDING = 1e-5
+_RARE = 3  # A class is rare if the commonest outnumbers it so many times.
 
 
 class Thresholds(NamedTuple):
@@ -29,17 +31,49 @@ class Thresholds(NamedTuple):
     ood: float
     operating_point: Point | None
     least_confidence: float | None = None  # of an image that is not referred, under a risk
+    factors: Tensor | None = None  # of the classes' probabilities in the decision, where a class is rare
+
+    @property
+    def rule(self) -> Rule:
+        return self.operating_point or self.factors
 
     def decide(self, probabilities: Tensor) -> Tensor:
-        return decide(probabilities, self.operating_point)
+        return decide(probabilities, self.rule)
 
-    def judge(self, probabilities: Tensor, coverage: float) -> tuple[Tensor, Tensor, Tensor]:
-        """The predicted classes, the prediction sets, and whether each answer is too unsure to accept."""
+    def judge(
+        self, probabilities: Tensor, options: CalibrationOptions, flattened: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the predicted classes, the prediction sets, and whether each answer is too unsure to accept.
+
+        The flattened probabilities can only add doubt.
+        """
         classes = self.decide(probabilities)
-        members = prediction_sets(probabilities, classes, self.set_bounds, coverage)
-        if self.least_confidence is None:
-            return classes, members, members.sum(1) > 1
-        return classes, members, probabilities.gather(1, classes[:, None])[:, 0] < self.least_confidence
+        members = prediction_sets(probabilities, flattened, classes, self.set_bounds, options)
+        confidence = confidence_in(classes, probabilities, flattened)
+        if self.least_confidence is not None:
+            return classes, members, confidence < self.least_confidence
+        is_other = torch.arange(probabilities.shape[1]) != classes[:, None]
+        unsure = (members & is_other).sum(1) > 0
+        if options.is_earlier:
+            return classes, members, unsure
+        # An accurate model's sets are empty wherever it is a little less sure than usual, which is no cause to refer.
+        is_unsupported = (members.sum(1) == 0) & (confidence < options.coverage)
+        return classes, members, unsure | is_unsupported | (probabilities.argmax(1) != classes)
+
+
+def confidence_in(classes: Tensor, probabilities: Tensor, flattened: Tensor) -> Tensor:
+    return probabilities.minimum(flattened).gather(1, classes[:, None])[:, 0]
+
+
+def prediction_sets(
+    probabilities: Tensor, flattened: Tensor, predicted: Tensor, bounds: Tensor, options: CalibrationOptions
+) -> Tensor:
+    """Returns bool [batch, classes]. A set may be empty, but not that of an image whose probabilities went flat."""
+    filled = filled_sets(flattened, predicted, bounds, options.coverage)
+    if options.is_earlier:
+        return filled
+    is_flattened = (flattened - probabilities).abs().sum(1, keepdim=True) > _ROUNDING
+    return (1 - probabilities <= bounds) | (filled & is_flattened)
 
 
 def _require_answers(answers: HeldOut) -> None:
@@ -59,7 +93,7 @@ def choose_point(options: CalibrationOptions, answers: HeldOut, classes: Sequenc
 
 def bounds_of_sets(calibration: Calibration, classes: int, kind: str | None = None) -> Tensor:
     conformal, options = calibration.conformal, calibration.options
-    return set_bounds(
+    bounds = set_bounds(
         conformal.scores,
         conformal.labels,
         classes,
@@ -67,7 +101,11 @@ def bounds_of_sets(calibration: Calibration, classes: int, kind: str | None = No
         kind or options.sets,
         conformal.groups,
         conformal.probabilities,
+        options.is_earlier,
     )
+    # The mean of several networks is less extreme than any of them, so their bounds would be too tight for it.
+    is_ensemble = calibration.out_of_fold and len(calibration.novelty.density) > 1 and not options.is_earlier
+    return bounds.clamp_min(1 - options.coverage) if is_ensemble else bounds
 
 
 def least_coverages(calibration: Calibration, classes: int) -> tuple[float, list[float]]:
@@ -75,8 +113,10 @@ def least_coverages(calibration: Calibration, classes: int) -> tuple[float, list
     kind, coverage = calibration.options.sets, calibration.options.coverage
     labels, groups = calibration.conformal.labels, calibration.conformal.groups
 
+    is_rounded = calibration.options.is_earlier
+
     def least(rows: Tensor) -> float:
-        return least_coverage(int(rows.sum()), coverage, None if groups is None else groups[rows])
+        return least_coverage(int(rows.sum()), coverage, None if groups is None else groups[rows], is_rounded)
 
     by_class = [
         1.0 if bound == math.inf else 0.0 if kind == "marginal" else least(labels == label)
@@ -124,13 +164,30 @@ def risk_answers(calibration: Calibration, thresholds: Thresholds) -> tuple[risk
     return answers(known, is_guide), answers(tested, is_tested), groups
 
 
+def decision_factors(calibration: Calibration) -> Tensor | None:
+    """A rare class is called as readily as its weight in training asks, or as the network itself would call it.
+
+    Calibrated probabilities lean towards the common classes, so the most probable class would seldom be a rare one.
+    """
+    weights, scales = calibration.class_weights, calibration.scales
+    if scales is None or calibration.prevalence is not None:
+        return None
+    weights = torch.ones_like(scales.offsets) if weights is None else weights / weights.min()
+    is_rare = (weights > 1) | (_RARE * scales.prevalences < scales.prevalences.max())
+    undone = (scales.offsets[scales.prevalences.argmax()] - scales.offsets).exp()
+    factors = torch.where(is_rare, weights.maximum(undone), 1.0)
+    return factors if factors.max() > 1 else None
+
+
 def find_thresholds(calibration: Calibration, classes: Sequence[str]) -> Thresholds:
-    """Of one question. A finding is by default called from its prevalence, where a miss weighs as much as an alarm."""
+    """Of one question. A finding is by default called from its prevalence."""
     options, ood = calibration.options, ood_threshold(calibration)
     point = None if calibration.prevalence is None else (1, calibration.prevalence)
+    if (factors := decision_factors(calibration)) is not None and len(classes) == 2:
+        point = int(factors.argmax()), 1 / (1 + float(factors.max()))
     if chosen := choose_point(options, calibration.operating, classes):
         point = list(classes).index(str(options.positive)), chosen.threshold
-    thresholds = Thresholds(bounds_of_sets(calibration, len(classes)), ood, point)
+    thresholds = Thresholds(bounds_of_sets(calibration, len(classes)), ood, point, factors=factors)
     if options.risk is None:
         return thresholds
     guide, tested, groups = risk_answers(calibration, thresholds)
