@@ -123,7 +123,7 @@ class Labels:
             (TEST, "the scores say nothing of them"),
         ):
             lacking = [name for name, count in self.counts(parts == part).items() if name in in_use and not count]
-            if lacking and (part != TEST or TEST in parts):
+            if lacking and part in parts:
                 yield f"The {SPLIT_NAMES[part]} split has no images of {some(lacking)}, so {harm}."
 
 

@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from datamodules.columns import CALIBRATION, FITTED, SPLIT_NAMES, TEST, UNUSED, VAL
+from datamodules.columns import CALIBRATION, FITTED, SPLIT_NAMES, VAL
 from datamodules.labels import Labels, label_keys
 from datamodules.options import DataOptions
 from datamodules.read.frames import PLANES, Frame
@@ -105,9 +105,9 @@ class Manifest:
 
     @property
     def has_complete_split(self) -> bool:
-        """Nothing is left to divide. A tiny set's run may have had no image to spare for calibration."""
+        """Nothing is left to divide. A study's folds, and a tiny set's run, have no images for calibration."""
         given = set() if self.given_parts is None else set(np.unique(self.given_parts).tolist())
-        return CALIBRATION in given or (self.from_run and given >= {VAL, TEST, UNUSED})
+        return CALIBRATION in given or (self.from_run and VAL in given)
 
     @cached_property
     def units(self) -> np.ndarray:

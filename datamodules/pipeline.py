@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from datamodules.discover.covariates import find_covariates
+from datamodules.discover.covariates import with_covariates
 from datamodules.discover.decoding import decode_files, defer_files
 from datamodules.discover.files import labelled_files
 from datamodules.discover.groups.finding import describe_groups, with_groups
@@ -58,15 +58,15 @@ def build_manifest(options: DataOptions, data: Any = None, precedent: Precedent 
     if precedent is None:
         manifest.remarks.note(describe_groups(manifest, with_example=True))
     manifest = with_samples(manifest, bool(precedent and precedent.takes_frames))
-    covariates = find_covariates(options.covariates, manifest.columns)
+    manifest = with_covariates(manifest, options.covariates)
     if isinstance(given, Files) and (
-        unused := [title for title in manifest.columns if title not in covariates.values()]
+        unused := [title for title in manifest.columns if title not in manifest.covariate_titles.values()]
     ):
         manifest.remarks.note(f"Columns not used for training: {some(unused, most=40)}.")
     if precedent:
-        return replace(manifest, covariate_titles=covariates)
+        return manifest
     is_users = bool(manifest.paths and not manifest.public) or options.name == ARRAYS
-    manifest = replace(manifest, covariate_titles=covariates, is_ordered_by_content=is_users)
+    manifest = replace(manifest, is_ordered_by_content=is_users)
     return with_copies(manifest)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from capsnets.evaluation.review import review_cells
 from capsnets.evaluation.scores import score, score_groups, too_rare
 from capsnets.evaluation.subgroups import score_subgroups, subgroup_column
 from capsnets.leaks import find_leaks
@@ -20,6 +21,7 @@ from capsnets.showing import ShowsItself
 from capsnets.targets import Target
 from capsnets.training.features import cached_features
 from capsnets.uncertainty.groups import answer_groups, has_group_answers
+from capsnets.uncertainty.new_covariates import require_known_covariates
 from capsnets.uncertainty.prediction import evidence_of
 from capsnets.uncertainty.predictor import Predictor
 from capsnets.uncertainty.tabulate import tabulate, tabulate_frames
@@ -72,6 +74,7 @@ class TestSet:
     def unseen_by(self, predictor: Predictor) -> Self:
         """Leaves out the images that the model has met, their copies and their patients' other images."""
         manifest, leads = self.manifest, self.images.leads
+        require_known_covariates(predictor.models, predictor.origin, manifest, leads)
         if keeps_leaks(manifest.options):
             return self
         is_own = not self.is_external and predictor.origin.get("data", {}).get("fingerprint") == manifest.fingerprint
@@ -103,7 +106,8 @@ def summary(target: Target, models: Mapping[str, Metrics]) -> pd.DataFrame:
             for key in target.main_scores
             if key in _TITLES
         }
-        return {title: "{:.3f} ({:.3f} to {:.3f})".format(*values) for title, values in ends.items()}
+        cells = {title: "{:.3f} ({:.3f} to {:.3f})".format(*values) for title, values in ends.items()}
+        return cells | review_cells(target, metrics, split)
 
     rows = {name: row(metrics, "test") for name, metrics in models.items()}
     rows |= {
@@ -186,7 +190,8 @@ def _internal(predictor: Predictor, order: Sequence[object] | None) -> Metrics:
     rules = [question.thresholds.rule for question in predictor.questions]
     columns = {f"p_{name}": p for name, p in zip(target.names, answers["probabilities"].numpy().T, strict=True)}
     columns |= target.decided_columns(answers["probabilities"], answers["labels"], rules)
-    return score(Predictions(target, pd.DataFrame(columns | {"group": answers["groups"].numpy()})), order=order) | kept
+    anew = score(Predictions(target, pd.DataFrame(columns | {"group": answers["groups"].numpy()})), order=order)
+    return {key: value for key, value in anew.items() if "_after_review_" not in key} | kept
 
 
 def predict_subset(predictor: Predictor, images: Subset) -> tuple[Predictions, pd.DataFrame | None]:

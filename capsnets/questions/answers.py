@@ -39,10 +39,7 @@ def decide(probabilities: Tensor, rule: Rule) -> Tensor:
 
 
 def describe_decision(row: Mapping[str, Any]) -> str:
-    """Under a threshold, a class may be predicted at a low probability."""
-    if pd.isna(threshold := row.get("threshold")):
-        return f"{row['prediction']}, {row['confidence']:.0%}"
-    return f"{row['prediction']}: probability {row['confidence']:.1%}, threshold in use {threshold:.1%}"
+    return f"{row['prediction']}, {row['confidence']:.0%}"
 
 
 @dataclass(frozen=True, eq=False)

@@ -36,7 +36,6 @@ class Wording(NamedTuple):
     lacking: str  # as in "The site has no images of c."
     per_name: str = ""  # under the table with a row for each name
     means: str = ""  # under a table of scores over all names
-    referred: str = ""  # "It asked a person to look at 10% of the images..."
     head: str = ""  # after the description of the network
 
 

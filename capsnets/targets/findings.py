@@ -92,7 +92,6 @@ class Findings(Target):
         unknown="Those labels are not used.",
         lacking="labels for",
         means="Scores are means over the findings.",
-        referred=", for at least one finding",
         head=". Each finding had its own logit, and missing labels were left out of the loss",
     )
     model_options: ClassVar = {"findings": True}

@@ -17,7 +17,9 @@ from capsnets.training.search_space import SearchOptions
 from capsnets.training.seeding import seeded
 from capsnets.uncertainty.calibration import require_operating_point
 from capsnets.uncertainty.options import CalibrationOptions
+from datamodules.discover.covariate_checks import require_learnable_covariates
 from datamodules.discover.covariates import describe_covariates
+from datamodules.earlier.covariates import keeps_stored_covariates
 from datamodules.load.batches import step_size
 from datamodules.load.module import ImageDataModule
 from datamodules.load.subset import Subset
@@ -89,9 +91,9 @@ def _model_options(choices: Choices, train: Subset, target: Target) -> dict[str,
     if name and (for_frames := registration(name).for_frames):
         options |= for_frames({**default_options(name), **choices.model, **options}, train.mean_frames)
     if manifest.covariate_titles:  # The categories are the training samples'.
-        options["covariates"] = describe_covariates(
-            manifest.covariates(train.leads), manifest.covariates(manifest.leads)
-        )
+        if not (is_stored := keeps_stored_covariates(manifest.options)):
+            require_learnable_covariates(manifest)
+        options["covariates"] = describe_covariates(manifest, train.leads, is_stored)
     return options | dict(target.model_options)
 
 

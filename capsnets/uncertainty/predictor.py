@@ -20,11 +20,12 @@ from capsnets.uncertainty.calibrating import Batches, fit_calibration
 from capsnets.uncertainty.calibration import Calibration
 from capsnets.uncertainty.cautions import decision_rule
 from capsnets.uncertainty.groups import answer_groups, for_groups
+from capsnets.uncertainty.new_covariates import require_known_covariates, require_known_in_batches
 from capsnets.uncertainty.options import CalibrationOptions
 from capsnets.uncertainty.predicting import answer_samples, predict_batches
 from capsnets.uncertainty.prediction import Prediction
 from capsnets.uncertainty.shift import ShiftTest
-from datamodules.discover.covariates import find_covariates
+from datamodules.discover.covariates import with_covariates
 from datamodules.discover.inputs import Precedent, is_path
 from datamodules.earlier.readers import reader_for
 from datamodules.load.batch import Batch
@@ -117,15 +118,16 @@ class Predictor(CalibratedModel):
     def find_samples(self, data: Any) -> tuple[Manifest, np.ndarray]:
         """Returns the manifest of anything that `predict` takes, and the leads of the samples to answer for."""
         if hasattr(type(data), "test_dataloader"):  # Importing ImageDataModule would bring in Lightning.
-            split = data.split()
-            titles = find_covariates(self.covariates, split.columns)
+            split = with_covariates(data.split(), self.covariates)
+            require_known_covariates(self.models, self.origin, split, split.leads_in("test"))
             unlabelled = replace(split, is_labelled=False, parts=None, reasons=None, copies=None)
-            return replace(unlabelled, reader=self.reader, covariate_titles=titles), np.sort(split.leads_in("test"))
+            return replace(unlabelled, reader=self.reader), np.sort(split.leads_in("test"))
         options = self.options_alike(DataOptions(**self.input_options))
         if options.joins_files and not self.is_pooled:
             raise ValueError("This model takes single images, so leave data.sample out. Patients get an answer anyway.")
         rule, columns = self.origin.get("group_rule", {}), self._stored_data.get("columns") or {}
         manifest = build_manifest(options, data, Precedent(self.reader, self.is_pooled, self.classes, rule, columns))
+        require_known_covariates(self.models, self.origin, manifest, manifest.leads)
         return manifest, manifest.leads
 
     def _as_predicted(self, data: Any) -> tuple[Manifest, np.ndarray] | None:
@@ -207,6 +209,7 @@ class Predictor(CalibratedModel):
         Returns:
             The prediction on `val`, and its labels.
         """
+        require_known_in_batches(self.models, self.origin, val, held_out)
         if train is None:
             layers = self.calibration.options.layers
             if not self.calibration.novelty.density:

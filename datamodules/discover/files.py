@@ -100,7 +100,9 @@ def _without_non_samples(contents: Contents, rows: list[FileRow]) -> list[FileRo
     ] or rows
 
 
-def _account_for_the_rest(contents: Contents, rows: Sequence[FileRow], reason: str, remarks: Remarks) -> None:
+def _account_for_the_rest(
+    contents: Contents, rows: Sequence[FileRow], reason: str, remarks: Remarks, is_chosen: bool
+) -> None:
     known: list[Path | str] = [*(file.path for file in rows), *(file.path for file in remarks.left_out)]
     keys = set(map(file_key, known))
     if others := {path: kind for path, kind in contents.non_samples.items() if file_key(path) not in keys}:
@@ -111,9 +113,11 @@ def _account_for_the_rest(contents: Contents, rows: Sequence[FileRow], reason: s
     if rest:  # a table may reach them through a link
         real = set(map(os.path.realpath, known))
         rest = [image for image in rest if os.path.realpath(image) not in real]
-    if rest:
+    if rest and is_chosen:  # A table that the user names may choose a part of a folder.
+        remarks.note(f"{len(rest):,} other images {reason}, and are not used. One is {rest[0]}.")
+    elif rest:
         remarks.warn(f"{len(rest):,} images {reason}, and are not used.", rest, most=3)
-        remarks.leave_out(rest, "unlisted", f"they {reason}")
+    remarks.leave_out(rest, "unlisted", f"they {reason}")
 
 
 def _accept_folders(root: Path, by_folders: FolderLabels, remarks: Remarks) -> None:
@@ -179,6 +183,10 @@ def labelled_files(files: Files, options: DataOptions, remarks: Remarks) -> list
     if options.columns.split is None and not any(roles.split for roles in [*labelled, *others]):
         _follow_split_folders(root, rows, remarks)
     _account_for_the_rest(
-        contents, rows, "have no label in a table" if labelled else "lie in no class's folder", remarks
+        contents,
+        rows,
+        "have no label in a table" if labelled else "lie in no class's folder",
+        remarks,
+        bool(table and labelled),
     )
     return rows

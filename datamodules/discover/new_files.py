@@ -114,4 +114,9 @@ def new_files(files: Files, options: DataOptions, precedent: Precedent) -> list[
         if files.as_written is not None and row.path.is_relative_to(root):
             row.path = files.as_written / row.path.relative_to(root)
         row.path = as_written.get(file_key(row.path), row.path)
-    return rows if options.sample == NO_COLUMN else list({row.path: row for row in rows}.values())
+    if options.sample == NO_COLUMN:
+        return rows
+    merged: dict[Path, FileRow] = {}
+    for row in rows:
+        merged.setdefault(row.path, row).add_cells(row.cells)
+    return list(merged.values())

@@ -148,7 +148,7 @@ class Showing:
             return f"Hounsfield units{stored} were shown {shown}."
         if self.grey_scale == FIXED and self.grey_range:
             return f"All scans were shown on one scale, {limits.format(*self.grey_range)}."
-        return "Each scan was shown from its 0.1th to its 99.9th percentile." if self.grey_scale else ""
+        return "Each scan was shown between its percentiles 0.1 and 99.9." if self.grey_scale else ""
 
     def _plane_sentence(self) -> str:
         if self.planes == 3:

@@ -57,11 +57,8 @@ def split_around(manifest: Manifest, test: np.ndarray, what: str, repairs: bool 
             f"In {what}, no image of the class {manifest.labels.names[min(lacking)]!r} is left to train on. "
             "Add images of it from other groups, or leave it out with data.exclude_classes."
         )
-    if not {"val", "calibration"} <= set(split):
-        raise ValueError(
-            f"In {what}, too few groups are left for both validation and calibration. Raise data.val_fraction, or "
-            "add images."
-        )
+    if "val" not in split:
+        raise ValueError(f"In {what}, no group is left for validation. Raise data.val_fraction, or add images.")
     return split
 
 

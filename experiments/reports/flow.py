@@ -78,7 +78,7 @@ def flow_of(study: Study) -> Flow:
         copies=int((used["copies"] != "").sum()),
         units=len(np.unique(manifest.units[used.index])),
         folds=len(plan.folds),
-        parts={title: span(counts(part)) for part, title in SPLITS.items()},
+        parts={title: span(counts(part)) for part, title in SPLITS.items() if any(counts(part))},
     )
 
 
@@ -127,5 +127,5 @@ def flow_chart(flow: Flow) -> Figure:
     if reasons := [f"{short(reason, 24)}: {count:,}" for reason, count in flow.excluded.items()][:_CLASSES_LISTED]:
         arrow(found, box(0.86, 0.82, f"{sum(flow.excluded.values()):,} excluded", *reasons), (1, 0.5), (0, 0.5))
     for place, (title, count) in enumerate(flow.parts.items()):
-        arrow(folds, box(0.14 + 0.24 * place, 0.08, title, f"{count} {flow.unit}"))
+        arrow(folds, box((place + 0.5) / len(flow.parts), 0.08, title, f"{count} {flow.unit}"))
     return figure

@@ -100,8 +100,10 @@ def _folds(study: Study, flow: Flow) -> str:
         design = f"We used stratified {flow.folds // plan.repeats}-fold cross-validation{repeated}"
     text = (
         f"{design}, with the same folds for all models. Each fold had {flow.parts['Training']} {flow.unit} for "
-        f"training, {flow.parts['Validation']} for validation and {flow.parts['Calibration']} for calibration."
+        f"training and {flow.parts['Validation']} for validation."
     )
+    if "Calibration" in flow.parts:
+        text += f" Another {flow.parts['Calibration']} were kept for calibration."
     if flow.leaks:
         text += (
             f" {flow.leaks:,} images were left out of the scores, because the initial checkpoint had been fitted on "
@@ -174,14 +176,21 @@ def _calibration(study: Study) -> str:
         f"{wording.scaling} fitted on the validation images. Conformal prediction sets for "
         f"{options.coverage:.0%} coverage {_SETS[options.sets]} were fitted on the calibration images."
     )
+    if not options.is_earlier:
+        text = (
+            f"Each fold was calibrated on the predictions of the other folds. {wording.scaling} fitted on them, which "
+            f"also corrects for class weights, and so were conformal prediction sets for {options.coverage:.0%} "
+            f"coverage {_SETS[options.sets]} and the threshold for unfamiliar images."
+        )
     if options.flatten:
+        use = "Probabilities were" if options.is_earlier else "For the confidence and referral only, probabilities were"
         text += (
-            f" Probabilities were mixed with the {wording.flattened_to} by a "
+            f" {use} mixed with the {wording.flattened_to} by a "
             "weight that grows with the distance of an image's hidden features from those of the training images."
         )
     if options.risk is not None:
         text += (
-            f" Images were referred below a confidence chosen, by a fixed sequence of tests on the calibration "
+            f" Images were referred below a confidence chosen, by a fixed sequence of tests on held-out "
             f"patients, to keep the error rate among the others within {100 * options.risk:g}% with "
             f"{100 * options.risk_confidence:g}% confidence."
         )
@@ -195,9 +204,10 @@ def _final(study: Study, flow: Flow) -> str:
     if len(predictor.models) == 1:
         text = (
             f"The final model is {name}, trained anew on {counts['train']:,} of the {flow.included:,} {flow.unit}, "
-            f"with {counts['val'] + counts['calibration']:,} for validation and calibration."
+            f"with {counts['val'] + counts['calibration']:,} held out."
         )
-    text += " Its prediction sets were calibrated on the out-of-fold predictions, so their guarantee is approximate."
+    what = "Its prediction sets were" if study.options.is_earlier else "It was"
+    text += f" {what} calibrated on the out-of-fold predictions, so the guarantee of its sets is approximate."
     if (point := predictor.thresholds.operating_point) and len(predictor.questions) == 1:
         text += f" Its threshold, {point[1]:.3g}, was chosen on all out-of-fold predictions."
     return " ".join([text, *predictor.cautions(advice=False)])

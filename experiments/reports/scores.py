@@ -229,13 +229,16 @@ def add_curves(page: Page, tables: Mapping[str, Predictions], positive: str | No
 
 
 def _add_calibration(page: Page, answers: Answers, metrics: Metrics, calibration: Calibration) -> None:
-    steps = {"The draws' mean": "_uncalibrated", "With the temperature: the paper's measure": "_paper"}
-    steps |= {"Flattened where unfamiliar: as predicted": ""} if calibration.novelty.ramp else {}
+    is_flattened = calibration.novelty.ramp and calibration.options.is_earlier
+    steps = {"The draws' mean": "_uncalibrated", "Calibrated": "_paper"}
+    steps |= {"Flattened where unfamiliar: as predicted": ""} if is_flattened else {}
     rows = [
         [stage, *(number(metrics[f"test/{score}{suffix}"]) for score in ("nll", "brier", "ece"))]
         for stage, suffix in steps.items()
     ]
-    fitted = f"The temperature, {metrics['temperature']:.2f}, was fitted on validation images."
+    is_out_of_fold = calibration.out_of_fold and not calibration.options.is_earlier
+    source = "out-of-fold predictions" if is_out_of_fold else "validation images"
+    fitted = f"The temperature, {metrics['temperature']:.2f}, was fitted on {source}."
     stages = {"as predicted": reliability(answers), "uncalibrated": reliability(answers, "uncalibrated_")}
     figure = score_plots.calibration(stages, {"as predicted": risk_curve(answers)})
     caption = (
@@ -260,7 +263,7 @@ def _add_sets(page: Page, metrics: Metrics, calibration: Calibration) -> None:
     ]
     source = "out-of-fold answers" if calibration.out_of_fold else "images that chose nothing else"
     caption = (
-        f"Sets are built to hold the true class at least {options.coverage:.0%} of the time: over all images "
+        f"Sets are built to hold the true class {options.coverage:.0%} of the time: over all images "
         f"(marginal), within each class, or both. They rest on {len(calibration.conformal.scores):,} {source}."
     )
     if "conformal/least_coverage" in metrics:

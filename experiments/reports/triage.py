@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from capsnets.questions.answers import AMBIGUOUS
+from capsnets.questions.answers import AMBIGUOUS, UNCONFIRMED
 from capsnets.targets import Target
 from capsnets.targets.findings import DOUBTFUL_FINDING
 from capsnets.uncertainty.predictor import Predictor
@@ -29,6 +29,7 @@ _SHOWN = {
     UNCALIBRATED: 50,
     TOO_RISKY: 50,
     AMBIGUOUS: 50,
+    UNCONFIRMED: 50,
     DOUBTFUL_FINDING: 50,
     _ACCEPTED: 10,
 }
@@ -38,6 +39,7 @@ _MEANINGS = {
     UNCALIBRATED: "Nothing says how far its confidence can be trusted. The least confident come first.",
     TOO_RISKY: "Accepting them could exceed the error rate that was asked for. The least confident come first.",
     AMBIGUOUS: "Their prediction sets hold more than one class. The least confident come first.",
+    UNCONFIRMED: "Their prediction sets do not hold the predicted class. The least confident come first.",
     DOUBTFUL_FINDING: "At least one finding may be present or absent. The least confident come first.",
     _ACCEPTED: "The least confident come first.",
 }

@@ -10,6 +10,7 @@ from capsnets.explain.cases import Cases, save_arrays, target_index
 from capsnets.explain.decoding import decode_capsules
 from capsnets.explain.stream import Explained, InputImages, explain_to_disk
 from capsnets.explain.trace import has_capsules
+from capsnets.uncertainty.new_covariates import require_known_covariates
 from capsnets.uncertainty.predictor import Predictor
 from datamodules.load.subset import Subset
 from datamodules.manifest import Manifest
@@ -142,6 +143,9 @@ def perform(run: Run) -> None:
     target_index(trained.predictor.classes, run.config.explain.target)
     if run.config.input is None:
         TestSet.of(manifest := trained.open_data(), trained.predictor.classes)
+        require_known_covariates(
+            trained.predictor.models, trained.predictor.origin, manifest, manifest.leads_in("test")
+        )
         trained.calibrate_if_possible()
         trained.start(run, manifest)
         page = page_about(f"Explanations: {trained.predictor.name}", f"{run.metrics['params']:,} parameters.", manifest)

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from capsnets.evaluation.result import rare_findings_note
+from capsnets.evaluation.review import describe_review
 from capsnets.evaluation.study import FoldResult
 from capsnets.evaluation.study_loop import REFIT, FoldJob, run_study, without_calibration_parts
 from capsnets.formats.tables import read_table, write_table
@@ -157,6 +158,7 @@ def perform(run: Run) -> None:
     for by_patient in (False,) if study.group_predictions is None else (False, True):
         table = comparison_table(study, by_patient)
         print_table(["By patient" if by_patient else "Model", *table.header[1:]], table.rows)
+    log.info(describe_review(study.target, study.metrics, study.predictor.unit))
     log.info(" ".join([study.decision_rule, *rare_findings_note(study.metrics)]))
     log.info(f"Report: {run.folder / 'report.html'}")
     log.info(f"The final model, {study.predictor.name}: {best}")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from datamodules.discover.covariates import is_title_of
 from datamodules.discover.groups.candidate import Candidate, Claim
 from datamodules.discover.groups.choice import choose, is_attribute_of
 from datamodules.discover.groups.columns import column_candidates, keys_in
@@ -73,7 +74,8 @@ def _settled(found: Candidate, options: DataOptions) -> Candidate:
 
 
 def _detect(manifest: Manifest, root: Path, options: DataOptions) -> list[Candidate]:
-    columns = {title: cells for title, cells in manifest.columns.items() if title != ROW}
+    no_ids = {ROW, *(title for title in manifest.columns for name in options.covariates if is_title_of(name, title))}
+    columns = {title: cells for title, cells in manifest.columns.items() if title not in no_ids}
     classes = len(np.unique(manifest.strata))
     candidates = [] if options.columns.group == NO_COLUMN else list(column_candidates(columns, classes))
     rows = keys_in(manifest.columns.get(ROW, ())) if options.columns.group != NO_COLUMN else []
