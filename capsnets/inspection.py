@@ -11,6 +11,7 @@ from capsnets.keywords import option_changes, usual_options
 from capsnets.showing import ShowsItself
 from capsnets.targets import target_for
 from datamodules.columns import SPLIT_NAMES
+from datamodules.discover.covariate_checks import require_learnable_covariates
 from datamodules.discover.inputs import Arrays, labelled_input
 from datamodules.earlier.splits import split_as_stored
 from datamodules.options import DataOptions
@@ -20,13 +21,13 @@ from datamodules.tables import file_table
 
 
 class Inspection(ShowsItself):
-    """What `inspect` returns.
+    """This is the result of `inspect`.
 
     Attributes:
         manifest: A row for each file, with its `role`, the `reason` for that, its label, group, split and columns.
         notes: What was understood, such as the columns that are used.
         warnings: What could make a score mislead.
-        refusal: Why the images cannot be split as they are, or None.
+        refusal: Why a fit would stop at this input, or None.
     """
 
     def __init__(self, options: DataOptions, arrays: Arrays | None = None) -> None:
@@ -35,6 +36,7 @@ class Inspection(ShowsItself):
         try:
             self.rows = split_as_stored(self.rows)
             target_for(self.rows)
+            require_learnable_covariates(self.rows)
         except ValueError as error:  # Such a set is still shown, since that is how one finds out why.
             if not len(self.rows):
                 raise
@@ -42,18 +44,22 @@ class Inspection(ShowsItself):
         rows, leads = self.rows, self.rows.leads
         self.scored = leads[~np.isin(np.array(rows.labels.texts(), object)[leads], list(options.exclude_classes))]
         self.shortcuts = find_shortcuts(rows, self.scored)
-        self.cautions = [
+        self.unlogged_warnings = [
             f"{name} predicts the label by itself, with a balanced accuracy of {score:.0%}."
             for name, score, predicts in self.shortcuts
             if predicts
         ]
         if not options.skip_unreadable and any(file.reason == "unreadable" for file in rows.remarks.left_out):
-            self.cautions.append(
+            self.unlogged_warnings.append(
                 "Training stops at the unreadable files. Mend them, or pass data.skip_unreadable=true."
             )
         self.manifest = file_table(rows)
         self.notes = rows.remarks.notes
-        self.warnings = [*([str(self.refusal)] if self.refusal else []), *rows.remarks.warnings, *self.cautions]
+        self.warnings = [
+            *([str(self.refusal)] if self.refusal else []),
+            *rows.remarks.warnings,
+            *self.unlogged_warnings,
+        ]
 
     def summary(self) -> tuple[pd.DataFrame, list[str]]:
         rows = self.rows

@@ -8,7 +8,9 @@ from typing import Self
 
 import numpy as np
 import pandas as pd
+import torch
 
+from capsnets.evaluation.review import review_cells
 from capsnets.evaluation.scores import score, score_groups, too_rare
 from capsnets.evaluation.subgroups import score_subgroups, subgroup_column
 from capsnets.leaks import find_leaks
@@ -19,6 +21,8 @@ from capsnets.showing import ShowsItself
 from capsnets.targets import Target
 from capsnets.training.features import cached_features
 from capsnets.uncertainty.groups import answer_groups, has_group_answers
+from capsnets.uncertainty.new_covariates import require_known_covariates
+from capsnets.uncertainty.prediction import evidence_of
 from capsnets.uncertainty.predictor import Predictor
 from capsnets.uncertainty.tabulate import tabulate, tabulate_frames
 from datamodules.columns import SAMPLE
@@ -70,6 +74,7 @@ class TestSet:
     def unseen_by(self, predictor: Predictor) -> Self:
         """Leaves out the images that the model has met, their copies and their patients' other images."""
         manifest, leads = self.manifest, self.images.leads
+        require_known_covariates(predictor.models, predictor.origin, manifest, leads)
         if keeps_leaks(manifest.options):
             return self
         is_own = not self.is_external and predictor.origin.get("data", {}).get("fingerprint") == manifest.fingerprint
@@ -101,7 +106,8 @@ def summary(target: Target, models: Mapping[str, Metrics]) -> pd.DataFrame:
             for key in target.main_scores
             if key in _TITLES
         }
-        return {title: "{:.3f} ({:.3f} to {:.3f})".format(*values) for title, values in ends.items()}
+        cells = {title: "{:.3f} ({:.3f} to {:.3f})".format(*values) for title, values in ends.items()}
+        return cells | review_cells(target, metrics, split)
 
     rows = {name: row(metrics, "test") for name, metrics in models.items()}
     rows |= {
@@ -181,10 +187,11 @@ def _internal(predictor: Predictor, order: Sequence[object] | None) -> Metrics:
     if "answers" not in predictor.origin:
         return kept
     target, answers = predictor.target, predictor.origin["answers"]
-    points = [question.thresholds.operating_point for question in predictor.questions]
+    rules = [question.thresholds.rule for question in predictor.questions]
     columns = {f"p_{name}": p for name, p in zip(target.names, answers["probabilities"].numpy().T, strict=True)}
-    columns |= target.decided_columns(answers["probabilities"], answers["labels"], points)
-    return score(Predictions(target, pd.DataFrame(columns | {"group": answers["groups"].numpy()})), order=order) | kept
+    columns |= target.decided_columns(answers["probabilities"], answers["labels"], rules)
+    anew = score(Predictions(target, pd.DataFrame(columns | {"group": answers["groups"].numpy()})), order=order)
+    return {key: value for key, value in anew.items() if "_after_review_" not in key} | kept
 
 
 def predict_subset(predictor: Predictor, images: Subset) -> tuple[Predictions, pd.DataFrame | None]:
@@ -192,7 +199,8 @@ def predict_subset(predictor: Predictor, images: Subset) -> tuple[Predictions, p
     manifest, leads = images.manifest, images.leads
     with cached_features(predictor.models, manifest.options):
         draws = predictor.draw_all(images)[0]
-    answers, frames = tabulate(predictor, draws).set_axis(leads), None
+    evidence = evidence_of(draws, predictor.calibration.novelty)
+    answers, frames = tabulate(predictor, evidence).set_axis(leads), None
     if draws.shares is not None:
         names = list(map(manifest.sample_name, leads.tolist()))
         places = [
@@ -206,7 +214,8 @@ def predict_subset(predictor: Predictor, images: Subset) -> tuple[Predictions, p
         frames = tabulate_frames(predictor.target, answers, draws.shares, names, places)
         frames = frames.sort_values([SAMPLE, "plane", "frame", "path"], kind="stable", ignore_index=True)
     samples = sample_table(replace(manifest, masks={}, reasons=None)).loc[np.sort(leads)]
-    return Predictions.joined(predictor.target, answers.sort_index(), samples), frames
+    predictions = Predictions.joined(predictor.target, answers.sort_index(), samples)
+    return replace(predictions, evidence=evidence.take(torch.from_numpy(np.argsort(leads)))), frames
 
 
 def score_test_set(

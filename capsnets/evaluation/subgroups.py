@@ -7,6 +7,8 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import pandas as pd
 
+from capsnets.evaluation.keys import interval_keys
+from capsnets.evaluation.review import REVIEWED
 from capsnets.evaluation.scores import score
 from capsnets.predictions import Predictions, title_in_predictions
 
@@ -15,11 +17,12 @@ LEAST_PATIENTS = 10  # for a subgroup to have any score
 LEAST_OF_CLASS = 5  # for a score that rests on the patients of one class
 _MOST_VALUES = 10  # a column with more numbers is cut into ranges
 _OF_ALL_CLASSES = "balanced_accuracy", "macro_f1", "macro_auroc", "macro_aupr", "quadratic_kappa"
+_OF_REVIEWS = [f"balanced_accuracy_after_review_{percent}" for percent in REVIEWED]
 _WORST_CLASS = [f"conformal/{kind}worst_class_coverage" for kind in ("", "marginal/", "per_class/")]
 
 
 def subgroup_column(columns: Sequence[str], name: object) -> str:
-    """The column that the user means, whatever its case."""
+    """Returns the column that the user means, whatever its case."""
     spellings = {column.casefold(): column for column in columns} | {column: column for column in columns}
     for spelling in title_in_predictions(str(name)), str(name), str(name).casefold():
         if spelling in spellings:
@@ -29,7 +32,7 @@ def subgroup_column(columns: Sequence[str], name: object) -> str:
 
 
 def _edges(numbers: pd.Series) -> list[float]:
-    """Round numbers near the quartiles, or near the median where quarters would be small."""
+    """Returns round numbers near the quartiles, or near the median where quarters would be small."""
     parts = int(np.clip(len(numbers) // (2 * LEAST_PATIENTS), 2, 4))
     spread = np.ptp(numbers.quantile([0.25, 0.75])) or numbers.std()
     power = 10.0 ** math.floor(math.log10(spread / 4))
@@ -40,7 +43,7 @@ def _edges(numbers: pd.Series) -> list[float]:
 
 
 def _subgroups(column: pd.Series, units: np.ndarray) -> pd.Categorical:
-    """Each row's subgroup. Text among numbers, such as `90+`, is a subgroup of its own."""
+    """Returns each row's subgroup. Text among numbers, such as `90+`, is a subgroup of its own."""
     texts = column.astype(object).where(column.notna(), "").astype(str).replace("", MISSING)
     numbers = pd.to_numeric(texts, errors="coerce").replace([-np.inf, np.inf], np.nan)
     if numbers.nunique() <= _MOST_VALUES:
@@ -55,7 +58,7 @@ def _subgroups(column: pd.Series, units: np.ndarray) -> pd.Categorical:
 
 
 def _unsupported(members: Predictions, labelled: Collection[str]) -> set[str]:
-    """The scores that rest on too few of a subgroup's patients. `labelled` are the classes that means are over."""
+    """Returns the scores that rest on too few of a subgroup's patients. Means are over the `labelled` classes."""
     found: set[str] = set()
     for name, rows in members.contrasts.items():
         true, called = rows["is_true"], rows["is_called"]
@@ -63,9 +66,9 @@ def _unsupported(members: Predictions, labelled: Collection[str]) -> set[str]:
         rare = {key for key, side in sides.items() if rows["unit"][side].nunique() < LEAST_OF_CLASS}
         if rare & {"sensitivity", "specificity"}:
             rare |= {"auroc", "aupr"}
-            found |= {*_OF_ALL_CLASSES, *_WORST_CLASS} if name in labelled else set()
+            found |= {*_OF_ALL_CLASSES, *_OF_REVIEWS, *_WORST_CLASS} if name in labelled else set()
         found |= {f"{key}/{name}" for key in rare}
-    return {key + end for key in found for end in ("", "_low", "_high")}
+    return found
 
 
 def score_subgroups(
@@ -91,7 +94,9 @@ def score_subgroups(
         for value, subgroup in table.groupby(values, observed=True):
             members = scorable.with_table(subgroup)
             scores = {key.removeprefix("test/"): number for key, number in score(members, order=order).items()}
-            unsupported = _unsupported(members, labelled)
+            unsupported = {
+                key for kind in _unsupported(members, labelled) for key in (kind, *interval_keys(scores, kind))
+            }
             if scores["groups"] < LEAST_PATIENTS:
                 unsupported = scores.keys() - {"images", "groups"}
             rows.append(

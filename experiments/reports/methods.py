@@ -18,8 +18,7 @@ from capsnets.training.spec import FitSpec
 from capsnets.uncertainty.predictor import Predictor
 from datamodules.discover.groups.finding import describe_groups
 from datamodules.manifest import Manifest
-from datamodules.tables import left_out_table
-from experiments.reports.flow import Flow, span
+from experiments.reports.flow import Flow, left_out_files, span
 from experiments.reports.networks import describe_network, listed
 
 _SETS = {"marginal": "over all images", "per_class": "in each class", "both": "over all images and in each class"}
@@ -49,6 +48,10 @@ def _frames(manifest: Manifest) -> str:
     return f" A sample had {span(counts.tolist())} frames (images, slices or slabs of slices)." * manifest.has_frames
 
 
+def _files(counts: Mapping[str, int]) -> list[str]:
+    return [f"{count:,} file{'s' * (count > 1)} ({reason})" for reason, count in counts.items()]
+
+
 def _pixels(predictor: Predictor, sizes: Sequence[int]) -> str:
     resized = "padded with black to a square and resized" if predictor.reader.resize == "pad" else "stretched"
     colour = "colour" if predictor.input.channels == 3 else "grey"
@@ -62,6 +65,10 @@ def _of_groups(metrics: Mapping[str, float]) -> list[str]:
     ] * ("group/answers" in metrics)
 
 
+def _patients_rule(metrics: Mapping[str, float], model: Study | Predictor) -> list[str]:
+    return [f"For the patients' answers: {model.group_decision_rule}"] if "group/answers" in metrics else []
+
+
 def _images(study: Study, flow: Flow) -> str:
     manifest = study.plan.manifest
     classes = listed([f"{count:,} {flow.wording.having} {label}" for label, count in flow.classes.items()])
@@ -70,13 +77,17 @@ def _images(study: Study, flow: Flow) -> str:
     text = (
         f"{found if reasons else f'{manifest.title} has'} {flow.included:,} {flow.unit}: {classes}.{_frames(manifest)}"
     )
+    if flow.files:
+        text += f" Before files were joined into samples, we left out {listed(_files(flow.files))}."
     if flow.groups:
         text += f" {describe_groups(manifest, with_example=False)} Each group stayed on one side of every split."
     if flow.ungrouped:
-        which = f"{flow.ungrouped:,} images" if flow.groups else "the images"
+        which = f"{flow.ungrouped:,} {flow.unit}" if flow.groups else "the images"
         text += f" No patient identifier was found for {which}, so a patient's images may lie on both sides of a split."
     if flow.copies:
-        text += f" Copies of one picture ({flow.copies:,} images have one) stayed on one side of every split."
+        text += f" Copies of one picture ({flow.copies:,} {flow.unit} have one) stayed on one side of every split."
+    if flow.units < flow.groups and not flow.ungrouped:
+        text += f" Some patients share one, so the {flow.groups:,} patients count as {flow.units:,} independent groups."
     return text
 
 
@@ -89,8 +100,10 @@ def _folds(study: Study, flow: Flow) -> str:
         design = f"We used stratified {flow.folds // plan.repeats}-fold cross-validation{repeated}"
     text = (
         f"{design}, with the same folds for all models. Each fold had {flow.parts['Training']} {flow.unit} for "
-        f"training, {flow.parts['Validation']} for validation and {flow.parts['Calibration']} for calibration."
+        f"training and {flow.parts['Validation']} for validation."
     )
+    if "Calibration" in flow.parts:
+        text += f" Another {flow.parts['Calibration']} were kept for calibration."
     if flow.leaks:
         text += (
             f" {flow.leaks:,} images were left out of the scores, because the initial checkpoint had been fitted on "
@@ -106,7 +119,8 @@ def _loss(recipes: Sequence[Recipe], model: Classifier, is_weighted: bool, spec:
     if any(isinstance(layer, Matrices) and layer.varies for layer in model.modules()):
         terms["kl"] = "the weight posterior's KL divergence per training image"
     weights = {title: [getattr(recipe, name) for recipe in recipes] for name, title in terms.items()}
-    text = f"The loss was {listed([f'{title} (weight {_range(own)})' for title, own in weights.items() if any(own)])}."
+    used = [f"{title} (weight {_range(values)})" for title, values in weights.items() if any(values)]
+    text = f"The loss was {listed(used)}."
     if not is_weighted:
         return text
     imbalance = _range(recipe.imbalance for recipe in recipes)
@@ -122,8 +136,8 @@ def _model(study: Study, name: str) -> str:
         return (
             f"The model {name} is a logistic regression on {listed(covariates_of(model))} alone, with a ridge penalty."
         )
-    amounts = {kind: [getattr(own.augment, kind) for own in recipes] for kind in _AUGMENTATIONS}
-    changes = [_AUGMENTATIONS[kind].format(_range(own)) for kind, own in amounts.items() if any(own)]
+    amounts = {kind: [getattr(used.augment, kind) for used in recipes] for kind in _AUGMENTATIONS}
+    changes = [_AUGMENTATIONS[kind].format(_range(values)) for kind, values in amounts.items() if any(values)]
     best = _MONITORS.get(str(recipe.monitor), f"the highest {str(recipe.monitor).replace('_', ' ')}")
     weighted = [fit.metrics.get("class_weight_ratio", 1) > 1 for fit in fits]
     network = describe_network(model, max(fit.metrics.get("finetuned_share", 0) for fit in fits))
@@ -133,10 +147,10 @@ def _model(study: Study, name: str) -> str:
         f"It was trained{' from an earlier checkpoint' * bool(spec.choices.init)} on "
         f"{span([fit.metrics['images_seen'] for fit in fits])} {fits[0].predictor.unit} presentations in batches of "
         f"{span([fit.metrics.get('batch_size', spec.batch_size) for fit in fits])}, by AdamW"
-        f"{' and Muon' * any(own.muon or own.matrix_muon for own in recipes)} "
-        f"(peak learning rate {_range(own.lr for own in recipes)}, "
-        f"{listed(sorted({own.schedule for own in recipes}))} schedule, weight decay "
-        f"{_range(own.weight_decay for own in recipes)}), "
+        f"{' and Muon' * any(used.muon or used.matrix_muon for used in recipes)} "
+        f"(peak learning rate {_range(used.lr for used in recipes)}, "
+        f"{listed(sorted({used.schedule for used in recipes}))} schedule, weight decay "
+        f"{_range(used.weight_decay for used in recipes)}), "
         + (f"with random {listed(changes)}." if changes else "without augmentation."),
         _loss(recipes, model, any(weighted), spec),
         f"The {'last weights' if recipe.monitor == 'last' else f'weights with {best} on validation images'} were kept.",
@@ -162,14 +176,21 @@ def _calibration(study: Study) -> str:
         f"{wording.scaling} fitted on the validation images. Conformal prediction sets for "
         f"{options.coverage:.0%} coverage {_SETS[options.sets]} were fitted on the calibration images."
     )
+    if not options.is_earlier:
+        text = (
+            f"Each fold was calibrated on the predictions of the other folds. {wording.scaling} fitted on them, which "
+            f"also corrects for class weights, and so were conformal prediction sets for {options.coverage:.0%} "
+            f"coverage {_SETS[options.sets]} and the threshold for unfamiliar images."
+        )
     if options.flatten:
+        use = "Probabilities were" if options.is_earlier else "For the confidence and referral only, probabilities were"
         text += (
-            f" Probabilities were mixed with the {wording.flattened_to} by a "
+            f" {use} mixed with the {wording.flattened_to} by a "
             "weight that grows with the distance of an image's hidden features from those of the training images."
         )
     if options.risk is not None:
         text += (
-            f" Images were referred below a confidence chosen, by a fixed sequence of tests on the calibration "
+            f" Images were referred below a confidence chosen, by a fixed sequence of tests on held-out "
             f"patients, to keep the error rate among the others within {100 * options.risk:g}% with "
             f"{100 * options.risk_confidence:g}% confidence."
         )
@@ -183,9 +204,10 @@ def _final(study: Study, flow: Flow) -> str:
     if len(predictor.models) == 1:
         text = (
             f"The final model is {name}, trained anew on {counts['train']:,} of the {flow.included:,} {flow.unit}, "
-            f"with {counts['val'] + counts['calibration']:,} for validation and calibration."
+            f"with {counts['val'] + counts['calibration']:,} held out."
         )
-    text += " Its prediction sets were calibrated on the out-of-fold predictions, so their guarantee is approximate."
+    what = "Its prediction sets were" if study.options.is_earlier else "It was"
+    text += f" {what} calibrated on the out-of-fold predictions, so the guarantee of its sets is approximate."
     if (point := predictor.thresholds.operating_point) and len(predictor.questions) == 1:
         text += f" Its threshold, {point[1]:.3g}, was chosen on all out-of-fold predictions."
     return " ".join([text, *predictor.cautions(advice=False)])
@@ -199,7 +221,7 @@ def _software() -> str:
 
 def _units(count: int, table: pd.DataFrame, unit: str) -> str:
     if (table["group"] != "").all():
-        return "patients"
+        return "patients" if count == table["group"].nunique() else "groups of patients"
     return unit if count == table["path"].nunique() else "groups of tied images"
 
 
@@ -210,8 +232,10 @@ def methods_text(study: Study, flow: Flow, hardware: str) -> str:
         study.subgroups is not None,
     )
     units = _units(count, study.predictions, flow.unit)
-    parts = [_images(study, flow), _folds(study, flow), *(_model(study, name) for name in study.specs)]
-    parts += [_calibration(study), "Scores were computed from the out-of-fold predictions of all folds together."]
+    parts = [_images(study, flow), *filter(None, [study.plan.manifest.reader.description]), _folds(study, flow)]
+    parts += [_model(study, name) for name in study.specs]
+    parts += [_calibration(study), *_patients_rule(study.metrics, study)]
+    parts += ["Scores were computed from the out-of-fold predictions of all folds together."]
     parts += [statistics_text(study.target.wording, count, units, compared, subgroups)]
     parts += [*rare_findings_note(study.metrics), _final(study, flow)]
     return " ".join([*parts, f"{_software()}, seed {next(iter(study.specs.values())).choices.seed}, on {hardware}."])
@@ -220,10 +244,9 @@ def methods_text(study: Study, flow: Flow, hardware: str) -> str:
 def external_methods_text(result: Evaluation) -> str:
     predictor, test, metrics, table = result.predictor, result.test, result.metrics, result.by_sample.scorable
     manifest, count, model = test.manifest, int(metrics["test/groups"]), predictor.models[0]
-    cases = listed([f"{own['is_true'].sum():,} with {name}" for name, own in table.contrasts.items()])
-    excluded = [
-        f"{number:,} files ({reason})" for reason, number in left_out_table(manifest)["reason"].value_counts().items()
-    ]
+    having = predictor.target.wording.having
+    cases = listed([f"{rows['is_true'].sum():,} {having} {name}" for name, rows in table.contrasts.items()])
+    excluded = _files(left_out_files(manifest))
     excluded += [f"{manifest.leaks:,} {manifest.unit} that the model had met, as images, copies or patients"] * bool(
         manifest.leaks
     )
@@ -236,10 +259,12 @@ def external_methods_text(result: Evaluation) -> str:
         *[f"We left out {listed(excluded)}."] * bool(excluded),
         describe_groups(manifest, with_example=False),
         f"The model {members} is {describe_network(model, 0)}.".replace("  ", " "),
+        *filter(None, [manifest.reader.description]),
         _pixels(predictor, [predictor.input.size]),
         "Its weights and its calibration were fixed before the validation, and nothing was fitted on these data.",
         predictor.decision_rule,
         *_of_groups(metrics),
+        *_patients_rule(metrics, predictor),
         statistics_text(
             predictor.target.wording,
             count,
