@@ -13,6 +13,7 @@ from capsnets.explain.methods import MODEL_FREE, attribute
 from capsnets.explain.pointing import mean_if_any, pointing
 from capsnets.explain.trace import has_capsules
 from capsnets.models import Classifier
+from capsnets.models.wrapped import WrappedModule
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,11 @@ def main_method(model: Classifier) -> str:
 
 def methods_for(model: Classifier, methods: Iterable[str]) -> list[str]:
     """A model without capsules has no relevance path, and its own main method is measured in that place."""
-    return list(dict.fromkeys(main_method(model) if method == "relevance_path" else method for method in methods))
+    chosen = list(dict.fromkeys(main_method(model) if method == "relevance_path" else method for method in methods))
+    if "grad_cam" in chosen and isinstance(model, WrappedModule) and not model.convolutions:
+        log.warning("grad_cam is left out, since this model has no convolution.")
+        chosen.remove("grad_cam")
+    return chosen
 
 
 @torch.no_grad()

@@ -11,6 +11,7 @@ from capsnets.explain.relevance import DEFAULT_RULE, relevance_path, target_clas
 from capsnets.explain.trace import device_of
 from capsnets.models import Classifier
 from capsnets.models.cnn import ConvNet
+from capsnets.models.wrapped import WrappedModule
 from capsnets.targets import target_of
 
 METHODS = ("relevance_path", "random", "edges", "intensity", "integrated_gradients", "grad_cam", "occlusion")
@@ -45,6 +46,8 @@ def _captum(method: str, model: Classifier, images: Tensor, classes: Tensor) -> 
     if method == "integrated_gradients_blur":  # with the relevance path's own reference and smoothing
         return smooth_effects(model, integrate(images, blurred_baseline(model, images)).sum(1))[:, None]
     if method == "layer_integrated_gradients":
+        if isinstance(model, WrappedModule):
+            raise ValueError("A plain module shows no layer's cells. Use integrated_gradients.")
         effects = integrate_effects(model, images, model.encode(images), classes, by_cells=True)
         return smooth_effects(model, effects.pixels)[:, None]
     if method == "occlusion":
@@ -53,6 +56,8 @@ def _captum(method: str, model: Classifier, images: Tensor, classes: Tensor) -> 
             images, (channels, patch, patch), (channels, stride, stride), 0, classes, None, batch // len(images)
         )
     last_convolution = model.hidden if isinstance(model, ConvNet) else model.stem
+    if isinstance(model, WrappedModule):
+        last_convolution = model.last_convolution()
     coarse = LayerGradCam(model, last_convolution).attribute(images, classes, relu_attributions=True)
     return nn.functional.interpolate(coarse, (size, size), mode="bilinear")
 

@@ -19,7 +19,6 @@ from capsnets.training.calibrating import divided, evidence_of_test, fit_on_part
 from capsnets.training.inner_folds import inner_folds, is_cross_validated, training_on_calibration
 from capsnets.training.module import ClassifierModule
 from capsnets.training.progress import BestWeights
-from capsnets.training.seeding import seeded
 from capsnets.training.spec import Choices, FitSpec
 from capsnets.training.trainer import run_trainer
 from capsnets.training.transfer import start_from
@@ -92,15 +91,6 @@ class Training:
         self.tracked = BestWeights(spec.recipe.monitor or "accuracy")
         self.device = torch.device("cpu")
         self.metrics: dict[str, float] = {}
-
-    def has_idle_parameters(self) -> bool:
-        """DDP must be told if the loss leaves some without a gradient."""
-        if self.finetuned_share:
-            return True
-        with seeded(0):
-            module = ClassifierModule(copy.deepcopy(self.model), self.spec.recipe, train_size=1).train()
-            module.loss(Subset.of(self.manifest, "train").take(slice(2)), 0.5)[0].backward()
-        return any(parameter.requires_grad and parameter.grad is None for parameter in module.parameters())
 
     def run(self, callbacks: Sequence[Callback] = (), compile: bool = False, **arguments: Any) -> None:
         """`arguments` go to the Trainer, beside those of the choices."""

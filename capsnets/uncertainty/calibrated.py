@@ -19,6 +19,7 @@ from capsnets.uncertainty.prediction import Prediction, interpret
 from capsnets.uncertainty.questions import Question, questions_of
 from capsnets.uncertainty.thresholds import Thresholds, least_coverages
 from datamodules.load.batch import Batch
+from datamodules.load.subset import Subset
 from datamodules.progress import progress
 
 log = logging.getLogger(__name__)
@@ -96,6 +97,8 @@ class CalibratedModel:
 
     def draw_all(self, batches: Iterable[Any], sample: bool = True, layers: str | None = None) -> tuple[Draws, Tensor]:
         """Returns the draws and the labels of all batches."""
+        if isinstance(batches, Subset):
+            batches = batches.for_device(next(self.models[0].parameters()).device)
         shown = map(Batch.of, progress(batches, "Predicting", unit="batch"))
         draws, labels = zip(*((self.draw(batch, sample, layers), batch.labels.cpu()) for batch in shown), strict=True)
         return joined_draws(draws), torch.cat(labels)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from capsnets.devices import without_tf32
 from capsnets.layers.pooling import Layout
 from capsnets.layers.stochastic import is_stochastic
 from capsnets.models import Classifier, Output
@@ -54,6 +55,7 @@ def _shares(model: Classifier, frames: Output, layout: Layout) -> Tensor:
 
 
 @torch.no_grad()
+@without_tf32()
 def draw(models: Sequence[Classifier], batch: Batch, count: int | None, seed: int, layers: str) -> Draws:
     """With no `count`, only the posterior mean. Hidden layers are held for a few frames at a time."""
     # Members get equal weight: beside a stochastic one, a deterministic one is repeated.

@@ -123,7 +123,10 @@ class ImageDataModule(LightningDataModule):
 
     def val_dataloader(self) -> Subset:
         """Every process sees all of it: sharing it out would pad it with repeats."""
-        return self.subset("val")
+        return self._for_trainer(self.subset("val"))
 
     def test_dataloader(self) -> Subset:
-        return self.subset("test")
+        return self._for_trainer(self.subset("test"))
+
+    def _for_trainer(self, subset: Subset) -> Subset:
+        return subset if self.trainer is None else subset.for_device(self.trainer.strategy.root_device)

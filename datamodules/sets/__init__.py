@@ -93,7 +93,10 @@ def _names_splits_file(options: DataOptions) -> bool:
 
 def load_set(options: DataOptions) -> Manifest | Files:
     if options.name not in _LOADERS:
-        raise ValueError(f"There is no data set {options.name!r}. Choose from {', '.join(list_sets())}.")
+        raise ValueError(
+            f"There is no data set {options.name!r}. Choose from {', '.join(list_sets())}. For your own, add "
+            "plugins=[FILE.py], or import that file in Python."
+        )
     if options.name != "folder":
         options.refuse([*TABLE_SETTINGS, *FOLDER_SETTINGS], f"the set {options.name} has its own labels and groups.")
     loaded = _LOADERS[options.name](options)

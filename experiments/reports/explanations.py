@@ -123,5 +123,6 @@ def add_case(page: Page, place: int, case: Case, classes: Sequence[str], private
         page.add(
             section, Table(key, header, rows, caption, private=True), Picture(f"{key}/parts", graph, legend, private)
         )
-    features = plots.feature_maps(case.features)
-    page.add(section, Picture(f"{key}/features", features, "The first feature maps of each layer.", private))
+    if case.features:  # A user's own module names no layers.
+        features = plots.feature_maps(case.features)
+        page.add(section, Picture(f"{key}/features", features, "The first feature maps of each layer.", private))

@@ -10,6 +10,7 @@ from capsnets.layers.backbone_weights import RANDOM
 from capsnets.layers.matrix import RoutedCapsules
 from capsnets.layers.vector import VectorClassCapsules
 from capsnets.models.base import Classifier
+from capsnets.models.wrapped import WrappedModule
 from capsnets.targets import target_of
 
 _ROUTINGS = {"VMGRouting": "variational mixture of Gaussians", "VBRouting": "variational Bayes", "EMRouting": "EM"}
@@ -54,6 +55,8 @@ def _of_samples(model: Classifier) -> str:
 
 def describe_network(model: Classifier, finetuned: float) -> str:
     """`finetuned` is the share of the steps in which a backbone learned after it had been frozen."""
+    if isinstance(model, WrappedModule):
+        return f"the authors' own PyTorch module, {type(model.network).__name__}{_of_samples(model)}"
     routed = [layer for layer in model.modules() if isinstance(layer, RoutedCapsules)]
     spec = model.spec
     coupling = (

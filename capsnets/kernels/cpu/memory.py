@@ -30,7 +30,8 @@ def _after_fork() -> None:
     _lock = threading.RLock()  # the thread that held it is not in this process
 
 
-os.register_at_fork(after_in_child=_after_fork)
+if hasattr(os, "register_at_fork"):  # Windows does not fork.
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def _release(block: Array) -> None:

@@ -23,7 +23,8 @@ def _after_fork() -> None:
     _Pool.is_usable = False
 
 
-os.register_at_fork(after_in_child=_after_fork)
+if hasattr(os, "register_at_fork"):  # Windows does not fork.
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def available_workers() -> int:
