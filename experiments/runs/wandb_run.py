@@ -9,6 +9,7 @@ from typing import Any
 
 from capsnets.layers.backbone_weights import PUBLISHED, RANDOM
 from datamodules.settings import as_list
+from experiments.config.identity import fingerprint
 from experiments.config.schema import LoggerSettings
 
 log = logging.getLogger(__name__)
@@ -103,6 +104,8 @@ def start_wandb(
             log.warning("You are not logged in to W&B, so this run is logged offline. Run `wandb login`.")
         mode = "offline"
         is_online = False
+    if group and not settings.images:
+        group = f"sweep-{fingerprint({'folder': group})}"  # It is a folder's name, which may be a patient's.
     arguments: dict[str, Any] = {
         "project": str(settings.project),
         "entity": settings.entity,
