@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -119,7 +120,7 @@ class Training:
         untrained = self._untrained or spec.create_model(blank=True)
         untrained.stem, untrained.target = self.model.stem, self.model.target
         arguments = {name: value for name, value in spec.choices.trainer.items() if name in _OF_INNER_FITS}
-        arguments |= {"accelerator": self.device.type, "limit_val_batches": 0}
+        arguments |= {"accelerator": self.device.type, "check_val_every_n_epoch": sys.maxsize}
         log.info(
             f"Calibrating by {len(folds)} inner folds, so the calibration {self.manifest.unit} were trained on too."
         )
