@@ -157,12 +157,13 @@ def decision_rule(questions: Sequence[Question]) -> str:
         return _rule_of_findings(questions)
     _, classes, calibration, thresholds, unit = questions[0]
     options = calibration.options
-    if (point := choose_point(options, calibration.operating, classes)) is None:
+    point = choose_point(options, calibration.operating, classes)
+    if point is None or thresholds.operating_point is None:
         return _usual_rule(classes, thresholds, unit)
     behind = _units(calibration.operating.groups) if unit == "image" else "patients or groups"
     return (
-        f"{one(unit)} is called {options.positive} from a probability of {point.threshold:.3g}. That threshold was "
-        f"chosen for {wanted(options)}, on {point.patients:,} {behind}."
+        f"{one(unit)} is called {options.positive} from a probability of {thresholds.operating_point[1]:.3g}. That "
+        f"threshold was chosen for {wanted(options)}, on {point.patients:,} {behind}."
     )
 
 

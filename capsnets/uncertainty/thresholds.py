@@ -91,6 +91,11 @@ def choose_point(options: CalibrationOptions, answers: HeldOut, classes: Sequenc
     return operating_point(answers.probabilities[:, label], answers.labels == label, kind, target or 0, answers.groups)
 
 
+def _averages_folds(calibration: Calibration) -> bool:
+    """The mean of several networks is less extreme than any of them, so their extreme bounds are too tight for it."""
+    return bool(calibration.out_of_fold) and len(calibration.novelty.density) > 1 and not calibration.options.is_earlier
+
+
 def bounds_of_sets(calibration: Calibration, classes: int, kind: str | None = None) -> Tensor:
     conformal, options = calibration.conformal, calibration.options
     bounds = set_bounds(
@@ -103,9 +108,7 @@ def bounds_of_sets(calibration: Calibration, classes: int, kind: str | None = No
         conformal.probabilities,
         options.is_earlier,
     )
-    # The mean of several networks is less extreme than any of them, so their bounds would be too tight for it.
-    is_ensemble = calibration.out_of_fold and len(calibration.novelty.density) > 1 and not options.is_earlier
-    return bounds.clamp_min(1 - options.coverage) if is_ensemble else bounds
+    return bounds.clamp_min(1 - options.coverage) if _averages_folds(calibration) else bounds
 
 
 def least_coverages(calibration: Calibration, classes: int) -> tuple[float, list[float]]:
@@ -186,7 +189,11 @@ def find_thresholds(calibration: Calibration, classes: Sequence[str]) -> Thresho
     if (factors := decision_factors(calibration)) is not None and len(classes) == 2:
         point = int(factors.argmax()), 1 / (1 + float(factors.max()))
     if chosen := choose_point(options, calibration.operating, classes):
-        point = list(classes).index(str(options.positive)), chosen.threshold
+        threshold = chosen.threshold
+        if _averages_folds(calibration):
+            lowest, highest = 1 - (options.specificity or 1), options.sensitivity or math.inf
+            threshold = min(max(threshold, lowest), highest)
+        point = list(classes).index(str(options.positive)), threshold
     thresholds = Thresholds(bounds_of_sets(calibration, len(classes)), ood, point, factors=factors)
     if options.risk is None:
         return thresholds

@@ -96,6 +96,7 @@ def test_the_final_ensemble_averages_its_folds_and_works_in_every_task(study, fo
     assert table["p_benign"].tolist() == pytest.approx(study.predictor.predict(inbox)["p_benign"].tolist(), abs=1e-6)
     assert len(study.predictor.models) == 3
     assert table["refer"].mean() < 0.5
+    assert (table["prediction"][table["path"].str.contains("malignant")] == "malignant").mean() >= 0.8
     capsnets_cli("task=calibrate", best, f"input={inbox}", "uncertainty.coverage=0.7", f"out={tmp_path}/site")
     assert len(capsnets.Predictor.load(tmp_path / "site/checkpoints/best.ckpt").calibration.known.labels) == 24
 

@@ -78,5 +78,5 @@ def test_it_works_in_a_study_from_the_command_line(ladder, tmp_path):
 
 
 def test_a_kind_that_the_labels_cannot_have_is_refused(ladder):
-    with pytest.raises(ValueError, match="needs labels that are findings"):
+    with pytest.raises(ValueError, match="gives findings"):
         capsnets.fit("cnn", ladder, target="findings")
