@@ -92,7 +92,7 @@ def conclude(run: Run, page: Page, training: RunTraining, ood: Mapping[str, Subs
         export.add_to(run, predictor)
     run.tracker.checkpoint(best)
     page.publish(run.folder, run.tracker)
-    if has_test:
+    if has_test and not predictor.calibration.options.awaits_folds:  # A fold's referrals are not calibrated yet.
         evaluation.summarise(run, predictor)
     log.info(f"Checkpoint: {best}")
 
