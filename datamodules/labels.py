@@ -8,7 +8,7 @@ from typing import ClassVar, Self
 import numpy as np
 import pandas as pd
 
-from datamodules.columns import CALIBRATION, EXCLUDED, MARK, NO_FINDING, SPLIT_NAMES, TEST, TRAIN, VAL
+from datamodules.columns import EXCLUDED, MARK, NO_FINDING, SPLIT_NAMES, TEST, TRAIN, VAL
 from datamodules.options import DataOptions
 from datamodules.remarks import some
 
@@ -117,11 +117,7 @@ class Labels:
 
     def gaps(self, parts: np.ndarray, in_use: Collection[str]) -> Iterator[str]:
         """Yields a warning for each part of a split that lacks some of the labels."""
-        for part, harm in (
-            (VAL, "the checkpoint is chosen without them"),
-            (CALIBRATION, "prediction sets may not cover them"),
-            (TEST, "the scores say nothing of them"),
-        ):
+        for part, harm in (VAL, "the checkpoint is chosen without them"), (TEST, "the scores say nothing of them"):
             lacking = [name for name, count in self.counts(parts == part).items() if name in in_use and not count]
             if lacking and part in parts:
                 yield f"The {SPLIT_NAMES[part]} split has no images of {some(lacking)}, so {harm}."
@@ -189,8 +185,7 @@ class FindingLabels(Labels):
         return self.values[:, list(self.names).index(name)] > 0
 
     def gaps(self, parts: np.ndarray, in_use: Collection[str]) -> Iterator[str]:
-        for used, harm in ([TRAIN], "cannot be learned"), ([VAL, CALIBRATION], "cannot be calibrated"):
-            columns = self.values[np.isin(parts, used)].T
-            if lacking := [name for name, marks in zip(self.names, columns, strict=True) if not {0, 1} <= set(marks)]:
-                problem = f"The {SPLIT_NAMES[used[0]]} split lacks positive or negative images of {some(lacking)}"
-                yield f"{problem}, so these findings {harm}."
+        columns = self.values[parts == TRAIN].T
+        if lacking := [name for name, marks in zip(self.names, columns, strict=True) if not {0, 1} <= set(marks)]:
+            problem = f"The train split lacks positive or negative images of {some(lacking)}"
+            yield f"{problem}, so these findings cannot be learned."

@@ -99,10 +99,13 @@ def only_logits(graph: bytes) -> bytes:
     return bytes(without_unused(proto).SerializeToString())
 
 
-def serialise(proto: "ModelProto", models: Sequence[Classifier], temperature: float, resize: str) -> bytes:
+def serialise(
+    proto: "ModelProto", models: Sequence[Classifier], temperature: float, resize: str, offsets: Sequence[float] = ()
+) -> bytes:
     model = models[0]
     channels, size = model.input
     facts: dict[str, Any] = {"classes": model.classes, "temperature": temperature, "model": model.spec}
+    facts |= {"offsets": list(offsets)} if offsets else {}
     facts["input"] = {
         "channels": channels,
         "size": size,
@@ -175,8 +178,13 @@ class Averaged(nn.ModuleList):
         return mean_logits(target_of(models[0]), torch.stack(logits))
 
 
-def to_onnx(models: Classifier | Sequence[Classifier], temperature: float = 1.0, resize: str = "pad") -> bytes:
+def to_onnx(
+    models: Classifier | Sequence[Classifier],
+    temperature: float = 1.0,
+    resize: str = "pad",
+    offsets: Sequence[float] = (),
+) -> bytes:
     """A graph from `images` in [0, 1] to `logits` at the posterior mean, for any batch size."""
     models = [models] if isinstance(models, Classifier) else models
     proto = trace(exportable(Averaged(models)), example_inputs(models), ["logits"])
-    return serialise(proto, models, temperature, resize)
+    return serialise(proto, models, temperature, resize, offsets)

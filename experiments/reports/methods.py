@@ -178,9 +178,9 @@ def _calibration(study: Study) -> str:
     )
     if not options.is_earlier:
         text = (
-            f"Each fold was calibrated on the predictions of the other folds. {wording.scaling} fitted on them, which "
-            f"also corrects for class weights, and so were conformal prediction sets for {options.coverage:.0%} "
-            f"coverage {_SETS[options.sets]} and the threshold for unfamiliar images."
+            f"Each fold was calibrated on the predictions of the other folds. {wording.scaling} fitted on them, with a "
+            "correction for the prevalences and any class weights. So were conformal prediction sets for "
+            f"{options.coverage:.0%} coverage {_SETS[options.sets]} and the threshold for unfamiliar images."
         )
     if options.flatten:
         use = "Probabilities were" if options.is_earlier else "For the confidence and referral only, probabilities were"

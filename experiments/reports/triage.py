@@ -39,7 +39,7 @@ _MEANINGS = {
     UNCALIBRATED: "Nothing says how far its confidence can be trusted. The least confident come first.",
     TOO_RISKY: "Accepting them could exceed the error rate that was asked for. The least confident come first.",
     AMBIGUOUS: "Their prediction sets hold more than one class. The least confident come first.",
-    UNCONFIRMED: "Their prediction sets do not hold the predicted class. The least confident come first.",
+    UNCONFIRMED: "Another class is more probable, or their sets lack this one. The least confident come first.",
     DOUBTFUL_FINDING: "At least one finding may be present or absent. The least confident come first.",
     _ACCEPTED: "The least confident come first.",
 }
