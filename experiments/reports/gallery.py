@@ -15,7 +15,7 @@ from capsnets.uncertainty.predictor import Predictor
 from datamodules.load.stream import describe_frame
 from datamodules.manifest import Manifest
 from experiments.reports.explanation_plots import exhibit
-from experiments.reports.leading import describe_threshold
+from experiments.reports.leading import describe_threshold, thresholded_class
 from experiments.reports.page import Gallery, Page, Picture, percent
 
 Row = dict[str, Any]
@@ -55,7 +55,9 @@ def add_mistakes(
     positive: str | None,
 ) -> None:
     def say(row: Row) -> str:
-        threshold = describe_threshold(row, PRESENT if all(predictor_for(row).target.questions) else positive)
+        predictor = predictor_for(row)
+        called = PRESENT if all(predictor.target.questions) else positive or thresholded_class(predictor)
+        threshold = describe_threshold(row, called)
         return ". ".join(filter(None, [f"Labelled {row['label']}; predicted {describe_decision(row)}", threshold]))
 
     pictures, how = _pictures(mistakes, "prediction", manifest, predictor_for, say)

@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from capsnets.predictions import Predictions
+from capsnets.uncertainty.predictor import Predictor
 
 
 def disease_of(predictions: Predictions, positive: str | None = None) -> str | None:
@@ -20,6 +21,12 @@ def shown_classes(predictions: Predictions, positive: str | None = None) -> list
 def disease_first(predictions: Predictions, positive: str | None = None) -> list[str]:
     disease = disease_of(predictions, positive)
     return sorted(predictions.target.names, key=lambda name: name != disease)
+
+
+def thresholded_class(predictor: Predictor) -> str | None:
+    """A class is called from a threshold if the user set an operating point for it, or if it is rare."""
+    point = predictor.thresholds.operating_point
+    return predictor.classes[point[0]] if point else None
 
 
 def describe_threshold(row: Mapping[str, Any], positive: str | None) -> str:

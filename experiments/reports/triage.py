@@ -19,7 +19,7 @@ from datamodules import UnreadableImage
 from datamodules.columns import SAMPLE
 from datamodules.load.stream import describe_frame, read_sample
 from datamodules.manifest import Manifest
-from experiments.reports.leading import describe_threshold
+from experiments.reports.leading import describe_threshold, thresholded_class
 from experiments.reports.page import Gallery, Headline, Page, Picture, Table
 
 _ACCEPTED = ""  # in place of a reason
@@ -80,7 +80,7 @@ class Triage:
 
 
 def _answer(row: Mapping[str, Any], predictor: Predictor) -> str:
-    threshold = describe_threshold(row, predictor.calibration.options.positive)
+    threshold = describe_threshold(row, thresholded_class(predictor)) if "threshold" in row else ""
     return ". ".join(filter(None, [predictor.target.describe_answer(row), threshold]))
 
 

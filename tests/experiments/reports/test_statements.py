@@ -78,9 +78,12 @@ def test_masks_are_no_samples_and_the_methods_give_the_grey_scale(tmp_path):
     assert scale in external
 
 
-def test_a_threshold_stands_beside_the_probability_of_its_own_class(tmp_path):
-    table = write_scans(tmp_path / "scans", 60)
-    point = {"positive": "bleed", "sensitivity": 0.7}
+@pytest.mark.parametrize("is_rare", [False, True])
+def test_a_threshold_stands_beside_the_probability_of_its_own_class(is_rare, tmp_path):
+    table = write_scans(tmp_path / "scans", 160 if is_rare else 60)
+    point = {} if is_rare else {"positive": "bleed", "sensitivity": 0.7}
+    if is_rare:
+        table = table.drop(table.query("label == 'bleed'").index[20:])
     capsnets.fit("covariates", table, covariates="age", max_steps=1, calibration=point).save(tmp_path / "model.ckpt")
     table.sort_values("age").iloc[[0, -1]].to_csv(tmp_path / "new.csv", index=False)
     capsnets_cli("task=predict", f"ckpt={tmp_path}/model.ckpt", f"input={tmp_path}/new.csv", f"out={tmp_path}/out")

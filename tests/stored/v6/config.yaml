@@ -4,6 +4,7 @@ out: v6
 ckpt: null
 init: null
 input: null
+plugins: []
 ood: null
 resume: null
 runs_csv: null
@@ -90,7 +91,9 @@ data:
   bit_depth: null
   guessed_depth: null
   window: []
+  grey_scale: null
   planes: null
+  plane: null
   skip_unreadable: false
   val_fraction: 0.05
   test_fraction: 0.015
@@ -127,6 +130,7 @@ trainer:
   sparse_validation: true
   checkpoint_seconds: 60.0
 callbacks: {}
+metrics: {}
 logger:
   name: csv
   mode: auto
