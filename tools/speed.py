@@ -40,6 +40,25 @@ def _step(name: str) -> Call:
     return step
 
 
+def _default_step() -> Call:
+    """A step of `vmg` as each checkout trains it by default."""
+    import torch
+
+    import capsnets
+
+    module = capsnets.ClassifierModule(capsnets.create_model("vmg"), train_size=10_000)
+    optimizer = module.configure_optimizers()
+    images = torch.rand(32, 1, 32, 32)
+    labels = torch.randint(10, (32,))
+
+    def step() -> None:
+        optimizer.zero_grad()
+        module.loss(images, labels, 0.5)[0].backward()
+        optimizer.step()
+
+    return step
+
+
 def _draws(images: int) -> Call:
     import torch
 
@@ -64,6 +83,7 @@ def _command(logger: str) -> Call:
 
 MEASURES: dict[str, Callable[[], Call]] = {
     **{f"step_{name}": cache(partial(_step, name)) for name in _WIDTHS},
+    "step_default": cache(_default_step),
     **{f"draws_{images}": cache(partial(_draws, images)) for images in (1, 32)},
     **{f"predict_{logger}": partial(_command, logger) for logger in ("csv", "wandb")},
 }

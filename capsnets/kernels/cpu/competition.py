@@ -79,3 +79,14 @@ def pull_back_entropy(coupling: Array, by_outputs: Array, gradient: Array, by_ac
             store(gradient, (n, k), load(gradient, (n, k), 1) - by_entropy * (log(maximum(r, TINY)) + 1))
             correction += r * by_entropy
         store(by_activation, (n,), correction)
+
+
+@compiled
+def pull_back_uniform_entropy(uniform: Array, by_outputs: Array, by_activation: Array) -> None:
+    """With one iteration, the couplings are fixed, and only the activations get a gradient."""
+    by_entropy = full(0, 1)
+    for k in range(len(by_outputs)):
+        by_entropy += load(by_outputs, (k, OUT_EVIDENCE), 1)
+    for n in range(len(uniform)):
+        r = load(uniform, (n, 0), 1)
+        store(by_activation, (n,), -by_entropy * r * log(r))

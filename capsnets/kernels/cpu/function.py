@@ -11,14 +11,13 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from capsnets.kernels.cpu import packing, passes
-from capsnets.kernels.cpu.layout import FIELDS, MASS, OUT_FIELDS, Array, D, Gradients, Layer, State
+from capsnets.kernels.cpu.layout import FIELDS, MASS, OUT_FIELDS, PARENTS_AT_ONCE, Array, D, Gradients, Layer, State
 from capsnets.kernels.cpu.memory import lanes
 from capsnets.kernels.cpu.simd import LANES
 from capsnets.kernels.cpu.threads import available_workers, run_workers
 from capsnets.kernels.windows import Windows
 from capsnets.routing.rule import Parents, Plan, Rule
 
-_PARENTS_AT_ONCE = 4  # where votes are cast anew in each iteration; more would not stay in the cache
 _NO_LANE_WEIGHT = np.zeros((0, 0, 0, D, LANES), np.float32)
 
 
@@ -32,12 +31,13 @@ class _Indices(NamedTuple):
 
 
 @lru_cache(maxsize=64)
-def _indices(windows: Windows) -> _Indices:
+def _indices(windows: Windows, types: int) -> _Indices:
     children = windows.children(torch.device("cpu")).numpy()
     contest = children.ravel() if windows.overlapping else np.arange(children.size)
     _, member, sizes = np.unique(contest, return_inverse=True, return_counts=True)
     slots = np.stack(np.unravel_index(np.argsort(contest, kind="stable"), children.shape), axis=1)
-    uniform = (1 / sizes[member]).astype(np.float32).reshape(children.shape)
+    shares = 1 / (types * sizes[member]).reshape(*children.shape, 1, 1)[: len(children) if windows.overlapping else 1]
+    uniform = torch.tensor(shares.repeat(LANES, -1), dtype=torch.float32, device="cpu").numpy()  # for its alignment
     return _Indices(children, slots, np.concatenate([[0], sizes.cumsum()]), uniform)
 
 
@@ -67,17 +67,15 @@ def _describe(children: Array, weight: Tensor, costs: Tensor, shift: Tensor, win
         weight = weight[0]
     threads = available_workers()
     return Layer(
-        *(children, _array(weight.flatten(2)), lane_weight, _array(shift), *_indices(windows)),
+        *(children, _array(weight.flatten(2)), lane_weight, _array(shift), *_indices(windows, weight.shape[1])),
         *(_array(costs), np.array(plan.sharpness, np.float32)),
         is_local=not windows.overlapping or windows.places == 1,
         strips=min(windows.places, threads // math.gcd(threads, len(children))),
     )
 
 
-def _workers_and_votes(layer: Layer) -> tuple[int, Array]:
-    workers = min(available_workers(), len(layer.children) * layer.strips)
-    types = layer.weight.shape[1]
-    return workers, lanes(workers, types if layer.is_local else min(types, _PARENTS_AT_ONCE), layer.windows.shape[1], D)
+def _workers(layer: Layer) -> int:
+    return min(available_workers(), len(layer.children) * layer.strips)
 
 
 class _Routing(torch.autograd.Function):
@@ -98,11 +96,12 @@ class _Routing(torch.autograd.Function):
         places, count = layer.windows.shape
         types = layer.weight.shape[1]
         iterations = len(plan.sharpness)
-        levels = iterations if for_backward else 1
-        state = State(lanes(levels, groups, places, count, types), lanes(levels + 1, groups, places, types, FIELDS))
+        couplings = lanes(iterations if for_backward else 1, groups, places, count, types)
+        state = State(couplings, lanes(iterations if for_backward else 2, groups, places, types, FIELDS))
         # Fixed types, so that an integer prior does not compile the kernel again.
         rule = Rule(plan.rule.kind, *(np.float32(value) for value in plan.rule[1:-1]), plan.rule.evidence)  # type: ignore
-        workers, votes = _workers_and_votes(layer)
+        workers = _workers(layer)
+        votes = lanes(workers, types if layer.is_local else 1, count, D)
         for phase in range(1 if layer.is_local else 2 * iterations - 1):
             run_workers(passes.forward, passes.forward_on_all, workers, phase, layer, rule, state, votes)
 
@@ -111,8 +110,8 @@ class _Routing(torch.autograd.Function):
         context.batch = len(poses)
         # Saved as tensors, so that autograd frees them after the backward pass and notices a changed weight.
         context.save_for_backward(*map(torch.from_numpy, (layer.children, *state)), weight)
-        parents = state.gaussians[iterations % (levels + 1)].reshape(groups, places * types, FIELDS, LANES)
-        coupling = torch.from_numpy(state.couplings[-1])
+        parents = state.gaussians[(iterations - 1) % len(state.gaussians)].reshape(groups, -1, FIELDS, LANES)
+        coupling = torch.from_numpy(couplings[-1] if iterations > 1 else layer.uniform).expand(couplings.shape[1:])
         context.mark_non_differentiable(coupling)
         context.set_materialize_grads(False)  # or autograd would fill a coupling-sized gradient with zeros
         return *_unpack(parents, len(poses), MASS, FIELDS), coupling
@@ -128,7 +127,7 @@ class _Routing(torch.autograd.Function):
             by_mean = torch.zeros(context.batch, places * types, D, dtype=torch.float32)
         if by_scalars is None:
             by_scalars = torch.zeros(context.batch, places * types, OUT_FIELDS - D, dtype=torch.float32)
-        workers, votes = _workers_and_votes(layer)
+        workers = _workers(layer)
         held = (workers, 1) if layer.is_local else (groups, places)
         by_weight = torch.zeros(workers, *layer.weight.shape, dtype=torch.float32)
         by_costs = torch.zeros(workers, types, 2, LANES, dtype=torch.float32)
@@ -140,13 +139,11 @@ class _Routing(torch.autograd.Function):
             by_children=lanes(layer.strips, *children.shape[:-1]),
             by_weight=by_weight.numpy(),
             by_costs=by_costs.numpy(),
-            terms=lanes(workers, 2 * levels, 2 * D),
-            shares=lanes(workers, count, 2 * levels - 1),
+            terms=lanes(workers, PARENTS_AT_ONCE, 2 * levels, 2 * D + 1),
+            by_votes=lanes(workers, PARENTS_AT_ONCE, D),
         )
-        for phase in range(0 if layer.is_local else 2 * levels, -1, -1):
-            run_workers(
-                passes.backward, passes.backward_on_all, workers, phase, layer, context.rule, state, gradients, votes
-            )
+        for phase in range(0 if layer.is_local else 2 * levels - 2, -1, -1):
+            run_workers(passes.backward, passes.backward_on_all, workers, phase, layer, context.rule, state, gradients)
         summed = gradients.by_children[0] if layer.strips == 1 else gradients.by_children.sum(0)
         by_poses, by_activations = _unpack(summed, context.batch, D, D + 1)
         by_matrices = by_weight.sum(0).unflatten(-1, (4, 4))
@@ -172,7 +169,7 @@ def _route(
     mass, log_det, evidence = scalars.view(-1, types, OUT_FIELDS - D).unbind(-1)
     responsibilities = None
     if with_responsibilities:
-        responsibilities = coupling.movedim(-1, 1).flatten(0, 1)[: len(poses)].flatten(0, 1)
+        responsibilities = coupling.movedim(-1, 1).flatten(0, 1)[: len(poses)].flatten(0, 1).contiguous()
     return Parents(mean.view(-1, types, D), mass, log_det, evidence if plan.rule.evidence else None, responsibilities)
 
 

@@ -27,6 +27,7 @@ OUT_MASS, OUT_LOG_DET, OUT_EVIDENCE = D, D + 1, D + 2
 OUT_FIELDS = D + 3
 
 PART = 8 if LANES == 16 else 4  # entries of a vote at a time, so that a pass's sums fit in the registers
+PARENTS_AT_ONCE = 4  # whose votes get their gradients together; the terms of more would leave the first-level cache
 
 
 class Layer(NamedTuple):
@@ -37,7 +38,7 @@ class Layer(NamedTuple):
     windows: Array  # [w, n]: the c of each window's children
     slots: Array  # every (w, n), with those that compete for one child side by side
     starts: Array  # where each child's slots begin
-    uniform: Array  # [w, n], no lanes: a window's share of a child before routing
+    uniform: Array  # [w modulo their number, n, 1]: the first iteration's couplings, which are alike for every k
     costs: Array  # [k, 2], no lanes
     sharpness: Array  # [t], no lanes
     is_local: bool  # no window competes with another, so each runs all its iterations on votes that are cast once
@@ -47,8 +48,8 @@ class Layer(NamedTuple):
 class State(NamedTuple):
     """Without a backward pass to come, it has fewer levels than iterations, and they are reused."""
 
-    couplings: Array  # [t, g, w, n, k]: responsibilities, or the logits before them
-    gaussians: Array  # [t + 1, g, w, k, FIELDS]
+    couplings: Array  # [t, g, w, n, k]: responsibilities, or the logits before them; t = 0 is in `uniform`
+    gaussians: Array  # [t, g, w, k, FIELDS]
 
 
 class Gradients(NamedTuple):
@@ -61,5 +62,5 @@ class Gradients(NamedTuple):
     by_children: Array  # [strip, g, c, 17]
     by_weight: Array  # [s, m, k, 16], no lanes
     by_costs: Array  # [s, k, 2]
-    terms: Array  # [s, 2 t, 2 * 16]: working memory for `collect_terms`
-    shares: Array  # [s, n, 2 t - 1]: and for `collect_shares`
+    terms: Array  # [s, PARENTS_AT_ONCE, 2 t, 2 * 16 + 1]: working memory for `collect_terms`
+    by_votes: Array  # [s, PARENTS_AT_ONCE, 16]: and for one child's votes
