@@ -15,7 +15,7 @@ class Kernel(Protocol):
         self,
         poses: Tensor,  # [batch, children of the grid, 16]
         activations: Tensor,  # [batch, children of the grid]
-        weight: Tensor,  # [matrices, parents, 4, 4], which the children of a window take in turn
+        weight: Tensor,  # [matrices, parents, 4, 4], which the children take in turn; draws may come first
         shift: Tensor | None,  # [children of a window, 4]: added to the last column of a child's votes
         windows: Windows,
         plan: Plan,

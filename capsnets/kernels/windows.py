@@ -31,7 +31,7 @@ class Windows(NamedTuple):
 
     def tiled(self, weight: Tensor) -> Tensor:
         """A matrix for each child of a window, from fewer that they take in turn."""
-        return weight if len(weight) == self.seen else weight.repeat(self.seen // len(weight), 1, 1, 1)
+        return weight if weight.shape[-4] == self.seen else weight.tile(self.seen // weight.shape[-4], 1, 1, 1)
 
     def children(self, device: torch.device | None = None) -> Tensor:
         """[windows, children of a window]: each one's number in the grid."""
@@ -76,9 +76,16 @@ class Windows(NamedTuple):
 
 
 def cast_votes(poses: Tensor, weight: Tensor, shift: Tensor | None, windows: Windows) -> Tensor:
-    """All votes in memory, [batch * windows, children, parents, 16], from poses [batch, children of the grid, 16]."""
-    seen = poses[:, windows.children(poses.device)].flatten(0, 1).unflatten(-1, (4, 4))
-    votes = torch.einsum("bnim,nkmj->bnkij", seen, windows.tiled(weight))
+    """All votes in memory, [batch * windows, children, parents, 16], from poses [batch, children of the grid, 16].
+
+    `weight` may have draws as its first axis, which the images take in turn.
+    """
+    seen = poses[:, windows.children(poses.device)].unflatten(-1, (4, 4))
+    if weight.ndim == 5:
+        by_draw = seen.unflatten(0, (-1, len(weight)))
+        votes = torch.einsum("bswnim,snkmj->bswnkij", by_draw, windows.tiled(weight)).flatten(0, 2)
+    else:
+        votes = torch.einsum("bnim,nkmj->bnkij", seen.flatten(0, 1), windows.tiled(weight))
     if shift is not None:
         votes = votes + nn.functional.pad(shift[:, None, :, None], (3, 0))
     return votes.flatten(-2)

@@ -26,10 +26,10 @@ def _load_triton(device: torch.device, backend: str) -> Kernel | str:
     return route
 
 
-def draw_lanes(backend: str, device: torch.device, dtype: torch.dtype, fusable: bool) -> int:
-    """Only the Numba kernel takes a draw of the weights in each lane."""
-    if device.type != "cpu" or choose_kernel(backend, device, dtype, fusable)[0] is None:
-        return 0
+def draw_lanes(device: torch.device) -> int:
+    """How many draws of the weights the device's kernel routes at the cost of one. Only Numba's has such lanes."""
+    if device.type != "cpu":
+        return 1
     from capsnets.kernels.cpu.simd import LANES
 
     return LANES

@@ -11,7 +11,7 @@ from capsnets.checks import require_choice, require_count
 from capsnets.devices import full_precision
 from capsnets.kernels import BACKENDS, Kernel
 from capsnets.kernels.windows import Windows, cast_votes
-from capsnets.layers.backend import choose_kernel, draw_lanes
+from capsnets.layers.backend import choose_kernel
 from capsnets.layers.folding import is_worth_folding, project_and_normalise
 from capsnets.layers.stochastic import Matrices
 from capsnets.norm import BatchNorm, BatchNorm2d
@@ -78,11 +78,11 @@ class RoutedCapsules(nn.Module):
         return windows.tiled(self.matrices()), self.shift(windows)
 
     @property
-    def lanes(self) -> int:
-        """How many draws of the matrices it can route side by side, as `route` takes them; 0 if it cannot."""
+    def is_fused(self) -> bool:
+        """Whether a kernel routes it, on the device and in the precision that its matrices have now."""
         mean = self.matrices.mean
         is_fusable = self.routing.is_planned and self.routing.plan(1.0) is not None
-        return draw_lanes(self.backend, mean.device, mean.dtype, is_fusable)
+        return choose_kernel(self.backend, mean.device, mean.dtype, is_fusable)[0] is not None
 
     def _kernel(self, poses: Tensor, fusable: bool) -> Kernel | None:
         kernel, message = choose_kernel(self.backend, poses.device, poses.dtype, fusable)
@@ -96,7 +96,8 @@ class RoutedCapsules(nn.Module):
     ) -> tuple[Parents, Tensor, Windows]:
         """The fitted parents and their logits, with one row for each window of each image.
 
-        `draws` stands in for the layer's matrices: one draw, or a multiple of `lanes`, which the images take in turn.
+        `draws` stands in for the layer's matrices: one draw, or several, which the images take in turn. On the Numba
+        kernel, their number is a multiple of its lanes.
         """
         if children.poses.ndim != 5 or children.poses.shape[3:] != (self.in_types, 16):
             raise ValueError(

@@ -1,6 +1,6 @@
 """Layers with a distribution over their weights. One draw serves a whole batch, so no image depends on its place."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 
@@ -8,6 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from capsnets.checks import require_number
+
+_CPU_BYTES = 2**25
+_GPU_SHARE = 0.5  # of its free memory
 
 
 class Stochastic(nn.Module):
@@ -82,17 +85,17 @@ class Matrices(Stochastic):
 
 
 @lru_cache(maxsize=8)
-def _noise(shapes: tuple[torch.Size, ...], samples: int, seed: int) -> list[Tensor]:
+def _noise(source: Callable[..., Tensor], shapes: tuple[torch.Size, ...], samples: int, seed: int) -> list[Tensor]:
     """Kept, since drawing it takes as long as routing one image through all the draws."""
     generator = torch.Generator().manual_seed(seed)
     with torch.inference_mode(False):
-        draws = [[torch.randn(shape, generator=generator) for shape in shapes] for _ in range(samples)]
+        draws = [[source(shape, generator=generator) for shape in shapes] for _ in range(samples)]
         return [torch.stack(layer) for layer in zip(*draws, strict=True)]
 
 
 def draw_matrices(layers: Sequence[Matrices], samples: int, seed: int) -> list[Tensor]:
     """For each layer, [samples, children, parents, 4, 4]: what that many passes under `sampling` would use."""
-    noise = iter(_noise(tuple(layer.mean.shape for layer in layers if layer.varies), samples, seed))
+    noise = iter(_noise(torch.randn, tuple(layer.mean.shape for layer in layers if layer.varies), samples, seed))
     return [
         layer.with_noise(next(noise).to(layer.mean)) if layer.varies else layer.mean.expand(samples, *layer.mean.shape)
         for layer in layers
@@ -114,5 +117,21 @@ class Dropout(Stochastic):
     def forward(self, features: Tensor) -> Tensor:
         if self.generator is None:
             return nn.functional.dropout(features, self.rate, self.training)
-        keep = torch.rand(features.shape[1:], generator=self.generator) >= self.rate
-        return features * keep.to(features) / (1 - self.rate)
+        return self.with_noise(features, torch.rand(features.shape[1:], generator=self.generator))
+
+    def with_noise(self, features: Tensor, uniform: Tensor) -> Tensor:
+        return features * (uniform >= self.rate).to(features) / (1 - self.rate)
+
+
+def draw_dropout_noise(shapes: Sequence[torch.Size], samples: int, seed: int) -> list[Tensor]:
+    """For each `Dropout`, [samples, *shape]: what that many passes under `sampling` would use."""
+    return _noise(torch.rand, tuple(shapes), samples, seed)
+
+
+def rows_at_once(device: torch.device, bytes_a_row: int) -> int:
+    """How many pairs of an image and a draw go into one pass. A GPU pays for each operator, and a CPU for memory."""
+    room = _CPU_BYTES
+    if device.type == "cuda":
+        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        room = int(_GPU_SHARE * (torch.cuda.mem_get_info(device)[0] + unused))
+    return max(1, room // bytes_a_row)

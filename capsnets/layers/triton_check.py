@@ -12,6 +12,7 @@ from capsnets.routing import VBRouting
 log = logging.getLogger("capsnets.backend")
 
 _TOLERANCE = 1e-3
+_LEAST_CAPABILITY = 7, 0  # as for PyTorch's own use of Triton; below it, the compiler can end the process
 
 
 def _disagreement(device: torch.device) -> float:
@@ -33,12 +34,23 @@ def _disagreement(device: torch.device) -> float:
     return float(torch.stack([(ours - true).norm() / true.norm() for ours, true in zip(*results, strict=True)]).max())
 
 
+def _too_old(device: torch.device) -> str | None:
+    if device.type != "cuda" or (capability := torch.cuda.get_device_capability(device)) >= _LEAST_CAPABILITY:
+        return None
+    needed, found = (f"{major}.{minor}" for major, minor in (_LEAST_CAPABILITY, capability))
+    return f"Triton needs a GPU of compute capability {needed} or more, and this one has {found}"
+
+
+def _inexact(device: torch.device) -> str | None:
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
+        error = _disagreement(device)
+    return None if error <= _TOLERANCE else f"the Triton kernel differs from the reference by {error:.0e}"
+
+
 @cache
 def _tried(device: torch.device, backend: str) -> str | None:
     try:
-        with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
-            error = _disagreement(device)
-        problem = None if error <= _TOLERANCE else f"the Triton kernel differs from the reference by {error:.0e}"
+        problem = _too_old(device) or _inexact(device)
     except ImportError as error:
         problem = f"Triton cannot be imported ({error})"
     except Exception as error:  # compilers and drivers fail in many ways

@@ -9,15 +9,18 @@ from torch import Tensor, nn
 
 from capsnets.checks import require_count, require_counts
 from capsnets.layers import Capsules, ClassCapsules, ConvCapsules, PrimaryCapsules
+from capsnets.layers.backend import draw_lanes
 from capsnets.layers.decoder import Decoder
 from capsnets.layers.readout import PoseReadout
 from capsnets.layers.stem import downsampler, first_block, reduced_side
-from capsnets.layers.stochastic import draw_matrices, is_stochastic
+from capsnets.layers.stochastic import draw_matrices, is_stochastic, rows_at_once
 from capsnets.layers.whitening import whiten_first
 from capsnets.models.base import Classifier, Input, Output
 from capsnets.routing import Routing
 
-_ROWS_AT_ONCE = 256  # images times draws; more would leave the cache
+_ROWS_IN_LANES = 256  # images times draws; more would leave the cache
+_FLOATS_A_FUSED_VOTE = 12  # in memory at once: the couplings, their logits and the partial sums
+_FLOATS_A_STORED_VOTE = 80  # the reference holds about five copies of each vote
 _COST_OF_A_DRAW_A_LANE = 0.9  # against an image in each, which takes more and smaller calls
 _READOUT_OF_FINDINGS = 4.0  # times its usual first size, at which a short run leaves the subtler findings unlearned
 _SMALLEST_GRID = 7  # what the two 3x3 capsule layers need to leave one position
@@ -67,16 +70,27 @@ class StemCapsNet(Classifier):
             capsules = layer(capsules, own)
         return self._logits(capsules)
 
-    def _side_by_side(self, primary: Capsules, draws: Sequence[Tensor], lanes: int) -> Tensor:
-        """With a draw in each of the kernel's lanes, which a few images would leave empty."""
+    def _side_by_side(self, primary: Capsules, draws: Sequence[Tensor], lanes: int, rows: int) -> Tensor:
+        """Route each image under all the draws, in passes of about `rows` such pairs. The draws fill whole lanes."""
         samples = len(draws[0])
         width = math.ceil(samples / lanes) * lanes
-        draws = [nn.functional.pad(own, (0, 0) * 4 + (0, width - samples)) for own in draws]
+        draws = [nn.functional.pad(matrices, (0, 0) * 4 + (0, width - samples)) for matrices in draws]
         logits = []
-        for images in zip(*(part.split(max(1, _ROWS_AT_ONCE // width)) for part in primary), strict=True):
+        for images in zip(*(part.split(max(1, rows // width)) for part in primary), strict=True):
             repeated = Capsules(*(part.repeat_interleave(width, 0) for part in images))
             logits.append(self._route(repeated, draws).unflatten(0, (-1, width)))
         return torch.cat(logits)[:, :samples].transpose(0, 1)
+
+    def _bytes_a_row(self, primary: Capsules) -> int:
+        """The working memory of the largest layer, for one image under one draw."""
+        layers: list[Any] = [*self.hidden, self.head]
+        grid, floats = primary.poses.shape[1:3], []
+        for layer in layers:
+            windows = layer.windows(*grid)
+            votes = windows.places * windows.seen * layer.routing.types
+            floats.append(votes * (_FLOATS_A_FUSED_VOTE if layer.is_fused else _FLOATS_A_STORED_VOTE))
+            grid = windows.grid
+        return int(max(floats) + primary.poses[0].numel()) * primary.poses.element_size()
 
     def sample(self, features: Tensor, samples: int, seed: int) -> Tensor:
         layers: list[Any] = [*self.hidden, self.head]
@@ -85,11 +99,15 @@ class StemCapsNet(Classifier):
             return super().sample(features, samples, seed)
         primary = self.primary(features)
         draws = draw_matrices([layer.matrices for layer in layers], samples, seed)
-        lanes = min(layer.lanes for layer in layers)
+        lanes = draw_lanes(features.device) if any(layer.is_fused for layer in layers) else 1
         images = len(features)
-        if lanes and _COST_OF_A_DRAW_A_LANE * images * math.ceil(samples / lanes) < samples * math.ceil(images / lanes):
-            return self._side_by_side(primary, draws, lanes)
-        return torch.stack([self._route(primary, own) for own in zip(*draws, strict=True)])
+        if lanes > 1 and _COST_OF_A_DRAW_A_LANE * images * math.ceil(samples / lanes) >= samples * math.ceil(
+            images / lanes
+        ):
+            return torch.stack([self._route(primary, draw) for draw in zip(*draws, strict=True)])
+        rows = _ROWS_IN_LANES if lanes > 1 else rows_at_once(features.device, self._bytes_a_row(primary))
+        parts = zip(*(matrices.split(rows) for matrices in draws), strict=True)
+        return torch.cat([self._side_by_side(primary, part, lanes, rows) for part in parts])
 
 
 class MatrixCapsNet(StemCapsNet):

@@ -20,8 +20,9 @@ def route(
     plan: Plan,
     with_responsibilities: bool = False,
 ) -> Parents:
+    """Without gradients, `weight` may have draws as its first axis. The images take them in turn."""
     weight = windows.tiled(weight)
-    rule, (count, types), children = plan.rule, weight.shape[:2], windows.children(poses.device)
+    rule, (count, types), children = plan.rule, weight.shape[-4:-2], windows.children(poses.device)
     priors = Priors(rule.alpha0, rule.beta0, rule.m0, rule.psi0, rule.nu0)
     layer = poses.contiguous(), weight, weight.new_zeros(count, 4) if shift is None else shift, children
     seen = activations[:, children].flatten(0, 1)[..., None]

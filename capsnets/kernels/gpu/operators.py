@@ -19,12 +19,17 @@ def _chunks(children: Tensor) -> int:
     return math.ceil(children.shape[1] / TILE["CHUNK"])
 
 
-def _launch(kernel: Any, *tensors: Tensor) -> None:
+def _draws(weight: Tensor) -> int:
+    return weight.shape[:-4].numel()
+
+
+def _launch(kernel: Any, *tensors: Tensor, **options: int) -> None:
     poses, weight, _, children = tensors[:4]
-    (batch, capsules, _), (places, count), types = poses.shape, children.shape, weight.shape[1]
+    (batch, capsules, _), (places, count), types = poses.shape, children.shape, weight.shape[-3]
     grid = math.ceil(batch / TILE["IMAGES"]) * places, math.ceil(types / TILE["PARENTS"]), _chunks(children)
+    sizes = batch, capsules, places, count, types
     with torch.cuda.device(poses.device) if poses.is_cuda else nullcontext():
-        kernel[grid](*(tensor.contiguous() for tensor in tensors), batch, capsules, places, count, types, **TILE)
+        kernel[grid](*(tensor.contiguous() for tensor in tensors), *sizes, **TILE, **options)
 
 
 @torch.library.custom_op("capsnets::moments", mutates_args=())
@@ -33,7 +38,7 @@ def moments(
 ) -> tuple[Tensor, Tensor]:
     """Sums over the children of shares [rows, count, types] times d and d^2; `centres` gets no gradient."""
     linear, square = centres.new_empty(2, _chunks(children), *centres.shape)
-    _launch(votes.sum_moments, poses, weight, shift, children, centres, shares, linear, square)
+    _launch(votes.sum_moments, poses, weight, shift, children, centres, shares, linear, square, DRAWS=_draws(weight))
     return linear.sum(0), square.sum(0)
 
 
@@ -42,8 +47,10 @@ def polynomial(
     poses: Tensor, weight: Tensor, shift: Tensor, children: Tensor, centres: Tensor, linear: Tensor, square: Tensor
 ) -> Tensor:
     """sum(linear * d + square * d^2) for each vote, [rows, count, types]."""
-    values = centres.new_empty(centres.shape[0], *weight.shape[:2])
-    _launch(votes.evaluate_polynomial, poses, weight, shift, children, centres, linear, square, values)
+    values = centres.new_empty(centres.shape[0], *weight.shape[-4:-2])
+    _launch(
+        votes.evaluate_polynomial, poses, weight, shift, children, centres, linear, square, values, DRAWS=_draws(weight)
+    )
     return values
 
 
@@ -64,7 +71,7 @@ def _pull_back(
 
 
 moments.register_fake(lambda *inputs: (inputs[4].new_empty(inputs[4].shape), inputs[4].new_empty(inputs[4].shape)))
-polynomial.register_fake(lambda *inputs: inputs[4].new_empty(inputs[4].shape[0], *inputs[1].shape[:2]))
+polynomial.register_fake(lambda *inputs: inputs[4].new_empty(inputs[4].shape[0], *inputs[1].shape[-4:-2]))
 _pull_back.register_fake(lambda poses, weight, *_: (poses.new_empty(poses.shape), weight.new_empty(weight.shape)))
 
 

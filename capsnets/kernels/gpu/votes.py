@@ -5,6 +5,8 @@ A program takes one window, a block of images, a block of parents and a chunk of
 
     poses [batch, capsules, 4, 4]    weight [count, types, 4, 4]    shift [count, 4]    children [places, count]
     per pair [batch, places, count, types]    per parent [batch, places, types, 4, 4]
+
+The forward passes also take several draws of `weight`, which the images take in turn.
 """
 
 import triton
@@ -19,6 +21,15 @@ def _tile(batch: int, places: int, types: int, IMAGES: tl.constexpr, PARENTS: tl
     k = (tl.program_id(1) * PARENTS + tl.arange(0, PARENTS))[None, :, None, None]
     i, j = tl.arange(0, 4)[None, None, :, None], tl.arange(0, 4)[None, None, None, :]
     return b, w, k, i, j, ((b * places + w) * types + k) * 16 + 4 * i + j, (b < batch) & (k < types)
+
+
+@triton.jit
+def _matrices(weight: tl.tensor, b: tl.tensor, count: int, types: int, DRAWS: tl.constexpr) -> tl.tensor:
+    """Where each image's draw of the matrices begins. With one draw, the images share their loads."""
+    matrices = weight
+    if DRAWS > 1:
+        matrices = weight + b % DRAWS * count * types * 16
+    return matrices
 
 
 @triton.jit
@@ -50,16 +61,18 @@ def sum_moments(
     IMAGES: tl.constexpr,
     PARENTS: tl.constexpr,
     CHUNK: tl.constexpr,
+    DRAWS: tl.constexpr,
 ) -> None:
     """Each chunk's sums of share * d and share * d^2, where d = vote - centre."""
     b, w, k, i, j, entry, real = _tile(batch, places, types, IMAGES, PARENTS)
+    matrices = _matrices(weight, b, count, types, DRAWS)
     centre = tl.load(centres + entry, real, 0.0)
     first, second = tl.zeros((IMAGES, PARENTS, 4, 4), tl.float32), tl.zeros((IMAGES, PARENTS, 4, 4), tl.float32)
     for step in range(CHUNK):
         n = tl.program_id(2) * CHUNK + step
         if n < count:
             rows = poses + (b * capsules + tl.load(children + w * count + n)) * 16 + 4 * i
-            d = _votes(rows, weight + (n * types + k) * 16 + j, shift + 4 * n + i, j, b < batch, k < types) - centre
+            d = _votes(rows, matrices + (n * types + k) * 16 + j, shift + 4 * n + i, j, b < batch, k < types) - centre
             weighted = tl.load(shares + ((b * places + w) * count + n) * types + k, real, 0.0) * d
             first += weighted
             second += weighted * d
@@ -86,16 +99,18 @@ def evaluate_polynomial(
     IMAGES: tl.constexpr,
     PARENTS: tl.constexpr,
     CHUNK: tl.constexpr,
+    DRAWS: tl.constexpr,
 ) -> None:
     """sum(linear * d + square * d^2) for each vote."""
     b, w, k, i, j, entry, real = _tile(batch, places, types, IMAGES, PARENTS)
+    matrices = _matrices(weight, b, count, types, DRAWS)
     centre = tl.load(centres + entry, real, 0.0)
     slope, curvature = tl.load(linear + entry, real, 0.0), tl.load(square + entry, real, 0.0)
     for step in range(CHUNK):
         n = tl.program_id(2) * CHUNK + step
         if n < count:
             rows = poses + (b * capsules + tl.load(children + w * count + n)) * 16 + 4 * i
-            d = _votes(rows, weight + (n * types + k) * 16 + j, shift + 4 * n + i, j, b < batch, k < types) - centre
+            d = _votes(rows, matrices + (n * types + k) * 16 + j, shift + 4 * n + i, j, b < batch, k < types) - centre
             value = tl.sum(tl.sum((slope + curvature * d) * d, 3, keep_dims=True), 2, keep_dims=True)
             tl.store(values + ((b * places + w) * count + n) * types + k, value, real)
 

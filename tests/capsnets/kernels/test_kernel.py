@@ -105,11 +105,13 @@ def test_auto_says_what_ran_and_a_named_backend_never_falls_back(caplog, covaria
             layer(children)
 
 
-@pytest.mark.parametrize("name", ["vmg", "vmg_plus"])
+@pytest.mark.parametrize(
+    ("name", "backend"), [("vmg", "numba"), ("vmg_plus", "numba"), ("vmg", "reference"), ("cnn", "auto")]
+)
 @pytest.mark.parametrize(("images", "samples"), [(1, 20), (3, 33), (16, 3)])
 @torch.no_grad()
-def test_draws_side_by_side_are_the_draws_of_one_pass_after_another(name, images, samples):
-    model = settled(small(name))
+def test_draws_side_by_side_are_the_draws_of_one_pass_after_another(name, backend, images, samples):
+    model = settled(small(name, backend=backend))
     features = model.encode(torch.rand(images, 1, 32, 32))
     expected = Classifier.sample(model, features, samples, seed=5)
     assert expected.std(0).amax(1).min() > 5e-3  # each image's draws differ by far more than the tolerance
