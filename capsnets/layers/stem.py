@@ -1,12 +1,31 @@
 """Convolutions in front of the capsules."""
 
-import torch
-from torch import nn
+from typing import Any
 
+import torch
+from torch import Tensor, nn
+
+from capsnets.checks import require_number
 from capsnets.norm import BatchNorm2d
 
 LARGEST_SIDE = 40  # routing's cost grows with the area, so larger images are first halved down to this
 _REDUCED_CHANNELS = 16
+
+
+class NoisyStem(nn.Sequential):
+    """In training, each image first gets pixel noise, whose deviation is drawn from zero to `noise`."""
+
+    def __init__(self, *blocks: Any, noise: float = 0.0) -> None:
+        super().__init__(*blocks)
+        require_number("noise", noise, least=0, below=1)
+        self.noise = noise
+
+    def forward(self, images: Tensor) -> Tensor:
+        if self.training and self.noise:
+            deviations = self.noise * torch.rand(len(images), 1, 1, 1, dtype=torch.float32, device=images.device)
+            grain = torch.randn(images.shape, dtype=torch.float32, device=images.device)
+            images = images.clone().addcmul_(deviations, grain)  # a clone keeps the channels last
+        return super().forward(images)
 
 
 def conv_block(in_channels: int, out_channels: int, kernel: int, stride: int = 1, padding: int = 0) -> nn.Sequential:

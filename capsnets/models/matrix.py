@@ -12,7 +12,7 @@ from capsnets.layers import Capsules, ClassCapsules, ConvCapsules, PrimaryCapsul
 from capsnets.layers.backend import draw_lanes
 from capsnets.layers.decoder import Decoder
 from capsnets.layers.readout import PoseReadout
-from capsnets.layers.stem import downsampler, first_block, reduced_side
+from capsnets.layers.stem import NoisyStem, downsampler, first_block, reduced_side
 from capsnets.layers.stochastic import draw_matrices, is_stochastic, rows_at_once
 from capsnets.layers.whitening import whiten_first
 from capsnets.models.base import Classifier, Input, Output
@@ -122,6 +122,7 @@ class MatrixCapsNet(StemCapsNet):
         widths: Sequence[int] = (32, 4, 8, 8),
         stem_kernel: int = 5,
         whiten: bool = False,
+        noise: float = 0.0,
         coordinate_addition: bool = False,
         normalise_poses: bool = True,
         init_scale: float = 0.01,
@@ -138,7 +139,7 @@ class MatrixCapsNet(StemCapsNet):
                 f"Images of {input.size} pixels are too small for stem_kernel={stem_kernel}. "
                 f"Use an image_size of at least {stem_kernel + 2 * _SMALLEST_GRID - 2}, or a smaller kernel."
             )
-        stem = nn.Sequential(*reduce, first_block(channels, features, stem_kernel, stride=2))
+        stem = NoisyStem(*reduce, first_block(channels, features, stem_kernel, stride=2), noise=noise)
         if whiten:
             whiten_first(stem)
         primary_capsules = PrimaryCapsules(features, primary)

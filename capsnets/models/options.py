@@ -5,6 +5,8 @@ from typing import Annotated
 
 Widths = Annotated[Sequence[int], "Channels and capsule types, layer by layer"]
 StemKernel = Annotated[int, "The side of the first convolution's filters"]
+Whiten = Annotated[bool, "The first convolution sees whitened patches"]
+Noise = Annotated[float, "The strongest pixel noise in training, as its deviation; whitening amplifies nothing weaker"]
 Iterations = Annotated[int, "Iterations of routing"]
 UniformCoupling = Annotated[bool, "The control without routing: a child counts alike for every parent"]
 Balanced = Annotated[bool, "A parent gains no children by its mass, so routing converges; false is the paper's rule"]

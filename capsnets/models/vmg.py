@@ -22,6 +22,7 @@ PRIORS = MappingProxyType({"alpha0": 1.0, "beta0": 1.0, "m0": 0.0, "psi0": 10.0,
 FIRM_PRIORS = MappingProxyType({"alpha0": 30.0, "beta0": 10.0, "m0": 0.0, "psi0": 100.0, "nu0": 170.0})
 MOST_STABLE_ITERATIONS = 3  # of the paper's rule
 FIRST_READOUT = 0.1
+_FIRST_HIDDEN_READOUT = 0.25  # of 16 normalised entries, which then weigh as much as the votes' agreement
 
 
 def vmg_routing_for(
@@ -45,14 +46,16 @@ def vmg(
     input: Input,
     num_classes: int,
     widths: options.Widths = (32, 4, 8, 8),
-    stem_kernel: options.StemKernel = 2,
+    stem_kernel: options.StemKernel = 4,
     iterations: options.Iterations = 2,
     uniform_coupling: options.UniformCoupling = False,
     balanced: options.Balanced = True,
     covariance: Annotated[str, "A parent's covariance: diag or full"] = "diag",
     activation: Annotated[str, "What a parent's activation is made of: mean_elbo, elbo or entropy"] = "mean_elbo",
     readout: options.Readout = True,
-    whiten: Annotated[bool, "The first convolution sees whitened patches"] = True,
+    hidden_readout: Annotated[bool, "A hidden capsule's pose adds to the logit of its activation too"] = True,
+    whiten: options.Whiten = True,
+    noise: options.Noise = 0.04,
     priors: options.PriorValues = PRIORS,
     init_scale: options.InitScale = 0.03,
     posterior: options.Posterior = True,
@@ -67,10 +70,14 @@ def vmg(
         widths=widths,
         stem_kernel=stem_kernel,
         whiten=whiten,
+        noise=noise,
         init_scale=init_scale,
         posterior_scale=posterior_scale if posterior else None,
         decoder=decoder,
         backend=backend,
     )
     model.readout = PoseReadout(num_classes, FIRST_READOUT) if readout else None
+    if hidden_readout:
+        for layer, types in zip(model.hidden, widths[2:], strict=True):
+            layer.readout = PoseReadout(types, _FIRST_HIDDEN_READOUT, gain=1.0)
     return model
