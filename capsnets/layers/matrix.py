@@ -13,7 +13,6 @@ from capsnets.kernels import BACKENDS, Kernel
 from capsnets.kernels.windows import Windows, cast_votes
 from capsnets.layers.backend import choose_kernel
 from capsnets.layers.folding import is_worth_folding, project_and_normalise
-from capsnets.layers.readout import PoseReadout
 from capsnets.layers.stochastic import Matrices
 from capsnets.norm import BatchNorm, BatchNorm2d
 from capsnets.routing import Routing, VMGRouting
@@ -144,7 +143,6 @@ class ConvCapsules(RoutedCapsules):
         super().__init__(kernel_size**2 * in_types, in_types, out_types, routing, init_scale, posterior_scale, backend)
         self.kernel_size, self.stride = kernel_size, stride
         self.norm = BatchNorm(16 * out_types, affine=False) if normalise_poses else nn.Identity()
-        self.readout: PoseReadout | None = None
 
     def windows(self, height: int, width: int) -> Windows:
         if min(height, width) < self.kernel_size:
@@ -154,8 +152,7 @@ class ConvCapsules(RoutedCapsules):
 
     def arrange(self, parents: Parents, logits: Tensor, windows: Windows) -> Capsules:
         shape = -1, *windows.grid, self.routing.types
-        poses, logits = self.norm(parents.mean.flatten(1)).reshape(*shape, 16), logits.reshape(shape)
-        return Capsules(poses, logits if self.readout is None else logits + self.readout(poses))
+        return Capsules(self.norm(parents.mean.flatten(1)).reshape(*shape, 16), logits.reshape(shape))
 
     def forward(self, children: Capsules, draws: Tensor | None = None) -> Capsules:
         return self.arrange(*self.route(children, draws=draws))

@@ -1,23 +1,22 @@
-"""What a capsule's pose says for its own presence."""
+"""What a class capsule's pose says for its class."""
 
 import torch
 from torch import Tensor, nn
 
-_GAIN = 3.0  # class poses are small, and a short run could not grow the weights to match
+_GAIN = 3.0  # poses are small, and a short run could not grow the weights to match
 
 
 class PoseReadout(nn.Module):
-    """A linear function of each capsule's own pose: [..., types, 16] to [..., types]."""
+    """A linear function of each class's own pose: [batch, classes, 16] to [batch, classes]."""
 
-    def __init__(self, types: int, init_scale: float, gain: float = _GAIN) -> None:
+    def __init__(self, num_classes: int, init_scale: float) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(types, 16).normal_(std=init_scale))
-        self.bias = nn.Parameter(torch.zeros(types))
-        self.gain = gain
+        self.weight = nn.Parameter(torch.empty(num_classes, 16).normal_(std=init_scale))
+        self.bias = nn.Parameter(torch.zeros(num_classes))
 
     @property
     def slopes(self) -> Tensor:
-        return self.gain * self.weight
+        return _GAIN * self.weight
 
     def forward(self, poses: Tensor) -> Tensor:
         return (poses * self.slopes).sum(-1) + self.bias

@@ -6,7 +6,7 @@ from capsnets.models.registry import default_options
 
 _VMG = {
     **{"model.iterations": 3, "model.readout": False, "model.whiten": False},
-    **{"model.stem_kernel": 2, "model.hidden_readout": False, "model.noise": 0.0},
+    **{"model.stem_kernel": 2, "model.noise": 0.0},
     **{"recipe.lr": 0.006, "recipe.schedule": "cosine", "recipe.spread": 0.3, "recipe.matrix_muon": 0.0},
 }
 _OTHERS: dict[str, dict[str, Any]] = {

@@ -22,7 +22,6 @@ PRIORS = MappingProxyType({"alpha0": 1.0, "beta0": 1.0, "m0": 0.0, "psi0": 10.0,
 FIRM_PRIORS = MappingProxyType({"alpha0": 30.0, "beta0": 10.0, "m0": 0.0, "psi0": 100.0, "nu0": 170.0})
 MOST_STABLE_ITERATIONS = 3  # of the paper's rule
 FIRST_READOUT = 0.1
-_FIRST_HIDDEN_READOUT = 0.25  # of 16 normalised entries, which then weigh as much as the votes' agreement
 
 
 def vmg_routing_for(
@@ -53,7 +52,6 @@ def vmg(
     covariance: Annotated[str, "A parent's covariance: diag or full"] = "diag",
     activation: Annotated[str, "What a parent's activation is made of: mean_elbo, elbo or entropy"] = "mean_elbo",
     readout: options.Readout = True,
-    hidden_readout: Annotated[bool, "A hidden capsule's pose adds to the logit of its activation too"] = True,
     whiten: options.Whiten = True,
     noise: options.Noise = 0.04,
     priors: options.PriorValues = PRIORS,
@@ -77,7 +75,4 @@ def vmg(
         backend=backend,
     )
     model.readout = PoseReadout(num_classes, FIRST_READOUT) if readout else None
-    if hidden_readout:
-        for layer, types in zip(model.hidden, widths[2:], strict=True):
-            layer.readout = PoseReadout(types, _FIRST_HIDDEN_READOUT, gain=1.0)
     return model

@@ -37,6 +37,11 @@ def orthogonalise_matrices(matrices: Tensor) -> Tensor:
 class MuonAdamW(torch.optim.AdamW):
     """A parameter group with the key `muon` takes orthogonalised steps, at that multiple of its rate."""
 
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        # Mixed precision would hand a fused optimiser scaled gradients, and leave it to skip those that overflowed.
+        self._step_supports_amp_scaling = False
+
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
@@ -107,7 +112,5 @@ def adamw(
         stem_rate *= stem.rate
     if stem_rate != 1:
         groups = _with_own_rate(groups, model.get_submodule("stem"), lr * stem_rate)
-    if filters or matrices:
-        # Never fused: a fused optimiser is handed gradients that mixed precision has yet to unscale.
-        return MuonAdamW(groups, lr=lr, weight_decay=weight_decay, foreach=True)
-    return torch.optim.AdamW(groups, lr=lr, weight_decay=weight_decay, fused=fused, foreach=None if fused else True)
+    kind = MuonAdamW if filters or matrices else torch.optim.AdamW
+    return kind(groups, lr=lr, weight_decay=weight_decay, fused=fused, foreach=None if fused else True)

@@ -12,6 +12,9 @@ import capsnets
 from capsnets.explain.trace import has_capsules, trace
 from capsnets.formats import onnx as export
 from capsnets.formats.upgrade import upgrade_checkpoint
+from capsnets.layers.readout import PoseReadout
+from capsnets.layers.whitening import WhiteningConv2d, whitening_matrix
+from capsnets.models.published import as_published
 from capsnets.models.registry import default_options
 from capsnets.module import ClassifierModule
 from capsnets.recipe import Recipe, total_kl
@@ -157,7 +160,7 @@ def test_the_series_for_onnx_match_pytorchs_functions():
 @pytest.mark.parametrize(
     ("name", "options", "count", "tolerance"),
     [
-        ("vmg", {"posterior": False, "readout": False}, 17_600, 0.01),
+        ("vmg", {"posterior": False, "readout": False, "stem_kernel": 2}, 17_600, 0.01),
         ("vb", {}, 68_404, 0.01),
         ("dynamic", {"image_size": 28}, 8_200_000, 0.01),
         ("multilane", {}, 4_100_000, 0.1),
@@ -208,7 +211,8 @@ def test_a_region_hides_the_rest(region, seen):
         ("vgm", {}, "must be one of"),
         ("vmg", {"width": 3}, "Did you mean widths"),
         ("vmg", {"widths": (32, 4)}, "must be 4 numbers"),
-        ("vmg", {"image_size": 10}, "at least 14"),
+        ("vmg", {"image_size": 10}, "at least 16"),
+        ("cnn", {"noise": -0.1}, "noise must be"),
         ("vmg", {"priors": {"nu0": 3}}, "above 15"),
         ("vmg", {"posterior": "no"}, "true or false"),
         ("cnn", {"backend": "numba"}, "no fused kernel"),
@@ -278,10 +282,56 @@ def test_the_spread_loss_alone_teaches_the_readout():
 def test_whitening_evens_out_the_variance_of_patches():
     from sklearn.datasets import load_digits
 
-    from capsnets.layers.whitening import whitening_matrix
-
     images = torch.nn.functional.interpolate(torch.tensor(load_digits().images[:50, None]), 32, mode="bilinear")
     patches = torch.nn.functional.unfold(images, 2, stride=2).mT.flatten(0, 1)
     before, after = (torch.linalg.eigvalsh(own.T.cov()) for own in (patches, patches @ whitening_matrix(1, 2)))
     assert before[-1] / before[-2] > 20
     assert after[-1] / after[-2] < 3
+
+
+@pytest.mark.parametrize("name", ["vmg", "cnn"])
+def test_pixel_noise_reaches_the_first_convolution_only_in_training(name):
+    model, images, seen = small(name), torch.rand(200, 1, 32, 32), []
+    model.stem[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0] - images))
+    model.encode(images)
+    model.eval().encode(images)
+    deviations = seen[0].std((1, 2, 3))
+    assert deviations.min() < 0.004
+    assert 0.036 < deviations.max() < 0.044
+    assert not seen[1].any()
+
+
+def test_whitening_amplifies_the_noise_that_training_shows_far_less():
+    def noise_against_brightness(noise):
+        gains = torch.linalg.eigvalsh(small("vmg", noise=noise).stem[0][0].whitening)
+        return gains[-1] / gains[0]
+
+    assert noise_against_brightness(0.04) < noise_against_brightness(0.0) / 3
+
+
+@pytest.mark.parametrize("name", ["vmg", "cnn"])
+def test_as_published_leaves_none_of_our_additions(name):
+    settings = [(*key.split("."), value) for key, value in as_published(name).items()]
+    options, changes = ({key: value for group, key, value in settings if group == kind} for kind in ("model", "recipe"))
+    model = capsnets.create_model(name, **options)
+    assert model.count_parameters() == {"vmg": 18_605, "cnn": 17_178}[name]
+    assert not any(isinstance(layer, WhiteningConv2d | PoseReadout) for layer in model.modules())
+    images = torch.rand(4, 1, 32, 32)
+    assert torch.equal(model.encode(images), model.encode(images))
+    assert type(Recipe.for_model(name, **changes).optimizer(model)) is torch.optim.AdamW
+
+
+def test_muon_takes_the_same_steps_under_a_gradient_scaler_and_skips_an_overflow():
+    def weights(scaler, factors):
+        torch.manual_seed(0)
+        model, images = small("cnn", dropout=0.0, noise=0.0), torch.rand(4, 1, 32, 32)
+        optimizer = Recipe.for_model("cnn").optimizer(model)
+        for factor in factors:
+            optimizer.zero_grad()
+            scaler.scale(factor * model(images).square().mean()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        return list(model.parameters())
+
+    expected = weights(torch.amp.GradScaler("cpu", enabled=False), [1, 1])
+    torch.testing.assert_close(weights(torch.amp.GradScaler("cpu"), [1, torch.inf, 1]), expected)
