@@ -100,10 +100,8 @@ class StemCapsNet(Classifier):
         primary = self.primary(features)
         draws = draw_matrices([layer.matrices for layer in layers], samples, seed)
         lanes = draw_lanes(features.device) if any(layer.is_fused for layer in layers) else 1
-        images = len(features)
-        if lanes > 1 and _COST_OF_A_DRAW_A_LANE * images * math.ceil(samples / lanes) >= samples * math.ceil(
-            images / lanes
-        ):
+        lane_passes = _COST_OF_A_DRAW_A_LANE * len(features) * math.ceil(samples / lanes)
+        if lanes > 1 and lane_passes >= samples * math.ceil(len(features) / lanes):  # the images fill the lanes better
             return torch.stack([self._route(primary, draw) for draw in zip(*draws, strict=True)])
         rows = _ROWS_IN_LANES if lanes > 1 else rows_at_once(features.device, self._bytes_a_row(primary))
         parts = zip(*(matrices.split(rows) for matrices in draws), strict=True)

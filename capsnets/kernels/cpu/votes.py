@@ -69,9 +69,8 @@ def _offset(layer: Layer, votes: Array | None, centre: Array, at: Place, n: int,
         return load(votes, (n, part), PART) - load(centre, (MEAN + part,), PART)
     g, w, k = at
     start = add_to_last_column(-load(centre, (MEAN + part,), PART), broadcast(layer.shift, (n, part >> 2), _ROWS))
-    return add_ab(
-        load(layer.children, (g, layer.windows[w, n], part), PART), broadcast(layer.weight, (m, k), 16), start
-    )
+    rows = load(layer.children, (g, layer.windows[w, n], part), PART)
+    return add_ab(rows, broadcast(layer.weight, (m, k), 16), start)
 
 
 @compiled
@@ -140,11 +139,11 @@ def collect_terms(gaussians: Array, adjoints: Array, at: tuple[int, int, int, in
 
 
 @compiled
-def fetch(table: Array) -> None:
-    """Bring a window's couplings or records into the cache in order. The passes read them out of order."""
-    for n in range(table.shape[0]):
-        for k in range(table.shape[1]):
-            prefetch(table, (n, k))
+def fetch(coupling: Array) -> None:
+    """Bring a window's couplings [n, k] into the cache in order. The passes read them with a stride, which is slow."""
+    for n in range(coupling.shape[0]):
+        for k in range(coupling.shape[1]):
+            prefetch(coupling, (n, k))
 
 
 @inlined
