@@ -11,7 +11,18 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from capsnets.kernels.cpu import packing, passes
-from capsnets.kernels.cpu.layout import FIELDS, MASS, OUT_FIELDS, PARENTS_AT_ONCE, Array, D, Gradients, Layer, State
+from capsnets.kernels.cpu.layout import (
+    BACKWARD_STORES_VOTES,
+    FIELDS,
+    MASS,
+    OUT_FIELDS,
+    PARENTS_AT_ONCE,
+    Array,
+    D,
+    Gradients,
+    Layer,
+    State,
+)
 from capsnets.kernels.cpu.memory import lanes
 from capsnets.kernels.cpu.simd import LANES
 from capsnets.kernels.cpu.threads import available_workers, run_workers
@@ -140,6 +151,7 @@ class _Routing(torch.autograd.Function):
             by_weight=by_weight.numpy(),
             by_costs=by_costs.numpy(),
             terms=lanes(workers, PARENTS_AT_ONCE, 2 * levels, 2 * D + 1),
+            votes=lanes(workers, types if layer.is_local else PARENTS_AT_ONCE, count * BACKWARD_STORES_VOTES, D),
             by_votes=lanes(workers, PARENTS_AT_ONCE, D),
         )
         for phase in range(0 if layer.is_local else 2 * levels - 2, -1, -1):

@@ -27,6 +27,7 @@ OUT_MASS, OUT_LOG_DET, OUT_EVIDENCE = D, D + 1, D + 2
 OUT_FIELDS = D + 3
 
 PART = 8 if LANES == 16 else 4  # entries of a vote at a time, so that a pass's sums fit in the registers
+BACKWARD_STORES_VOTES = LANES < 16  # with 16 lanes they overflow the cache, and casting each anew costs less
 PARENTS_AT_ONCE = 4  # whose votes get their gradients together; the terms of more would leave the first-level cache
 
 
@@ -63,4 +64,5 @@ class Gradients(NamedTuple):
     by_weight: Array  # [s, m, k, 16], no lanes
     by_costs: Array  # [s, k, 2]
     terms: Array  # [s, PARENTS_AT_ONCE, 2 t, 2 * 16 + 1]: working memory for `collect_terms`
-    by_votes: Array  # [s, PARENTS_AT_ONCE, 16]: and for one child's votes
+    votes: Array  # [s, k or PARENTS_AT_ONCE, n, 16], if BACKWARD_STORES_VOTES
+    by_votes: Array  # [s, PARENTS_AT_ONCE, 16]: the gradients of one child's votes

@@ -13,7 +13,17 @@ from capsnets.kernels.cpu.competition import (
     pull_back_uniform_entropy,
 )
 from capsnets.kernels.cpu.jit import compiled, entry_point, inlined
-from capsnets.kernels.cpu.layout import ACTIVATION, EVIDENCE, MASS, PARENTS_AT_ONCE, Array, Gradients, Layer, State
+from capsnets.kernels.cpu.layout import (
+    ACTIVATION,
+    BACKWARD_STORES_VOTES,
+    EVIDENCE,
+    MASS,
+    PARENTS_AT_ONCE,
+    Array,
+    Gradients,
+    Layer,
+    State,
+)
 from capsnets.kernels.cpu.parents import elbo_share, pull_back_logits, pull_back_outputs, update_parent
 from capsnets.kernels.cpu.simd import full, load, store
 from capsnets.kernels.cpu.votes import (
@@ -106,16 +116,20 @@ def _pull_back_window(
             fetch(by_logits)
         fetch(gradients.by_logits[min(t + 1, len(layer.sharpness) - 1), g, w])
     for k in range(types):
+        slot = k if layer.is_local else 0
+        if BACKWARD_STORES_VOTES and (is_last or not layer.is_local):
+            cast(layer, gradients.votes[worker, slot], k, g, w)
+        votes = gradients.votes[worker, slot] if BACKWARD_STORES_VOTES else None
         if is_last:
             pull_back_outputs(rule, parents[k], by_outputs[k], adjoints[k])
         else:
             later = gradients.by_logits[t + 1, own_g, own_w]
-            sum_moments(layer, None, (g, w, k), later, parents[k], adjoints[k])
+            sum_moments(layer, votes, (g, w, k), later, parents[k], adjoints[k])
             pull_back_logits(
                 rule, layer.costs[k], layer.sharpness[t], parents[k], adjoints[k], gradients.by_costs[worker, k]
             )
         if t:
-            evaluate_polynomial(layer, None, (g, w, k), parents[k], adjoints[k], adjoints[k], by_logits)
+            evaluate_polynomial(layer, votes, (g, w, k), parents[k], adjoints[k], adjoints[k], by_logits)
     by_activation = gradients.by_activation[own_g, own_w]
     if is_last and rule.evidence and t == 0:
         pull_back_uniform_entropy(layer.uniform[w % len(layer.uniform)], by_outputs[:types], by_activation)
@@ -144,6 +158,8 @@ def _pull_back_children(
     for first in range(0, types, PARENTS_AT_ONCE):
         end = min(types, first + PARENTS_AT_ONCE)
         for k in range(first, end):
+            if BACKWARD_STORES_VOTES and not layer.is_local:
+                cast(layer, gradients.votes[worker, k - first], k, g, w)
             collect_terms(gaussians, gradients.adjoints, at, k, gradients.terms[worker, k - first])
         pull_back_votes(layer, state, gradients, worker, strip, first, end, g, w)
     for n in range(layer.windows.shape[1]):

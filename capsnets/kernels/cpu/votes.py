@@ -1,7 +1,7 @@
 """The passes over one window's votes.
 
-The forward pass casts the votes [k, n, 16] into the second-level cache, and streams through them. The backward pass
-has too much else in that cache, so it casts each vote anew in the registers.
+The forward pass casts the votes [k, n, 16] into the second-level cache, and streams through them. So does the backward
+pass, unless the vectors are so wide that it is better to cast each vote anew in the registers.
 """
 
 from numba import intp
@@ -9,6 +9,7 @@ from numba import intp
 from capsnets.kernels.cpu.jit import compiled, inlined
 from capsnets.kernels.cpu.layout import (
     ACTIVATION,
+    BACKWARD_STORES_VOTES,
     CONSTANT,
     LINEAR,
     MEAN,
@@ -190,9 +191,10 @@ def pull_back_votes(
         by_share = full(0, 1)
         for k in range(first, end):
             terms, parent = gradients.terms[worker, k - first], gaussians[len(gaussians) - 1, g, w, k]
+            votes = gradients.votes[worker, k if layer.is_local else k - first] if BACKWARD_STORES_VOTES else None
             by_share += load(terms, (0, CONSTANT), 1)
             for part in range(0, D, PART):
-                d = _offset(layer, None, parent, (g, w, k), n, m, part)
+                d = _offset(layer, votes, parent, (g, w, k), n, m, part)
                 slope = _term(terms, intp(0), part, d)
                 by_share += 0.5 * total((slope + load(terms, (0, LINEAR + part), PART)) * d)
                 gradient = activation * uniform * slope
