@@ -105,6 +105,21 @@ def own_recipe(runs: Rows) -> Lines:
 
 
 @table
+def against_cnn(runs: Rows) -> Lines:
+    """The scores under noise come from `tools.noise`, which keeps them in a file of their own."""
+    yield ["Set", "Steps", "`vmg`, test accuracy %", "`cnn`", "Points that noise costs `vmg`", "`cnn`"]
+    noise = pd.read_csv(RESULTS / "noise.csv")
+    costs = (
+        (100 * (noise["clean"] - noise["noisy"])).groupby([noise["experiment"], noise["data"], noise["model"]]).mean()
+    )
+    for experiment, data in ("default", "covid"), ("short", "cifar10"), ("short", "fashion_mnist"):
+        found = {model: runs.where(experiment=experiment, data=data, model=model) for model in ("vmg", "cnn")}
+        steps = found["vmg"].number("images_seen", ",.0f", 1 / 32)
+        accuracies = [_with_seeds(rows.accuracy(), rows) for rows in found.values()]
+        yield [SETS[data], steps, *accuracies, *(f"{costs[experiment, data, model]:.1f}" for model in found)]
+
+
+@table
 def long_runs(runs: Rows) -> Lines:
     yield ["Test accuracy %", "Images seen", "`vmg`", "`cnn`", "The paper's VMG"]
     for data in "fashion_mnist", "cifar10":
