@@ -19,17 +19,14 @@ def _chunks(children: Tensor) -> int:
     return math.ceil(children.shape[1] / TILE["CHUNK"])
 
 
-def _draws(weight: Tensor) -> int:
-    return weight.shape[:-4].numel()
-
-
-def _launch(kernel: Any, *tensors: Tensor, **options: int) -> None:
+def _launch(kernel: Any, *tensors: Tensor) -> None:
     poses, weight, _, children = tensors[:4]
     (batch, capsules, _), (places, count), types = poses.shape, children.shape, weight.shape[-3]
     grid = math.ceil(batch / TILE["IMAGES"]) * places, math.ceil(types / TILE["PARENTS"]), _chunks(children)
     sizes = batch, capsules, places, count, types
+    draws = {} if kernel is votes.pull_back_votes else {"DRAWS": weight.shape[:-4].numel()}
     with torch.cuda.device(poses.device) if poses.is_cuda else nullcontext():
-        kernel[grid](*(tensor.contiguous() for tensor in tensors), *sizes, **TILE, **options)
+        kernel[grid](*(tensor.contiguous() for tensor in tensors), *sizes, **TILE, **draws)
 
 
 @torch.library.custom_op("capsnets::moments", mutates_args=())
@@ -38,7 +35,7 @@ def moments(
 ) -> tuple[Tensor, Tensor]:
     """Sums over the children of shares [rows, count, types] times d and d^2; `centres` gets no gradient."""
     linear, square = centres.new_empty(2, _chunks(children), *centres.shape)
-    _launch(votes.sum_moments, poses, weight, shift, children, centres, shares, linear, square, DRAWS=_draws(weight))
+    _launch(votes.sum_moments, poses, weight, shift, children, centres, shares, linear, square)
     return linear.sum(0), square.sum(0)
 
 
@@ -48,9 +45,7 @@ def polynomial(
 ) -> Tensor:
     """sum(linear * d + square * d^2) for each vote, [rows, count, types]."""
     values = centres.new_empty(centres.shape[0], *weight.shape[-4:-2])
-    _launch(
-        votes.evaluate_polynomial, poses, weight, shift, children, centres, linear, square, values, DRAWS=_draws(weight)
-    )
+    _launch(votes.evaluate_polynomial, poses, weight, shift, children, centres, linear, square, values)
     return values
 
 
