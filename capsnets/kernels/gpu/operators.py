@@ -21,10 +21,12 @@ def _chunks(children: Tensor) -> int:
 
 def _launch(kernel: Any, *tensors: Tensor) -> None:
     poses, weight, _, children = tensors[:4]
-    (batch, capsules, _), (places, count), types = poses.shape, children.shape, weight.shape[1]
+    (batch, capsules, _), (places, count), types = poses.shape, children.shape, weight.shape[-3]
     grid = math.ceil(batch / TILE["IMAGES"]) * places, math.ceil(types / TILE["PARENTS"]), _chunks(children)
+    sizes = batch, capsules, places, count, types
+    draws = {} if kernel is votes.pull_back_votes else {"DRAWS": weight.shape[:-4].numel()}
     with torch.cuda.device(poses.device) if poses.is_cuda else nullcontext():
-        kernel[grid](*(tensor.contiguous() for tensor in tensors), batch, capsules, places, count, types, **TILE)
+        kernel[grid](*(tensor.contiguous() for tensor in tensors), *sizes, **TILE, **draws)
 
 
 @torch.library.custom_op("capsnets::moments", mutates_args=())
@@ -42,7 +44,7 @@ def polynomial(
     poses: Tensor, weight: Tensor, shift: Tensor, children: Tensor, centres: Tensor, linear: Tensor, square: Tensor
 ) -> Tensor:
     """sum(linear * d + square * d^2) for each vote, [rows, count, types]."""
-    values = centres.new_empty(centres.shape[0], *weight.shape[:2])
+    values = centres.new_empty(centres.shape[0], *weight.shape[-4:-2])
     _launch(votes.evaluate_polynomial, poses, weight, shift, children, centres, linear, square, values)
     return values
 
@@ -64,7 +66,7 @@ def _pull_back(
 
 
 moments.register_fake(lambda *inputs: (inputs[4].new_empty(inputs[4].shape), inputs[4].new_empty(inputs[4].shape)))
-polynomial.register_fake(lambda *inputs: inputs[4].new_empty(inputs[4].shape[0], *inputs[1].shape[:2]))
+polynomial.register_fake(lambda *inputs: inputs[4].new_empty(inputs[4].shape[0], *inputs[1].shape[-4:-2]))
 _pull_back.register_fake(lambda poses, weight, *_: (poses.new_empty(poses.shape), weight.new_empty(weight.shape)))
 
 
