@@ -29,6 +29,11 @@ _FORMAT4_MODELS: dict[str, dict[str, Any]] = {
     "vmg_pretrained": {"balanced": False, "contrast": 0.0},
     "pretrained": {"contrast": 0.0},
 }
+_FORMAT5_MODELS: dict[str, dict[str, Any]] = {
+    "vmg": {"noise": 0.0, "stem_kernel": 2},
+    "cnn": {"noise": 0.0, "whiten": False},
+}
+_FORMAT5_CNN_RECIPE = {"recipe.muon": 0.0, "recipe.schedule": "cosine"}
 _FLAGS = (
     *(("read_as", 1, "format1_pixels"), ("read_as", 2, "format2_depth"), ("read_as", 4, "format4_frames")),
     *(("split_as", 1, "format1_listing"), ("split_as", 2, "keep_leaks"), ("split_as", 4, "format4_frames")),
@@ -66,6 +71,8 @@ def earlier_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
     model = config.get("model", {}).get("name")
     if started_in <= 5:
         values |= {"data.read_as": started_in, "data.split_as": started_in, "uncertainty.fitted_as": started_in}
+        values |= {f"model.{name}": value for name, value in _FORMAT5_MODELS.get(model, {}).items()}
+        values |= _FORMAT5_CNN_RECIPE if model == "cnn" else {}
     if started_in <= 4:
         values |= {"recipe.matrix_muon": 0.0}
         values |= {f"model.{name}": value for name, value in _FORMAT4_MODELS.get(model, {}).items()}
@@ -137,7 +144,7 @@ def upgrade_config(stored: Mapping[str, Any]) -> dict[str, Any]:
 def _calibration(flat: dict[str, Any]) -> dict[str, Any]:
     import torch  # here, since the command line reads this module before it checks the overrides
 
-    own: dict[str, Any] = {name: flat.pop(name) for name in ("temperature", "seed") if name in flat}
+    fitted: dict[str, Any] = {name: flat.pop(name) for name in ("temperature", "seed") if name in flat}
     novelty = {name: flat.pop(name) for name in ("density", "ramp", "ood_scores", "signatures") if name in flat}
     conformal = {"scores": flat.pop("conformal_scores"), "labels": flat.pop("conformal_labels")}
     known = {  # format 1 kept none
@@ -145,9 +152,10 @@ def _calibration(flat: dict[str, Any]) -> dict[str, Any]:
         "labels": flat.pop("known_labels", torch.zeros(0, dtype=torch.long)),
     }
     if folds := flat.pop("out_of_fold", None):
-        own["out_of_fold"] = folds | {"labels": conformal["labels"]}
+        fitted["out_of_fold"] = folds | {"labels": conformal["labels"]}
     options = {"flatten": False, "layers": "last", "samples": 100, "ood_score": "density"} | flat
-    return own | {"options": options, "novelty": novelty, "conformal": conformal, "known": known, "operating": known}
+    parts = {"options": options, "novelty": novelty, "conformal": conformal, "known": known, "operating": known}
+    return fitted | parts
 
 
 def _with_fitted_as(checkpoint: dict[str, Any], version: int) -> dict[str, Any]:
@@ -163,8 +171,11 @@ def upgrade_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
     if checkpoint["format_version"] == FORMAT_VERSION:
         return checkpoint
     version = checkpoint["format_version"]
-    for member in (checkpoint, *checkpoint.get("other_members", ())) if version <= 4 else ():
-        member["model"] = _FORMAT4_MODELS.get(member["model"].get("name"), {}) | _without_unused(member["model"])
+    for member in checkpoint, *checkpoint.get("other_members", ()):
+        name = member["model"].get("name")
+        member["model"] = _FORMAT5_MODELS.get(name, {}) | member["model"]
+        if version <= 4:
+            member["model"] = _FORMAT4_MODELS.get(name, {}) | _without_unused(member["model"])
     if version >= 3:
         _with_formats(data := checkpoint.setdefault("data", {}))
         checkpoint["data"] = {"read_as": version, "split_as": version} | data

@@ -137,7 +137,7 @@ def test_the_path_finds_the_deciding_patch_and_needs_the_weights_to(patch_model,
     assert patch > 3 * patch_and_decoy(attribute(patch_model, images, method="intensity"))[0]
 
     # With shuffled weights, which of the two gets the relevance is a matter of chance.
-    unlearned = [attribute(shuffle_weights(patch_model, seed), images, labels, rule=rule) for seed in range(16)]
+    unlearned = [attribute(shuffle_weights(patch_model, seed), images, labels, rule=rule) for seed in range(48)]
     assert {bool(torch.gt(*patch_and_decoy(maps))) for maps in unlearned} == {True, False}
     assert rank_correlation(path, path, images).min() > 0.99 > rank_correlation(path, unlearned[0], images).max()
 

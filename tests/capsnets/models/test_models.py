@@ -19,6 +19,7 @@ from capsnets.models.registry import default_options
 from capsnets.training.module import ClassifierModule
 from capsnets.training.recipe import Recipe, total_kl
 from datamodules import DataOptions, ImageDataModule
+from datamodules.load.batch import Batch
 from tests.helpers import IMAGE_MODELS, ON_BACKBONES, WITHOUT_CAPSULES, small_options
 
 every_model = pytest.mark.parametrize("name", IMAGE_MODELS)
@@ -29,7 +30,7 @@ def small(name, channels=1, classes=10, **options):
 
 
 def training_loss(model, images, labels, progress=0.5):
-    return ClassifierModule(model, train_size=50_000).loss(images, labels, progress)[0]
+    return ClassifierModule(model, train_size=50_000).loss(Batch.of((images, labels)), progress)[0]
 
 
 def settled(model):
@@ -275,7 +276,7 @@ def test_the_control_without_capsules_refuses_routing_options_but_opens_a_stored
 def test_the_spread_loss_alone_teaches_the_readout():
     model = small("vmg")
     module = ClassifierModule(model, Recipe(nll=0, spread=1), train_size=100)
-    module.loss(torch.rand(4, 1, 32, 32), torch.arange(4), 0.5)[0].backward()
+    module.loss(Batch.of((torch.rand(4, 1, 32, 32), torch.arange(4))), 0.5)[0].backward()
     assert model.readout.weight.grad.any()
 
 

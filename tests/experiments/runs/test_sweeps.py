@@ -1,6 +1,7 @@
 """Multiruns, their tables and W&B runs, and the engines that spread them out."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -71,7 +72,8 @@ def test_a_sweep_survives_a_failure_and_repeats_only_what_is_unfinished(tmp_path
     runs = [wandb_run(job) for job in jobs(sweep)]
     assert [run["state"] for run in runs] == statuses(sweep)
     assert len({run["run_id"] for run in runs}) == 4
-    assert all(run["tags"] == ["cnn", "digits"] and b"my-sweep" in run["bytes"] for run in runs)
+    assert all(run["tags"] == ["cnn", "digits"] and b"my-sweep" not in run["bytes"] for run in runs)
+    assert len({re.search(rb"sweep-[0-9a-f]{8}", run["bytes"])[0] for run in runs}) == 1
 
     finished = [job for job, status in zip(jobs(sweep), statuses(sweep), strict=True) if status == "finished"]
     summary = json.dumps(

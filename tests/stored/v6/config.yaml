@@ -22,7 +22,7 @@ model:
   - 2
   - 4
   - 4
-  stem_kernel: 2
+  stem_kernel: 4
   iterations: 2
   uniform_coupling: false
   balanced: true
@@ -30,6 +30,7 @@ model:
   activation: mean_elbo
   readout: true
   whiten: true
+  noise: 0.04
   priors:
     alpha0: 1.0
     beta0: 1.0
