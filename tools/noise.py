@@ -9,13 +9,13 @@ from pathlib import Path
 
 import pandas as pd
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 import capsnets
 from capsnets.evaluation.robustness import add_noise
 from capsnets.formats.tables import write_table
 from datamodules import DataOptions, ImageDataModule
-from datamodules.load.batches import Batch
+from datamodules.load.batch import Batch
 from experiments.runs.results import Result, find_runs
 
 DEVIATION = 0.02  # five grey levels
@@ -25,7 +25,6 @@ DEVIATION = 0.02  # five grey levels
 def accuracies(model: nn.Module, batches: Iterable[Batch]) -> dict[str, float]:
     generator, hits = torch.Generator().manual_seed(0), []
     for images, labels in batches:
-        assert isinstance(images, Tensor)
         versions = images, add_noise(images, DEVIATION, generator)
         hits.append(torch.stack([model(version).argmax(1) == labels for version in versions]))
     return dict(zip(("clean", "noisy"), torch.cat(hits, 1).double().mean(1).tolist(), strict=True))
@@ -33,7 +32,7 @@ def accuracies(model: nn.Module, batches: Iterable[Batch]) -> dict[str, float]:
 
 def _row(run: Result) -> dict[str, object]:
     options = {name: value for name, value in run.config["data"].items() if name != "epochs"}
-    test = ImageDataModule(DataOptions(**options)).splits["test"]
+    test = ImageDataModule(DataOptions(**options)).subset("test")
     scores = accuracies(capsnets.load(run.folder / "checkpoints" / "best.ckpt"), test)
     return {
         "experiment": run.config["name"],

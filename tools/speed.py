@@ -45,15 +45,17 @@ def _default_step() -> Call:
     import torch
 
     import capsnets
+    from capsnets.recipe import total_kl
 
-    module = capsnets.ClassifierModule(capsnets.create_model("vmg"), train_size=10_000)
-    optimizer = module.configure_optimizers()
+    model = capsnets.create_model("vmg")
+    optimizer = capsnets.Recipe.for_model("vmg").optimizer(model)
     images = torch.rand(32, 1, 32, 32)
     labels = torch.randint(10, (32,))
 
     def step() -> None:
         optimizer.zero_grad()
-        module.loss(images, labels, 0.5)[0].backward()
+        loss, kl = torch.nn.functional.cross_entropy(model(images), labels), total_kl(model)
+        (loss if kl is None else loss + kl / 10_000).backward()
         optimizer.step()
 
     return step
