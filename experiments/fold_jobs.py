@@ -52,8 +52,8 @@ def _launched(trees: Sequence[Tree], study: Path, _: DictConfig) -> None:
 def _under_launcher(trees: Sequence[Tree], study: Path) -> list[str]:
     hydra = HydraConfig.get()
     place = [f"out={quoted(str(study / 'folds'))}"]
-    own = [text for text in hydra.overrides.hydra if not text.startswith("hydra.mode=")]
-    master = compose_with([*own, "hydra.mode=MULTIRUN", *place], hydra.job.config_name or "config")
+    overrides = [text for text in hydra.overrides.hydra if not text.startswith("hydra.mode=")]
+    master = compose_with([*overrides, "hydra.mode=MULTIRUN", *place], hydra.job.config_name or "config")
     context = HydraContext(GlobalHydra.instance().config_loader(), _NoCallbacks())  # type: ignore[arg-type]
     launcher = Plugins.instance().instantiate_launcher(context, partial(_launched, trees, study), master)
     Stopping.parent_of = study

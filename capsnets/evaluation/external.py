@@ -37,7 +37,7 @@ def _class_names(theirs: Sequence[str], ours: Sequence[str], class_map: Mapping[
         if new not in ours:
             raise ValueError(f"eval.class_map leads to {new!r}, but the model's classes are {', '.join(ours)}.")
     for name in theirs:
-        alike = [own for own in ours if _spelling(own) == _spelling(name) and not set("+-<>") & set(own + name)]
+        alike = [known for known in ours if _spelling(known) == _spelling(name) and not set("+-<>") & set(known + name)]
         if name not in ours and name not in mapping and len(alike) == 1:
             mapping[name] = alike[0]
             log.info(f"The class {name!r} of input is taken for the model's {alike[0]!r}.")

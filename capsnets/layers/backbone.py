@@ -266,16 +266,18 @@ class Backbone(nn.Module):
         pixels = pixels.contiguous(memory_format=torch.channels_last)
         if in_bfloat16:
             with torch.autocast(pixels.device.type, torch.bfloat16):
-                maps = [own.float() for own in self._of_read_stages(self.network(pixels))]
+                maps = [stage.float() for stage in self._of_read_stages(self.network(pixels))]
         else:
             maps = self._of_read_stages(self.network(pixels))
         channels_last = getattr(self.network, "output_fmt", None) == "NHWC"
-        return [own.permute(0, 3, 1, 2) for own in maps] if channels_last else maps
+        return [stage.permute(0, 3, 1, 2) for stage in maps] if channels_last else maps
 
     def _features(self, pixels: Tensor, in_bfloat16: bool) -> Tensor:
         maps = self._stage_maps(pixels, in_bfloat16)
         if not self.has_grid:
             return maps[-1]
         cells = max(1, maps[-1].shape[-1] // self.pooling)
-        normalised = (nn.functional.layer_norm(own.permute(0, 2, 3, 1), own.shape[1:2]) for own in maps)
-        return torch.cat([nn.functional.adaptive_avg_pool2d(own.permute(0, 3, 1, 2), cells) for own in normalised], 1)
+        normalised = (nn.functional.layer_norm(stage.permute(0, 2, 3, 1), stage.shape[1:2]) for stage in maps)
+        return torch.cat(
+            [nn.functional.adaptive_avg_pool2d(stage.permute(0, 3, 1, 2), cells) for stage in normalised], 1
+        )

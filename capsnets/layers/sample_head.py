@@ -22,7 +22,9 @@ class CovariateTerms(nn.Module):
     def __init__(self, schema: Mapping[str, Sequence[str] | None], classes: int) -> None:
         super().__init__()
         self.schema = schema
-        self.linear = nn.Linear(sum(1 + (1 if own is None else len(own)) for own in schema.values()), classes)
+        self.linear = nn.Linear(
+            sum(1 + (1 if categories is None else len(categories)) for categories in schema.values()), classes
+        )
         nn.init.zeros_(self.linear.weight)
         nn.init.zeros_(self.linear.bias)
         self.register_buffer("centre", torch.zeros(len(schema)))

@@ -66,8 +66,8 @@ class StemCapsNet(Classifier):
         return logits if self.readout is None else logits + self.readout(classes.poses)
 
     def _route(self, capsules: Capsules, draws: Sequence[Tensor]) -> Tensor:
-        for layer, own in zip([*self.hidden, self.head], draws, strict=True):
-            capsules = layer(capsules, own)
+        for layer, drawn in zip([*self.hidden, self.head], draws, strict=True):
+            capsules = layer(capsules, drawn)
         return self._logits(capsules)
 
     def _side_by_side(self, primary: Capsules, draws: Sequence[Tensor], lanes: int, rows: int) -> Tensor:
@@ -95,7 +95,7 @@ class StemCapsNet(Classifier):
     def sample(self, features: Tensor, samples: int, seed: int) -> Tensor:
         layers: list[Any] = [*self.hidden, self.head]
         is_plain = type(self).classify is StemCapsNet.classify and not is_stochastic(self.primary)
-        if torch.is_grad_enabled() or not is_plain or {type(own) for own in layers} - {ConvCapsules, ClassCapsules}:
+        if torch.is_grad_enabled() or not is_plain or {type(layer) for layer in layers} - {ConvCapsules, ClassCapsules}:
             return super().sample(features, samples, seed)
         primary = self.primary(features)
         draws = draw_matrices([layer.matrices for layer in layers], samples, seed)

@@ -86,10 +86,10 @@ def vmg_plus(
     require_counts("widths", widths, [*(f"channels of convolution {n}" for n in range(1, 7)), "primary types"])
     *channels, types = widths
     if not capsules:
-        usual = default_options("vmg_plus")
+        defaults = default_options("vmg_plus")
         given = {"iterations": iterations, "init_scale": init_scale, "posterior_scale": posterior_scale}
         given |= {"uniform_coupling": uniform_coupling, "decoder": decoder}
-        unused = [name for name, value in given.items() if value != usual[name]]
+        unused = [name for name, value in given.items() if value != defaults[name]]
         unused += ["priors"] * (Priors.from_options(priors, PRIORS) != Priors(**PRIORS))
         unused += ["backend"] * (backend not in ("auto", "reference"))
         if unused:

@@ -124,13 +124,13 @@ class FeatureCache:
         with full_precision(images.device), without_tf32():  # Predictions use these features too.
             computed = self.backbone.compute(images)
         stored = computed.permute(0, 2, 3, 1).contiguous().to("cpu", torch.half if self.backbone.has_grid else None)
-        for key, own in zip(places, stored, strict=True):
-            self._write(key, self._remember(key, own))
+        for key, features in zip(places, stored, strict=True):
+            self._write(key, self._remember(key, features))
         return dict(zip(places, stored, strict=True))
 
     @torch.autocast("cpu", enabled=False)
     def _stacked(self, read: Read, keys: list[str]) -> Tensor:
-        found = {key: own for key in keys if (own := self._read(key)) is not None}
+        found = {key: features for key in keys if (features := self._read(key)) is not None}
         if missing := {key: place for place, key in enumerate(keys) if key not in found}:
             found |= self._compute(read, missing)
         return torch.stack([found[key] for key in keys])

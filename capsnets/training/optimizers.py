@@ -72,9 +72,11 @@ class MuonAdamW(torch.optim.AdamW):
 
 
 def _with_own_rate(groups: list[dict[str, Any]], part: nn.Module, lr: float) -> list[dict[str, Any]]:
-    own = set(part.parameters())
-    rest = [group | {"params": [p for p in group["params"] if p not in own]} for group in groups]
-    return rest + [group | {"params": [p for p in group["params"] if p in own], "lr": lr} for group in groups]
+    parameters_of_part = set(part.parameters())
+    rest = [group | {"params": [p for p in group["params"] if p not in parameters_of_part]} for group in groups]
+    return rest + [
+        group | {"params": [p for p in group["params"] if p in parameters_of_part], "lr": lr} for group in groups
+    ]
 
 
 def adamw(

@@ -15,7 +15,9 @@ class HeldSignals:
     def __init__(self) -> None:
         is_main = threading.current_thread() is threading.main_thread()
         handlers: dict[int, Any] = {number: signal.getsignal(number) for number in _STOPPING if is_main}
-        self.handlers = {number: own for number, own in handlers.items() if own not in (None, signal.SIG_IGN)}
+        self.handlers = {
+            number: handler for number, handler in handlers.items() if handler not in (None, signal.SIG_IGN)
+        }
         self.received: list[int] = []
 
     def hold(self) -> None:

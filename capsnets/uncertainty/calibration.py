@@ -78,7 +78,9 @@ class Calibration:
         parts = {"options": CalibrationOptions, "novelty": Novelty, "conformal": ConformalScores}
         parts["scales"] = Scales
         stored = checkpoint.get("calibration", {}).items()
-        return cls(**{name: parts.get(name, HeldOut)(**own) if isinstance(own, dict) else own for name, own in stored})
+        return cls(
+            **{name: parts.get(name, HeldOut)(**part) if isinstance(part, dict) else part for name, part in stored}
+        )
 
     @property
     def is_fitted(self) -> bool:

@@ -97,15 +97,21 @@ def _of_question(question: Question) -> Iterator[str]:
 def _of_findings(questions: Sequence[Question], options: CalibrationOptions) -> Iterator[str]:
     """One sentence for each kind, since each finding would have several."""
     needed = images_needed(options.coverage)
-    if thin := [own.name for own in questions if own.calibration.conformal.labels.bincount(minlength=2).min() < needed]:
+    if thin := [
+        question.name
+        for question in questions
+        if question.calibration.conformal.labels.bincount(minlength=2).min() < needed
+    ]:
         yield (
             f"These findings have fewer than {needed} calibration cases, so their prediction sets and referrals are "
             f"rough: {', '.join(thin)}."
         )
-    asked = [own for own in questions if options.has_point and options.positive in (None, own.name)]
-    if lacking := [own.name for own in asked if not own.calibration.options.has_point]:
+    asked = [question for question in questions if options.has_point and options.positive in (None, question.name)]
+    if lacking := [question.name for question in asked if not question.calibration.options.has_point]:
         yield f"No held-out case gives an operating point to {', '.join(lacking)}. The prevalence is the threshold."
-    if moved := [own.name for own in asked if any(_of_operating_point(own.calibration, own.answers))]:
+    if moved := [
+        question.name for question in asked if any(_of_operating_point(question.calibration, question.answers))
+    ]:
         yield f"Few cases lie behind the operating points of {', '.join(moved)}, so their thresholds were widened."
 
 
@@ -173,15 +179,17 @@ def wanted(options: CalibrationOptions) -> str:
 
 
 def _rule_of_findings(questions: Sequence[Question]) -> str:
-    chosen = [own for own in questions if own.calibration.options.has_point]
-    usual = "is called when its probability reaches its prevalence, so that it is likelier than in an average case."
+    chosen = [question for question in questions if question.calibration.options.has_point]
+    by_default = (
+        "is called when its probability reaches its prevalence, so that it is likelier than in an average case."
+    )
     if not chosen:
-        return f"Each finding {usual}"
+        return f"Each finding {by_default}"
     level = wanted(chosen[0].calibration.options)
     if len(chosen) == len(questions):
         return f"Each finding is called from a threshold of its own, chosen for {level} on held-out patients."
-    names = ", ".join(own.name for own in chosen)
-    return f"The threshold of {names} was chosen for {level} on held-out patients. Each other finding {usual}"
+    names = ", ".join(question.name for question in chosen)
+    return f"The threshold of {names} was chosen for {level} on held-out patients. Each other finding {by_default}"
 
 
 def referral_rule(questions: Sequence[Question]) -> str:
@@ -199,7 +207,7 @@ def referral_rule(questions: Sequence[Question]) -> str:
             f"{start} its {options.coverage:.0%} prediction set {doubt}. To bound the error rate among the others, set "
             "uncertainty.risk."
         )
-    if any(own.thresholds.least_confidence == math.inf for own in questions):
+    if any(question.thresholds.least_confidence == math.inf for question in questions):
         return f"Every {unit} is referred, since an error rate of {100 * options.risk:g}% cannot be promised."
     basis = " That rests on a study's folds, whose models stand in for this one." if calibration.out_of_fold else ""
     bound = "that finding's own bound" if name else f"{least:.2%}"

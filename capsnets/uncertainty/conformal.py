@@ -101,20 +101,20 @@ def least_coverage(count: int, coverage: float, groups: Groups = None, is_rounde
     return float(betaincinv(rank, patients + 1 - rank, 1 - STRAY_CONFIDENCE)) if count else 0.0
 
 
-def _class_bound(scores: Tensor, is_own: Tensor, coverage: float, groups: Groups) -> float:
+def _class_bound(scores: Tensor, is_of_class: Tensor, coverage: float, groups: Groups) -> float:
     """A bound for the scores of one class, from those of all images. Other classes' scores tend to be larger.
 
     Of new patients, 1 in n + 1 lies beyond all n that were seen. If that is too many, the bound goes further. It
     assumes the worst that is plausible: that such patients score like the other classes' images out there.
     """
-    own = scores[is_own]
-    bound = conformal_quantile(own, coverage, _of(groups, is_own))
+    class_scores = scores[is_of_class]
+    bound = conformal_quantile(class_scores, coverage, _of(groups, is_of_class))
     if bound < math.inf:
         return bound
-    largest = float(own.max()) if len(own) else -math.inf
+    largest = float(class_scores.max()) if len(class_scores) else -math.inf
     if groups is None:
         return largest
-    may_miss = (1 - coverage) * (effective_count(len(own), _of(groups, is_own)) + 1)
+    may_miss = (1 - coverage) * (effective_count(len(class_scores), _of(groups, is_of_class)) + 1)
     is_beyond = scores > largest
     return conformal_quantile(scores[is_beyond], 1 - may_miss, _of(groups, is_beyond))
 
@@ -135,18 +135,18 @@ def operating_point(
         The threshold, the patients behind it and the level that they can promise. If that is below the target and
         there are `groups`, the threshold was moved into the other class's scores to make up the rest.
     """
-    sign, is_own = (-1, is_positive) if kind == "sensitivity" else (1, ~is_positive)
-    if not is_own.any():
+    sign, is_of_class = (-1, is_positive) if kind == "sensitivity" else (1, ~is_positive)
+    if not is_of_class.any():
         raise ValueError("The validation images lack a class that the operating point needs. Add such images.")
-    threshold = sign * _class_bound(sign * probabilities, is_own, target, groups)
+    threshold = sign * _class_bound(sign * probabilities, is_of_class, target, groups)
     if math.isinf(threshold):
         threshold = float(threshold > 0)
     if kind != "sensitivity":
         threshold = float(torch.tensor(threshold).nextafter(torch.tensor(2.0)))
-    images, own = int(is_own.sum()), _of(groups, is_own)
-    worth = effective_count(images, own)
+    images, class_groups = int(is_of_class.sum()), _of(groups, is_of_class)
+    worth = effective_count(images, class_groups)
     level = min(target, worth / (worth + 1))
-    return OperatingPoint(threshold, images if own is None else len(np.unique(own)), level)
+    return OperatingPoint(threshold, images if class_groups is None else len(np.unique(class_groups)), level)
 
 
 def set_bounds(
@@ -180,22 +180,26 @@ def set_bounds(
     if kind == "marginal":
         return marginal
 
-    def own_bound(label: int) -> float:
-        is_own = labels == label
-        if (bound := quantile(scores[is_own], coverage, _of(groups, is_own))) < math.inf or kind == "per_class":
+    def bound_of(label: int) -> float:
+        is_of_class = labels == label
+        if (
+            bound := quantile(scores[is_of_class], coverage, _of(groups, is_of_class))
+        ) < math.inf or kind == "per_class":
             return bound
         # A class that is in every set would have every other class's images referred.
         if groups is None:
-            return max(0.0, _class_bound(scores, is_own, coverage, None))
-        return bound if probabilities is None else _class_bound(1 - probabilities[:, label], is_own, coverage, groups)
+            return max(0.0, _class_bound(scores, is_of_class, coverage, None))
+        return (
+            bound if probabilities is None else _class_bound(1 - probabilities[:, label], is_of_class, coverage, groups)
+        )
 
-    own = torch.tensor([own_bound(label) for label in range(classes)])
+    class_bounds = torch.tensor([bound_of(label) for label in range(classes)])
     if kind == "per_class":
-        return own
+        return class_bounds
     if is_earlier:
-        return marginal.maximum(own)
+        return marginal.maximum(class_bounds)
     # Sets that cover each class cover the whole too. Among sure answers, a shared bound guards against bad luck.
-    return own.clamp_min(min(quantile(scores, coverage**2, groups), 1 - coverage))
+    return class_bounds.clamp_min(min(quantile(scores, coverage**2, groups), 1 - coverage))
 
 
 def filled_sets(probabilities: Tensor, predicted: Tensor, bounds: Tensor, coverage: float) -> Tensor:

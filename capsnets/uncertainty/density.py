@@ -46,7 +46,7 @@ def encode_with_statistics(model: Classifier, images: Tensor, layers: str) -> tu
         for layer in [model.stem] if model.has_grid else model.stem.modules():
             hooks.enter_context(layer.register_forward_hook(keep))
         stem = model.encode(images)
-    return stem, [_statistics(own.float(), 2 if side >= _FINE_SIDE else 1) for side, own in maps.items()]
+    return stem, [_statistics(layer.float(), 2 if side >= _FINE_SIDE else 1) for side, layer in maps.items()]
 
 
 def encode_for_all(

@@ -42,9 +42,9 @@ def of_samples(model: Classifier, frames: FrameDraws, layout: Layout, covariates
 
 
 def as_draws(members: Sequence[FrameDraws]) -> Draws:
-    evidence = torch.stack([own.mean.logits.amax(1) for own in members]).mean(0)
-    logits = torch.cat([own.logits for own in members])
-    return Draws(logits.float().cpu(), evidence.float().cpu(), [own.features.cpu() for own in members])
+    evidence = torch.stack([member.mean.logits.amax(1) for member in members]).mean(0)
+    logits = torch.cat([member.logits for member in members])
+    return Draws(logits.float().cpu(), evidence.float().cpu(), [member.features.cpu() for member in members])
 
 
 def _shares(model: Classifier, frames: Output, layout: Layout) -> Tensor:
@@ -69,8 +69,8 @@ def draw(models: Sequence[Classifier], batch: Batch, count: int | None, seed: in
             logits = model.sample(stem, repeats, seed + member) if is_drawn else mean.logits.expand(repeats, -1, -1)
             parts[member].append(FrameDraws(mean._replace(layers={}), features_of(mean, statistics), logits))
     members, shares = [], []
-    for model, own in zip(models, parts, strict=True):
-        means, features, drawn = zip(*own, strict=True)
+    for model, part in zip(models, parts, strict=True):
+        means, features, drawn = zip(*part, strict=True)
         frames = FrameDraws(joined(means), torch.cat(features), torch.cat(drawn, 1))
         layout, covariates = layout_and_covariates(model, batch, frames.logits.device)
         members.append(of_samples(model, frames, layout, covariates))

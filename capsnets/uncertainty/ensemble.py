@@ -25,18 +25,18 @@ def _stand_in(calibrations: Sequence[Calibration]) -> Calibration:
 
     Their held-out patients overlap, and must count once, so the guarantees rest on the first member's.
     """
-    first, ramps = calibrations[0], [own.novelty.ramp for own in calibrations if own.novelty.ramp]
+    first, ramps = calibrations[0], [member.novelty.ramp for member in calibrations if member.novelty.ramp]
     ramp = (statistics.mean(start for start, _ in ramps), statistics.mean(end for _, end in ramps)) if ramps else None
     novelty = replace(
         first.novelty,
-        density=[part for own in calibrations for part in own.novelty.density],
-        neighbours=[part for own in calibrations for part in own.novelty.neighbours],
+        density=[part for member in calibrations for part in member.novelty.density],
+        neighbours=[part for member in calibrations for part in member.novelty.neighbours],
         ramp=ramp,
     )
-    temperature = statistics.geometric_mean(own.temperature for own in calibrations)
-    each = zip(*(vars(own.scales).values() for own in calibrations if own.scales), strict=True)
+    temperature = statistics.geometric_mean(member.temperature for member in calibrations)
+    each = zip(*(vars(member.scales).values() for member in calibrations if member.scales), strict=True)
     scales = first.scales and Scales(*(torch.stack(part).mean(0) for part in each))
-    weights = [own.class_weights for own in calibrations if own.class_weights is not None]
+    weights = [member.class_weights for member in calibrations if member.class_weights is not None]
     mean_weights = torch.stack(weights).mean(0) if weights else None
     return replace(first, temperature=temperature, scales=scales, novelty=novelty, class_weights=mean_weights)
 
@@ -45,14 +45,14 @@ def _provenance(members: Sequence[Predictor]) -> Provenance:
     """The folds of one data set become one table."""
     first = members[0].provenance
     folds = [
-        own.provenance.seen[0]
-        for own in members
-        if own.provenance.seen and own.provenance.place.get("root") == first.place.get("root")
+        member.provenance.seen[0]
+        for member in members
+        if member.provenance.seen and member.provenance.place.get("root") == first.place.get("root")
     ]
     others = {
         tuple(seen.table["path"]): seen
-        for own in members
-        for seen in own.provenance.seen
+        for member in members
+        for seen in member.provenance.seen
         if not any(seen is fold for fold in folds)
     }
     if not folds:
@@ -71,17 +71,17 @@ def combine(members: Sequence[Predictor]) -> Predictor:
     predictor = Predictor(models, members[0].calibration.options.samples or DEFAULT_SAMPLES)
     predictor.provenance = _provenance(members)
     predictor.origin = {"data": dict(members[0].origin.get("data", {}))} | merged_digests(
-        *(own.origin for own in members)
+        *(member.origin for member in members)
     )
     predictor.origin["group_rule"] = members[0].origin.get("group_rule", {})
     before = members[0].calibration
     options = CalibrationOptions(fitted_as=before.options.fitted_as)
     predictor.calibration = Calibration(options=options, class_weights=before.class_weights)
-    if is_mixed := len({own.origin.get("data", {}).get("fingerprint") for own in members}) > 1:
+    if is_mixed := len({member.origin.get("data", {}).get("fingerprint") for member in members}) > 1:
         predictor.origin["data"].pop("fingerprint", None)  # no split is its own
-    if is_mixed or all(own.calibration.out_of_fold for own in members):
-        kinds = {(own.calibration.options.layers, bool(own.calibration.novelty.neighbours)) for own in members}
-        if len(kinds) == 1 and all(own.is_calibrated for own in members):
-            predictor.calibration = _stand_in([own.calibration for own in members])
+    if is_mixed or all(member.calibration.out_of_fold for member in members):
+        kinds = {(member.calibration.options.layers, bool(member.calibration.novelty.neighbours)) for member in members}
+        if len(kinds) == 1 and all(member.is_calibrated for member in members):
+            predictor.calibration = _stand_in([member.calibration for member in members])
             predictor.seed = members[0].seed
     return predictor

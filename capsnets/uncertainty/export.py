@@ -114,9 +114,9 @@ class _Traced(nn.Module):
             )
             members.append(of_samples(model, frames, *samples_in_graph(model, self.schema, images, covariates)))
         prediction = interpret(as_draws(members), self.target, self.questions)
-        logits = mean_logits(self.target, torch.stack([own.mean.logits for own in members]))
+        logits = mean_logits(self.target, torch.stack([member.mean.logits for member in members]))
         outputs = logits, *(output(prediction) for output in OUTPUTS.values())
-        return (*outputs, torch.stack([own.logits for own in drawn])) if drawn else outputs
+        return (*outputs, torch.stack([member.logits for member in drawn])) if drawn else outputs
 
 
 def _draw_graph(graph: "GraphProto", noise: Collection[str]) -> "GraphProto":
@@ -136,7 +136,9 @@ def _draw_graph(graph: "GraphProto", noise: Collection[str]) -> "GraphProto":
         if needed.intersection(node.output) & inside:
             needed.update(node.input)
             nodes.append(node)
-    body = helper.make_graph(nodes[::-1], "draw", [own for own in graph.input if own.name in noise], graph.output[-1:])
+    body = helper.make_graph(
+        nodes[::-1], "draw", [value for value in graph.input if value.name in noise], graph.output[-1:]
+    )
     for node in body.node:
         node.name = f"draw_{node.name}"
         for names in node.input, node.output:
@@ -155,7 +157,7 @@ def _scan_draws(graph: "GraphProto", noise: dict[str, Tensor]) -> None:
     for node in graph.node:
         if node.op_type == "Shape" and node.input[0] == _ALL_DRAWS:
             # The tracer may read the batch size off either input, and the draws do not exist yet.
-            if {own.name: own.i for own in node.attribute} != {"start": 2, "end": 3}:
+            if {attribute.name: attribute.i for attribute in node.attribute} != {"start": 2, "end": 3}:
                 raise RuntimeError("The graph takes more than its batch size from the draws.")
             node.CopyFrom(helper.make_node("Shape", ["images"], node.output, node.name, start=0, end=1))
         if of_draws.intersection(node.input):
@@ -165,11 +167,11 @@ def _scan_draws(graph: "GraphProto", noise: dict[str, Tensor]) -> None:
             before.append(node)
     body = _draw_graph(graph, noise)
     scan = helper.make_node(
-        "Scan", [f"all_{own}" for own in noise], [_ALL_DRAWS], body=body, num_scan_inputs=len(noise)
+        "Scan", [f"all_{name}" for name in noise], [_ALL_DRAWS], body=body, num_scan_inputs=len(noise)
     )
     stored = [numpy_helper.from_array(values.numpy(), f"all_{name}") for name, values in noise.items()]
     stored += [numpy_helper.from_array(torch.zeros_like(values[0]).numpy(), name) for name, values in noise.items()]
-    given = [own for own in graph.input if own.name not in (_ALL_DRAWS, *noise)]
+    given = [value for value in graph.input if value.name not in (_ALL_DRAWS, *noise)]
     graph.CopyFrom(
         helper.make_graph([*before, scan, *after], graph.name, given, graph.output[:-1], [*graph.initializer, *stored])
     )
@@ -182,8 +184,10 @@ def predictor_to_onnx(predictor: Predictor) -> bytes:
     module = _Traced(predictor)
     models: list[Any] = list(module.models)
     inputs = example_inputs(models)
-    drawn = (own for at, member in enumerate(models) for own in _noise(member, predictor.samples, predictor.seed + at))
-    noise = {f"noise{place}": own for place, own in enumerate(drawn)}
+    drawn = (
+        draws for at, member in enumerate(models) for draws in _noise(member, predictor.samples, predictor.seed + at)
+    )
+    noise = {f"noise{place}": draws for place, draws in enumerate(drawn)}
     if noise:
         inputs[_ALL_DRAWS] = (
             torch.zeros(predictor.samples, len(models), len(inputs["images"][0]), models[0].num_classes),

@@ -36,9 +36,9 @@ def fit_neighbours(gaussian: Gaussian, train: Tensor) -> Neighbours:
     """From the features of training images. `with_far` completes it."""
     known = _places(gaussian, train[torch.randperm(len(train), generator=torch.Generator().manual_seed(0))])
     known = known[:_MOST_IMAGES].clone()
-    usual = _nearest(known, known, _NEIGHBOUR + 1)[0]
-    usual = usual.clamp_min(usual.quantile(0.1))  # a patient's slices and copies lie on each other
-    return {"known": known, "usual": usual}
+    spacing = _nearest(known, known, _NEIGHBOUR + 1)[0]
+    spacing = spacing.clamp_min(spacing.quantile(0.1))  # a patient's slices and copies lie on each other
+    return {"known": known, "usual": spacing}
 
 
 def with_far(neighbours: Neighbours, distances: Tensor) -> Neighbours:

@@ -61,12 +61,12 @@ def measure_shift(known: Signatures, batch: Signatures) -> Shift | None:
     sums = np.zeros((1 + _PERMUTATIONS, known.values.shape[1]))  # of the batch's centred ranks; the first is real
     pairs = 0.0
     for label in shared:
-        own = batch.values[batch.classes == label]
-        pooled = np.concatenate([own, known.values[known.classes == label]])
+        of_class = batch.values[batch.classes == label]
+        pooled = np.concatenate([of_class, known.values[known.classes == label]])
         ranks = pd.DataFrame(pooled).rank().to_numpy() / (len(pooled) + 1) - 0.5
-        is_batch = np.arange(len(pooled)) < len(own)
+        is_batch = np.arange(len(pooled)) < len(of_class)
         sums += np.vstack([is_batch, random.permuted(np.tile(is_batch, (_PERMUTATIONS, 1)), axis=1)]) @ ranks
-        pairs += len(own) * (len(pooled) - len(own)) / (len(pooled) + 1)
+        pairs += len(of_class) * (len(pooled) - len(of_class)) / (len(pooled) + 1)
     # Two signs of a shift: the batch lies farther out, or it lies to one side. The stronger one counts.
     signs = np.stack([sums[:, 0], np.square(sums).sum(1)])
     strongest = pd.DataFrame(signs).rank(axis=1).to_numpy().max(0)

@@ -27,7 +27,7 @@ UNCALIBRATED = "the model has no calibration"
 
 
 def _by_class(prefix: str, classes: Sequence[str], values: Tensor) -> dict[str, np.ndarray]:
-    return {prefix + name: own.numpy() for name, own in zip(classes, values.T, strict=True)}
+    return {prefix + name: column.numpy() for name, column in zip(classes, values.T, strict=True)}
 
 
 def decisions(question: Question, probabilities: Tensor, flattened: Tensor, ood: Tensor) -> pd.DataFrame:
@@ -67,7 +67,9 @@ def _tabulate(question: Question, logits: Tensor, prediction: Prediction) -> pd.
         "paper_epistemic": paper.epistemic,
         **{f"ood_{name}": prediction.ood_scores.get(name, unknown) for name in SCORE_COLUMNS},
     }
-    columns: dict[str, Any] = {name: own.numpy() for name, own in measures.items()} | {"error": [None] * len(unknown)}
+    columns: dict[str, Any] = {name: column.numpy() for name, column in measures.items()} | {
+        "error": [None] * len(unknown)
+    }
     for kind in () if question.name else ("marginal", "per_class"):
         bounds = bounds_of_sets(calibration, len(classes), kind)
         members = prediction_sets(probabilities, flattened, prediction.classes, bounds, calibration.options)

@@ -150,10 +150,10 @@ def risk_answers(calibration: Calibration, thresholds: Thresholds) -> tuple[risk
     """Those that guide the search for a risk's threshold; those that test it and chose nothing; their groups."""
     _require_answers(known := calibration.known)
 
-    def answers(own: HeldOut, is_used: Tensor) -> risk.Answers:
-        predicted = thresholds.decide(own.probabilities)
-        confidence = own.probabilities.gather(1, predicted[:, None])[:, 0]
-        return risk.Answers(confidence[is_used].numpy(), (predicted != own.labels)[is_used].numpy())
+    def answers(held_out: HeldOut, is_used: Tensor) -> risk.Answers:
+        predicted = thresholds.decide(held_out.probabilities)
+        confidence = held_out.probabilities.gather(1, predicted[:, None])[:, 0]
+        return risk.Answers(confidence[is_used].numpy(), (predicted != held_out.labels)[is_used].numpy())
 
     is_familiar = ~(unfamiliar_known(calibration) if known.ood is None else known.ood)
     is_validation = torch.arange(len(known.labels)) < len(known.labels) - len(calibration.conformal.labels)

@@ -89,7 +89,7 @@ def given_keys(hydra: Any, tree: Tree) -> set[str]:
             presets = [folder / group / f"{choice}.yaml" for folder in folders]
             given |= next((_preset_keys(file) for file in presets if file.is_file()), set())
     flat = flatten(tree)
-    usual = flatten(defaults())
+    default_values = flatten(defaults())
     # A group that was typed as one dict, and a main configuration of the user's own.
-    given |= {key for key in flat if key.partition(".")[0] not in _OWN_GROUPS and flat[key] != usual.get(key)}
+    given |= {key for key in flat if key.partition(".")[0] not in _OWN_GROUPS and flat[key] != default_values.get(key)}
     return given - ({"out"} - typed)

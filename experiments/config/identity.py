@@ -29,8 +29,10 @@ def fingerprint(values: Tree) -> str:
 
 def identity(tree: Tree) -> str:
     """A setting counts only where it departs from its default, so that a new one changes no job's name."""
-    usual = flatten(defaults())
-    return fingerprint({key: value for key, value in deciding_settings(tree).items() if value != usual.get(key)})
+    default_values = flatten(defaults())
+    return fingerprint(
+        {key: value for key, value in deciding_settings(tree).items() if value != default_values.get(key)}
+    )
 
 
 def differences(stored: Tree, asked: Tree, given: Collection[str]) -> list[str]:

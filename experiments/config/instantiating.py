@@ -50,7 +50,9 @@ def make_callbacks(settings: Mapping[str, Any] | None) -> list[Callback]:
     if not isinstance(settings, Mapping | None):
         raise ValueError("callbacks is a group. Write callbacks=early_stopping, or +callbacks.NAME._target_=CLASS.")
     callbacks = {
-        name: instantiate(f"callbacks.{name}", own) for name, own in (settings or {}).items() if own is not None
+        name: instantiate(f"callbacks.{name}", callback)
+        for name, callback in (settings or {}).items()
+        if callback is not None
     }
     for name, callback in callbacks.items():
         if not isinstance(callback, Callback):

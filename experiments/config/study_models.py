@@ -33,9 +33,9 @@ def _named_trees(config: Config) -> dict[str, Tree]:
     for name in names:
         model = _composed(name, shared)["model"]
         known = {*model, *default_options(model["name"])}
-        own = [text for text in options if key_of(text).removeprefix("search.space.").split(".")[1] in known]
-        applied |= set(own)
-        trees[name] = resolve(with_initial_model(_composed(name, [*shared, *own]), {*config.given, "model"}, ()))
+        accepted = [text for text in options if key_of(text).removeprefix("search.space.").split(".")[1] in known]
+        applied |= set(accepted)
+        trees[name] = resolve(with_initial_model(_composed(name, [*shared, *accepted]), {*config.given, "model"}, ()))
         trees[name]["study"]["search"] = config.study.search
     for text in set(options) - applied:
         raise ValueError(f"None of study.models has the option {key_of(text)}. See a model's with --help model=NAME.")
@@ -46,9 +46,9 @@ def model_trees(config: Config) -> dict[str, Tree]:
     """With covariates, a model of them alone comes last. It shares only the data and the calibration's options."""
     trees = _named_trees(config)
     if config.data.covariates and covariates.NAME not in trees:
-        own, usual = to_tree(config), defaults()
-        values = {key: usual[key] for key in ("model", "recipe", "callbacks", "init")}
-        values |= {"trainer": usual["trainer"] | {"accelerator": "cpu"}, "model.name": covariates.NAME}
-        values |= {f"data.{key}": usual["data"][key] for key in ("image_size", "augment", "epochs")}
-        trees[covariates.NAME] = resolve(with_values(own, values | {"study.search": False}))
+        typed_tree, default_tree = to_tree(config), defaults()
+        values = {key: default_tree[key] for key in ("model", "recipe", "callbacks", "init")}
+        values |= {"trainer": default_tree["trainer"] | {"accelerator": "cpu"}, "model.name": covariates.NAME}
+        values |= {f"data.{key}": default_tree["data"][key] for key in ("image_size", "augment", "epochs")}
+        trees[covariates.NAME] = resolve(with_values(typed_tree, values | {"study.search": False}))
     return trees

@@ -78,7 +78,7 @@ def to_tree(value: Any) -> Any:
 def defaults() -> Tree:
     """What a command starts from. A null in the recipe or the augmentation stands for the model's own value."""
     open_groups = {"recipe": Recipe(), "data.augment": Augmentation()}
-    return with_values(to_tree(Config()), {key: dict.fromkeys(to_tree(own)) for key, own in open_groups.items()})
+    return with_values(to_tree(Config()), {key: dict.fromkeys(to_tree(group)) for key, group in open_groups.items()})
 
 
 def model_name(tree: Tree) -> str:
@@ -100,8 +100,8 @@ def resolve(tree: Tree) -> Tree:
     data = DataOptions(name=flat["data.name"], root=flat.get("data.root"))
     recipe = Recipe.for_model(name).completed(name, data)
     of_data = {"image_size": recipe.image_size, "augment": recipe.augment, "epochs": recipe.epochs}
-    own = flatten(to_tree({"recipe": recipe, "data": of_data, "trainer": {"monitor": recipe.monitor}}))
-    values = {key: value for key, value in own.items() if flat.get(key, "absent") is None}
+    recipe_values = flatten(to_tree({"recipe": recipe, "data": of_data, "trainer": {"monitor": recipe.monitor}}))
+    values = {key: value for key, value in recipe_values.items() if flat.get(key, "absent") is None}
     values["model.name"] = name
     for option, default in to_tree(default_options(name)).items():
         given = tree["model"].get(option, (flat | values).get("data.augment.flip") if option == "mirror" else default)

@@ -70,8 +70,8 @@ class Result:
 
     def departures_in(self, group: str) -> dict[str, str]:
         defaults = _defaults(self.model)
-        own = {key: value for key, value in self.settings.items() if key.startswith(f"{group}.")}
-        return {key: value for key, value in own.items() if value != defaults.get(key)}
+        of_group = {key: value for key, value in self.settings.items() if key.startswith(f"{group}.")}
+        return {key: value for key, value in of_group.items() if value != defaults.get(key)}
 
     def history(self) -> list[dict[str, float]]:
         return list(pd.read_csv(self.folder / "metrics.csv", dtype=float).to_dict("records"))
@@ -144,9 +144,9 @@ def _name_rows(runs: list[Result]) -> None:
         peers[run.model, run.column, *sorted(run.departures.items())].append(run)
     for group in peers.values():
         settings = [run.settings for run in group]
-        varying = [key for key in sorted(set().union(*settings)) if len({own.get(key) for own in settings}) > 1]
-        for run, own in zip(group, settings, strict=True):
-            run.marks = run.departures | {key: own.get(key, "null") for key in varying}
+        varying = [key for key in sorted(set().union(*settings)) if len({values.get(key) for values in settings}) > 1]
+        for run, values in zip(group, settings, strict=True):
+            run.marks = run.departures | {key: values.get(key, "null") for key in varying}
 
 
 def _protocol(result: Result, metric: str) -> str:
@@ -184,14 +184,15 @@ def _ranked(runs: list[Result]) -> list[Result]:
 def find_runs(*tops: Path) -> list[Result]:
     """The finished training runs, one for each seed of each setting, ranked on validation images."""
     results = sorted(
-        (own for top in tops for own in _read_all(top)), key=lambda result: (result.folder / "run.json").stat().st_mtime
+        (result for top in tops for result in _read_all(top)),
+        key=lambda result: (result.folder / "run.json").stat().st_mtime,
     )
     trained = {result.record["id"]: result for result in results if result.record["task"] == "train"}
     for result in results:
-        if own := trained.get(result.record.get("trained_run") or result.record["id"]):
+        if training := trained.get(result.record.get("trained_run") or result.record["id"]):
             later = {key: value for key, value in result.metrics.items() if key.startswith(_LATER_METRICS)}
-            own.metrics |= later
-            own.protocols |= {key: _protocol(result, key) for key in later}
+            training.metrics |= later
+            training.protocols |= {key: _protocol(result, key) for key in later}
     runs = list(trained.values())
     _name_columns(runs)
     _name_rows(runs)

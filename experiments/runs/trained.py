@@ -164,9 +164,9 @@ class TrainedModel:
         predictor = self.predictor
         joins = data is not None and self.was_trained_on(data) and "scores" in predictor.origin  # last.ckpt has none
         spec = dict(predictor.models[0].spec)
-        own = {"name": spec.pop("name"), "region": spec.pop("region"), "backend": run.config.model.backend}
-        own["pooling"] = spec.pop("pooling", None)
-        run.config = replace(run.config, model=ModelSettings(**own, options=spec))
+        fixed = {"name": spec.pop("name"), "region": spec.pop("region"), "backend": run.config.model.backend}
+        fixed["pooling"] = spec.pop("pooling", None)
+        run.config = replace(run.config, model=ModelSettings(**fixed, options=spec))
         if data is not None:
             run.config = replace(run.config, data=DataSettings(**vars(data.options)))
         run.start(tags=[predictor.name], trained_run=predictor.origin.get("run_id") if joins else None)

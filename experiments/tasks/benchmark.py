@@ -117,9 +117,9 @@ def _lightning_share(config: Config) -> float:
 
 def perform(run: Run) -> None:
     config = run.config
-    own = config.model.name
+    chosen = config.model.name
     device = choose_device(config.trainer.accelerator)
-    names = config.benchmark.models or ([own] if "model" in config.given else list_models())
+    names = config.benchmark.models or ([chosen] if "model" in config.given else list_models())
     for name in names:
         require_choice("Each of benchmark.models", name, list_models())
     choices_of(config).create_model(1, ["a", "b"], blank=True)
@@ -127,7 +127,9 @@ def perform(run: Run) -> None:
     rows = []
     failures = 0
     for name, backend in itertools.product(names, config.benchmark.backends):
-        if (backend == "compiled" and name != own) or (backend == "kernel" and "backend" not in default_options(name)):
+        if (backend == "compiled" and name != chosen) or (
+            backend == "kernel" and "backend" not in default_options(name)
+        ):
             continue
         log.info(f"Measuring {name} on the backend {backend}." + " Compiling takes minutes." * (backend == "compiled"))
         result = _measure(config, name, backend, device)
@@ -135,10 +137,10 @@ def perform(run: Run) -> None:
         run.add_metrics({f"benchmark/{name}/{backend}/{key}": value for key, value in result.items()})
         rows.append([name, backend, *("" if result.get(key) is None else f"{result[key]:,.0f}" for key in _COLUMNS)])
     caption = f"Batches of {config.data.batch_size or DEFAULT_BATCH_SIZE} on {run.record['hardware']}."
-    if own in names:
+    if chosen in names:
         share = _lightning_share(config)
-        run.add_metrics({f"benchmark/{own}/lightning_share": share})
-        caption += f" An epoch of {own} on {config.data.name} runs at {share:.0%} of the bare step's rate."
+        run.add_metrics({f"benchmark/{chosen}/lightning_share": share})
+        caption += f" An epoch of {chosen} on {config.data.name} runs at {share:.0%} of the bare step's rate."
     table = Table("benchmark", ["Model", "Backend", *_COLUMNS.values()], rows, caption)
     Page("Benchmark", sections={"Speed and memory": [table]}).publish(run.folder, run.tracker)
     print_table(table.header, table.rows)

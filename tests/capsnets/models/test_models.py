@@ -16,6 +16,7 @@ from capsnets.layers.readout import PoseReadout
 from capsnets.layers.whitening import WhiteningConv2d, whitening_matrix
 from capsnets.models.published import as_published
 from capsnets.models.registry import default_options
+from capsnets.targets.classes import Classes
 from capsnets.training.module import ClassifierModule
 from capsnets.training.recipe import Recipe, total_kl
 from datamodules import DataOptions, ImageDataModule
@@ -231,7 +232,9 @@ def test_bad_images_are_named():
 
 def test_the_modules_work_under_a_users_own_trainer(tmp_path):
     data = ImageDataModule(DataOptions(name="digits", class_weighting=True))
-    module = ClassifierModule(small("cnn"), Recipe(lr=0.01), data.subset("train").size, Recipe().class_weights(data))
+    train = data.subset("train")
+    weights = Recipe().class_weights(Classes(data.classes), train.labels, by_frequency=True)
+    module = ClassifierModule(small("cnn"), Recipe(lr=0.01), train.size, weights)
     trainer = Trainer(
         accelerator="cpu", max_epochs=4, default_root_dir=tmp_path, logger=False, enable_progress_bar=False
     )
