@@ -84,7 +84,7 @@ def test_a_seed_decides_the_weights_and_max_steps_the_length(tmp_path, capsys):
         (["+data.batchsize=3"], "Did you mean batch_size"),
         (
             ["model=cnn", "model.iterations=2"],
-            "the model cnn must be one of widths, stem_kernel, dropout, not 'iterations'",
+            "the model cnn must be one of widths, stem_kernel, dropout, whiten, noise, not 'iterations'",
         ),
         (["model.iterations=0"], "at least 1"),
         (["trainer.max_epochs=-2"], "trainer.max_epochs must be"),
