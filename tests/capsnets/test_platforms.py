@@ -71,6 +71,7 @@ def test_a_module_loads_without_what_windows_lacks(name, monkeypatch):
     importlib.import_module(f"capsnets.{name}")  # Its libraries look at the platform, and not at these names.
     monkeypatch.delattr(signal, "SIGUSR2", raising=False)
     monkeypatch.delattr(os, "register_at_fork", raising=False)
+    monkeypatch.setattr(signal, "getsignal", lambda _: signal.SIG_DFL)  # A shell's background job ignores SIGINT.
     spec = importlib.util.find_spec(f"capsnets.{name}")
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     assert name != "training.signals" or module.HeldSignals().handlers.keys() == {signal.SIGINT, signal.SIGTERM}

@@ -81,7 +81,7 @@ def test_resuming_refuses_changed_images(tmp_path, monkeypatch):
 
     root = write_classes(tmp_path / "set", {"a": 8, "b": 8})
     with monkeypatch.context() as patch:
-        patch.setattr("capsnets.Predictor.calibrate", lambda *_, **__: signal.raise_signal(signal.SIGTERM))
+        patch.setattr("capsnets.training.calibrating.fit_calibration", lambda *_: signal.raise_signal(signal.SIGTERM))
         with pytest.raises(SystemExit, match="143"):
             capsnets_cli("model=cnn", "data=folder", f"data.root={root}", "trainer.max_steps=2", f"out={tmp_path}/run")
     (root / "a/patient-0.png").rename(tmp_path / "aside.png")

@@ -41,17 +41,18 @@ def test_lightnings_own_loggers_get_the_curves(tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     rates = "+callbacks.rates._target_=lightning.pytorch.callbacks.LearningRateMonitor"
-    capsnets_cli(*CNN, "logger=tensorboard", rates, "+trainer.log_every_n_steps=1", f"out={tmp_path}/board")
+    command = *CNN, "recipe.schedule=cosine"
+    capsnets_cli(*command, "logger=tensorboard", rates, "+trainer.log_every_n_steps=1", f"out={tmp_path}/board")
     events = EventAccumulator(str(tmp_path / "board/tensorboard")).Reload()
     (row,) = read_csv(tmp_path / "board/metrics.csv")
     assert events.Scalars("val/nll")[0].value == pytest.approx(float(row["val/nll"]))
     assert events.Scalars("final/test/nll")[0].value == pytest.approx(
         read_json(tmp_path / "board/metrics.json")["test/nll"]
     )
-    assert events.Scalars("lr-AdamW/pg1")[1].value == pytest.approx(0.01, rel=0.02)
+    assert events.Scalars("lr-MuonAdamW/pg1")[1].value == pytest.approx(0.01, rel=0.02)
     assert "figures/confusion" in events.Tags()["images"]
 
-    capsnets_cli(*CNN, f"out={tmp_path}/csv")
+    capsnets_cli(*command, f"out={tmp_path}/csv")
     assert read_csv(tmp_path / "csv/logs/version_0/metrics.csv")[0]["val/nll"] == row["val/nll"]
 
 

@@ -51,8 +51,8 @@ def test_explain_on_test_images(best, pictures, tmp_path):
     stored = np.load(tmp_path / "faithfulness.npz")
     for method in METHODS:
         maps = torch.from_numpy(stored[f"{method}_maps"])
-        if method in ("random", "edges"):  # the others may tie at their median
-            goes = maps > maps.flatten(1).median(1).values[:, None, None]
+        goes = maps > maps.flatten(1).median(1).values[:, None, None]
+        if method == "random" or 2 * goes.sum() == goes.numel():  # The others may tie at their median.
             assert metrics[f"explain/{method}/deletion_auc"] == area_if_half_goes(goes)
         quarters = maps.view(4, 2, 16, 2, 16).mean((2, 4))
         goes = quarters > quarters.flatten(1).median(1).values[:, None, None]
