@@ -99,13 +99,12 @@ def holds_files(cells: Sequence[str]) -> bool:
 
 
 def holds_attribute(cells: Sequence[str]) -> bool:
-    """Tells whether the values are dates, sexes, splits or sides of the body."""
+    """Tells whether the values are dates, sexes, splits, sides of the body or the arms of a trial."""
     values = set(value_counts(cells)) - {"unknown", "other"}
     are_sides = all(side_in(value) and len(value.split()) <= 2 for value in values)
     are_splits = all(split_in_cell(value) is not None for value in values)
-    return bool(values) and (
-        are_sides or are_splits or values <= {"m", "f", "male", "female"} or all(map(_DATE.fullmatch, values))
-    )
+    are_sexes, are_arms = values <= {"m", "f", "male", "female"}, "placebo" in values
+    return bool(values) and (are_sides or are_splits or are_sexes or are_arms or all(map(_DATE.fullmatch, values)))
 
 
 def could_be_labels(cells: Sequence[str]) -> bool:

@@ -79,5 +79,5 @@ def unwrap(folder: Path) -> Path:
 
 
 def may_be_needed(path: Path) -> bool:
-    """Whether a file of an archive that is no image may label the images, hold voxels, or mark a folder as a run's."""
-    return _may_be_table(path) or path.name == "config.yaml" or path.suffix.casefold() in (".raw", ".zraw")
+    """Whether a file of an archive that is no image may label the images, or mark a folder as a run's."""
+    return _may_be_table(path) or path.name == "config.yaml"

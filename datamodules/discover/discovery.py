@@ -7,6 +7,7 @@ from pathlib import Path
 
 from datamodules.discover.contents import BINARY_SUFFIXES, MARKUP_SUFFIXES
 from datamodules.discover.folders import are_ids, folders_of
+from datamodules.discover.groups.fields import YEAR
 from datamodules.discover.label_choice import Certainty
 from datamodules.discover.label_columns import Form, Reading, is_one_hot, wants_findings
 from datamodules.discover.label_tables import (
@@ -61,6 +62,8 @@ class Tables:
     def has_classes(self) -> bool:
         """Numbered folders are patients, not classes, if they hold few images or a table has a row for each."""
         classes = set(self.folder_class.values())
+        if all(re.fullmatch(YEAR, name) for name in classes):  # They say when the images were taken.
+            return False
         if not are_ids(classes):
             return len(classes) > 1
         listed = (len(set(roles.table.columns[roles.path])) for roles in self.about_images if roles.rows.are_ids)
@@ -158,7 +161,8 @@ class Tables:
             has_image_suffix(cell) for cells in table.columns.values() for cell in cells
         )
         fits_images = 0.5 <= len(table.lines) / max(len(self.locator.images), 1) <= 2
-        is_prose &= not (fits_images and format_of(table.sheet.path) == ".json")
+        has_roles = any(names_path(t) or label_rank(t) is not None or group_rank(t) is not None for t in table.columns)
+        is_prose &= not ((fits_images or (has_roles and not classes)) and format_of(table.sheet.path) == ".json")
         lists_classes = any(classes <= set(map(spelling, cells)) for cells in table.columns.values())
         is_key_to_classes = classes and lists_classes and len(table.lines) <= len(classes) + 1
         lies_in_class = classes.intersection(map(spelling, folders_of(table.sheet.path, self.locator.root)))
@@ -174,7 +178,6 @@ class Tables:
                 problem = (
                     f"The column {masks[0]!r} of {table} names masks, not scans. Add a column that names the scans."
                 )
-        has_roles = any(names_path(t) or label_rank(t) is not None or group_rank(t) is not None for t in table.columns)
         if is_named:
             raise ValueError(problem)
         if has_roles or fits_images or not classes:

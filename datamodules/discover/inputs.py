@@ -1,6 +1,7 @@
 """What a user passes from Python or as `input=`: paths, DataFrames and images in memory."""
 
 import hashlib
+import itertools
 import math
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -12,10 +13,13 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
+from datamodules.discover.label_maps import LABEL_LOOKS, Look, see
 from datamodules.options import ARRAYS, DataOptions
 from datamodules.read.cache import cache_folder
 from datamodules.read.image import ImageReader
 from datamodules.read.sheets import JSON_SUFFIXES, TEXT_SUFFIXES, WORKBOOK_SUFFIXES, Record, Sheet, format_of
+
+_FILES_SEEN = 5
 
 
 class Files(NamedTuple):
@@ -76,10 +80,18 @@ def is_table(path: Path) -> bool:
 
 
 def file_column(frame: pd.DataFrame) -> Any:
-    for title, cells in frame.items():
-        if any(is_path(cell) and os.path.isfile(os.path.expanduser(cell)) for cell in cells.head(100)):
-            return title
-    raise ValueError("No column of the DataFrame has paths of files. Give them in full, or from the working folder.")
+    """Returns the title of the first column of files. A column of masks gives way to one of scans."""
+    paths = ((title, [cell for cell in cells.head(100) if is_path(cell)]) for title, cells in frame.items())
+    files = {title: list(filter(os.path.isfile, map(os.path.expanduser, cells))) for title, cells in paths}
+    if not (titles := [title for title in files if files[title]]):
+        raise ValueError(
+            "No column of the DataFrame has paths of files. Give them in full, or from the working folder."
+        )
+
+    def holds_masks(title: Any) -> bool:
+        return all(see(Path(file)).look in (Look.BLANK, *LABEL_LOOKS) for file in files[title][:_FILES_SEEN])
+
+    return titles[0] if len(titles) == 1 else next(itertools.filterfalse(holds_masks, titles), titles[0])
 
 
 def _with_absolute_paths(frame: pd.DataFrame) -> tuple[pd.DataFrame, pd.Series]:

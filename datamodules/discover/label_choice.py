@@ -36,6 +36,7 @@ from datamodules.options import NO_COLUMN, DataOptions
 from datamodules.settings import as_list
 
 _ONLY_ONE = "no other column could be"
+_CODE = re.compile(r"\d{3}|^\D+\d+$|^[\da-f]{8,}$")
 _FEWEST_FINDINGS = 3  # Two columns of yes and no are as often a label and a risk factor.
 
 
@@ -60,6 +61,8 @@ def _is_attribute(table: Table, title: str) -> bool:
     values = value_counts(table.columns[title])
     are_ids = len(values) > 10 or (len(values) > 3 and all(re.search(r"\d", value) for value in values))
     is_id = are_ids and (names_id(title) or group_rank(title) is not None)
+    # Classes are words or small numbers, and each has more than a patient's few rows.
+    is_id |= 10 < len(values) >= values.total() / 6 and all(map(_CODE.search, values))
     return is_id or suggests_attribute(title) or holds_attribute(table.columns[title])
 
 

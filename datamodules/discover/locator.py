@@ -9,9 +9,12 @@ from functools import cached_property
 from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 
+from datamodules.discover.header_patients import HeaderPatients
 from datamodules.read.files import has_image_suffix
 
 _DIGIT = re.compile(r"\d")
+_FEW_WORDS = 6  # So many sequences or views may stand before an id.
+_LONG_NUMBER = 5  # So many digits do not match by chance.
 _UPLOAD_PREFIX = re.compile(r"(?:[0-9a-f]{8}(?:-[0-9a-f]{4,12}){4}|[0-9a-f]{6,})[-_](.+)")
 
 
@@ -53,6 +56,10 @@ def _unpadded(name: str) -> str:
     return re.sub(r"[ _-]", "_", re.sub(r"(?<![\d.])0+(?=\d)|(?<=[^\W\d_])[ _-](?=\d)", "", name))
 
 
+def _starts(name: str) -> list[str]:
+    return [start for end in re.finditer("[ _-]|$", name) if _DIGIT.search(start := name[: end.start()])]
+
+
 class Locator:
     """Finds images under `root` by a path from another machine, a link, a bare name, or an id with no extension."""
 
@@ -69,6 +76,10 @@ class Locator:
     @cached_property
     def _with_masks(self) -> "Locator":
         return Locator(self.root, lambda: list({*self.images, *self._masks}))
+
+    @cached_property
+    def patients(self) -> HeaderPatients:
+        return HeaderPatients(self.images)
 
     def is_mask(self, written: str, beside: Path) -> bool:
         found = self._with_masks.find(written, beside) if self._masks else []
@@ -153,9 +164,30 @@ class Locator:
         """Indexes each start of a folder's or a file's name that has a digit in it."""
         index = defaultdict(list)
         for position, (*folders, name) in enumerate(self._parts):
-            starts = (part[: end.start()] for part in (*folders, _stem(name)) for end in re.finditer("[ _-]|$", part))
-            for key in set(map(_unpadded, filter(_DIGIT.search, starts))):
+            for key in {key for part in (*folders, _stem(name)) for key in map(_unpadded, _starts(part))}:
                 index[key].append(position)
+        return dict(index)
+
+    @cached_property
+    def _from_id(self) -> list[str]:
+        """Returns the names without the first words, where those have few values, as in `scan_P7_v1` and `T1_P7`."""
+        names = [_stem(parts[-1]) for parts in self._parts]
+        while all(cuts := [re.fullmatch(r"([^\W\d_][^\W_]*)[ _-]+(.+)", name) for name in names]) and names:
+            if len({cut[1] for cut in cuts if cut}) > _FEW_WORDS:
+                break
+            names = [cut[2] for cut in cuts if cut]
+        return names
+
+    @cached_property
+    def _by_inner_id(self) -> dict[str, list[int]]:
+        """Indexes the id that follows such words, with and without any of them, and its bare number."""
+        index = defaultdict(list)
+        for position, (parts, rest) in enumerate(zip(self._parts, self._from_id, strict=True)):
+            if before := _stem(parts[-1]).removesuffix(rest):
+                prefixes = {"", *(before[word.start() :] for word in re.finditer(r"[^\W_]+", before))}
+                keys = {prefix + start for prefix in prefixes for start in _starts(rest)}
+                for key in {*map(_unpadded, keys), *re.findall(r"^[^\W\d_]+0*(\d+)(?![^\W_])", rest)}:
+                    index[key].append(position)
         return dict(index)
 
     @cached_property
@@ -226,12 +258,15 @@ class Locator:
         """The images of a patient or a study: in the folders of this name, or with names that start with it."""
         parts = parts_of(written)
         if len(parts) == 1 and (number := _number(parts[0])).isdecimal():
-            found = self._by_number.get(number) or (self._by_bare_number.get(number, []) if by_bare_number else [])
+            found = self._by_number.get(number, [])
+            if not found and (by_bare_number or len(number) >= _LONG_NUMBER):
+                found = (self._by_inner_id or self._by_bare_number).get(number, [])
             exact = self._by_folder.get(parts[0])
             found = exact if exact and set(found).issuperset(exact) else found  # A set may have both `1` and `01`.
         else:
             tails = ("/".join(parts[start:]) for start in range(max(1, len(parts) - 1)))
             found = next((self._by_folder[tail] for tail in tails if tail in self._by_folder), [])
             if not found and len(parts) == 1:
-                found = self._by_start.get(parts[0]) or self._by_unpadded_id.get(_unpadded(parts[0]), [])
+                key = _unpadded(parts[0])
+                found = self._by_unpadded_id.get(key) or self._by_start.get(parts[0]) or self._by_inner_id.get(key, [])
         return [self.images[position] for position in found]

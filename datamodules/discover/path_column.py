@@ -74,11 +74,25 @@ def _column_of_files(table: Table, locator: Locator) -> str | None:
     return best
 
 
+def _is_titled_id(title: str) -> bool:
+    return group_rank(title) is not None or names_id(title) or "number" in words_of(title)
+
+
+def _column_of_patients(table: Table, locator: Locator) -> str | None:
+    """Returns the column of DICOM's patient ids. Short numbers may be ages or rows, so they need a title."""
+    for title in sorted(table.columns, key=lambda title: (group_rank(title) is None, not _is_titled_id(title))):
+        cells = table.columns[title]
+        are_short = all(len(cell) < 5 and cell.isdecimal() for cell in cells if cell)
+        if (_is_titled_id(title) or not are_short) and locator.patients.are_listed_in(cells):
+            return title
+    return None
+
+
 def _column_of_folders(table: Table, locator: Locator, by_bare_number: bool) -> str | None:
     counts = {}
     for title, cells in table.columns.items():
         values = set(cells)
-        is_titled_id = group_rank(title) is not None or names_id(title) or "number" in words_of(title)
+        is_titled_id = _is_titled_id(title)
         if label_rank(title) is None and (len(values) > min(10, len(cells) / 4) or is_titled_id):
             found = [locator.find_several(value, by_bare_number and is_titled_id) for value in values]
             count = sum(map(bool, found))
@@ -118,7 +132,7 @@ def find_path_column(table: Table, locator: Locator, is_named: bool) -> str | No
     if not table.lines or len(table.columns) > _MOST_COLUMNS:
         return None
     title = _column_of_files(table, locator) or _column_of_folders(table, locator, by_bare_number=False)
-    if title := title or _column_of_folders(table, locator, by_bare_number=True):
+    if title := title or _column_of_patients(table, locator) or _column_of_folders(table, locator, by_bare_number=True):
         return title
     for title, cells in table.columns.items():  # the images may lie outside the root
         might = names_path(title) or holds_files(cells)

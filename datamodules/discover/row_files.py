@@ -32,7 +32,22 @@ class RowFiles:
         self._cells = table.columns[title]
 
     @cached_property
+    def _by_header(self) -> dict[str, list[Path]]:
+        """Returns each patient's files by DICOM's PatientID, if that reaches files that the paths do not."""
+        cells = dict.fromkeys(self._cells)
+        if holds_files(self._cells) or not self.locator.patients.are_listed_in(cells):
+            return {}
+        beside = self.table.sheet.path.parent
+        named = {path for cell in cells for path in self.locator.find(cell, beside) or self.locator.find_several(cell)}
+        if named.issuperset(self.locator.images):
+            return {}
+        found = {cell: self.locator.patients.files_of(cell) for cell in cells}
+        return found if sum(map(len, found.values())) > len(named) else {}
+
+    @cached_property
     def _by_name(self) -> dict[str, list[Path]]:
+        if self._by_header:
+            return {cell: [] for cell in self._by_header}
         found = {cell: self.locator.find(cell, self.table.sheet.path.parent) for cell in dict.fromkeys(self._cells)}
         if all(len(files) < 2 for files in found.values()):
             return found
@@ -45,6 +60,8 @@ class RowFiles:
 
     @cached_property
     def _by_id(self) -> dict[str, list[Path]]:
+        if self._by_header:
+            return self._by_header
         unfound = (cell for cell, files in self._by_name.items() if not files and not is_missing(cell))
         # Among the names of files, a number that fits none is a missing file, and not the folder `part_2`.
         are_names = 2 * sum(map(bool, self._by_name.values())) > len(self._by_name)

@@ -18,6 +18,7 @@ def _as_one(slices: list[FileRow], options: DataOptions) -> FileRow:
     name = f"The series of {middle.path}"
     require_one_split({own.split for own in slices}, name)
     series = replace(middle, series=[own.path for own in slices], cells={})
+    series.masks = list(dict.fromkeys(mask for row in slices for mask in row.masks))
     if middle.marks is None:
         series.label = shared_label({own.label for own in slices}, name, options)
     else:

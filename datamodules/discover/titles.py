@@ -25,8 +25,9 @@ _GROUPS = "patient|pat|mrn|pid", "subject|subj|participant|person", "case", "les
 _READER = re.compile("reader|rater|grader|annotator|label+er|observer|reviewer|expert|doctor|rad|[a-z]+ologist")
 _NUMBERED = "(id|uid|no|nr|num|number|code|name|key)?"
 _SPLITS = {"split", "subset", "set", "partition", "fold", "kfold", "istest", "istrain", "isvalid", "isval"}
+_FILLERS = {"patient", "image", "scan", "study", "is", "of", "at", "name", "id", "number"}
 _CIRCUMSTANCES = {
-    *("age", "sex", "gender", "male", "female", "race", "ethnicity", "weight", "bmi", "date", "time", "year"),
+    *("age", "sex", "gender", "male", "female", "race", "ethnicity", "weight", "bmi", "date", "time", "year", "arm"),
     *("site", "hospital", "center", "centre", "clinic", "institution", "country", "source", "dataset", "url"),
     *("scanner", "manufacturer", "modality", "view", "position", "side", "laterality", "eye", "lateral"),
     *("localization", "location", "format", "size", "width", "height", "rows", "columns", "spacing", "slice"),
@@ -48,10 +49,6 @@ def names_mask(title: str) -> bool:
 
 def label_rank(title: str) -> int | None:
     return _LABELS.index(squeezed(title)) if squeezed(title) in _LABELS else None
-
-
-def hints_at_label(title: str) -> bool:
-    return label_rank(title) is not None or bool(set(_LABELS) & set(words_of(title)))
 
 
 def last_word_rank(title: str) -> int | None:
@@ -78,13 +75,9 @@ def names_split(title: str) -> bool:
     return squeezed(title) in _SPLITS
 
 
-def names_circumstance(title: str) -> bool:
-    return bool(_CIRCUMSTANCES & set(words_of(title))) or names_split(title)
-
-
 def suggests_attribute(title: str) -> bool:
     """Tells whether the whole title describes a patient or a scan. `Patient Age` does, and `Dry eye` does not."""
-    words = {word for word in words_of(title) if word.isalpha()} - {"patient", "image", "study", "is", "name", "id"}
+    words = {word for word in words_of(title) if word.isalpha()} - _FILLERS
     return names_split(title) or (bool(words) and words <= {*_CIRCUMSTANCES, "frontal", "ap", "pa"})
 
 

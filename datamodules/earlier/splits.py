@@ -6,7 +6,7 @@ from datamodules.manifest import Manifest
 from datamodules.options import NO_COLUMN, DataOptions
 from datamodules.split.audit import audited
 from datamodules.split.checks import require_fair
-from datamodules.split.copies import with_copies
+from datamodules.split.copies import repeated_blanks, with_copies
 from datamodules.split.folds import FoldPlan, plan_folds
 from datamodules.split.parts import assign_parts, split_manifest
 
@@ -26,13 +26,14 @@ def keeps_files_apart(options: DataOptions) -> bool:
 
 
 def _is_before_format6(options: DataOptions) -> bool:
-    """Such a run met no check for masks or keys, tied no volumes by their slices, and never repaired its split."""
+    """Such a run met no check for masks or keys, tied blank pictures but no shared slices, and repaired no split."""
     return options.split_as is not None and options.split_as < 6
 
 
 def _tied_as_stored(manifest: Manifest) -> Manifest:
-    has_volumes = manifest.pictures.frames is not None
-    return with_copies(manifest, by_slices=False) if has_volumes and _is_before_format6(manifest.options) else manifest
+    if _is_before_format6(manifest.options) and (manifest.pictures.frames is not None or repeated_blanks(manifest)):
+        return with_copies(manifest, by_slices=False, ties_blanks=True)
+    return manifest
 
 
 def folds_as_stored(manifest: Manifest, count: int, repeats: int = 1, leave_out: str | None = None) -> FoldPlan:

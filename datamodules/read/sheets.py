@@ -22,6 +22,7 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _DELIMITERS = ["\t", ";", ",", "|"]
 _TRIAL_ROWS, _TRIAL_LETTERS = 100, 50_000
 _MOST_WORDS = 12  # in a file's name
+_FENCE = re.compile(r"^```\w*[ \t]*(?=\r?$)", re.MULTILINE)  # A table that is copied from Markdown keeps these.
 _GUARDED_FORMULA = re.compile(r"'+(\s*[=+\-@]|[\t\r])")
 
 
@@ -105,6 +106,7 @@ def _words(text: str, is_name: Callable[[str], object]) -> Iterator[Record]:
 def _text_records(text: str, is_name: Callable[[str], object]) -> Iterator[Record]:
     from clevercsv import Detector
 
+    text = _FENCE.sub("", text)
     sample = "".join(itertools.islice(io.StringIO(text[:_TRIAL_LETTERS], newline=""), _TRIAL_ROWS))
     dialect = Detector().detect(sample.replace("\0", ""), delimiters=_DELIMITERS)
     return split_records(text, dialect.delimiter) if dialect and dialect.delimiter else _words(text, is_name)

@@ -192,8 +192,21 @@ def _between_samples(manifest: Manifest, copies: np.ndarray) -> np.ndarray:
     return np.unique(np.stack([copies, tied[sample]]), axis=1, return_inverse=True)[1].ravel()
 
 
-def with_copies(manifest: Manifest, by_slices: bool = True) -> Manifest:
+def repeated_blanks(manifest: Manifest) -> list[int]:
+    """Returns the rows of single pictures that have one shade throughout, and that others equal."""
+    pictures = manifest.pictures
+    _, exact, counts = np.unique(pictures.digests, return_inverse=True, return_counts=True)
+    shown = pictures.images if pictures.thumbnails is None else pictures.thumbnails
+    repeated = np.flatnonzero((counts[exact] > 1) & (pictures.frame_counts == 1))
+    return [row for row in repeated.tolist() if not np.ptp(shown[row])]
+
+
+def with_copies(manifest: Manifest, by_slices: bool = True, ties_blanks: bool = False) -> Manifest:
+    """Blank slices are equal without being copies, and they would chain their patients together."""
     copies = find_copies(manifest, manifest.finds_near_copies, manifest.options, by_slices)
+    if not ties_blanks and (blanks := repeated_blanks(manifest)):
+        copies[blanks] = copies.max() + 1 + np.arange(len(blanks))
+        copies = np.unique(copies, return_inverse=True)[1]
     return replace(manifest, copies=_between_samples(manifest, copies))
 
 

@@ -125,6 +125,8 @@ def choose(
                 chosen.insert(0, candidate)
         elif all(other.claim < Claim.PATIENT and candidate.contains(other) for other in finer):
             is_sure = candidate.claim >= Claim.NAMED or len(candidate.sizes) >= MANY or not candidate.is_column
-            if (candidate.may_widen or (candidate.is_column and candidate.claim == Claim.EVIDENCE)) and is_sure:
+            if (
+                candidate.may_widen or (candidate.is_column and Claim.PICTURES < candidate.claim < Claim.FORM)
+            ) and is_sure:
                 chosen.insert(0, candidate)
     return chosen, [doubt for doubt in doubts if all(_could_widen(doubt, other) for other in chosen)]

@@ -1,6 +1,7 @@
 """The ids that a table's columns may hold, whatever their titles."""
 
 import itertools
+import math
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -47,6 +48,13 @@ def _bears_out(title: str, rank: int, sizes: Counter[str]) -> bool:
     )
 
 
+def _are_handed_out(numbers: Collection[int], sizes: Counter[str]) -> bool:
+    """Measurements leave gaps in their range, and they repeat only where that range is crowded."""
+    span = (max(numbers) - min(numbers)) // (math.gcd(*numbers) or 1) + 1
+    repeated = sum(size for size in sizes.values() if size > 1)
+    return repeated >= 0.75 * sizes.total() and (span == len(numbers) or span >= 2 * sizes.total())
+
+
 def _claim_by_content(title: str, filled: list[str], classes: int) -> tuple[Claim, bool] | None:
     """Also returns whether the values are plainly codes."""
     sizes = Counter(filled)
@@ -69,12 +77,13 @@ def _claim_by_content(title: str, filled: list[str], classes: int) -> tuple[Clai
     if is_code:
         # Twenty readers are written as twenty patients are, so there the labels and the pictures must decide.
         if is_attribute and len(sizes) < PLENTY and not (is_many and _most(r".*\d{4}.*", sizes)):
-            return (Claim.EVIDENCE, is_small) if is_many else None
+            return (Claim.FORM if is_titled_id and is_small else Claim.EVIDENCE, is_small) if is_many else None
         return (Claim.FORM, True) if is_many else (Claim.DOUBT, False)
     if not (is_even and is_many) or (is_attribute and not is_small):
         return None
     if is_number:
-        return Claim.EVIDENCE, is_counted and not is_attribute
+        is_in_doubt = is_small and not is_attribute and _are_handed_out(numbers, sizes)
+        return Claim.DOUBT if is_in_doubt else Claim.EVIDENCE, is_counted and not is_attribute
     if _most(_MEASURE, sizes):
         return None if is_attribute else (Claim.PICTURES, False)
     if len(sizes) < 5 * classes:

@@ -135,7 +135,8 @@ def _without_sequences(spans: dict[str, list[tuple[int, int]]]) -> dict[str, lis
         return spans
 
     def word_at(name: str, start: int, stop: int) -> str:
-        return "".join(re.findall(r"[^\W\d_]+$", name[:start])) + "#" + "".join(re.findall(r"^[^\W\d_]+", name[stop:]))
+        before, after = re.findall(r"[^\W\d_]+$", name[:start]), re.findall(r"^[^\W\d_]+", name[stop:])
+        return "".join([*before, shape_of(name[start:stop]), *after])
 
     uses: dict[str, Counter[str]] = defaultdict(Counter)
     for name, found in spans.items():

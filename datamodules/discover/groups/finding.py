@@ -46,7 +46,8 @@ def _fits(found: Candidate, tie: Candidate) -> bool:
     """Whether an id can be joined with what is certain, without chaining all images together."""
     if found.claim == Claim.PATIENT or (found.claim == Claim.NAMED and found.is_column) or tie.contains(found):
         return True
-    return found.contains(tie) and not (_names_patients(tie) and is_attribute_of(found, tie))
+    is_attribute = is_attribute_of(found, tie) or (found.claim < Claim.FORM and not found.may_widen)
+    return found.contains(tie) and not (_names_patients(tie) and is_attribute)
 
 
 def _unclear(doubt: Candidate, manifest: Manifest, root: Path) -> ValueError:

@@ -72,6 +72,17 @@ def _is_counter(values: Collection[str]) -> bool:
     return 2 * len(numbers) > len(values) and 5 * len(numbers) * step >= numbers[-1] - numbers[0]
 
 
+def _share_numbers(sequences: Collection[set[str]]) -> bool:
+    """Two sources that each count their own files have neither the same numbers nor gaps in them."""
+    *others, fullest = sorted(sequences, key=len)
+    in_order = sorted(fullest, key=lambda value: (len(value), value))
+    return all(
+        len(values & fullest) >= 0.8 * len(values)
+        and (len(values) >= 0.8 * len(fullest) or not values.issuperset(in_order[: len(values)]))
+        for values in others
+    )
+
+
 def _shared_text(fields: Sequence[Field]) -> str:
     """Returns the longest text that fields of one value have in common, in whatever spelling."""
     choices = {field.head for field in fields}, {field.own for field in fields}, {field.written for field in fields}
@@ -103,11 +114,13 @@ class Names:
         assert manifest.paths
         self.labels = manifest.strata
         self.classes = len(np.unique(manifest.strata))
+        self.class_names = set(manifest.labels.stratum_names)
         self.splits = _splits_of(manifest, root)
         written = [
             "/".join([*path.parts[len(root.parts) : -1], source_name or _stem(path.name)])
             for path, source_name in zip(manifest.paths, exported_from(manifest.paths).keys, strict=True)
         ]
+        self.written = written
         hidden, self.dates = hide_dates(written)
         self.parts = [path.split("/") for path in without_words(hidden, manifest.labels.stratum_names)]
 
@@ -187,6 +200,10 @@ class Names:
         ids, paths = {keys[row] for row in trained}, {tuple(self.parts[row]) for row in trained}
         return 3 * sum(tuple(self.parts[row]) in paths for row in held) > sum(keys[row] in ids for row in held)
 
+    def _names_its_split(self, place: int, row: int) -> bool:
+        """`train_7` and `valid_7` are written as two ids, so they leave no doubt."""
+        return bool(split_in_name(self.written[row].split("/")[place]) == self.splits[row])
+
     def _are_shards(self, place: int, rows: Collection[int]) -> bool:
         """As `p10` is in `p10/p10000032`, and `0f` in `0f/0f3a9c`."""
         inner = ((self.parts[row][place], self.parts[row][place + 1]) for row in rows)
@@ -241,24 +258,25 @@ class Names:
             claim = Claim.EVIDENCE if len(keys) <= MANY * len(values) else Claim.PICTURES
         candidate = self._candidate(keys, place, claim)
         candidate.may_widen = claim >= Claim.NAMED or not _is_attribute(fields.values())
-        if held:
+        if held and not all(self._names_its_split(place, row) for row in fields):
             candidate.across_splits = [key and written[row] for row, key in enumerate(candidate.keys)]
         yield candidate
 
     def _is_in_each_sequence(self, fields: dict[int, Field]) -> bool:
-        """Whether the same few forms of path, such as `T1_#` and `FLAIR_#`, have the same numbers in every class."""
-        forms: dict[tuple[int, str], set[str]] = defaultdict(set)
-        for row, field in fields.items():
-            form = re.sub(rf"(?<!\d){re.escape(field.written)}(?!.*\d)", "#", "/".join(self.parts[row]))
-            forms[self.labels[row], field.value].add(form)
-        of_class: dict[int, Counter[frozenset[str]]] = defaultdict(Counter)
-        for (label, _), found in forms.items():
-            of_class[label][frozenset(found)] += 1
-        commonest = [counts.most_common(1)[0] for counts in of_class.values()]
-        sizes = {len(found) for found, _ in commonest}
-        names = {frozenset(form.rpartition("/")[2] for form in found) for found, _ in commonest}
-        is_regular = sum(count for _, count in commonest) >= 0.8 * len(forms)
-        return is_regular and len(names) == len(sizes) == 1 and 1 < min(sizes) <= FEW
+        """Whether a few forms of name or path that recur in the classes, as `T1_#` and `FLAIR_#` do, share numbers."""
+        for start in NAME, 0:
+            values_of: dict[str, set[str]] = defaultdict(set)
+            labels_of: dict[str, set[int]] = defaultdict(set)
+            for row, field in fields.items():
+                *folders, name = self.parts[row][start:]
+                path = "/".join([*(folder for folder in folders if folder not in self.class_names), name])
+                form = re.sub(rf"(?<!\d){re.escape(field.written)}(?!.*\d)", "#", path)
+                values_of[form].add(field.value)
+                labels_of[form].add(self.labels[row])
+            is_in_classes = min(map(len, labels_of.values())) >= min(2, self.classes)
+            if 1 < len(values_of) <= FEW and is_in_classes and _share_numbers(values_of.values()):
+                return True
+        return False
 
     def _recurs_in_class(self, fields: dict[int, Field], keys: dict[int, str]) -> bool:
         cells = pd.DataFrame([(keys[row], self.labels[row], self.splits[row]) for row in fields])

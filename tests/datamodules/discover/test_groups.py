@@ -220,6 +220,30 @@ def test_ids_that_start_again_in_the_test_folder_may_be_other_patients():
     assert len(set(groups_of(given_split(first=0), same_patients=False))) == 24
 
 
+def test_an_id_that_names_its_split_is_no_other_splits():
+    rows = [(s, p, i) for s in ("train", "test") for p in range(12) for i in range(2)]
+    paths, labels = [f"{s}/{s}_{p}/{i}.png" for s, p, i in rows], ["ab"[p % 2] for _, p, _ in rows]
+    keys = groups_of(source_of(paths, labels, splits=np.array([TRAIN] * 24 + [TEST] * 24)))
+    assert partition(keys) == partition(np.arange(48) // 2)
+
+
+def test_sequences_share_their_numbers_and_sources_do_not():
+    def groups(numbers_of):
+        paths = [f"{word}_{n:03}.png" for word, numbers in numbers_of.items() for n in numbers]
+        return groups_of(source_of(paths, np.random.default_rng(0).choice(["ill", "well"], len(paths))))
+
+    numbers = {"T1": range(30), "FLAIR": range(30), "T2": range(0, 30, 3)}
+    assert partition(groups(numbers)) == partition([n for found in numbers.values() for n in found])
+    assert not any(groups({"north": range(40), "south": range(25)}))
+
+
+def test_numbers_that_repeat_as_no_measurement_does_are_asked_about():
+    numbers = np.random.default_rng(0).permutation(np.arange(101, 121).repeat(2))
+    source = source_of([f"{n}.png" for n in range(40)], ["a", "b"] * 20, {"Kennung": numbers})
+    with pytest.raises(ValueError, match=r"data\.columns\.group=Kennung"):
+        groups_of(source)
+
+
 def attributes(count):
     rng = np.random.default_rng(2)
     return {

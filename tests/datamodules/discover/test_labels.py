@@ -13,6 +13,7 @@ from datamodules.pipeline import build_manifest, build_split_manifest
 from datamodules.read.image import ImageReader
 from datamodules.remarks import Remarks
 from tests.datamodules.discover.test_layouts import write_images, write_lines, write_masks
+from tests.datamodules.read.scans import dicom
 
 COUNT = 24
 FINDINGS = ["Dry eye", "Support Device", "Age-related macular degeneration"]
@@ -341,3 +342,30 @@ def test_the_notes_give_every_column_a_role(flat):
         "'fur' (could be a label too)",
     ):
         assert words in said
+
+
+def test_a_table_may_keep_its_markdown_fence(tmp_path):
+    truth = {f"{n}.png": ["benign", "malignant"][n % 2] for n in range(COUNT)}
+    write_images(tmp_path, truth)
+    (tmp_path / "labels.csv").write_text("\n".join(["```csv", "file,label", *map(",".join, truth.items()), "```\n"]))
+    assert found(tmp_path) == truth
+
+
+@pytest.mark.parametrize(("name", "written"), [("{n}.dcm", "{}"), ("IMG_{n:04}.dcm", "{}"), ("x{n}y.dcm", "p{}")])
+def test_a_row_finds_its_patient_in_the_headers_and_not_in_a_running_number(tmp_path, name, written):
+    files = {name.format(n=n + 1): n // 2 + 1 for n in range(COUNT)}
+    for file, patient in files.items():
+        dicom(tmp_path / file, np.ones((8, 8), np.uint16), PatientID=f"P{patient:03}")
+    rows = [f"{written.format(patient)},{'ab'[patient % 2]}" for patient in set(files.values())]
+    (tmp_path / "labels.csv").write_text("\n".join(["patient,label", *rows]))
+    assert found(tmp_path) == {file: "ab"[patient % 2] for file, patient in files.items()}
+
+
+@pytest.mark.parametrize(
+    "names", [("T1_P{:03}", "FLAIR_P{:03}"), ("scan_P{}_v1", "scan_P{}_v2"), ("P{}_a", "P{:03}_b")]
+)
+def test_a_row_finds_its_patient_anywhere_in_the_names(tmp_path, names):
+    truth = {f"{name.format(n)}.png": "ab"[n % 2] for n in range(1, 13) for name in names}
+    write_images(tmp_path, truth)
+    (tmp_path / "labels.csv").write_text("\n".join(["patient,label", *(f"P{n},{'ab'[n % 2]}" for n in range(1, 13))]))
+    assert found(tmp_path) == truth

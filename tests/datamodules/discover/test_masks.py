@@ -4,13 +4,18 @@ import zlib
 
 import nibabel
 import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image
 from scipy.ndimage import gaussian_filter
 
 from datamodules import DataOptions
 from datamodules.discover.contents import survey
+from datamodules.discover.inputs import labelled_input
+from datamodules.discover.listing import FileRow
+from datamodules.discover.series import join_series
 from datamodules.pipeline import build_split_manifest
+from tests.datamodules.read.scans import series
 
 CASES = [(["benign", "normal"][n % 2], n) for n in range(1, 13)]
 
@@ -117,3 +122,17 @@ def test_a_mask_whose_slice_is_gone_belongs_to_no_other(tmp_path):
     del masks[gone]
     contents = survey(tmp_path)
     assert (set(contents.images), contents.masks) == (set(masks), masks)
+
+
+def test_a_dataframes_root_is_that_of_its_scans(tmp_path):
+    masks = [write_map(tmp_path / "outlines" / f"{n}.png", n) for _, n in CASES]
+    scans = [write_scan(tmp_path / "scans" / f"{n}.png") for _, n in CASES]
+    options, _ = labelled_input(DataOptions(), pd.DataFrame({"a": masks, "b": scans, "label": [c for c, _ in CASES]}))
+    assert list(build_split_manifest(options).paths) == scans
+
+
+def test_a_series_has_the_masks_of_all_its_slices(tmp_path):
+    files = series(tmp_path / "P1", np.ones((3, 8, 8), np.uint16))
+    rows = [FileRow(file, "ill", masks=[file.with_suffix(".png")]) for file in files]
+    (joined,) = join_series(rows, DataOptions(sample="series"))
+    assert joined.masks == [file.with_suffix(".png") for file in files]

@@ -3,10 +3,11 @@
 import nibabel
 import numpy as np
 import pytest
+from PIL import Image
 from scipy.ndimage import gaussian_filter
 
 from datamodules import DataOptions
-from datamodules.pipeline import build_manifest
+from datamodules.pipeline import build_manifest, build_split_manifest
 from datamodules.split.copies import copies_of
 
 
@@ -36,3 +37,14 @@ def test_a_shortened_copy_at_another_site_is_found(tmp_path):
     write_heads(tmp_path / "there", (40, 40, 28), 4, [2, 5], slice(4, None))
     here, there = (build_manifest(DataOptions(name="folder", root=tmp_path / name)) for name in ("here", "there"))
     assert copies_of(there, here).tolist() == [True, False]
+
+
+@pytest.mark.parametrize(("split_as", "units"), [(None, 12), (5, 7)])
+def test_blank_slices_tie_patients_only_in_stored_runs(tmp_path, split_as, units):
+    rng = np.random.default_rng(0)
+    for patient, at in np.ndindex(12, 3):
+        path = tmp_path / "ab"[patient % 2] / f"patient{patient}" / f"{at}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(rng.integers(256, size=(24, 24), dtype=np.uint8) * (at > 0 or patient >= 6)).save(path)
+    manifest = build_split_manifest(DataOptions(name="folder", root=tmp_path, split_as=split_as))
+    assert len(set(manifest.units)) == units

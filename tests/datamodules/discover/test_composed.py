@@ -1,0 +1,103 @@
+"""Each composed input is read rightly, or stops with its cause. CONTRIBUTING.md says how to try many more."""
+
+import os
+import re
+import shlex
+import shutil
+from collections import Counter
+from dataclasses import replace
+
+import yaml
+
+from datamodules.options import DataOptions
+from datamodules.pipeline import build_split_manifest
+from tests.datamodules.discover.composed import compose
+
+FIRST_SEED, CASES = int(os.environ.get("COMPOSED_SEED", 0)), int(os.environ.get("COMPOSED_CASES", 60))
+
+
+def partition(paths, keys):
+    return {frozenset(path for path, other in zip(paths, keys, strict=True) if other == key) for key in keys}
+
+
+def labels_of(manifest):
+    if manifest.labels.values.ndim == 1:
+        return manifest.labels.texts()
+    names = manifest.labels.names
+    return [frozenset(name for name, mark in zip(names, row, strict=True) if mark) for row in manifest.labels.values]
+
+
+def fault_in(manifest, truth):
+    """Returns what is wrong, or nothing."""
+    paths, scans = list(manifest.paths), {scan.path: scan for scan in truth.scans}
+    if sorted(paths) != sorted(scans) or len(manifest.leads) != len(scans):
+        return f"There are {len(manifest.leads)} samples for {len(scans)} scans."
+    if labels_of(manifest) != [scans[path].label for path in paths]:
+        return f"The labels are {manifest.classes}."
+    if truth.findings and (sorted(manifest.classes) != sorted(truth.findings) or (manifest.labels.values < 0).any()):
+        return f"The findings are {manifest.classes}."
+    masks = {path: list(found) for path, found in manifest.masks.items() if found}
+    if masks != {path: [scan.mask] for path, scan in scans.items() if scan.mask}:
+        return "Scans lack their masks, or have those of others."
+    groups = [group or path for group, path in zip(manifest.groups, paths, strict=True)]
+    if partition(paths, groups) != partition(paths, [scans[path].patient for path in paths]):
+        return f"There are {len(set(groups))} groups, by {manifest.grouped_by}."
+    return None
+
+
+def advice_in(message, truth):
+    """Returns the settings that a user who knows the truth takes from a question. They are as a shell passes them."""
+    if about_patients := re.search(r"whether (.*?) \(.* If it does, pass (.+?)\. If it does not, pass (.+?),", message):
+        key, if_so, if_not = about_patients.groups()
+        is_id = "column" not in key or key == f"the column {truth.choices['id title']!r}"
+        return shlex.split(if_so if is_id else if_not)
+    title = "none" if truth.choices["table"] == "class folders" else truth.choices["label title"]
+    wanted = {f"data.columns.label={title}", *["data.target=findings"] * bool(truth.findings)}
+    lines = message.splitlines()[1:] if "It is not clear which column" in message else []
+    return next(filter(wanted.intersection, (shlex.split(line.partition("  # ")[0]) for line in lines)), [])
+
+
+def following(settings, options):
+    for name, _, value in (setting.removeprefix("data.").partition("=") for setting in settings):
+        if name.startswith("columns."):
+            options = replace(options, columns=replace(options.columns, **{name.removeprefix("columns."): value}))
+        else:
+            options = replace(options, **{name: value if name == "group_pattern" else yaml.safe_load(value)})
+    return options
+
+
+def outcome_of(options, truth):
+    """Returns `right`, `stopped` or `wrong`, and why. A question is wrong if its advice leads to a wrong result."""
+    try:
+        manifest = build_split_manifest(options)
+    except Exception as error:
+        message = f"{type(error).__name__}: {error}"
+        if not isinstance(error, ValueError):
+            return "wrong", message
+        if (advised := following(advice_in(message, truth), options)) != options:
+            outcome, reason = outcome_of(advised, truth)
+            return ("wrong", f"After the advice: {reason}") if outcome == "wrong" else ("stopped", message)
+        lacks_files = truth.choices["table"] == "row per patient" and "add a column of the files' names" in message
+        return "stopped" if lacks_files else "wrong", message
+    fault = fault_in(manifest, truth)
+    return ("wrong", fault) if fault else ("right", "")
+
+
+def try_seed(folder, seed):
+    truth = compose(folder / "input", seed)
+    options = DataOptions(name="folder", root=folder / "input", cache_dir=folder / "cache", image_size=16)
+    return *outcome_of(options, truth), truth.choices
+
+
+def test_composed_inputs_are_read_rightly_or_stop_with_their_cause(tmp_path):
+    counts, faults = Counter(), []
+    for seed in range(FIRST_SEED, FIRST_SEED + CASES):
+        outcome, reason, choices = try_seed(tmp_path / str(seed), seed)
+        counts[outcome] += 1
+        if outcome == "wrong":
+            faults.append(f"Seed {seed}: {reason} {choices}")
+        else:
+            shutil.rmtree(tmp_path / str(seed))
+    print(", ".join(f"{counts[name]:,} {name} ({counts[name] / CASES:.1%})" for name in ("right", "stopped", "wrong")))
+    assert not faults, "\n".join(faults)
+    assert counts["stopped"] <= CASES / 10
