@@ -185,10 +185,17 @@ class Names:
         is_one_label = len({head for _, head, _ in heads}) == len(heads)
         repeated = len(values) - len(set(values))
         agreeing = len(values) - len(set(zip(values, labels, strict=True)))
-        if is_one_label and repeated and 4 * agreeing <= repeated and not is_patient:
+        if is_one_label and repeated and 4 * agreeing <= repeated and not is_patient and self._starts_tell(fields):
             return dict(zip(fields, in_one_spelling([field.head for field in fields.values()]), strict=True))
         shared = {value: _shared_text(namesakes) for value, namesakes in texts.items()}
         return {row: shared[field.value] for row, field in fields.items()}
+
+    def _starts_tell(self, fields: dict[int, Field]) -> bool:
+        """Whether the text before the values tells the label. `T1` and `FLAIR` do not, however labels differ."""
+        labels_of: dict[str, Counter[int]] = defaultdict(Counter)
+        for row, field in fields.items():
+            labels_of[plain_id(field.head.rpartition(field.written)[0])][self.labels[row]] += 1
+        return sum(max(counts.values()) for counts in labels_of.values()) >= 0.85 * len(fields)
 
     def _starts_again(self, fields: dict[int, Field], keys: dict[int, str]) -> bool:
         """Whether each split counts from 0 or 1, so that the very same paths are in several."""
