@@ -12,7 +12,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 from datamodules.discover.header_patients import HeaderPatients
 from datamodules.read.files import has_image_suffix
 
-_DIGIT = re.compile(r"\d")
+_ID = re.compile(r"\d|^[a-f]{8,}$")  # A hash may lack digits by chance.
 _FEW_WORDS = 6  # So many sequences or views may stand before an id.
 _LONG_NUMBER = 5  # So many digits do not match by chance.
 _UPLOAD_PREFIX = re.compile(r"(?:[0-9a-f]{8}(?:-[0-9a-f]{4,12}){4}|[0-9a-f]{6,})[-_](.+)")
@@ -57,7 +57,7 @@ def _unpadded(name: str) -> str:
 
 
 def _starts(name: str) -> list[str]:
-    return [start for end in re.finditer("[ _-]|$", name) if _DIGIT.search(start := name[: end.start()])]
+    return [start for end in re.finditer("[ _-]|$", name) if _ID.search(start := name[: end.start()])]
 
 
 class Locator:
@@ -254,13 +254,19 @@ class Locator:
                 return []  # The id has other files too.
         return [self.images[position] for position in found]
 
+    def find_by_number_in_name(self, written: str) -> list[Path]:
+        """Returns the images whose id is this number after some letters, as `case007_left.png` is for 7."""
+        number = _number(written.strip())
+        found = (self._by_inner_id or self._by_bare_number).get(number, []) if number.isdecimal() else []
+        return [self.images[position] for position in found]
+
     def find_several(self, written: str, by_bare_number: bool = True) -> list[Path]:
         """The images of a patient or a study: in the folders of this name, or with names that start with it."""
         parts = parts_of(written)
         if len(parts) == 1 and (number := _number(parts[0])).isdecimal():
             found = self._by_number.get(number, [])
             if not found and (by_bare_number or len(number) >= _LONG_NUMBER):
-                found = (self._by_inner_id or self._by_bare_number).get(number, [])
+                return self.find_by_number_in_name(written)
             exact = self._by_folder.get(parts[0])
             found = exact if exact and set(found).issuperset(exact) else found  # A set may have both `1` and `01`.
         else:

@@ -26,13 +26,19 @@ def _name_tokens(pieces: Sequence[str]) -> list[_Token]:
     return tokens
 
 
+def _numbered(folders: Sequence[str]) -> list[_Token]:
+    """Folders that are bare numbers keep their order too, so that class 1 is not patient 1."""
+    numbers = (folder.lstrip("0") for folder in folders if folder.isdecimal())
+    return [(f"numbered folder {place}", number) for place, number in enumerate(numbers)]
+
+
 class Namesakes:
     def __init__(self, scans: Sequence[Parts]) -> None:
         self.scans = scans
         self._folder_pieces = cache(pieces_of)
         self._with_token: dict[_Token, set[int]] = defaultdict(set)
         for number, (*folders, name) in enumerate(scans):
-            for token in *_name_tokens(pieces_of(name)), *map(self._folder_token, folders):
+            for token in *_name_tokens(pieces_of(name)), *map(self._folder_token, folders), *_numbered(folders):
                 self._with_token[token].add(number)
         self._words = {text for _, text in self._with_token}
         for folder in {folder for parts in scans for folder in parts[:-1]}:
@@ -63,9 +69,11 @@ class Namesakes:
         """Returns the scans that share most of the path. There are none if its own id is no scan's."""
         used: tuple[_Token, ...] = ()
         unknown_folders = []
+        numbered = iter(_numbered(parts[:-1]))
         for folder in parts[:-1]:
             shared = "folder", " ".join(self._shared_pieces(folder))
-            before, used = used, self._narrow(self._narrow(used, self._folder_token(folder)), shared)
+            before, used = used, self._narrow(used, next(numbered)) if folder.isdecimal() else used
+            used = self._narrow(self._narrow(used, self._folder_token(folder)), shared)
             unknown_folders += [folder] * (used == before)
         in_folder = self._narrowed[used]
         tokens = _name_tokens(self._shared_pieces(parts[-1]))

@@ -14,6 +14,8 @@ from datamodules.discover.titles import label_rank
 from datamodules.discover.words import is_missing, means_unlabelled, side_in, split_in_name
 from datamodules.read.headers import read_header
 
+_MOST_SITES = 9
+
 
 def _side_column(table: Table) -> str | None:
     for title, cells in table.columns.items():
@@ -65,7 +67,19 @@ class RowFiles:
         unfound = (cell for cell, files in self._by_name.items() if not files and not is_missing(cell))
         # Among the names of files, a number that fits none is a missing file, and not the folder `part_2`.
         are_names = 2 * sum(map(bool, self._by_name.values())) > len(self._by_name)
-        return {cell: self.locator.find_several(cell) for cell in unfound if not (are_names and cell.isdecimal())}
+        found = {cell: self.locator.find_several(cell) for cell in unfound if not (are_names and cell.isdecimal())}
+        return found | self._without_sites(found)
+
+    def _without_sites(self, found: dict[str, list[Path]]) -> dict[str, list[Path]]:
+        """Where few numbers fit folders and many fit names, 2 is the patient in `P2_left`, not the folder `site2`."""
+        numbers = list(filter(str.isdecimal, found))
+        in_folders = sum(bool(self.locator.find_several(cell, by_bare_number=False)) for cell in numbers)
+        if not 0 < in_folders <= _MOST_SITES:
+            return {}
+        in_names = {cell: self.locator.find_by_number_in_name(cell) for cell in numbers}
+        named, reached = ({path for files in reading.values() for path in files} for reading in (in_names, found))
+        is_better = sum(map(bool, in_names.values())) > 2 * in_folders and len(named) >= 0.8 * len(reached)
+        return in_names if is_better else {}
 
     def found(self, cell: str) -> list[Path]:
         """Returns all the files that this name or id fits."""

@@ -369,3 +369,10 @@ def test_a_row_finds_its_patient_anywhere_in_the_names(tmp_path, names):
     write_images(tmp_path, truth)
     (tmp_path / "labels.csv").write_text("\n".join(["patient,label", *(f"P{n},{'ab'[n % 2]}" for n in range(1, 13))]))
     assert found(tmp_path) == truth
+
+
+def test_a_patients_number_is_not_that_of_a_site(tmp_path):
+    truth = {f"site{n % 3}/KX{n:03}_{side}.png": "ab"[n % 2] for n in range(1, 13) for side in ("front", "back")}
+    write_images(tmp_path, truth)
+    (tmp_path / "labels.csv").write_text("\n".join(["patient,label", *(f"{n},{'ab'[n % 2]}" for n in range(1, 13))]))
+    assert found(tmp_path) == truth

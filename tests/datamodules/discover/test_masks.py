@@ -136,3 +136,9 @@ def test_a_series_has_the_masks_of_all_its_slices(tmp_path):
     rows = [FileRow(file, "ill", masks=[file.with_suffix(".png")]) for file in files]
     (joined,) = join_series(rows, DataOptions(sample="series"))
     assert joined.masks == [file.with_suffix(".png") for file in files]
+
+
+def test_the_number_of_a_class_is_not_that_of_a_patient(tmp_path):
+    folders = [tmp_path / str(1 - n % 2) / f"{n:03}" for n in range(8)]
+    truth = {write_scan(folder / "1.png"): [write_map(folder / "gt" / "1.png", 3)] for folder in folders}
+    assert survey(tmp_path).masks == truth

@@ -34,7 +34,7 @@ def module_of(images, **options):
     images = [*images, *((label, 1000 + 10 * label + index, None, None) for label in range(3) for index in range(4))]
     labels, pictures, groups, patients = zip(*images, strict=True)
     source = Source(
-        images=np.zeros((len(images), 1, 8, 8), np.uint8),
+        images=np.tile(np.eye(8, dtype=np.uint8), (len(images), 1, 1, 1)),
         digests=np.array(pictures, np.uint64),
         labels=np.array(labels),
         classes=["a", "b", "c"],
