@@ -257,8 +257,11 @@ class Locator:
     def find_by_number_in_name(self, written: str) -> list[Path]:
         """Returns the images whose id is this number after some letters, as `case007_left.png` is for 7."""
         number = _number(written.strip())
-        found = (self._by_inner_id or self._by_bare_number).get(number, []) if number.isdecimal() else []
-        return [self.images[position] for position in found]
+        if not number.isdecimal():
+            return []
+        # The first number is the id, unless it has as few values as `T1` and `T2` have.
+        index = self._by_bare_number if len(self._by_bare_number) > 3 else self._by_inner_id or self._by_bare_number
+        return [self.images[position] for position in index.get(number, [])]
 
     def find_several(self, written: str, by_bare_number: bool = True) -> list[Path]:
         """The images of a patient or a study: in the folders of this name, or with names that start with it."""
