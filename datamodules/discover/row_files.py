@@ -35,16 +35,18 @@ class RowFiles:
 
     @cached_property
     def _by_header(self) -> dict[str, list[Path]]:
-        """Returns each patient's files by DICOM's PatientID, if that reaches files that the paths do not."""
+        """Returns each patient's files by DICOM's PatientID, if that joins more files or rows than the paths do."""
         cells = dict.fromkeys(self._cells)
         if holds_files(self._cells) or not self.locator.patients.are_listed_in(cells):
             return {}
         beside = self.table.sheet.path.parent
-        named = {path for cell in cells for path in self.locator.find(cell, beside) or self.locator.find_several(cell)}
-        if named.issuperset(self.locator.images):
+        by_path = [self.locator.find(cell, beside) or self.locator.find_several(cell) for cell in cells]
+        named = {path for files in by_path for path in files}
+        if named.issuperset(self.locator.images) and all(by_path):
             return {}
         found = {cell: self.locator.patients.files_of(cell) for cell in cells}
-        return found if sum(map(len, found.values())) > len(named) else {}
+        joined = sum(map(len, found.values())), sum(map(bool, found.values()))
+        return found if joined > (len(named), sum(map(bool, by_path))) else {}
 
     @cached_property
     def _by_name(self) -> dict[str, list[Path]]:
