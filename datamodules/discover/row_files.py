@@ -14,6 +14,8 @@ from datamodules.discover.titles import label_rank
 from datamodules.discover.words import is_missing, means_unlabelled, side_in, split_in_name
 from datamodules.read.headers import read_header
 
+_MOST_SITES = 9
+
 
 def _side_column(table: Table) -> str | None:
     for title, cells in table.columns.items():
@@ -32,7 +34,24 @@ class RowFiles:
         self._cells = table.columns[title]
 
     @cached_property
+    def _by_header(self) -> dict[str, list[Path]]:
+        """Returns each patient's files by DICOM's PatientID, if that joins more files or rows than the paths do."""
+        cells = dict.fromkeys(self._cells)
+        if holds_files(self._cells) or not self.locator.patients.are_listed_in(cells):
+            return {}
+        beside = self.table.sheet.path.parent
+        by_path = [self.locator.find(cell, beside) or self.locator.find_several(cell) for cell in cells]
+        named = {path for files in by_path for path in files}
+        if named.issuperset(self.locator.images) and all(by_path):
+            return {}
+        found = {cell: self.locator.patients.files_of(cell) for cell in cells}
+        joined = sum(map(len, found.values())), sum(map(bool, found.values()))
+        return found if joined > (len(named), sum(map(bool, by_path))) else {}
+
+    @cached_property
     def _by_name(self) -> dict[str, list[Path]]:
+        if self._by_header:
+            return {cell: [] for cell in self._by_header}
         found = {cell: self.locator.find(cell, self.table.sheet.path.parent) for cell in dict.fromkeys(self._cells)}
         if all(len(files) < 2 for files in found.values()):
             return found
@@ -45,10 +64,24 @@ class RowFiles:
 
     @cached_property
     def _by_id(self) -> dict[str, list[Path]]:
+        if self._by_header:
+            return self._by_header
         unfound = (cell for cell, files in self._by_name.items() if not files and not is_missing(cell))
         # Among the names of files, a number that fits none is a missing file, and not the folder `part_2`.
         are_names = 2 * sum(map(bool, self._by_name.values())) > len(self._by_name)
-        return {cell: self.locator.find_several(cell) for cell in unfound if not (are_names and cell.isdecimal())}
+        found = {cell: self.locator.find_several(cell) for cell in unfound if not (are_names and cell.isdecimal())}
+        return found | self._without_sites(found)
+
+    def _without_sites(self, found: dict[str, list[Path]]) -> dict[str, list[Path]]:
+        """Where few numbers fit folders and many fit names, 2 is the patient in `P2_left`, not the folder `site2`."""
+        numbers = list(filter(str.isdecimal, found))
+        in_folders = sum(bool(self.locator.find_several(cell, by_bare_number=False)) for cell in numbers)
+        if not 0 < in_folders <= _MOST_SITES:
+            return {}
+        in_names = {cell: self.locator.find_by_number_in_name(cell) for cell in numbers}
+        named, reached = ({path for files in reading.values() for path in files} for reading in (in_names, found))
+        is_better = sum(map(bool, in_names.values())) > 2 * in_folders and len(named) >= 0.8 * len(reached)
+        return in_names if is_better else {}
 
     def found(self, cell: str) -> list[Path]:
         """Returns all the files that this name or id fits."""
