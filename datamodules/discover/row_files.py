@@ -42,11 +42,17 @@ class RowFiles:
         beside = self.table.sheet.path.parent
         by_path = [self.locator.find(cell, beside) or self.locator.find_several(cell) for cell in cells]
         named = {path for files in by_path for path in files}
-        if named.issuperset(self.locator.images) and all(by_path):
-            return {}
         found = {cell: self.locator.patients.files_of(cell) for cell in cells}
-        joined = sum(map(len, found.values())), sum(map(bool, found.values()))
-        return found if joined > (len(named), sum(map(bool, by_path))) else {}
+        joined_by_header = sum(map(len, found.values())), sum(map(bool, found.values()))
+        joined_by_path = len(named), sum(map(bool, by_path))
+        disputed = [cell for cell, files in zip(cells, by_path, strict=True) if set(files) != set(found[cell])]
+        if joined_by_header == joined_by_path and 2 * len(disputed) > joined_by_path[1]:
+            raise ValueError(
+                f"The column {self.title!r} of {self.table} fits both the files' names and DICOM's PatientID, and they "
+                f"give other files for {disputed[0]!r}. To say which are meant, add a column of the files' names."
+            )
+        fits_all_paths = named.issuperset(self.locator.images) and all(by_path)
+        return found if joined_by_header > joined_by_path and not fits_all_paths else {}
 
     @cached_property
     def _by_name(self) -> dict[str, list[Path]]:

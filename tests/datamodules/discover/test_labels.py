@@ -361,6 +361,18 @@ def test_a_row_finds_its_patient_in_the_headers_and_not_in_a_running_number(tmp_
     assert found(tmp_path) == {file: "ab"[patient % 2] for file, patient in files.items()}
 
 
+def test_a_number_that_fits_one_files_name_and_another_files_header_is_not_guessed(tmp_path):
+    files = {f"image{n:03}.dcm": n % COUNT + 1 for n in range(1, COUNT + 1)}
+    for file, patient in files.items():
+        dicom(tmp_path / file, np.ones((8, 8), np.uint16), PatientID=str(patient))
+    rows = {file: f"{patient},{'ab'[patient % 2]}" for file, patient in files.items()}
+    (tmp_path / "labels.csv").write_text("\n".join(["case,label", *rows.values()]))
+    with pytest.raises(ValueError, match=r"fits both the files' names and DICOM's PatientID.*add a column"):
+        found(tmp_path)
+    (tmp_path / "labels.csv").write_text("\n".join(["file,case,label", *map(",".join, rows.items())]))
+    assert found(tmp_path) == {file: "ab"[patient % 2] for file, patient in files.items()}
+
+
 @pytest.mark.parametrize(
     "names", [("T1_P{:03}", "FLAIR_P{:03}"), ("scan_P{}_v1", "scan_P{}_v2"), ("P{}_a", "P{:03}_b")]
 )
