@@ -8,6 +8,7 @@ from pathlib import Path
 from datamodules.discover.cells import holds_files
 from datamodules.discover.folders import look_like_storage
 from datamodules.discover.further_keys import Keys, Slot, slots_of
+from datamodules.discover.groups.hints import group_rank
 from datamodules.discover.locator import Locator, parts_of
 from datamodules.discover.table import Table
 from datamodules.discover.titles import label_rank
@@ -46,7 +47,8 @@ class RowFiles:
         joined_by_header = sum(map(len, found.values())), sum(map(bool, found.values()))
         joined_by_path = len(named), sum(map(bool, by_path))
         disputed = [cell for cell, files in zip(cells, by_path, strict=True) if set(files) != set(found[cell])]
-        if joined_by_header == joined_by_path and 2 * len(disputed) > joined_by_path[1]:
+        lists_files = group_rank(self.title) is None and all(self.locator.find(cell, beside) for cell in cells)
+        if joined_by_header == joined_by_path and 2 * len(disputed) > joined_by_path[1] and not lists_files:
             raise ValueError(
                 f"The column {self.title!r} of {self.table} fits both the files' names and DICOM's PatientID, and they "
                 f"give other files for {disputed[0]!r}. To say which are meant, add a column of the files' names."

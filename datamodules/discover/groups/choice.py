@@ -125,8 +125,8 @@ def choose(
                 chosen.insert(0, candidate)
         elif all(other.claim < Claim.PATIENT and candidate.contains(other) for other in finer):
             is_sure = candidate.claim >= Claim.NAMED or len(candidate.sizes) >= MANY or not candidate.is_column
-            if (
-                candidate.may_widen or (candidate.is_column and Claim.PICTURES < candidate.claim < Claim.FORM)
-            ) and is_sure:
+            is_wider_id = candidate.may_widen or (candidate.is_column and Claim.PICTURES < candidate.claim < Claim.FORM)
+            # Among many ages or sizes, some agree with the labels by chance.
+            if is_wider_id and is_sure and not candidate.is_measure:
                 chosen.insert(0, candidate)
     return chosen, [doubt for doubt in doubts if all(_could_widen(doubt, other) for other in chosen)]
