@@ -280,7 +280,8 @@ class Names:
                 form = re.sub(rf"(?<!\d){re.escape(field.written)}(?!.*\d)", "#", path)
                 values_of[form].add(field.value)
                 labels_of[form].add(self.labels[row])
-            is_in_classes = min(map(len, labels_of.values())) >= min(2, self.classes)
+            # A rare sequence may be in one class by chance.
+            is_in_classes = sum(len(labels) >= min(2, self.classes) for labels in labels_of.values()) > 1
             if 1 < len(values_of) <= FEW and is_in_classes and _share_numbers(values_of.values()):
                 return True
         return False

@@ -7,6 +7,7 @@ import shutil
 from collections import Counter
 from dataclasses import replace
 
+import pytest
 import yaml
 
 from datamodules.options import DataOptions
@@ -87,6 +88,15 @@ def try_seed(folder, seed):
     truth = compose(folder / "input", seed)
     options = DataOptions(name="folder", root=folder / "input", cache_dir=folder / "cache", image_size=16)
     return *outcome_of(options, truth), truth.choices
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [900590, 901677, 901900],
+    ids=["ages agree with the labels", "file names are also PatientIDs", "a sequence is in one class"],
+)
+def test_a_coincidence_does_not_mislead(seed, tmp_path):
+    assert try_seed(tmp_path, seed)[:2] == ("right", "")
 
 
 def test_composed_inputs_are_read_rightly_or_stop_with_their_cause(tmp_path):
