@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pandas as pd
-from scipy import special, stats
+from scipy import special
 
 from capsnets.evaluation.intervals import ALPHA
 from capsnets.questions.scores import LEAST_CASES
@@ -30,7 +30,7 @@ def _last_coefficient(
     np.add.at(slopes, units, x * (y - p)[:, None])
     np.add.at(curvatures, units, (p * (1 - p))[:, None, None] * x[:, :, None] * x[:, None])
     steps = (np.linalg.pinv(curvatures.sum(0) - curvatures) @ slopes[..., None])[:, -1, 0]
-    margin = stats.t.ppf(1 - ALPHA / 2, count - 1) * np.sqrt(np.square(steps).sum())
+    margin = special.stdtrit(count - 1, 1 - ALPHA / 2) * np.sqrt(np.square(steps).sum())
     return float(b[-1]), float(b[-1] - margin), float(b[-1] + margin)
 
 

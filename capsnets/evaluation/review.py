@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 from scipy.special import logit
-from scipy.stats import rankdata
 
 from capsnets.predictions import Predictions
 from capsnets.questions.answers import Answers
@@ -27,7 +26,8 @@ def review_keys(target: Target) -> list[str]:
 
 def _kept(certainty: np.ndarray, percent: int) -> np.ndarray:
     """Returns 1 for each answer that is not reviewed. Answers that tie at the limit share their places."""
-    below, through = rankdata(certainty, "min") - 1, rankdata(certainty, "max")
+    in_order = np.sort(certainty)
+    below, through = in_order.searchsorted(certainty, "left"), in_order.searchsorted(certainty, "right")
     return np.clip((through - len(certainty) * percent // 100) / (through - below), 0, 1)
 
 

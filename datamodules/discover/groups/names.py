@@ -277,7 +277,9 @@ class Names:
             for row, field in fields.items():
                 *folders, name = self.parts[row][start:]
                 path = "/".join([*(folder for folder in folders if folder not in self.class_names), name])
-                form = re.sub(rf"(?<!\d){re.escape(field.written)}(?!.*\d)", "#", path)
+                before, number, after = path.rpartition(field.written)
+                is_last_number = number and not any(map(str.isdecimal, before[-1:] + after))
+                form = f"{before}#{after}" if is_last_number else path
                 values_of[form].add(field.value)
                 labels_of[form].add(self.labels[row])
             # A rare sequence may be in one class by chance.
