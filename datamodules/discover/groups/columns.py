@@ -16,7 +16,7 @@ _MEASURE = re.compile(r"[-+<>]?\d*[.,]\d+(e[-+]?\d+)?\D{0,4}|\d{1,3} ?[^\W\d]{1,
 _DATE = re.compile(
     rf"(\d{{4}}[-/.]\d\d?([-/.]\d\d?)?|\d\d?[-/.]\d\d?[-/.]\d{{2,4}}|{YEAR}(0\d|1[0-2])[0-3]\d)([ t].*)?|{YEAR}"
 )
-_CODE = re.compile(r"0\d+|\d{5,}|(?=.*\d\d)(?=.*\D).+|[^\W\d]+[ _-]?\d+")
+_CODE = re.compile(r"0\d+|\d{5,}|(?=.*\d\d)(?=.*\D).+|[^\W\d]+[ _-]?\d+|(?=.*\d)[0-9a-f]{6,}")
 _LONG_CODE = re.compile(r".*(\d{3}|0\d).*")
 _FLAG = re.compile(r"[01yn]|yes|no|true|false|\D*(patient|control)\D*")
 _SMALL_GROUP = 6  # A type, a site or a day has more images than this on average.

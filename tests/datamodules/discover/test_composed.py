@@ -92,8 +92,8 @@ def try_seed(folder, seed):
 
 @pytest.mark.parametrize(
     "seed",
-    [900590, 901677, 901900],
-    ids=["ages agree with the labels", "file names are also PatientIDs", "a sequence is in one class"],
+    [900590, 901677, 901900, 1201535],
+    ids=["ages agree with the labels", "file names are also PatientIDs", "a sequence is in one class", "few digits"],
 )
 def test_a_coincidence_does_not_mislead(seed, tmp_path):
     assert try_seed(tmp_path, seed)[:2] == ("right", "")
