@@ -20,7 +20,7 @@ from datamodules.discover.words import (
 )
 from datamodules.remarks import some
 
-_STORAGE_WORDS = {*STORAGE_WORDS, "image", "img"}
+_STORAGE_WORDS = {*STORAGE_WORDS, "image", "img", "hospital", "site", "center", "centre", "clinic", "scanner"}
 _OUTCOME = re.compile("normal|healthy|benign|malignant|control|positive|negative|tumou?r|cancer|yes")
 
 Folders = tuple[str, ...]

@@ -8,10 +8,9 @@ from pathlib import Path
 from datamodules.discover.cells import holds_files
 from datamodules.discover.folders import look_like_storage
 from datamodules.discover.further_keys import Keys, Slot, slots_of
-from datamodules.discover.groups.hints import group_rank
 from datamodules.discover.locator import Locator, parts_of
 from datamodules.discover.table import Table
-from datamodules.discover.titles import label_rank
+from datamodules.discover.titles import group_rank, label_rank
 from datamodules.discover.words import is_missing, means_unlabelled, side_in, split_in_name
 from datamodules.read.headers import read_header
 

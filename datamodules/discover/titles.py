@@ -2,7 +2,7 @@
 
 import re
 
-from datamodules.discover.words import squeezed, words_of
+from datamodules.discover.words import ID_WORDS, squeezed, words_of
 
 _PATH = re.compile(r"(image|img|file|scan|picture|photo|dicom)+(path|name|id|index)?|(rel|relative|full)?path|fname")
 _LABELS = (  # in order of preference
@@ -23,7 +23,7 @@ _LABELS = (  # in order of preference
 )
 _GROUPS = "patient|pat|mrn|pid", "subject|subj|participant|person", "case", "lesion", "study|exam|slide", "group"
 _READER = re.compile("reader|rater|grader|annotator|label+er|observer|reviewer|expert|doctor|rad|[a-z]+ologist")
-_NUMBERED = "(id|uid|no|nr|num|number|code|name|key)?"
+_NUMBERED = f"({'|'.join(ID_WORDS)})?"
 _SPLITS = {"split", "subset", "set", "partition", "fold", "kfold", "istest", "istrain", "isvalid", "isval"}
 _FILLERS = {"patient", "image", "scan", "study", "is", "of", "at", "name", "id", "number"}
 _CIRCUMSTANCES = {

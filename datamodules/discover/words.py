@@ -15,10 +15,10 @@ SPLIT_WORDS = {
 }
 _CELL_SPLITS = {**SPLIT_WORDS, "calibration": CALIBRATION, "excluded": EXCLUDED, "unused": UNUSED}
 PATIENT_WORDS = {"patient", "pat", "subject", "subj", "sub", "participant", "person"}
-STORAGE_WORDS = {  # a number after one of these is no id
+ID_WORDS = "id", "uid", "no", "nr", "num", "number", "code", "name", "key"
+STORAGE_WORDS = {  # A number after one of these counts files, and not people.
     *("images", "imgs", "scans", "files", "data", "dataset", "input", "dicom", "png", "jpg", "jpeg", "slice", "view"),
     *("part", "batch", "chunk", "shard", "disk", "folder", "fold", "archive"),
-    *("hospital", "site", "center", "centre", "clinic", "scanner"),
 }
 _SIDES = {**dict.fromkeys(["l", "left", "os"], "L"), **dict.fromkeys(["r", "right", "od"], "R")}
 _FILLER = "set|data|dataset|split|images?|imgs?"

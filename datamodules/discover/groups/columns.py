@@ -8,7 +8,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from datamodules.discover.groups.candidate import FEW, MANY, PLENTY, Candidate, Claim, in_one_spelling
 from datamodules.discover.groups.fields import YEAR
-from datamodules.discover.groups.hints import group_rank, suggests_attribute, suggests_id
+from datamodules.discover.groups.hints import suggests_attribute, suggests_id
+from datamodules.discover.titles import group_rank
 from datamodules.discover.words import first_spellings, is_missing, spelling, squeezed
 
 _NO_ID = {"none", "unknown", "-"}

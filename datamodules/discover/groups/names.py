@@ -24,8 +24,8 @@ from datamodules.discover.groups.fields import (
     shape_of,
     without_words,
 )
-from datamodules.discover.groups.hints import PATIENT_WORDS, STORAGE_WORDS, UNIT_WORDS, suggests_attribute
-from datamodules.discover.words import split_in_name
+from datamodules.discover.groups.hints import UNIT_WORDS, suggests_attribute
+from datamodules.discover.words import PATIENT_WORDS, STORAGE_WORDS, split_in_name
 from datamodules.manifest import Manifest
 from datamodules.options import NO_COLUMN
 
