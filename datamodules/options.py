@@ -72,6 +72,7 @@ class DataOptions:
     cache_dir: str | Path | None = setting(
         None, "Where decoded images are kept; $CAPSNETS_CACHE or ~/.cache/capsnets", facts=(*_TEXT, *_INCIDENTAL)
     )
+    cache_gb: Number = setting(10.0, "The most that the cache may hold, in GB", facts=_INCIDENTAL)
     csv: str | Path | None = setting(None, "The table of labels, or a run's splits.csv", facts=_TEXT)
     columns: Columns = setting(Columns, "The table's columns, where they are not recognised")
     target: str | None = setting(None, "The kind of target, where the labels do not settle it: classes or findings")
@@ -193,6 +194,8 @@ class DataOptions:
 
     def for_other_images(self, **changes: Any) -> "DataOptions":
         """Options that read pixels as these do, with nothing of this set's own layout or split."""
-        kept = "download", "download_timeout", "cache_dir", "skip_unreadable", "batch_size", "image_size", "channels"
-        alike = DataOptions(**{name: getattr(self, name) for name in (*kept, *READING_SETTINGS)})
+        kept = "download", "download_timeout", "cache_dir", "cache_gb", "skip_unreadable", "batch_size"
+        alike = DataOptions(
+            **{name: getattr(self, name) for name in (*kept, "image_size", "channels", *READING_SETTINGS)}
+        )
         return replace(alike, settled=True, **changes)

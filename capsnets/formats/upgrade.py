@@ -2,15 +2,15 @@
 
 Format 2 added keys to format 1. Format 3 divides the calibration into parts, and keeps paths out of checkpoints.
 Format 4 adds samples of several frames, covariates and findings. Format 5 adds balanced routing. Format 6
-names the target, decides the grey scale for a whole set, and calibrates by cross-validation. `datamodules.earlier`
-reads and splits as each format did.
+names the target, decides the grey scale for a whole set, and calibrates by cross-validation. Format 7 adds learned
+parts, sequences, masks, grades and numbers. `datamodules.earlier` reads and splits as each format did.
 """
 
 import copy
 from collections.abc import Mapping
 from typing import Any
 
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 _ACQUISITION = "blur", "sharpen", "resolution", "gamma", "contrast", "noise"
 _FORMAT1_DEFAULTS: dict[str, Any] = {
     **{f"data.augment.{kind}": 0.0 for kind in _ACQUISITION},
@@ -69,8 +69,10 @@ def earlier_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
     started_in = config.get("started_in") or FORMAT_VERSION
     values = dict(_FORMAT1_DEFAULTS) if started_in == 1 else {}
     model = config.get("model", {}).get("name")
+    if started_in <= 6:
+        values |= {"data.read_as": started_in, "data.split_as": started_in}
     if started_in <= 5:
-        values |= {"data.read_as": started_in, "data.split_as": started_in, "uncertainty.fitted_as": started_in}
+        values |= {"uncertainty.fitted_as": started_in}
         values |= {f"model.{name}": value for name, value in _FORMAT5_MODELS.get(model, {}).items()}
         values |= _FORMAT5_CNN_RECIPE if model == "cnn" else {}
     if started_in <= 4:
@@ -96,7 +98,7 @@ def stored_alike(config: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the values that a command may give and that an earlier release stored as it did the default."""
     return (
         {"data.batch_size": _USUAL_BATCH}
-        if config.get("started_in") and config["data"].get("batch_size") is None
+        if (config.get("started_in") or FORMAT_VERSION) <= 5 and config["data"].get("batch_size") is None
         else {}
     )
 
@@ -126,6 +128,8 @@ def upgrade_config(stored: Mapping[str, Any]) -> dict[str, Any]:
         config["started_in"] = config.get("started_in") or 4
     elif "target" not in data:
         config["started_in"] = config.get("started_in") or 5
+    elif "cache_gb" not in data:
+        config["started_in"] = config.get("started_in") or 6
     if "target" not in data:
         _with_formats(data)
         data |= {"target": None} | ({"batch_size": None} if data.get("batch_size") == _USUAL_BATCH else {})
@@ -171,6 +175,11 @@ def upgrade_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
     if checkpoint["format_version"] == FORMAT_VERSION:
         return checkpoint
     version = checkpoint["format_version"]
+    if version == 6:
+        checkpoint["data"] = {"read_as": version, "split_as": version} | {
+            name: value for name, value in checkpoint.get("data", {}).items() if value is not None or name[-3:] != "_as"
+        }
+        return checkpoint | {"format_version": FORMAT_VERSION}
     for member in checkpoint, *checkpoint.get("other_members", ()):
         name = member["model"].get("name")
         member["model"] = _FORMAT5_MODELS.get(name, {}) | member["model"]

@@ -32,7 +32,7 @@ def require_known_covariates(
         return
     stored = origin.get("data", {})
     is_training_set = manifest.parts is not None and stored.get("fingerprint") == manifest.fingerprint
-    is_stored = stored.get("split_as") is not None
+    is_stored = (stored.get("split_as") or 6) < 6
     for name in members[0].schema:
         if name not in manifest.covariate_titles:
             raise ValueError(f"The model takes the covariate {name!r}. Name it in data.covariates.")

@@ -1,0 +1,211 @@
+task: train
+seed: 0
+out: v7
+ckpt: null
+init: null
+input: null
+plugins: []
+ood: null
+resume: null
+runs_csv: null
+then: []
+backend: auto
+name: null
+as_published: false
+model:
+  name: vmg
+  backend: auto
+  region: all
+  pooling: null
+  widths:
+  - 8
+  - 2
+  - 4
+  - 4
+  stem_kernel: 4
+  iterations: 2
+  uniform_coupling: false
+  balanced: true
+  covariance: diag
+  activation: mean_elbo
+  readout: true
+  whiten: true
+  noise: 0.04
+  priors:
+    alpha0: 1.0
+    beta0: 1.0
+    m0: 0.0
+    psi0: 10.0
+    nu0: 17.0
+  init_scale: 0.03
+  posterior: true
+  posterior_scale: 0.1
+  decoder: false
+recipe:
+  lr: 0.02
+  weight_decay: 0.05
+  muon: 0.0
+  matrix_muon: 1.5
+  stem_rate: 1.0
+  finetune: auto
+  schedule: linear
+  warmup: 0.1
+  nll: 1.0
+  spread: 0.0
+  margin: 0.0
+  reconstruction: 0.0005
+  kl: 0.01
+  kl_warmup: 0.2
+  imbalance: 0.0
+data:
+  name: digits
+  root: null
+  download: true
+  download_timeout: 60.0
+  kaggle_dataset: tawsifurrahman/covid19-radiography-database
+  cache_dir: null
+  cache_gb: 10.0
+  csv: null
+  columns:
+    path: null
+    label: null
+    group: null
+    split: null
+  target: null
+  finding: null
+  findings: []
+  uncertain: null
+  blank: null
+  sample: null
+  covariates: []
+  skip_unlabelled: false
+  use_tables: true
+  class_level: null
+  find_groups: true
+  group_level: null
+  group_pattern: null
+  dicom_groups: true
+  near_copies: null
+  same_patients: null
+  image_size: 32
+  resize: pad
+  channels: null
+  bit_depth: null
+  guessed_depth: null
+  window: []
+  grey_scale: null
+  planes: null
+  plane: null
+  skip_unreadable: false
+  val_fraction: 0.05
+  test_fraction: 0.015
+  calibration_fraction: 0.5
+  split_seed: 0
+  train_size: 96
+  exclude_classes: []
+  batch_size: null
+  class_weighting: false
+  augment:
+    shift: 1
+    rotate: 8.0
+    scale: 0.08
+    flip: false
+    blur: 0.0
+    sharpen: 0.0
+    resolution: 0.0
+    gamma: 0.0
+    contrast: 0.0
+    noise: 0.0
+  epochs: 16
+trainer:
+  max_epochs: null
+  max_steps: 6
+  accelerator: auto
+  devices: 1
+  num_nodes: 1
+  precision: 32-true
+  compile: false
+  gradient_clip_val: null
+  accumulate_grad_batches: 1
+  threads: null
+  monitor: accuracy
+  sparse_validation: true
+  checkpoint_seconds: 60.0
+callbacks: {}
+metrics: {}
+logger:
+  name: csv
+  mode: auto
+  project: capsnets
+  entity: null
+  group: null
+  tags: []
+  images: false
+  checkpoints: false
+uncertainty:
+  samples: 4
+  coverage: 0.9
+  sets: both
+  ood_score: neighbours
+  ood_keep: 0.95
+  layers: all
+  flatten: true
+  risk: null
+  risk_confidence: 0.9
+  positive: null
+  sensitivity: null
+  specificity: null
+eval:
+  images: null
+  ood_images: 2000
+  robustness_images: null
+  compare: null
+  by: []
+  order: null
+  class_map: null
+explain:
+  examples: null
+  images: null
+  target: null
+  rule: weights
+  methods:
+  - relevance_path
+  - random
+  - edges
+  - intensity
+  - integrated_gradients
+  - grad_cam
+  - occlusion
+  baseline: black
+  steps: 16
+  patches: 8
+planted:
+  steps: 1000
+  images: null
+  methods:
+  - relevance_path
+  - integrated_gradients
+  - grad_cam
+  - occlusion
+  - edges
+  split: test
+  radius: 0.06
+  contrast: 0.3
+study:
+  models: []
+  folds: 5
+  repeats: 1
+  leave_out: null
+  final: ensemble
+  search: false
+search:
+  trials: 20
+  prune: true
+  space: {}
+benchmark:
+  models: []
+  backends:
+  - kernel
+  - reference
+  - compiled
+  seconds: 3.0
