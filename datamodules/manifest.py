@@ -31,6 +31,11 @@ def joined_cell(cells: Iterable[str]) -> str:
     return distinct.pop() if len(distinct) == 1 else "|".join(sorted(parts))
 
 
+def known_positions(positions: np.ndarray) -> np.ndarray | None:
+    """A picture among stacks counts as the middle of its own."""
+    return None if np.isnan(positions).all() else np.nan_to_num(positions, nan=0.5).astype(np.float32)
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Manifest:
     """An immutable table with a row for each scan: a file, a DICOM series or an image in memory.
@@ -47,6 +52,9 @@ class Manifest:
     series: Mapping[Path, Sequence[Path]] = field(default_factory=dict)  # the files that a path stands for
     masks: Mapping[Path, Sequence[Path]] = field(default_factory=dict)  # the label maps of a path
     samples: Sequence[str | None] | None = None  # each row's sample, where a sample may have several frames
+    sequences: Sequence[str] = ()  # the names of the sequences in use; a model stores them
+    row_sequences: np.ndarray | None = None  # each row's place in `sequences`
+    row_positions: np.ndarray | None = None  # from 0 to 1 for a picture that is a slice of a stack, and else NaN
     groups: Sequence[str | None] | None = None
     grouped_by: Sequence[str] = ()  # where the groups were found, as in `the column 'patient'`
     patients: Sequence[str | None] | None = None  # Digests of DICOM's ids tie images as groups do.
@@ -126,8 +134,9 @@ class Manifest:
 
     @cached_property
     def members(self) -> dict[int, np.ndarray]:
-        """Each lead's rows come in an order that renaming leaves alone."""
-        order = np.lexsort([self.pictures.digests, self.lead_of_row])
+        """Each lead's rows come by sequence and position, and then in an order that renaming leaves alone."""
+        known = [key for key in (self.row_positions, self.row_sequences) if key is not None]
+        order = np.lexsort([self.pictures.digests, *known, self.lead_of_row])
         rows = np.split(order, np.flatnonzero(np.diff(self.lead_of_row[order])) + 1)
         return dict(zip(self.leads.tolist(), rows, strict=False))
 
@@ -144,6 +153,40 @@ class Manifest:
     @cached_property
     def frame_counts(self) -> np.ndarray:
         return self.sample_totals(self.pictures.frame_counts)
+
+    @cached_property
+    def frame_rows(self) -> np.ndarray:
+        """This gives the row of each frame's id."""
+        rows, frames = np.arange(len(self)), self.pictures.frames
+        return rows if frames is None else np.append(rows, rows.repeat(np.diff(frames.starts)))
+
+    def sequences_of(self, rows: np.ndarray) -> np.ndarray | None:
+        """Returns None unless there are several sequences to tell apart."""
+        return self.row_sequences[rows] if self.row_sequences is not None and len(self.sequences) > 1 else None
+
+    @cached_property
+    def frame_sequences(self) -> np.ndarray | None:
+        """This gives the sequence of each frame's id."""
+        return self.sequences_of(self.frame_rows)
+
+    def positions_in(self, row: int, planes: Sequence[int] | np.ndarray) -> np.ndarray:
+        """Returns the positions of a row's frames, from the plane of each. A picture that is no slice has NaN."""
+        if not len(planes):
+            return np.array([np.nan]) if self.row_positions is None else self.row_positions[[row]]
+        positions = np.empty(len(planes))
+        for plane in set(planes):
+            count = (is_in_plane := np.equal(planes, plane)).sum()
+            positions[is_in_plane] = (np.arange(count) + 0.5) / count
+        return positions
+
+    @cached_property
+    def frame_positions(self) -> np.ndarray | None:
+        """This gives the position of each frame's id."""
+        positions = [np.full(len(self), np.nan) if self.row_positions is None else self.row_positions]
+        if frames := self.pictures.frames:
+            of_rows = enumerate(np.split(frames.facts["plane"], frames.starts[1:-1]))
+            positions += [self.positions_in(row, planes) for row, planes in of_rows if len(planes)]
+        return known_positions(np.concatenate(positions))
 
     def rows_of(self, leads: np.ndarray) -> np.ndarray:
         return np.flatnonzero(np.isin(self.lead_of_row, leads))

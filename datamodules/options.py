@@ -16,6 +16,7 @@ ARRAYS = "arrays"  # the `name` of images in memory
 DEFAULT_IMAGE_SIZE = 32
 DEFAULT_BATCH_SIZE = 32
 BY_GROUP, BY_SERIES = "group", "series"  # what `sample` may be, beside a column
+GUIDE, CROP, MEASURE = "guide", "crop", "measure"  # what `masks` may be, beside none
 TABLE_SETTINGS = "columns", "finding", "findings", "uncertain", "blank", "skip_unlabelled"
 FOLDER_SETTINGS = "use_tables", "class_level", "find_groups", "group_level", "group_pattern"
 # A model needs new images read alike.
@@ -84,6 +85,12 @@ class DataOptions:
     blank: Literal["absent", "missing"] | None = setting(None, "What a blank cell of findings means: absent or missing")
     sample: str | StrictInt | None = setting(
         None, "The files that share this column's value are one sample; or group, series, none", facts=_TEXT
+    )
+    sequences: OneOrMore[Name] = setting(
+        list, "The sequences to use, by a part of their names; by default those that most samples share", facts=_TEXTS
+    )
+    masks: Literal["guide", "crop", "measure", "none"] | None = setting(
+        None, "Masks guide the training, crop each scan, or measure each label's size; with none they are not used"
     )
     covariates: OneOrMore[Name] = setting(list, "Columns that the model sees beside the images", facts=_TEXTS)
     skip_unlabelled: Flag = setting(False, "Go on without the table's rows that have no label")

@@ -30,6 +30,9 @@ class Batch:
     device: torch.device = torch.device("cpu")  # noqa: RUF009
     is_original: bool = True  # Then the ids stand for a manifest's own frames, and can key their features.
     held: Tensor | None = None  # all frames, once they have been read
+    sequences: np.ndarray | None = None  # each frame's place in `Manifest.sequences`, where there are several
+    positions: np.ndarray | None = None  # of each frame along its stack, from 0 to 1; None for pictures
+    read_masks: Callable[[np.ndarray], Tensor] | None = None  # from ids to `masks`
 
     @classmethod
     def of(cls, batch: Any) -> "Batch":
@@ -41,11 +44,11 @@ class Batch:
         return replace(whole, device=images.device, is_original=False, held=images)
 
     @classmethod
-    def of_frames(cls, frames: Sequence[np.ndarray], covariates: Cells) -> Self:
-        """Takes each sample's uint8 [frames, channels, size, size]."""
+    def of_frames(cls, frames: Sequence[np.ndarray], covariates: Cells, **of_frames: Any) -> Self:
+        """Takes each sample's uint8 [frames, channels, size, size], and any `sequences` and `positions`."""
         pixels = np.concatenate(frames) if len(frames) > 1 else frames[0]
         ids, counts = np.arange(len(pixels)), list(map(len, frames))
-        return cls(lambda wanted: as_floats(pixels[wanted]), ids, counts, covariates, is_original=False)
+        return cls(lambda wanted: as_floats(pixels[wanted]), ids, counts, covariates, is_original=False, **of_frames)
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter((self.pixels, self.labels))
@@ -69,12 +72,20 @@ class Batch:
         self.is_original = False
         return self.held
 
+    @property
+    def masks(self) -> Tensor | None:
+        """These are floats [frames, size, size], 1 inside any label. A frame with no mask to learn from is NaN."""
+        return None if self.read_masks is None else self.read_masks(self.ids).to(self.device)
+
     def to(self, device: Any, **_: Any) -> Self:
         held = None if self.held is None else self.held.to(device)
         return replace(self, labels=self.labels.to(device), device=torch.device(device), held=held)
 
     def _with_frames(self, places: np.ndarray | list[int], **changes: Any) -> Self:
-        return replace(self, ids=self.ids[places], held=None if self.held is None else self.held[places], **changes)
+        for name in "ids", "held", "sequences", "positions":
+            if (values := getattr(self, name)) is not None:
+                changes[name] = values[places]
+        return replace(self, **changes)
 
     def frames(self, places: np.ndarray | list[int]) -> Self:
         """Returns these frames, each as a sample of its own."""
@@ -94,5 +105,6 @@ class Batch:
         return map(self.frames, np.array_split(np.arange(len(self.ids)), -(-len(self.ids) // at_once)))
 
     def altered(self, change: Callable[[Tensor], Tensor]) -> Self:
+        """The masks are dropped, since the change may move what they mark."""
         held = None if self.held is None else change(self.held)
-        return replace(self, read=lambda ids: change(self.read(ids)), is_original=False, held=held)
+        return replace(self, read=lambda ids: change(self.read(ids)), is_original=False, held=held, read_masks=None)

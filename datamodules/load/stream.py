@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from datamodules.load.batch import Batch
-from datamodules.manifest import Manifest, Place
+from datamodules.manifest import Manifest, Place, known_positions
 from datamodules.read.depth import check_size
 from datamodules.read.frames import MOST_FRAMES
 from datamodules.read.image import UnreadableImage, fit_channels, picture_of, resize
@@ -14,6 +14,8 @@ from datamodules.read.pictures import facts_of, resized_frames
 from datamodules.read.unread import UnreadScan
 
 _FRAMES_IN_A_BATCH = 64
+
+Facts = tuple[int, int, int, int]  # a frame's number, slices, plane and file
 
 
 class ReadSample(NamedTuple):
@@ -23,6 +25,7 @@ class ReadSample(NamedTuple):
     places: Sequence[Place] = ()
     origins: Sequence[tuple[int, int]] = ()  # each frame's row, and its place in that row's scan
     error: str | None = None
+    positions: Sequence[float] = ()  # as `Manifest.positions_in` gives them
 
     @property
     def name(self) -> str:
@@ -36,35 +39,37 @@ class ReadSample(NamedTuple):
         return UnreadScan(str(self.places[place]["path"]), picture_of(frames[within])) if frames else scan
 
 
-def _read_row(manifest: Manifest, row: int, channels: int, size: int) -> tuple[list[np.ndarray], list[Place]]:
+def _read_row(manifest: Manifest, row: int, channels: int, size: int) -> tuple[list[np.ndarray], Sequence[Facts]]:
     pictures, mode = manifest.pictures, manifest.reader.resize
     if manifest.is_labelled and pictures.images.shape[1:] == (channels, size, size):  # Training has cached them.
-        return list(pictures.pixels(pictures.frame_ids(np.array([row])))), manifest.frame_places(
-            row, pictures.frame_facts(row)
-        )
+        return list(pictures.pixels(pictures.frame_ids(np.array([row])))), pictures.frame_facts(row)
     scan = manifest.scan_at(row).read(manifest.reader)
     check_size(1, 1, 1 if manifest.has_frames else len(scan.frames))
     frames = resized_frames(scan, size, mode) if scan.frames else [resize(scan.picture, size, mode)]
-    return [fit_channels(frame, channels) for frame in frames], manifest.frame_places(row, facts_of(scan))
+    return [fit_channels(frame, channels) for frame in frames], facts_of(scan)
 
 
 def read_sample(manifest: Manifest, lead: int, channels: int, size: int) -> ReadSample:
     pixels: list[np.ndarray] = []
     places: list[Place] = []
     origins: list[tuple[int, int]] = []
-    rows = sorted(manifest.members[lead].tolist())
+    positions: list[float] = []
+    rows = manifest.members[lead].tolist()
+    if manifest.row_sequences is None and manifest.row_positions is None:
+        rows.sort()
     for row in rows:
         try:
-            frames, of_frames = _read_row(manifest, row, channels, size)
+            frames, facts = _read_row(manifest, row, channels, size)
             if len(pixels) + len(frames) > MOST_FRAMES:
                 raise UnreadableImage(f"the sample is over the limit of {MOST_FRAMES:,} frames; divide it")
         except UnreadableImage as error:
             which = f"{manifest.name_of(row)}: " if len(rows) > 1 else ""
             return ReadSample(manifest, lead, np.zeros(0), error=f"{which}{error}")
         pixels += frames
-        places += of_frames
+        places += manifest.frame_places(row, facts)
+        positions += manifest.positions_in(row, [plane for _, _, plane, _ in facts]).tolist()
         origins += [(row, within) for within in range(len(frames))]
-    return ReadSample(manifest, lead, np.stack(pixels), places, origins)
+    return ReadSample(manifest, lead, np.stack(pixels), places, origins, positions=positions)
 
 
 def describe_frame(row: Mapping[str, Any]) -> str:
@@ -94,5 +99,10 @@ def as_batch(samples: Sequence[ReadSample]) -> Batch:
     for sample in samples:
         if sample.error:
             raise UnreadableImage(f"{sample.name} cannot be read: {sample.error}.")
-    covariates = samples[0].manifest.covariates([sample.lead for sample in samples])
-    return Batch.of_frames([sample.pixels for sample in samples], covariates)
+    manifest = samples[0].manifest
+    return Batch.of_frames(
+        [sample.pixels for sample in samples],
+        manifest.covariates([sample.lead for sample in samples]),
+        sequences=manifest.sequences_of(np.array([row for sample in samples for row, _ in sample.origins])),
+        positions=known_positions(np.concatenate([sample.positions for sample in samples])),
+    )
