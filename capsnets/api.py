@@ -173,6 +173,7 @@ def fit(
         metrics: Metrics of torchmetrics by name. Each validation logs them as `val/NAME`, for a logger or a callback.
         **settings: `label` is the column of labels, `findings` names one or more findings, and `target` the kind of
             target. `covariates` are columns that the model sees, and `sample` is the column that joins files.
+            `sequences` names the sequences to use, and `masks` is `guide`, `crop`, `measure` or `none`.
             `batch_size` is 32 by default, or about 128 frames in all.
             `seed` is by default the datamodule's, or 0. `recipe` is a `Recipe`, and `monitor` the validation
             score that picks the best weights. `init` is a checkpoint to start from. `samples` is the number of weight
@@ -283,7 +284,7 @@ def cross_validate(
             raise ValueError("Name at least one model, and each once. To compare variants, give a dict of titles.")
     data = _open(data, settings, groups=groups)
     choices = {name: _choices(model, data, **settings) for name, model in models.items()}
-    if data.options.covariates and covariates.NAME not in models:
+    if data.options.has_covariates and covariates.NAME not in models:
         models = {**models, covariates.NAME: covariates.NAME}
         shared = {name: settings[name] for name in ("seed", "calibration", "accelerator") if name in settings}
         choices[covariates.NAME] = _choices(covariates.NAME, data, **shared)

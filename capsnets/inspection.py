@@ -16,6 +16,7 @@ from datamodules.discover.inputs import Arrays, labelled_input
 from datamodules.earlier.splits import split_as_stored
 from datamodules.options import DataOptions
 from datamodules.pipeline import build_manifest
+from datamodules.remarks import FoundSequence
 from datamodules.split.shortcuts import find_shortcuts
 from datamodules.tables import file_table
 
@@ -25,6 +26,7 @@ class Inspection(ShowsItself):
 
     Attributes:
         manifest: A row for each file, with its `role`, the `reason` for that, its label, group, split and columns.
+        sequences: A row for each series or sequence that was found, with its descriptions, exams and patients.
         notes: What was understood, such as the columns that are used.
         warnings: What could make a score mislead.
         refusal: Why a fit would stop at this input, or None.
@@ -54,6 +56,7 @@ class Inspection(ShowsItself):
                 "Training stops at the unreadable files. Mend them, or pass data.skip_unreadable=true."
             )
         self.manifest = file_table(rows)
+        self.sequences = pd.DataFrame(rows.remarks.sequences, columns=list(FoundSequence._fields))
         self.notes = rows.remarks.notes
         self.warnings = [
             *([str(self.refusal)] if self.refusal else []),
@@ -79,17 +82,20 @@ def inspect(
     findings: str | Sequence[str] | None = None,
     covariates: str | Sequence[str] | None = None,
     sample: str | None = None,
+    sequences: str | Sequence[str] | None = None,
+    masks: str | None = None,
 ) -> Inspection:
     """Show how an input is understood, as `task=inspect` does. Nothing is trained.
 
     Args:
         data: Anything that `fit` takes.
-        groups: As in `fit`, and so are `label`, `target`, `findings`, `covariates` and `sample`.
+        groups: As in `fit`, and so are `label`, `target`, `findings`, `covariates`, `sample`, `sequences` and `masks`.
 
     Returns:
         The files as `manifest`, with `notes` and `warnings`. It shows itself in a notebook.
     """
     keywords = {"label": label, "target": target, "findings": findings, "covariates": covariates, "sample": sample}
+    keywords |= {"sequences": sequences, "masks": masks}
     options, arrays = (
         (data.options, data.arrays)
         if hasattr(type(data), "test_dataloader")

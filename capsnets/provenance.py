@@ -21,6 +21,7 @@ from datamodules.columns import FITTED
 from datamodules.discover.groups.given import rule_of_groups
 from datamodules.manifest import Manifest
 from datamodules.options import FOLDER_SETTINGS, READING_SETTINGS, TABLE_SETTINGS
+from datamodules.sampling import sampling_of
 from datamodules.tables import row_table
 
 FILE = "provenance.json"
@@ -110,7 +111,9 @@ def data_origin(manifest: Manifest) -> dict[str, Any]:
     """Returns what a checkpoint keeps of its data: how to read and split it again, and which pictures it used."""
     options = asdict(manifest.options) | asdict(manifest.reader)
     return {
-        "data": {name: options[name] for name in _STORED_OPTIONS} | {"fingerprint": manifest.fingerprint},
+        "data": {name: options[name] for name in _STORED_OPTIONS}
+        | sampling_of(manifest)
+        | {"fingerprint": manifest.fingerprint},
         "seen_images": digests_of(manifest, manifest.leads_in(*FITTED)),
         "trained_images": digests_of(manifest, manifest.leads_in("train")),
         "group_rule": rule_of_groups(manifest),

@@ -15,6 +15,7 @@ from datamodules.labels import Labels, label_keys
 from datamodules.options import DataOptions
 from datamodules.read.frames import PLANES, Frame
 from datamodules.read.image import ImageReader, Scan
+from datamodules.read.label_maps import Box
 from datamodules.read.pictures import Pictures
 from datamodules.read.unread import UnreadScan
 from datamodules.remarks import Remarks
@@ -51,6 +52,7 @@ class Manifest:
     paths: Sequence[Path] | None = None
     series: Mapping[Path, Sequence[Path]] = field(default_factory=dict)  # the files that a path stands for
     masks: Mapping[Path, Sequence[Path]] = field(default_factory=dict)  # the label maps of a path
+    boxes: Mapping[Path, Sequence[Box]] = field(default_factory=dict)  # those that a table draws on a path
     samples: Sequence[str | None] | None = None  # each row's sample, where a sample may have several frames
     sequences: Sequence[str] = ()  # the names of the sequences in use; a model stores them
     row_sequences: np.ndarray | None = None  # each row's place in `sequences`
@@ -196,6 +198,12 @@ class Manifest:
 
     def sample_name(self, row: int) -> str:
         return str(self.samples[row]) if self.samples else self.name_of(row)
+
+    def sequence_name(self, row: int) -> str:
+        return "" if self.row_sequences is None else self.sequences[self.row_sequences[row]]
+
+    def masks_of(self, row: int) -> tuple[Path | Box, ...]:
+        return (*self.masks.get(self.paths[row], ()), *self.boxes.get(self.paths[row], ())) if self.paths else ()
 
     def sample_cells(self, columns: Cells, leads: Iterable[int]) -> dict[str, list[str]]:
         if not self.has_frames:

@@ -135,6 +135,7 @@ class DataOptions:
     augment: Augmentation | None = setting(None, "Random changes to the training images")
     # Reading a set decides these, and a model keeps them. See `datamodules.read.showing`.
     grey_range: OneOrMore[FiniteFloat] = setting(list, None)
+    stacked: Flag | None = setting(None, None)  # whether numbered pictures are the slices of a scan
     centred: Flag | None = setting(None, None)
     settled: Flag = setting(False, None)  # The reading options come from other images, and may be idle for these.
     # A stored run's pixels and split are those of its format. Only `datamodules.earlier` looks at these two.
@@ -171,6 +172,14 @@ class DataOptions:
     def joins_files(self) -> bool:
         """Whether `sample` asks for samples of several files."""
         return self.sample not in (None, NO_COLUMN)
+
+    @property
+    def predicts_with_masks(self) -> bool:
+        return self.masks in (CROP, MEASURE)
+
+    @property
+    def has_covariates(self) -> bool:
+        return bool(self.covariates) or self.masks == MEASURE
 
     @property
     def folder(self) -> Path:

@@ -15,15 +15,23 @@ class LeftOut(NamedTuple):
     detail: str
 
 
+class FoundSequence(NamedTuple):
+    name: str
+    spellings: Sequence[str]  # as headers or paths describe it, the commonest first
+    exams: int
+    patients: int  # by DICOM's PatientID; without one, each exam counts
+
+
 @dataclass
 class Remarks:
     notes: list[str] = field(default_factory=list)  # may name tables, columns and folders
     warnings: list[str] = field(default_factory=list)  # name no file and no patient
     left_out: list[LeftOut] = field(default_factory=list)
     is_quiet: bool = False
+    sequences: Sequence[FoundSequence] = ()  # all that were found, whether they are used or not
 
     def copy(self) -> "Remarks":
-        return Remarks([*self.notes], [*self.warnings], [*self.left_out], self.is_quiet)
+        return Remarks([*self.notes], [*self.warnings], [*self.left_out], self.is_quiet, self.sequences)
 
     def note(self, text: str) -> None:
         self.notes.append(text)

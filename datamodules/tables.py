@@ -5,7 +5,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from datamodules.columns import MANIFEST_COLUMNS, MASK, REASON, SAMPLE
+from datamodules.columns import MANIFEST_COLUMNS, MASK, REASON, SAMPLE, SEQUENCE
+from datamodules.discover.boxes import masks_cell
 from datamodules.manifest import Manifest
 from datamodules.remarks import LeftOut
 
@@ -29,13 +30,16 @@ def row_table(manifest: Manifest) -> pd.DataFrame:
     columns = {"path": list(map(manifest.name_of, range(count)))}
     if manifest.samples is not None:
         columns[SAMPLE] = list(map(str, manifest.samples))
+    if manifest.sequences:
+        columns[SEQUENCE] = list(map(manifest.sequence_name, range(count)))
     if manifest.is_labelled:
         columns |= manifest.labels.columns()
     ids = zip(manifest.groups or [None] * count, manifest.patients or [None] * count, strict=True)
     if any(groups := [str(group or patient or "") for group, patient in ids]) or manifest.is_labelled:
         columns["group"] = groups
-    if manifest.masks and manifest.is_labelled:
-        columns[MASK] = ["|".join(map(str, manifest.masks.get(path, ()))) for path in manifest.paths or ()]
+    if (manifest.masks or manifest.boxes) and manifest.is_labelled:
+        masks, boxes = manifest.masks, manifest.boxes
+        columns[MASK] = [masks_cell(masks.get(path, ()), boxes.get(path, ())) for path in manifest.paths or ()]
     if manifest.parts is not None:
         columns["split"] = list(manifest.split_names)
     if manifest.copies is not None:

@@ -1,21 +1,27 @@
 """From a list of files to a manifest with their pixels."""
 
+import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
+from datamodules.channels import channel_of
 from datamodules.discover.listing import FileRow, manifest_of
+from datamodules.earlier.samples import finds_volumes
 from datamodules.manifest import Manifest
-from datamodules.options import DataOptions
+from datamodules.options import CROP, MEASURE, NO_COLUMN, DataOptions
 from datamodules.read.cache import state_of
 from datamodules.read.decoded import Decoded, decode_once, digests_of_ids
 from datamodules.read.headers import read_header
 from datamodules.read.image import ImageReader, Scan, UnreadableImage
+from datamodules.read.label_maps import Box
 from datamodules.read.pictures import Pictures
 from datamodules.read.reporting import report_reading
 from datamodules.read.storage import companions
+from datamodules.read.volumes import is_volume_file
 from datamodules.remarks import Remarks
 
 _MOST_STUDIES = 10  # An id with more, and with most of a set's files, stands in for the real ones.
@@ -43,11 +49,36 @@ def patient_keys(ids: np.ndarray) -> list[str | None] | None:
     return keys if any(keys) else None
 
 
-def _scan(row: FileRow, reader: ImageReader) -> Scan | UnreadableImage:
+def _masks_to_read(row: FileRow, options: DataOptions) -> list[Path | Box]:
+    return [*row.masks, *row.boxes] if options.masks != NO_COLUMN and finds_volumes(options) else []
+
+
+def _scan(
+    row: FileRow, reader: ImageReader, masks: Sequence[Path | Box] = (), use: str | None = None
+) -> Scan | UnreadableImage:
+    """Unless the answers depend on masks, one that does not fit is dropped, and its scan is kept."""
     try:
-        return reader.scan(row.path, row.series)
+        channel = channel_of(row.path, row.sequence)
+        return reader.scan(row.path, row.series, masks=masks, crop=use == CROP, sequence=row.sequence, channel=channel)
     except UnreadableImage as error:
-        return error
+        return _scan(row, reader) if masks and use not in (CROP, MEASURE) else error
+
+
+def _with_borrowed_masks(rows: Sequence[FileRow]) -> list[FileRow]:
+    """A lesion is often drawn on one sequence only. The other volumes of its sample are cut to the same place."""
+    drawn = {row.sample: row.masks for row in rows if row.sample and row.masks and is_volume_file(row.masks[0])}
+    return [
+        replace(row, masks=drawn.get(row.sample or "", ())) if row.sequence and not (row.masks or row.boxes) else row
+        for row in rows
+    ]
+
+
+def _report_unused_masks(manifest: Manifest) -> None:
+    sizes = manifest.pictures.sizes
+    if unused := [manifest.name_of(row) for row in range(len(manifest)) if manifest.masks_of(row) and not sizes[row]]:
+        manifest.remarks.warn(
+            f"The masks of {len(unused):,} scans do not fit them or cannot be read, and guide nothing.", unused, most=3
+        )
 
 
 def _with_patients(manifest: Manifest, dicom_ids: np.ndarray) -> Manifest:
@@ -91,23 +122,37 @@ def decode_files(
     rows: Sequence[FileRow], options: DataOptions, reader: ImageReader, remarks: Remarks | None = None
 ) -> Manifest:
     """Reads every file into the cache, for training. Those that cannot be read get no row."""
+    rows = _with_borrowed_masks(rows) if options.masks == CROP else list(rows)
+    masks = [_masks_to_read(row, options) for row in rows]
     files = [file for row in rows for file in (row.path, *row.series, *companions(row.path))]
+    drawn = [
+        file for of_row in masks for mask in of_row if isinstance(mask, Path) for file in (mask, *companions(mask))
+    ]
+    state = state_of(files + drawn)
+    if any(masks) or any(row.sequence for row in rows):
+        uses = options.masks == CROP, options.predicts_with_masks, [row.sequence for row in rows], masks
+        state = hashlib.sha256(ascii((state, uses)).encode()).hexdigest()
+
+    def scan_at(at: int, settled: ImageReader) -> Scan | UnreadableImage:
+        return _scan(rows[at], settled, masks[at], options.masks)
+
     decoded = decode_once(
         options,
         reader,
-        state_of(files),
-        lambda settled: ((_scan(row, settled), 0) for row in rows),
+        state,
+        lambda settled: ((scan_at(at, settled), 0) for at in range(len(rows))),
         len(rows),
-        lambda at, settled: isinstance(_scan(rows[at], settled), Scan),  # The fault may have been the machine's.
+        lambda at, settled: isinstance(scan_at(at, settled), Scan),  # The fault may have been the machine's.
     )
     remarks = remarks or Remarks()
     if decoded.errors:
         _leave_out_unreadable(rows, decoded.errors, options, remarks)
-    rows = list(rows)
     readable = [at for at in range(len(rows)) if at not in decoded.errors]
     report_reading(reader, decoded, remarks, lambda image: rows[readable[image]].path)
     _leave_out_of_series(rows, readable, decoded, remarks)
     manifest = manifest_of(rows, options, decoded.reader, decoded.pictures, remarks, without=decoded.errors)
+    if any(masks):
+        _report_unused_masks(manifest)
     return _with_patients(manifest, decoded.facts["ids"])
 
 
@@ -125,7 +170,10 @@ class _Thumbnails:
 
 def defer_files(rows: Sequence[FileRow], options: DataOptions, reader: ImageReader, remarks: Remarks) -> Manifest:
     """Reads only headers, for prediction, which holds no image beyond its batch and stores none."""
+    rows = _with_borrowed_masks(rows) if options.masks == CROP else rows
     pictures = Pictures.unidentified(_Thumbnails(rows, reader), len(rows))
-    ids = [digests_of_ids(header.ids if (header := read_header(row.path)) else ["", "", ""]) for row in rows]
+    ids = [
+        digests_of_ids(header.ids if (header := row.header or read_header(row.path)) else ["", "", ""]) for row in rows
+    ]
     manifest = replace(manifest_of(rows, options, reader, pictures, remarks), is_labelled=False)
     return _with_patients(manifest, np.array(ids, np.uint64))

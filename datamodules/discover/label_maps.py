@@ -9,7 +9,7 @@ from PIL import Image
 
 from datamodules.read.cache import file_state
 from datamodules.read.image import ImageReader, quiet_decoders
-from datamodules.read.volumes import is_volume_file, read_volume, volume_shape
+from datamodules.read.volumes import channel_count, is_volume_file, read_volume, volume_shape
 
 _FEW_LABELS = 8  # So few values are labels, however they are arranged.
 _LEAST_REGION = 8  # Fewer pixels than this are specks, such as the last slice of a head has.
@@ -97,6 +97,8 @@ def _look_of(values: np.ndarray, grey: np.ndarray | None = None) -> Look:
 
 def _see_volume(path: Path) -> Sight:
     shape, size = volume_shape(path), size_of(path)
+    if channel_count(path) > 1:
+        return Sight(Look.SCAN, shape[:3])
     if path.suffix.casefold() == ".gz" and size > max(_LARGE_FILE, _MOST_BYTES_A_VOXEL * np.prod(shape, dtype=float)):
         return Sight(Look.SCAN, shape)
     return Sight(_look_of(np.nan_to_num(read_volume(path).voxels.squeeze().T)), shape)

@@ -12,7 +12,9 @@ from datamodules.labels import FindingLabels, Labels
 from datamodules.manifest import Manifest
 from datamodules.options import DataOptions
 from datamodules.read.files import natural_order
+from datamodules.read.headers import Header
 from datamodules.read.image import ImageReader
+from datamodules.read.label_maps import Box
 from datamodules.read.pictures import Pictures
 from datamodules.remarks import Remarks
 
@@ -27,6 +29,9 @@ class FileRow:
     group: str | None = None
     cells: dict[str, str] = field(default_factory=dict)  # the user's other columns
     sample: str | None = None  # what it shares with the other files of its sample
+    sequence: str = field(default="", kw_only=True)
+    boxes: Sequence[Box] = field(default=(), kw_only=True)
+    header: Header | None = field(default=None, kw_only=True)  # once it has been read
     marks: dict[str, int] | None = None  # in place of the label, where the target is findings
     series: Sequence[Path] = ()  # the DICOM files that `path` stands for
     masks: Sequence[Path] = ()
@@ -68,6 +73,11 @@ def manifest_of(
         dict.fromkeys(title for row in rows for title in row.cells),
     )
     rows = [rows[at] for at in kept]
+    # New scans are numbered by a model's list, even if they lack some of it.
+    sequences = sorted(
+        {row.sequence for row in rows if row.sequence}.union(options.sequences if options.settled else ())
+    )
+    has_sequences = bool(rows) and all(row.sequence for row in rows)
     return Manifest(
         options=options,
         reader=reader,
@@ -76,6 +86,9 @@ def manifest_of(
         paths=[row.path for row in rows],
         series={row.path: row.series for row in rows if row.series},
         masks={row.path: row.masks for row in rows if row.masks},
+        boxes={row.path: row.boxes for row in rows if row.boxes},
+        sequences=sequences if has_sequences else (),
+        row_sequences=np.array([sequences.index(row.sequence) for row in rows]) if has_sequences else None,
         samples=[row.sample for row in rows] if any(row.sample for row in rows) else None,
         groups=[row.group for row in rows],
         columns={title: [row.cells.get(title, "") for row in rows] for title in titles},

@@ -15,12 +15,12 @@ import numpy as np
 
 from datamodules.discover.label_maps import LABEL_LOOKS, Look, Sight, see, size_of
 from datamodules.discover.namesakes import MOST_SCANS, Namesakes, Parts, pieces_of
+from datamodules.discover.words import name_without_suffix
 from datamodules.read.volumes import is_volume_file, volume_shape
 
 _HINT = re.compile(r"masks?|seg|segm|segmentations?")  # Such a word settles only what the values leave open.
 _WORD = re.compile(r"[^\W\d_]+")
 _CODE = re.compile(r"(?<![^\W_])(?=[a-f]*\d)[\da-f]{4,}(?![^\W_])|\d+")
-_SUFFIXES = re.compile(r"(\.[^\W\d_]\w{0,4})?(\.gz)?$", re.IGNORECASE)
 _MOST_KINDS, _MOST_KINDS_OF_VOLUMES = 100, 25  # A volume takes longer to look at.
 _MOST_WORDS = 25
 _MOST_CHANNELS = 6
@@ -151,7 +151,7 @@ def find_masks(root: Path, images: Sequence[Path]) -> Masks:
     """A mask has the values of a label map, and the name and shape of a scan. Shapes with no scans are samples."""
 
     def parts_of(path: Path) -> Parts:
-        return (*path.parts[len(root.parts) : -1], _SUFFIXES.sub("", path.name, count=1))
+        return (*path.parts[len(root.parts) : -1], name_without_suffix(path.name))
 
     sight, shape_of = cache(see), cache(_header_shape)
     hints = [(kind, _hints(kind[0], root)) for kind in _kinds(images, root)]

@@ -87,6 +87,8 @@ def _class_hints(rows: Sequence[FileRow], classes: Collection[str]) -> list[str]
 def new_files(files: Files, options: DataOptions, precedent: Precedent) -> list[FileRow]:
     """Returns rows in the input's order, with their paths as the user wrote them."""
     root, contents = files.root, Contents(files.root, [], {}, [])
+    if options.predicts_with_masks and (files.named is not None or files.follows_table):
+        contents = survey(root)._replace(tables=[])
     if files.named is not None:
         written = (
             files.named if files.follows_table else [p for path in files.named for p in _expanded(path, precedent)]
@@ -98,6 +100,9 @@ def new_files(files: Files, options: DataOptions, precedent: Precedent) -> list[
             )
     else:
         written = []
+    if options.predicts_with_masks and not files.follows_table:
+        masks = set(masks_in(contents))
+        written = [path for path in written if path.absolute() not in masks]
     paths = [path.absolute() for path in written]
     locator = Locator(root, lambda: paths or list(find_images(root)), lambda: _masks(files, contents))
     tables = _tables_as_in_training(files, contents.tables, locator, options, precedent)
@@ -118,5 +123,6 @@ def new_files(files: Files, options: DataOptions, precedent: Precedent) -> list[
         return rows
     merged: dict[Path, FileRow] = {}
     for row in rows:
-        merged.setdefault(row.path, row).add_cells(row.cells)
+        (first := merged.setdefault(row.path, row)).add_cells(row.cells)
+        first.boxes = list(dict.fromkeys([*first.boxes, *row.boxes]))
     return list(merged.values())

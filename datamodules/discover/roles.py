@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from datamodules.columns import TRAIN
+from datamodules.discover.boxes import boxes_in
 from datamodules.discover.cells import value_counts
 from datamodules.discover.label_columns import Labels
 from datamodules.discover.listing import ROW, FileRow
@@ -16,6 +17,7 @@ from datamodules.discover.table import Table
 from datamodules.discover.titles import group_rank, last_word_rank, names_id, names_reader, names_split
 from datamodules.discover.words import is_missing, spelling, split_in_cell, split_in_name, squeezed, words_of
 from datamodules.options import BY_GROUP, BY_SERIES, NO_COLUMN, DataOptions
+from datamodules.read.label_maps import Box
 
 
 @dataclass(eq=False)
@@ -51,6 +53,10 @@ class Roles:
             for title in columns
             if title not in used and (any(columns[title]) or title not in self.table.untitled)
         ]
+
+    @cached_property
+    def boxes(self) -> list[Box | None]:
+        return boxes_in(self.table)
 
     @property
     def split_by_name(self) -> int | None:
@@ -88,6 +94,8 @@ class Roles:
         if self.has_rows_of_patients:
             cells[ROW if group_rank(self.path) is None else self.path] = columns[self.path][row]
         file.add_cells(cells)
+        if (box := self.boxes[row]) and box not in file.boxes:
+            file.boxes = [*file.boxes, box]
 
 
 def _split_column(table: Table, free: list[str], options: DataOptions) -> str | None:

@@ -1,5 +1,6 @@
 """Which rows of a manifest form each sample, and the one label and split that they share."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -22,8 +23,8 @@ def require_one_split(parts: Collection[int], sample: str) -> None:
 def _require_one_series(count: int, sample: str) -> None:
     if count > 1:
         raise ValueError(
-            f"{sample} holds {count} DICOM series, and it is not clear which one to classify. Keep one, or pass "
-            "data.sample=series to classify each. A patient then also gets one answer for all of them."
+            f"{sample} holds {count} DICOM series that are not told apart as sequences. Choose by their descriptions "
+            "with data.sequences, or pass data.sample=series to classify each. A patient then also gets one answer."
         )
 
 
@@ -56,7 +57,8 @@ def _with_shared_labels(manifest: Manifest) -> Manifest:
         if (frames := manifest.frame_counts[lead]) > MOST_FRAMES and manifest.is_labelled:
             raise ValueError(f"{sample} has {frames:,} frames, and the limit is {MOST_FRAMES:,}. Divide it.")
         if len(rows) > 1 and manifest.paths:
-            _require_one_series(sum(manifest.paths[row] in manifest.series for row in rows), sample)
+            of_series = Counter(manifest.sequence_name(row) for row in rows if manifest.paths[row] in manifest.series)
+            _require_one_series(max(of_series.values(), default=0), sample)
         if len(rows) > 1 and manifest.is_labelled:
             require_one_split(() if manifest.given_parts is None else set(manifest.given_parts[rows].tolist()), sample)
             values[rows] = manifest.labels.shared(rows, sample, manifest.options)

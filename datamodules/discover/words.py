@@ -67,6 +67,10 @@ def squeezed(title: str) -> str:
     return re.sub(r"[\W_]", "", spelling(title))
 
 
+def name_without_suffix(name: str) -> str:
+    return re.sub(r"(\.[^\W\d_]\w{0,4})?(\.gz)?$", "", name, count=1, flags=re.IGNORECASE)
+
+
 def words_of(name: str) -> list[str]:
     return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
 

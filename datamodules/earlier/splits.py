@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from datamodules.discover.absences import require_no_telling_absence
 from datamodules.manifest import Manifest
 from datamodules.options import NO_COLUMN, DataOptions
 from datamodules.split.audit import audited
@@ -37,6 +38,7 @@ def _tied_as_stored(manifest: Manifest) -> Manifest:
 
 
 def folds_as_stored(manifest: Manifest, count: int, repeats: int = 1, leave_out: str | None = None) -> FoldPlan:
+    require_no_telling_absence(manifest)
     return plan_folds(_tied_as_stored(manifest), count, repeats, leave_out, not _is_before_format6(manifest.options))
 
 
@@ -49,4 +51,5 @@ def split_as_stored(manifest: Manifest) -> Manifest:
     if _is_before_format6(manifest.options):
         return split_manifest(manifest, repairs=False)
     require_fair(manifest)
+    require_no_telling_absence(manifest)
     return split_manifest(manifest)

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 from datamodules.manifest import Manifest
 from datamodules.progress import printable
+from datamodules.remarks import some
 from datamodules.split.shortcuts import Shortcut
 from experiments.reports.canvas import as_png, grid, short, show_image
 from experiments.reports.page import Gallery, Page, Picture, Table, percent
@@ -41,6 +42,19 @@ def counts(samples: pd.DataFrame, manifest: Manifest) -> Table:
     lines.append(line("All", samples))
     caption = manifest.unit.capitalize() + (", and in brackets their groups." if has_groups else ". None has a group.")
     return Table("counts", [manifest.labels.noun.capitalize(), *splits, "All"], lines, caption, private=True)
+
+
+def sequences(manifest: Manifest) -> Table | None:
+    """A chosen sequence may be a part of several names, so those in use are listed apart from all that were found."""
+    if not manifest.remarks.sequences:
+        return None
+    lines = [
+        [printable(found.name), printable(some(found.spellings, most=4)), f"{found.exams:,}", f"{found.patients:,}"]
+        for found in manifest.remarks.sequences
+    ]
+    used = f"In use: {printable(some(manifest.sequences))}." if manifest.sequences else "Each scan is a sample."
+    caption = f"{used} data.sequences chooses by a part of the name or the description."
+    return Table("sequences", ["Sequence", "Described as", "Exams", "Patients"], lines, caption, private=True)
 
 
 def add_groups(page: Page, table: pd.DataFrame) -> None:

@@ -52,6 +52,8 @@ def perform(run: Run) -> None:
     ]
     counts = inspection.counts(samples, manifest)
     page.add("What was understood", *map(printable, found.notes), counts)
+    if sequences := inspection.sequences(manifest):
+        page.add("Series and sequences", sequences)
     inspection.add_samples(page, manifest)
     inspection.add_frames(page, manifest)
     inspection.add_groups(page, samples)
@@ -61,6 +63,9 @@ def perform(run: Run) -> None:
     inspection.add_left_out(page, left_out)
     page.publish(run.folder, run.tracker)
 
+    if sequences:
+        print_table(sequences.header, sequences.rows)
+        log.info(sequences.caption)
     print_table(counts.header, counts.rows)
     log.info(f"{counts.caption}\nReport: {run.folder / 'report.html'}")
     if refusal:

@@ -1,15 +1,17 @@
 """Every layout that a test here reads for training is also read for prediction, and the two must agree."""
 
 import logging
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import pytest
 
 from datamodules.discover.groups.given import rule_of_groups
 from datamodules.discover.inputs import Precedent
 from datamodules.load import module
+from datamodules.options import DataOptions
 from datamodules.pipeline import build_manifest
 from datamodules.read.image import ImageReader
+from datamodules.sampling import sampling_as_stored, sampling_of
 
 
 def partners(manifest, keys, paths):
@@ -19,15 +21,23 @@ def partners(manifest, keys, paths):
     return [first.setdefault(key_of[path] or path, path) for path in paths]
 
 
+def sequences_by_path(manifest, paths):
+    rows = zip(manifest.paths, manifest.row_sequences if manifest.sequences else (), strict=False)
+    return {(path, place) for path, place in rows if path in paths}
+
+
 def assert_prediction_agrees(training):
     options = training.options
     precedent = Precedent(training.reader, training.has_frames, training.classes, rule_of_groups(training))
-    new = build_manifest(replace(options, covariates=[]), options.folder, precedent)
+    stored = asdict(options) | sampling_of(training)
+    alike = sampling_as_stored(stored, DataOptions(), training.has_frames) | {"covariates": [], "settled": True}
+    new = build_manifest(replace(options, **alike), options.folder, precedent)
     paths = [path for path in training.paths if path.is_relative_to(options.folder)]
     assert set(paths) <= set(new.paths)
     masks = {file.path for file in training.remarks.left_out if file.reason == "mask"}
     assert not masks & set(map(str, new.paths))
     assert partners(new, new.samples, paths) == partners(training, training.samples, paths)
+    assert sequences_by_path(new, paths) == sequences_by_path(training, paths)
     assert partners(new, new.groups, paths) == partners(training, training.groups, paths)
 
 
