@@ -16,7 +16,7 @@ from datamodules.options import DataOptions
 from datamodules.read.frames import PLANES, Frame
 from datamodules.read.image import ImageReader, Scan
 from datamodules.read.pictures import Pictures
-from datamodules.read.unread import UnreadScan
+from datamodules.read.unread import UnreadScan, as_picture
 from datamodules.remarks import Remarks
 from datamodules.ties import tie_rows
 
@@ -174,7 +174,7 @@ class Manifest:
             image = pictures.in_memory[row]
             return UnreadScan(name, image[0] if isinstance(image, tuple) else image)
         if not (facts := pictures.frame_facts(row)):
-            return UnreadScan(name, pictures.images[row])
+            return UnreadScan(name, Scan(as_picture(pictures.images[row], self.reader.scaler())))
         pixels = (frame.transpose(1, 2, 0).squeeze() for frame in pictures.pixels(pictures.frame_ids(np.array([row]))))
         return UnreadScan(name, Scan.of([Frame(frame, *fact[:3]) for frame, fact in zip(pixels, facts, strict=True)]))
 

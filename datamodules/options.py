@@ -22,6 +22,7 @@ FOLDER_SETTINGS = "use_tables", "class_level", "find_groups", "group_level", "gr
 READING_SETTINGS = (
     *("bit_depth", "guessed_depth", "resize", "window", "grey_scale", "grey_range"),
     *("planes", "plane", "centred", "settled", "read_as"),
+    *("detail", "field_of_view", "ct_colours", "sequence_scales"),
 )
 _TEXT = ("text",)
 _TEXTS = "text", "list"
@@ -107,8 +108,8 @@ class DataOptions:
     bit_depth: Count | None = setting(None, "The bits that deep images use, whatever their files say", le=32)
     guessed_depth: Count | None = setting(None, "The bits of files that state none; found by default", le=64)
     window: OneOrMore[FiniteFloat] = setting(list, "The values that are black and white in volumes and deep images")
-    grey_scale: Literal["ct", "ct_offset", "fixed", "percentiles"] | None = setting(
-        None, "How volumes' values become greys: ct, ct_offset, fixed or percentiles; found by default"
+    grey_scale: Literal["ct", "ct_offset", "fixed", "percentiles", "pet"] | None = setting(
+        None, "How volumes' values become greys: ct, ct_offset, pet, fixed or percentiles; found by default"
     )
     planes: Literal[1, 3] | None = setting(None, "Volumes are cut in 1 plane, or in 3; by default 3 for small cubes")
     plane: Literal["axial", "coronal", "sagittal", "acquired"] | None = setting(
@@ -129,6 +130,10 @@ class DataOptions:
     # Reading a set decides these, and a model keeps them. See `datamodules.read.showing`.
     grey_range: OneOrMore[FiniteFloat] = setting(list, None)
     centred: Flag | None = setting(None, None)
+    detail: OneOrMore[Count] = setting(list, None)
+    field_of_view: Number | None = setting(None, None)
+    ct_colours: Flag = setting(False, None)
+    sequence_scales: dict[str, list[str | float]] = setting(dict, None)
     settled: Flag = setting(False, None)  # The reading options come from other images, and may be idle for these.
     # A stored run's pixels and split are those of its format. Only `datamodules.earlier` looks at these two.
     read_as: Count | None = setting(None, None)

@@ -1,14 +1,17 @@
 """Up to format 5, each scan picked its own grey scale and plane."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from datamodules.read.cutting import Slabbing, cut, frames_of_pages, mean_slabs
 from datamodules.read.depth import UnreadableImage, to_bytes
-from datamodules.read.frames import Frame, Stack, Upright, Volume, cut, frames_of_pages, is_small_cube
+from datamodules.read.frames import Frame, Stack, Upright, Volume, is_small_cube
 from datamodules.read.greys import ct_curve
 
+MEAN_SLABS = Slabbing(1e-9, mean_slabs, keeps_blanks=True)  # Up to format 6, there were always 64 plain means.
 _AIR = -900  # Hounsfield units
 _MOST_LABELS = 16
 _VALUES_FOR_A_PERCENTILE = 2**22
@@ -50,10 +53,10 @@ class Cutting(NamedTuple):
             planes = self.planes or (3 if upright.is_small_cube else 1)
             axes = range(3) if planes == 3 else [_main_axis(upright)]
             greys = _grey_levels(upright.voxels, self.window)
-            return cut(upright, greys, axes, self.centres_crops and upright.is_small_cube)
+            return cut(upright.with_greys([greys]), axes, self.centres_crops and upright.is_small_cube, MEAN_SLABS)
         pages = scan.pages
         is_volume = self.planes == 3 or (self.planes is None and is_small_cube(pages.shape))
         if is_volume and pages.ndim == 3 and not scan.is_clip:
             return self._replace(planes=3).frames(scan.as_volume())
         is_shown = pages.dtype == np.uint8 and not self.window
-        return frames_of_pages(pages if is_shown else _grey_levels(pages, self.window))
+        return frames_of_pages(replace(scan, aspect=1.0), pages if is_shown else _grey_levels(pages, self.window))

@@ -1,6 +1,7 @@
 """DICOM series and multi-frame files as formats 4 and 5 read them: with their padding, and with no slice left out."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from datamodules.read.dicom import ids_of, stored_values
 from datamodules.read.dicom_display import holder, rescale_of
 from datamodules.read.frames import Frame, Stack, Volume, check_scan_size
 from datamodules.read.series import has_positions, open_multiframe, read_headers
-from datamodules.read.slices import Slice, grid_of, require_whole
+from datamodules.read.slices import Slice, grid_of, placement_of, require_whole
 
 
 def _rescale(data: Dataset, frame: int = 0) -> tuple[float, float]:
@@ -37,8 +38,8 @@ def _frames(origins: Sequence[tuple[Dataset, int]], read: Callable[[int], np.nda
             raise UnreadableImage("its slices differ in size, so they form no volume; keep those of one size")
         slope, intercept = _rescale(*origins[index])
         voxels[position] = values * slope + intercept
-    volume = Volume(voxels.T, *grid_of(slices[0], positions))
-    return [frame._replace(file=int(order[frame.file])) for frame in cutting.frames(volume)]
+    volume = Volume(voxels.T, *grid_of(slices[0], positions), files=order.tolist())
+    return cutting.frames(replace(volume, placement=placement_of([slices[at] for at in order], volume.affine)))
 
 
 def _as_shown(frames: list[Frame], data: Dataset) -> tuple[list[Frame], tuple[str, ...]]:

@@ -10,11 +10,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from datamodules.earlier.format5_frames import Cutting
+from datamodules.earlier.format5_frames import MEAN_SLABS, Cutting
 from datamodules.options import READING_SETTINGS, DataOptions
+from datamodules.read.cutting import Slabbing
 from datamodules.read.deep import read_deep_page
 from datamodules.read.depth import Scaler, UnreadableImage
 from datamodules.read.frames import Stack, Volume
+from datamodules.read.greys import GreyScale, Values
 from datamodules.read.image import ImageReader, Scan
 from datamodules.read.showing import Evidence
 from datamodules.read.stacks import read_animation
@@ -35,7 +37,28 @@ class _Format2Scaler(_Format5Scaler):
         return high
 
 
-class Format5Reader(ImageReader):
+class Format6Reader(ImageReader):
+    """A scan filled its frames with all its detail, CT was grey, and PET followed its percentiles."""
+
+    @property
+    def _slabbing(self) -> Slabbing:
+        return MEAN_SLABS
+
+    @property
+    def _keeps_sizes(self) -> bool:
+        return False
+
+    def _with_scale_of_volumes(self, scale: GreyScale, values: Sequence[Values]) -> Self:
+        return replace(self, grey_scale=scale.name, grey_range=scale.range)
+
+    def detail_for(self, shapes: Sequence[tuple[int, int]], size: int) -> Sequence[int]:
+        return ()
+
+    def scaler(self) -> Scaler:
+        return Scaler(self.bit_depth, self.guessed_depth, self.window)
+
+
+class Format5Reader(Format6Reader):
     """Nothing but the depth was decided for the set. `window` was only for volumes, and DICOM's pixels were square."""
 
     @property
@@ -127,7 +150,7 @@ class Format1Reader(Format2Reader):
         raise fault
 
 
-_READERS = {1: Format1Reader, 2: Format2Reader, 3: Format4Reader, 4: Format4Reader, 5: Format5Reader}
+_READERS = {1: Format1Reader, 2: Format2Reader, 3: Format4Reader, 4: Format4Reader, 5: Format5Reader, 6: Format6Reader}
 
 
 def reader_for(options: DataOptions) -> ImageReader:

@@ -9,8 +9,8 @@ from datamodules.load.batch import Batch
 from datamodules.manifest import Manifest, Place
 from datamodules.read.depth import check_size
 from datamodules.read.frames import MOST_FRAMES
-from datamodules.read.image import UnreadableImage, fit_channels, picture_of, resize
-from datamodules.read.pictures import facts_of, resized_frames
+from datamodules.read.image import UnreadableImage, fit_channels, picture_of
+from datamodules.read.pictures import facts_of
 from datamodules.read.unread import UnreadScan
 
 _FRAMES_IN_A_BATCH = 64
@@ -37,14 +37,14 @@ class ReadSample(NamedTuple):
 
 
 def _read_row(manifest: Manifest, row: int, channels: int, size: int) -> tuple[list[np.ndarray], list[Place]]:
-    pictures, mode = manifest.pictures, manifest.reader.resize
+    pictures = manifest.pictures
     if manifest.is_labelled and pictures.images.shape[1:] == (channels, size, size):  # Training has cached them.
         return list(pictures.pixels(pictures.frame_ids(np.array([row])))), manifest.frame_places(
             row, pictures.frame_facts(row)
         )
     scan = manifest.scan_at(row).read(manifest.reader)
     check_size(1, 1, 1 if manifest.has_frames else len(scan.frames))
-    frames = resized_frames(scan, size, mode) if scan.frames else [resize(scan.picture, size, mode)]
+    frames = manifest.reader.squares(scan, size)
     return [fit_channels(frame, channels) for frame in frames], manifest.frame_places(row, facts_of(scan))
 
 

@@ -1,14 +1,13 @@
 """A set's pictures, decoded once into a memory-mapped uint8 file that is checked whenever it is opened."""
 
 import hashlib
-import itertools
 import json
 import zlib
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -16,15 +15,17 @@ from datamodules.options import DataOptions
 from datamodules.progress import progress
 from datamodules.read.cache import cache_entry
 from datamodules.read.greys import Values
-from datamodules.read.image import ImageReader, Scan, UnreadableImage, fit_channels, resize, strips
-from datamodules.read.pictures import FRAME_FACTS, FrameStore, Pictures, facts_of, resized_frames
+from datamodules.read.image import ImageReader, UnreadableImage, fit_channels
+from datamodules.read.pictures import FRAME_FACTS, FrameStore, Packed, Pictures, facts_of, pack
 from datamodules.read.planes import Geometry
+from datamodules.read.scan import Scan, strips
 from datamodules.read.showing import Evidence
 from datamodules.read.signatures import SIDE, signatures_of, thumbnail
+from datamodules.read.squares import reduction
 
 _COLOUR_NOISE = 6  # lossy formats tint a grey picture by less than this
 _BLOCK = 256
-_FILES = _IMAGES, _THUMBNAILS, _FRAMES = "images.u8", "thumbnails.u8", "frames.u8"
+_FILES = _IMAGES, _THUMBNAILS, _FRAMES, _MASKS = "images.u8", "thumbnails.u8", "frames.zst", "masks.zst"
 _FACTS = np.dtype(
     [
         ("digest", "<u8"),
@@ -72,15 +73,40 @@ def digests_of_ids(ids: Iterable[str]) -> list[int]:
     return [int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) if text else 0 for text in ids]
 
 
+def _append(file: BinaryIO, pixels: np.ndarray) -> tuple[int, int]:
+    start = file.tell()
+    return start, start + file.write(pack(pixels))
+
+
+def _decide(
+    reader: ImageReader, shown: ImageReader | None, evidence: list[Evidence], shapes: list[tuple[int, int]], size: int
+) -> tuple[ImageReader, bool]:
+    """Returns the set's reader, and whether the scans were `shown` as it shows them."""
+    decided = (shown or reader).decided(evidence)
+    # Each scan was shown as a set of one. Most sets agree on that, and need no second pass.
+    scans = (scan for scan in evidence if scan.values or scan.geometry)
+    if not shown and any(not reader.decided([scan]).shows_alike(decided, scan.sequence) for scan in scans):
+        return decided, False  # The shapes, too, may change.
+    if decided.detail or not (detail := reader.detail_for(shapes, size)):
+        return decided, True
+    is_unchanged = all(reduction(shape, detail, reader.resize).min() == 1 for shape in set(shapes))
+    return replace(decided, detail=detail), is_unchanged
+
+
 def _write_as(
     form: _Form, folder: Path, scans: Scans, count: int | None, options: DataOptions, reader: ImageReader
 ) -> _Form | None:
     """Fills the folder, or stops as soon as the pictures turn out to need another form and returns that."""
     facts: list[tuple[Any, ...]] = []
     of_frames: list[tuple[int, ...]] = []
+    positions: list[float] = []
+    spans: dict[str, list[tuple[int, int]]] = {"frame_spans": [], "row_masks": [], "frame_masks": []}
+    shapes: list[tuple[int, int]] = []
+    sizes: dict[int, tuple[str, list[tuple[int, float]]]] = {}
     evidence: list[Evidence] = []
     left_out: list[tuple[int, int, str]] = []
     errors = {}
+    showing = replace(form.showing or reader, guessed_depth=form.depth)
 
     def guess() -> tuple[int | None, bool]:
         """The depth of the pictures so far, and whether they were read at it."""
@@ -90,21 +116,30 @@ def _write_as(
 
     # Plain writes: on a full disk, a writable memory map would kill the process without a message.
     with ExitStack() as files:
-        images, thumbnails, frames = (files.enter_context((folder / name).open("wb")) for name in _FILES)
-        for position, (scan, label) in enumerate(
-            progress(scans(replace(form.showing or reader, guessed_depth=form.depth)), "Reading images", count)
-        ):
+        images, thumbnails, frames, masks = (files.enter_context((folder / name).open("wb")) for name in _FILES)
+        for position, (scan, label) in enumerate(progress(scans(showing), "Reading images", count)):
             if isinstance(scan, UnreadableImage):
                 errors[position] = str(scan)
                 continue
-            picture = scan.picture
-            of_scan = ((frames, pixels) for pixels in resized_frames(scan, options.side, options.resize))
-            for file, pixels in itertools.chain([(images, resize(picture, options.side, options.resize))], of_scan):
+            picture, middle = scan.picture, len(scan.frames) // 2
+            for at, pixels in enumerate(showing.squares(scan, options.side)):
                 may_need_colour = not options.channels and len(pixels) > form.channels
                 if may_need_colour and np.ptp(pixels, axis=0).max() > _COLOUR_NOISE:
                     return form._replace(channels=3)
-                file.write(fit_channels(pixels, form.channels).tobytes())
+                pixels = fit_channels(pixels, form.channels)
+                if at == middle:
+                    images.write(pixels.tobytes())
+                if scan.frames:
+                    spans["frame_spans"].append(_append(frames, pixels))
+            of_masks = [(0, 0)] * max(1, len(scan.frames))
+            if (inside := showing.mask_squares(scan, options.side)) is not None:
+                of_masks = [_append(masks, mask) for mask in inside]
+                sizes[len(facts)] = scan.unit, list((scan.sizes or {}).items())
+            spans["row_masks"].append(of_masks[middle])
+            spans["frame_masks"] += of_masks[: len(scan.frames)]
             of_frames += facts_of(scan)
+            positions += scan.positions
+            shapes += [scan.whole_size] if scan.whole_size else []
             evidence.append(scan.evidence)
             left_out += [(len(facts), file, what) for file, what in scan.left_out]
             thumbnails.write(thumbnail(picture).tobytes())
@@ -113,14 +148,12 @@ def _write_as(
             if len(facts) == _BLOCK and not form.depth and not guess()[1]:  # an early guess mostly saves a second pass
                 return form._replace(depth=guess()[0])
     depth, is_right = guess()
-    decided = (form.showing or reader).decided(evidence)
-    # Each scan was shown as a set of one. Most sets agree on that, and need no second pass.
-    agree = form.showing or all(reader.decided([scan]) == decided for scan in evidence if scan != Evidence())
+    decided, agree = _decide(reader, form.showing, evidence, shapes, options.side)
     decided = replace(decided, guessed_depth=depth, settled=True)
     if not (is_right and agree) and not reader.conflict(evidence):
         return _Form(form.channels, depth, form.showing if agree else decided)
     shape = [len(facts), form.channels, options.side, options.side]
-    info = {"shape": shape, "errors": errors, "reader": asdict(decided), "checksum": _checksum(folder)}
+    info = {"shape": shape, "errors": errors, "reader": asdict(decided), "checksum": _checksum(folder), "sizes": sizes}
     info |= {"evidence": [scan if scan != Evidence() else 0 for scan in evidence], "left_out": left_out}
     blocks = np.split(_mapped(folder / _THUMBNAILS, (len(facts), SIDE, SIDE)), range(_BLOCK, len(facts), _BLOCK))
     # A zip, so that all of it has a checksum.
@@ -128,6 +161,9 @@ def _write_as(
         folder / "index.npz",
         facts=np.array(facts, _FACTS),
         frames=np.array(of_frames, FRAME_FACTS),
+        positions=np.array(positions, np.float32),
+        frame_spans=np.array(spans["frame_spans"], np.int64).reshape(-1, 2),
+        mask_spans=np.array(spans["row_masks"] + spans["frame_masks"] if sizes else [], np.int64).reshape(-1, 2),
         signatures=np.concatenate([signatures_of(block) for block in blocks]),
         info=np.frombuffer(json.dumps(info).encode(), np.uint8),
     )
@@ -147,8 +183,12 @@ def _mapped(path: Path, shape: tuple[int, ...]) -> np.ndarray:
     return np.memmap(path, np.uint8, "r", shape=shape) if shape[0] else np.empty(shape, np.uint8)
 
 
-def _evidence(values: list[Any] | None, geometry: list[Any] | None, is_picture: bool) -> Evidence:
-    return Evidence(Values(*values) if values else None, Geometry(*geometry) if geometry else None, is_picture)
+def _packed(path: Path, spans: np.ndarray, shape: tuple[int, ...]) -> Packed:
+    return Packed(_mapped(path, (int(spans.max(initial=0)),)), spans, shape)
+
+
+def _evidence(values: list[Any] | None, geometry: list[Any] | None, *others: Any) -> Evidence:
+    return Evidence(Values(*values) if values else None, Geometry(*geometry) if geometry else None, *others)
 
 
 def _read(folder: Path, reader: ImageReader, verify: bool = False) -> Decoded:
@@ -156,16 +196,22 @@ def _read(folder: Path, reader: ImageReader, verify: bool = False) -> Decoded:
         info = json.loads(index["info"].tobytes())
         signatures = index["signatures"]
         facts, of_frames = index["facts"], index["frames"]
+        positions, frame_spans, mask_spans = index["positions"], index["frame_spans"], index["mask_spans"]
     if verify and _checksum(folder) != info["checksum"]:
         raise ValueError("The cached images are damaged.")
     images = _mapped(folder / _IMAGES, tuple(info["shape"]))
     thumbnails = _mapped(folder / _THUMBNAILS, (len(facts), SIDE, SIDE))
     errors = {int(position): reason for position, reason in info["errors"].items()}
-    pixels = _mapped(folder / _FRAMES, (len(of_frames), *images.shape[1:]))
-    frames = FrameStore(pixels, of_frames, np.append(0, facts["frames"].cumsum())) if len(pixels) else None
+    pixels = _packed(folder / _FRAMES, frame_spans, images.shape[1:])
+    frames = FrameStore(pixels, of_frames, np.append(0, facts["frames"].cumsum()), positions) if len(pixels) else None
     pictures = Pictures(
         images, facts["digest"].copy(), thumbnails, signatures, facts[["width", "height", "bits"]], frames
     )
+    if sizes := {int(row): (unit, dict(labels)) for row, (unit, labels) in info["sizes"].items()}:
+        mask_store = _packed(folder / _MASKS, mask_spans, images.shape[2:])
+        pictures = replace(pictures, mask_store=mask_store, sizes=list(map(sizes.get, range(len(facts)))))
+    else:
+        pictures = replace(pictures, sizes=[None] * len(facts))
     evidence = [_evidence(*stored) if stored else Evidence() for stored in info["evidence"]]
     return Decoded(pictures, facts, errors, replace(reader, **info["reader"]), evidence, info["left_out"])
 

@@ -30,11 +30,13 @@ def check_size(width: int, height: int, frames: int = 1) -> None:
 
 def in_strips(convert: Callable[[np.ndarray], np.ndarray], values: np.ndarray) -> np.ndarray:
     """`convert(values)`, for a function that turns each value into a byte by itself."""
+    order = np.argsort(np.abs(values.strides))[::-1]  # Strips across the order in memory take many times as long.
+    values = values.transpose(order)
     result = np.empty(values.shape, np.uint8)
     rows = max(1, STRIP_PIXELS * len(values) // max(1, values.size))
     for top in range(0, len(values), rows):
         result[top : top + rows] = convert(values[top : top + rows])
-    return result
+    return result.transpose(order.argsort())
 
 
 def to_bytes(values: np.ndarray, black: float, white: float) -> np.ndarray:
@@ -118,6 +120,7 @@ class Scaler:
     guessed: int | None = None  # the whole set's
     window: Sequence[float] = ()
     by_values: Callable[[np.ndarray], np.ndarray | None] | None = None  # the set's grey scale, if it has one
+    in_suv: bool = False  # whether a slice of PET with no window is shown by its SUV
     bits: int = 8  # that the file's values were taken to have
     needed: int = 0  # the least that hold them, if the depth had to be guessed
 

@@ -5,9 +5,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from pydicom import Dataset, pixels, uid
 from pydicom.multival import MultiValue
+from pydicom.valuerep import TM
 
 from datamodules.read.depth import Scaler, in_strips, least_depth, to_bytes
 from datamodules.read.frames import Stated
+from datamodules.read.uptake import SUV_RANGE, uptake_curve
 
 _HOUNSFIELD = -1024, 3071  # what 12 bits hold on every scanner
 _CT = uid.CTImageStorage, uid.EnhancedCTImageStorage, uid.LegacyConvertedEnhancedCTImageStorage
@@ -91,6 +93,22 @@ def _is_inverse(data: Dataset) -> bool:
     return data.PhotometricInterpretation == "MONOCHROME1" or data.get("PresentationLUTShape") == "INVERSE"
 
 
+def _to_suv(data: Dataset) -> float:
+    """Returns the factor from becquerels per millilitre to the SUV by body weight, or zero if it is not known."""
+    if data.get("Units") != "BQML" or not data.get("RadiopharmaceuticalInformationSequence"):
+        return 0
+    tracer, correction = data.RadiopharmaceuticalInformationSequence[0], data.get("DecayCorrection")
+    try:
+        dose = float(tracer.RadionuclideTotalDose)
+        if correction == "START":
+            times = TM(str(tracer.RadiopharmaceuticalStartTime)), TM(str(data.SeriesTime))
+            injected, scanned = (3600 * time.hour + 60 * time.minute + time.second for time in times)
+            dose *= 0.5 ** ((scanned - injected) % 86400 / float(tracer.RadionuclideHalfLife))
+        return 1000 * float(data.PatientWeight) / dose if correction in ("START", "ADMIN") else 0
+    except (AttributeError, TypeError, ValueError, ZeroDivisionError):  # Anonymisers remove or blank these.
+        return 0
+
+
 def _brightness(data: Dataset, stored: np.ndarray, stated: int | None, scale: Scaler, frame: int) -> np.ndarray:
     modality = holder(data, "PixelValueTransformationSequence", frame)
     view = holder(data, "FrameVOILUTSequence", frame)
@@ -115,6 +133,8 @@ def _brightness(data: Dataset, stored: np.ndarray, stated: int | None, scale: Sc
     if not scale.override and stored.itemsize > 1:
         if _is_hounsfield(data, modality):
             return in_strips(lambda rows: to_bytes(values(rows), *_HOUNSFIELD), stored)
+        if scale.in_suv and (factor := _to_suv(data)):
+            return uptake_curve(factor * values(stored), *SUV_RANGE)
         if data.get("Modality") in ("NM", "PT"):  # counts have no full scale
             return to_bytes(stored, 0, float(stored.max()))
     # With no window the whole stored range is shown, and a rescale can only reverse it.
@@ -153,14 +173,24 @@ def stated_of(data: Dataset, frame: int = 0) -> Stated:
     centre, width = _first(view, "WindowCenter"), _first(view, "WindowWidth")
     window = (centre - width / 2, centre + width / 2 - 1) if centre is not None and width and width > 1 else ()
     name = "CT" if _is_ct(data) else data.get("Modality")
-    return Stated(name if name in _MODALITIES else "", _is_hounsfield(data, modality), window, _is_inverse(data))
+    name = name if name in _MODALITIES else ""
+    return Stated(name, _is_hounsfield(data, modality), window, _is_inverse(data), _to_suv(data))
+
+
+def _sides(data: Dataset, *others: str) -> MultiValue[float] | None:
+    measures = holder(data, "PixelMeasuresSequence")
+    for keyword in "PixelSpacing", "ImagerPixelSpacing", "NominalScannedPixelSpacing", *others:
+        sides = measures.get(keyword) or data.get(keyword)
+        if isinstance(sides, MultiValue) and len(sides) == 2 and all(side and 0 < side < np.inf for side in sides):
+            return sides
+    return None
 
 
 def aspect_of(data: Dataset) -> float:
     """Returns a pixel's height over its width."""
-    measures = holder(data, "PixelMeasuresSequence")
-    for keyword in "PixelSpacing", "ImagerPixelSpacing", "NominalScannedPixelSpacing", "PixelAspectRatio":
-        sides = measures.get(keyword) or data.get(keyword)
-        if isinstance(sides, MultiValue) and len(sides) == 2 and all(side and 0 < side < np.inf for side in sides):
-            return round(float(sides[0] / sides[1]), 3)
-    return 1
+    return round(float(sides[0] / sides[1]), 3) if (sides := _sides(data, "PixelAspectRatio")) else 1
+
+
+def pixel_area_of(data: Dataset) -> float | None:
+    """Returns square millimetres."""
+    return float(sides[0] * sides[1]) if (sides := _sides(data)) else None

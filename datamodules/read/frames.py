@@ -1,8 +1,8 @@
-"""Volumes and stacks, and the 2-D frames that they are cut into."""
+"""Volumes and stacks, and the 2-D frames that show a part of them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,17 +14,10 @@ MOST_VALUES = 2**30  # in a scan
 MOST_SLABS = 64
 SMALL_SIDE = 64  # voxels
 STACK_AFFINE = np.diag([-1.0, -1, -1, 1])  # Pages that state no place run from the head to the feet.
-_SLICES_IN_A_SLAB = 3  # of a small volume
+FROM_DICOM_AXES = np.diag([-1.0, -1, 1, 1])  # DICOM and ITK count towards the left and the back
 _EQUAL_SPACING = 2.25  # the largest ratio that counts as equal; rounding must not decide a ratio of 2
 
-
-class Frame(NamedTuple):
-    pixels: np.ndarray  # uint8 [height, width] or [height, width, 3]
-    number: int  # from 0, as stored: the page, or the middle one of the slices that it shows
-    slices: int = 1
-    plane: int = 0  # in PLANES
-    aspect: float = 1.0  # a pixel's height over its width
-    file: int = 0  # among the files of a series
+Region = tuple[slice, ...]  # of an upright volume
 
 
 class Stated(NamedTuple):
@@ -34,6 +27,7 @@ class Stated(NamedTuple):
     is_hounsfield: bool = False
     window: Sequence[float] = ()  # the values that are black and white
     is_inverse: bool = False
+    to_suv: float = 0  # the factor for PET, if it is known
 
 
 @dataclass(frozen=True)
@@ -45,6 +39,22 @@ class Volume:
     slice_axis: int | None = None  # the axis that the scanner sliced along, if the header says
     is_oriented: bool = True  # Otherwise the directions in `affine` are only assumed.
     is_parallel: bool = True  # Otherwise it can be cut only along k.
+    has_spacing: bool = True  # A stack has none.
+    is_clip: bool = False
+    placement: np.ndarray | None = None  # the affine that a viewer uses, where that is not `affine`
+    header: Any = None  # of a NIfTI file
+    files: Sequence[int] = ()  # of each slice along k, in a series
+    pages: Sequence[int] = ()  # of each slice along k, in a DICOM file of several frames
+
+    @property
+    def world(self) -> np.ndarray:
+        return self.affine if self.placement is None else self.placement
+
+    @property
+    def voxel_sizes(self) -> np.ndarray:
+        """A voxel of each slice along k holds so many cubic millimetres."""
+        steps = np.linalg.norm(self.affine[:3, 2]) if self.positions is None else np.gradient(self.positions)
+        return np.asarray(np.linalg.norm(np.cross(*self.affine[:3, :2].T)) * steps)
 
 
 @dataclass(frozen=True)
@@ -57,7 +67,8 @@ class Stack:
     is_clip: bool = False  # Its pages follow each other in time, so they form no volume.
 
     def as_volume(self) -> Volume:
-        return Volume(self.pages.T, STACK_AFFINE, stated=self.stated)
+        volume = Volume(self.pages.T, STACK_AFFINE, stated=self.stated, has_spacing=False, is_clip=self.is_clip)
+        return replace(volume, placement=FROM_DICOM_AXES)
 
 
 class Upright(NamedTuple):
@@ -68,6 +79,7 @@ class Upright(NamedTuple):
     spacing: np.ndarray
     stored_axis: np.ndarray  # of each upright axis
     direction: np.ndarray  # 1 or -1 for each upright axis: whether the stored indices rise along it
+    greys: Sequence[np.ndarray] = ()  # uint8 voxels, in one colour or in three
 
     @classmethod
     def of(cls, volume: Volume) -> "Upright":
@@ -81,6 +93,20 @@ class Upright(NamedTuple):
         voxels = orientations.apply_orientation(volume.voxels, turn * [1, -1])
         return cls(volume, voxels, spacing, stored_axis, -turn[stored_axis, 1].astype(int))
 
+    def as_upright(self, stored: np.ndarray) -> np.ndarray:
+        return np.flip(stored.transpose(self.stored_axis), tuple(np.flatnonzero(self.direction < 0)))
+
+    def as_stored(self, upright: np.ndarray) -> np.ndarray:
+        return np.flip(upright, tuple(np.flatnonzero(self.direction < 0))).transpose(self.stored_axis.argsort())
+
+    def with_greys(self, greys: Sequence[np.ndarray]) -> "Upright":
+        """Returns a copy whose voxels are the first of the greys, so that the values can be freed."""
+        return self._replace(volume=replace(self.volume, voxels=self.as_stored(greys[0])), voxels=greys[0], greys=greys)
+
+    @property
+    def whole(self) -> Region:
+        return tuple(slice(0, side) for side in self.voxels.shape)
+
     @property
     def has_thick_slices(self) -> bool:
         return bool(self.spacing.max() > _EQUAL_SPACING * self.spacing.min())
@@ -88,6 +114,45 @@ class Upright(NamedTuple):
     @property
     def is_small_cube(self) -> bool:
         return is_small_cube(self.voxels.shape) and not self.has_thick_slices
+
+
+class Source(NamedTuple):
+    """The voxels that a frame shows. Slices, rows and columns count from the corner of `region`."""
+
+    upright: Upright
+    region: Region
+    axis: int
+    slices: slice
+    rows: range  # These and the columns may reach beyond the region, where the frame is black.
+    columns: range
+
+    @property
+    def position(self) -> float:
+        along = self.region[self.axis]
+        return float((self.slices.start + self.slices.stop) / 2 / (along.stop - along.start))
+
+
+class Frame(NamedTuple):
+    pixels: np.ndarray  # uint8 [height, width] or [height, width, 3]
+    number: int  # from 0, as stored: the page, or the middle one of the slices that it shows
+    slices: int = 1
+    plane: int = 0  # in PLANES
+    aspect: float = 1.0  # a pixel's height over its width
+    file: int = 0  # among the files of a series
+    source: Source | None = None
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return size_in_square_pixels(self.pixels.shape[1], self.pixels.shape[0], self.aspect)
+
+
+def size_in_square_pixels(width: int, height: int, aspect: float) -> tuple[int, int]:
+    return round(width * max(1, 1 / aspect)), round(height * max(1, aspect))
+
+
+def slices_across(upright: np.ndarray, axis: int) -> np.ndarray:
+    """Returns a view [slices, rows, columns] of upright voxels."""
+    return np.moveaxis(upright, axis, 0).transpose(0, 2, 1)
 
 
 def check_scan_size(shape: Sequence[int], frames: int = 1) -> None:
@@ -100,63 +165,3 @@ def check_scan_size(shape: Sequence[int], frames: int = 1) -> None:
 def is_small_cube(shape: Sequence[int]) -> bool:
     """Such a volume is a crop around one object, whose shape matters from every side."""
     return len(shape) == 3 and min(shape) > 4 and max(shape) <= min(SMALL_SIDE, 1.5 * min(shape))
-
-
-def _runs(positions: np.ndarray, count: int) -> list[np.ndarray]:
-    """Returns the slices of each of `count` slabs of one thickness. A slab between two slices takes the nearer."""
-    step = (positions[-1] - positions[0]) / max(1, len(positions) - 1) or 1.0
-    depths = (positions - positions[0] + step / 2) / (step * len(positions)) * count
-    return [
-        run if len(run := np.flatnonzero(depths.astype(int) == slab)) else np.abs(depths - slab - 0.5).argmin()[None]
-        for slab in range(count)
-    ]
-
-
-def _mean(slices: np.ndarray, run: np.ndarray) -> np.ndarray:
-    return np.rint(slices[run[0] : run[-1] + 1].mean(0, dtype=np.float32)).astype(np.uint8)
-
-
-def _colour_runs(positions: np.ndarray, is_centred: bool) -> list[list[np.ndarray]]:
-    """Returns three slabs for each frame. The first frame holds the whole depth, and the others show more detail."""
-    frames = min(len(positions) // (3 * _SLICES_IN_A_SLAB), MOST_SLABS // 4)
-    parts = _runs(positions, 3 * frames) if frames > 1 else []
-    outer = 3 * (frames // 3) if is_centred else 0
-    return [_runs(positions, 3), *(parts[start : start + 3] for start in range(outer, len(parts) - outer, 3))]
-
-
-def cut(upright: Upright, greys: np.ndarray, axes: Sequence[int], is_centred: bool) -> list[Frame]:
-    """Cuts a volume as a radiologist sees it, however it was stored.
-
-    Args:
-        upright: The volume.
-        greys: Its upright voxels as uint8.
-        axes: The upright axis to cut along, or all three. With three, three slabs are the colours of each frame.
-        is_centred: Whether its object is in the middle, so that only the middle needs detail.
-
-    Returns:
-        The frames. `Frame.file` is the slice along k.
-    """
-    volume, in_colour = upright.volume, len(axes) == 3
-    frames = []
-    for axis in axes:
-        slices = np.moveaxis(greys, axis, 0).transpose(0, 2, 1)
-        width, height = np.delete(upright.spacing, axis)
-        count, is_k = len(slices), upright.stored_axis[axis] == 2
-        numbers = np.arange(count)[:: upright.direction[axis]]
-        positions = np.arange(count, dtype=float)
-        if is_k and volume.positions is not None:
-            positions = np.abs(volume.positions[numbers] - volume.positions[numbers[0]])
-        single = _runs(positions, MOST_SLABS) if count > MOST_SLABS else np.arange(count)[:, None]
-        for runs in _colour_runs(positions, is_centred) if in_colour else ([run] for run in single):
-            pixels = np.stack([_mean(slices, run) for run in runs], -1)
-            shown = numbers[runs[0][0] : runs[-1][-1] + 1]
-            middle = int(np.sort(shown)[len(shown) // 2])
-            aspect = round(float(height / width), 3)
-            file = middle if is_k else volume.voxels.shape[2] // 2
-            frames.append(Frame(pixels if in_colour else pixels[..., 0], middle, len(shown), axis + 1, aspect, file))
-    return frames
-
-
-def frames_of_pages(greys: np.ndarray, aspect: float = 1.0) -> list[Frame]:
-    check_scan_size(greys.shape, len(greys))
-    return [Frame(page, number, aspect=aspect) for number, page in enumerate(greys)]

@@ -7,11 +7,13 @@ import numpy as np
 
 from datamodules.read.depth import UnreadableImage, finite_range, in_strips, to_bytes
 from datamodules.read.frames import Stated
+from datamodules.read.uptake import is_suv, peak_of, tissue_level, uptake_curve
 
-CT, CT_OFFSET, FIXED, PERCENTILES = "ct", "ct_offset", "fixed", "percentiles"
+CT, CT_OFFSET, FIXED, PERCENTILES, PET = "ct", "ct_offset", "fixed", "percentiles", "pet"
 OFFSET = 1024  # Some CT is stored with this added, so that no value is negative.
 # Lung, soft tissue and bone in one picture. Soft tissue gets the most grey levels.
 _HOUNSFIELD, _GREY = (-1000, -160, 240, 1000), (0, 60, 215, 255)
+CT_WINDOWS = (0, 80), (-1000, 200)  # Brain and lung are green and blue, beside that curve as red.
 _MOST_LABELS = 16
 _VALUES_FOR_A_PERCENTILE = 2**22
 _VALUES_AS_EVIDENCE = 2**16
@@ -33,6 +35,24 @@ class Values(NamedTuple):
     is_bytes: bool  # All its values are whole numbers from 0 to 255.
     modality: str = ""
     window: Sequence[float] = ()
+    tissue: float = 0  # This is the usual value in the body, or zero if the values are no amounts.
+    peak: float = 0  # of its brightest spot
+    to_suv: float = 0
+
+    @property
+    def to_uptake(self) -> float:
+        """This factor gives the SUV or, where that is not known, the ratio to the scan's own tissue."""
+        factors = (factor for factor in (self.to_suv, 1) if is_suv(factor * self.tissue))
+        return next(factors, 1 / (self.tissue or 1))
+
+    @property
+    def has_hot_spots(self) -> bool:
+        """Its percentiles would turn spots of very different uptake equally white."""
+        if self.modality or not self.tissue:
+            return self.modality == "PT"
+        if is_suv(self.tissue):
+            return self.peak > 5 * self.tissue or self.peak > max(2 * self.tissue, 1.5 * self.high)
+        return self.peak > max(10 * self.tissue, 2 * self.high)
 
     @property
     def is_blank(self) -> bool:
@@ -42,6 +62,7 @@ class Values(NamedTuple):
 class GreyScale(NamedTuple):
     name: str
     range: Sequence[float] = ()  # The values that are black and white. CT without them gets the usual curve.
+    # For PET they are the uptake of ordinary tissue, and white.
 
 
 def _some(values: np.ndarray, count: int) -> np.ndarray:
@@ -103,7 +124,10 @@ def measure(values: np.ndarray, stated: Stated, width: float = 0) -> Values:
         units = NOT_CT
     is_bytes = least >= 0 and greatest <= 255 and bool((ordered == np.rint(ordered)).all())
     low, high = (least, greatest) if is_bytes else (_at(ordered, 0.001), _at(ordered, 0.999))
-    return Values(units, low, high, _at(inner, 0.5), is_bytes, stated.modality, list(stated.window))
+    tissue = tissue_level(ordered)
+    may_be_pet = tissue and stated.modality in ("", "PT", "NM") and (stated.modality or values.dtype.kind == "f")
+    uptake = tissue, peak_of(values, high) if may_be_pet else high, stated.to_suv
+    return Values(units, low, high, _at(inner, 0.5), is_bytes, stated.modality, list(stated.window), *uptake)
 
 
 def mixed_units(scans: Sequence[Values], are_pictures: bool = False) -> tuple[list[int], list[int]] | None:
@@ -136,11 +160,26 @@ def _fixed_range(scans: Sequence[Values]) -> Sequence[float]:
     return [0.0, float(white)] if dimmest >= _BLACK_BELOW * white else ()
 
 
+def _uptake_range(scans: Sequence[Values]) -> Sequence[float]:
+    tissue = float(np.median([scan.tissue * scan.to_uptake or 1 for scan in scans]))
+    peak = max(scan.peak * scan.to_uptake for scan in scans)
+    return [float(f"{value:.2g}") for value in (tissue, np.clip(1.25 * peak, 3 * tissue, 100 * tissue))]
+
+
+def with_uptake(scale: GreyScale, scans: Sequence[Values]) -> GreyScale:
+    """Returns the scale for PET in place of percentiles, if the scans are PET."""
+    scans = [scan for scan in scans if not scan.is_blank]
+    is_pet = scans and 5 * sum(scan.has_hot_spots for scan in scans) >= len(scans) and all(s.tissue for s in scans)
+    return GreyScale(PET, _uptake_range(scans)) if is_pet and scale.name == PERCENTILES else scale
+
+
 def choose_grey_scale(scans: Sequence[Values], name: str | None = None) -> GreyScale:
     """Returns the scale that suits all of the scans, or completes the one of this `name`."""
     scans = [scan for scan in scans if not scan.is_blank]
     if name == FIXED and scans:
         return GreyScale(FIXED, [min(scan.low for scan in scans), max(scan.high for scan in scans)])
+    if name == PET and scans:
+        return GreyScale(PET, _uptake_range(scans))
     if name or not scans:
         return GreyScale(name or PERCENTILES)
     not_ct, _, soft, *offset, surely = np.bincount([scan.units for scan in scans], minlength=SURELY_CT + 1)
@@ -161,6 +200,8 @@ def check_fit(scan: Values, scale: GreyScale) -> None:
         is_too_bright = scan.middle > 1500 or scan.high > 4500
         fits = scan.units != NOT_CT or not (is_other_modality or is_flat or is_too_bright)
         wanted = "CT in Hounsfield units"
+    elif scale.name == PET:
+        fits, wanted = bool(scan.tissue) and scan.modality not in ("CT", "MR"), "PET"
     elif scale.name == FIXED and scale.range:
         black, white = scale.range
         fits = black - 0.05 * (white - black) <= scan.middle <= white + 0.05 * (white - black)
@@ -188,6 +229,9 @@ def _percentiles(values: np.ndarray) -> tuple[float, float]:
 
 def ct_curve(values: np.ndarray, offset: float = 0) -> np.ndarray:
     knots = np.add(_HOUNSFIELD, offset)
+    if values.dtype == np.int16 and values.size > 2**16:  # A table is several times as fast.
+        table = ct_curve(np.arange(2**16, dtype=np.uint16).view(np.int16), offset)
+        return in_strips(lambda strip: table.take(strip.view(np.uint16)), values)
     return in_strips(lambda strip: np.rint(np.interp(strip, knots, _GREY)), values)
 
 
@@ -197,8 +241,10 @@ def grey_levels(values: np.ndarray, scan: Values, scale: GreyScale, is_inverse: 
     is_offset = scan.units != SURELY_CT if scale.name == CT_OFFSET else scan.units == SURELY_OFFSET_CT
     offset = OFFSET * (is_offset and scale.name in (CT, CT_OFFSET))
     with np.errstate(invalid="ignore"):
-        if scale.name == PERCENTILES or (scale.name == FIXED and not scale.range):
+        if scale.name == PERCENTILES or (scale.name in (FIXED, PET) and not scale.range):
             greys = to_bytes(values, *_percentiles(values))
+        elif scale.name == PET:
+            greys = uptake_curve(values, *(limit / scan.to_uptake for limit in scale.range))
         elif scale.range:
             greys = to_bytes(values, scale.range[0] + offset, scale.range[1] + offset)
         else:

@@ -1,12 +1,16 @@
 """What a DICOM file says of itself, without reading its pixels."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from datamodules.read.frames import PLANES
 from datamodules.read.opening import quiet_decoders, sniff
 
 _TAGS = ["SOPClassUID", "ImageType", "SeriesDescription", "StudyInstanceUID", "ImageLaterality", "Laterality"]
 _TAGS += ["PatientID", "SeriesInstanceUID", "ImagePositionPatient", "ImageOrientationPatient", "NumberOfFrames"]
+_TAGS += ["Modality", "SeriesNumber", "ViewPosition"]
 _NEVER_DICOM = ".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp"  # so that a large set of these is not opened twice
 
 
@@ -17,6 +21,21 @@ class Header(NamedTuple):
     side: str
     ids: tuple[str, ...]  # of its patient, study and series; they must reach no output
     is_slice: bool  # one frame, with a position
+    series_description: str
+    series_number: int
+    modality: str
+    view: str  # of a radiograph, such as PA or MLO
+    frames: int
+    plane: str  # the nearest to a slice's own
+    depth: float  # a slice's position across that plane, in millimetres
+
+
+def _place(data: Any) -> tuple[str, float]:
+    try:
+        axis = int(np.abs(np.cross(*np.array(data.ImageOrientationPatient, float).reshape(2, 3))).argmax())
+        return PLANES[axis + 1], float(data.ImagePositionPatient[axis])
+    except (AttributeError, TypeError, ValueError, IndexError):
+        return "", 0.0
 
 
 def read_header(path: Path) -> Header | None:
@@ -39,6 +58,12 @@ def read_header(path: Path) -> Header | None:
                 str(data.get("ImageLaterality") or data.get("Laterality") or ""),
                 ids_of(data),
                 bool(is_placed) and int(data.get("NumberOfFrames") or 1) == 1,
+                str(data.get("SeriesDescription") or ""),
+                number if isinstance(number := data.get("SeriesNumber"), int) else 0,
+                str(data.get("Modality") or ""),
+                str(data.get("ViewPosition") or ""),
+                int(data.get("NumberOfFrames") or 1),
+                *_place(data),
             )
     except Exception:  # pydicom raises all kinds on a damaged header
         return None

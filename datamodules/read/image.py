@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,71 +11,24 @@ from PIL import Image
 
 from datamodules.read.deep import read_channels, read_deep_page
 from datamodules.read.depth import (
-    STRIP_PIXELS,
     Scaler,
     SeveralFrames,
     UnreadableImage,
     check_size,
     guess_depth,
 )
-from datamodules.read.frames import Frame, Stack, Volume
+from datamodules.read.frames import Stack, Volume, size_in_square_pixels
+from datamodules.read.label_maps import Masks, read_labels, region_of, resampled, sizes_of
 from datamodules.read.opening import from_samples, open_picture, plain_reasons, quiet_decoders, sniff
+from datamodules.read.scan import Scan, flatten, picture_of, with_size
 from datamodules.read.showing import Evidence, Showing
+from datamodules.read.squares import choose_detail, content_box, reduction, resize, square_of
 from datamodules.read.stacks import hidden_pages, read_animation, read_tiff_pages, require_one_image
 from datamodules.read.storage import has_suffix
 from datamodules.read.volumes import ARRAY, is_volume_file, read_array, read_volume
 from datamodules.remarks import Remarks
 
-
-def strips(picture: Image.Image) -> Iterator[tuple[int, Image.Image]]:
-    """The picture a few rows at a time, each strip with the number of its top row."""
-    rows = max(1, STRIP_PIXELS // picture.width)
-    for top in range(0, picture.height, rows):
-        yield top, picture.crop((0, top, picture.width, min(top + rows, picture.height)))
-
-
-def flatten(picture: Image.Image) -> Image.Image:
-    """In mode L if the picture has no colour, and RGB otherwise. It may be the picture itself."""
-    is_opaque = not picture.has_transparency_data
-    if is_opaque and picture.mode in ("1", "L"):
-        return picture if picture.mode == "L" else picture.convert("L")
-
-    def laid_over(background: str) -> Iterator[tuple[int, Image.Image]]:
-        for top, strip in strips(picture):
-            if not is_opaque:
-                strip = Image.alpha_composite(Image.new("RGBA", strip.size, background), strip.convert("RGBA"))
-            yield top, strip.convert("RGB")
-
-    # A black drawing on transparency would vanish on black.
-    background = "black" if is_opaque or any(strip.getbbox() for _, strip in laid_over("black")) else "white"
-    flat = Image.new("L", picture.size, None)
-    for top, strip in laid_over(background):
-        if flat.mode == "L":
-            red, green, blue = strip.split()
-            if red.tobytes() == green.tobytes() == blue.tobytes():
-                strip = red
-            elif is_opaque and picture.mode == "RGB":
-                return picture
-            else:
-                flat = flat.convert("RGB")
-        flat.paste(strip, (0, top))
-    return flat
-
-
-def content_box(width: int, height: int, size: int, mode: str) -> tuple[slice, slice]:
-    """The rows and columns of the square that a picture fills: all of them, or its own shape in the centre."""
-    sides = (size if mode == "stretch" else max(1, round(size * side / max(width, height))) for side in (height, width))
-    rows, columns = (slice((size - side) // 2, (size + side) // 2) for side in sides)
-    return rows, columns
-
-
-def resize(picture: Image.Image, size: int, mode: str) -> np.ndarray:
-    """uint8 [1 or 3, size, size], antialiased. The whole picture is kept, and any margin is black."""
-    rows, columns = content_box(*picture.size, size, mode)
-    content = picture.resize((columns.stop - columns.start, rows.stop - rows.start), Image.Resampling.BILINEAR)
-    square = np.zeros((len(picture.getbands()), size, size), np.uint8)
-    square[:, rows, columns] = np.atleast_3d(np.asarray(content)).transpose(2, 0, 1)
-    return square
+__all__ = ["ImageReader", "Scan", "UnreadableImage", "content_box", "flatten", "picture_of", "read_image", "resize"]
 
 
 def fit_channels(pixels: np.ndarray, channels: int) -> np.ndarray:
@@ -88,33 +41,6 @@ def fit_channels(pixels: np.ndarray, channels: int) -> np.ndarray:
     return ((luma + 500) // 1000).astype(np.uint8)
 
 
-def picture_of(frame: Frame) -> Image.Image:
-    return _with_square_pixels(flatten(Image.fromarray(np.ascontiguousarray(frame.pixels))), frame.aspect)
-
-
-def _with_square_pixels(picture: Image.Image, aspect: float) -> Image.Image:
-    if aspect == 1:
-        return picture
-    width, height = picture.size
-    size = round(width * max(1, 1 / aspect)), round(height * max(1, aspect))
-    check_size(*size)
-    return picture.resize(size, Image.Resampling.BILINEAR)
-
-
-class Scan(NamedTuple):
-    picture: Image.Image  # upright and at full size, in mode L if it has no colour and RGB otherwise
-    bits: int = 8
-    needed_bits: int = 0  # the least depth that holds its values, if it states none
-    ids: tuple[str, ...] = ("", "", "")  # of DICOM's patient, study and series; they must reach no output
-    frames: Sequence[Frame] = ()  # of a volume or a clip, whose `picture` is the middle one
-    evidence: Evidence = Evidence()
-    left_out: Sequence[tuple[int, str]] = ()  # the files of its series that are no part of it, and what each is
-
-    @classmethod
-    def of(cls, frames: Sequence[Frame], ids: tuple[str, ...] = ("", "", "")) -> "Scan":
-        return cls(picture_of(frames[len(frames) // 2]), ids=ids, frames=frames if len(frames) > 1 else ())
-
-
 @dataclass(frozen=True)
 class ImageReader(Showing):
     """Reads files as a set's options say, so that a model sees new images as it saw its training images."""
@@ -122,9 +48,18 @@ class ImageReader(Showing):
     bit_depth: int | None = None
     guessed_depth: int | None = None
     resize: str = "pad"
+    detail: Sequence[int] = ()  # the width and the height that a larger picture is first reduced to fit
+
+    @property
+    def _keeps_sizes(self) -> bool:
+        return self.resize == "pad"
+
+    def detail_for(self, shapes: Sequence[tuple[int, int]], size: int) -> Sequence[int]:
+        """Returns the detail of a set whose pictures have these widths and heights, for squares of this size."""
+        return self.detail if self.detail or self.settled else choose_detail(shapes, size, self.resize)
 
     def scaler(self) -> Scaler:
-        return Scaler(self.bit_depth, self.guessed_depth, self.window)
+        return Scaler(self.bit_depth, self.guessed_depth, self.window, in_suv=True)
 
     def depth_for(self, needed: Iterable[int]) -> int | None:
         """Returns the depth of a set whose files that state none have `needed` so many bits."""
@@ -154,7 +89,7 @@ class ImageReader(Showing):
 
         scale.by_values = by_values
         picture = draw(scale)
-        return Scan(picture, scale.bits, scale.needed, evidence=evidence)
+        return Scan(picture, scale.bits, scale.needed, evidence=evidence, whole_size=picture.size)
 
     def _dicom_samples(self, data: Any, scale: Scaler) -> np.ndarray:
         from datamodules.read.dicom import samples_of
@@ -168,10 +103,13 @@ class ImageReader(Showing):
 
     def _dicom(self, path: Path) -> Scan:
         from datamodules.read.dicom import ids_of, open_single_frame
+        from datamodules.read.dicom_display import pixel_area_of
 
         data = open_single_frame(path)
         scan = self.scan_of_picture(lambda scale: flatten(from_samples(self._dicom_samples(data, scale))))
-        return scan._replace(picture=_with_square_pixels(scan.picture, self._aspect(data)), ids=ids_of(data))
+        size = size_in_square_pixels(*scan.picture.size, self._aspect(data))
+        scan = scan._replace(stored_size=scan.picture.size, whole_size=size, pixel_area=pixel_area_of(data))
+        return scan._replace(picture=with_size(scan.picture, size), ids=ids_of(data))
 
     def _hidden_pages(self, tiff: Any) -> int:
         require_one_image(tiff)
@@ -195,22 +133,17 @@ class ImageReader(Showing):
         from datamodules.read.series import read_headers, read_series
 
         volume, layout = read_series(files, headers := read_headers(files))
-        frames, evidence = self.frames(volume)
-        scan = Scan.of([frame._replace(file=layout.order[frame.file]) for frame in frames], ids_of(headers[0]))
-        return scan._replace(evidence=evidence, left_out=list(layout.left_out.items()))
+        return self.scan_of(volume)._replace(ids=ids_of(headers[0]), left_out=list(layout.left_out.items()))
 
     def _multiframe(self, path: Path) -> Scan:
         from datamodules.read.dicom import ids_of
         from datamodules.read.series import clip_of_frames, has_positions, open_multiframe, volume_of_frames
 
         data, stored = open_multiframe(path)
-        if not has_positions(data):
-            return self.scan_of(clip_of_frames(data, stored, bool(self.window)))._replace(ids=ids_of(data))
-        volume, layout = volume_of_frames(data, stored)
-        frames, evidence = self.frames(volume)
-        if len({frame.plane for frame in frames}) == 1 and len({frame.file for frame in frames}) > 1:
-            frames = [frame._replace(number=layout.order[frame.file]) for frame in frames]  # as the file counts
-        return Scan.of([frame._replace(file=0) for frame in frames], ids_of(data))._replace(evidence=evidence)
+        content = (
+            volume_of_frames(data, stored) if has_positions(data) else clip_of_frames(data, stored, bool(self.window))
+        )
+        return self.scan_of(content)._replace(ids=ids_of(data))
 
     def _animation(self, path: Path) -> Scan:
         return self.scan_of(Stack(read_animation(path), is_clip=True))
@@ -229,19 +162,77 @@ class ImageReader(Showing):
     def _volume(self, path: Path) -> Scan:
         return self.scan_of(read_array(path) if has_suffix(path, ARRAY) else read_volume(path))
 
-    def scan(self, path: Path, series: Sequence[Path] = ()) -> Scan:
-        """Reads a file, or the DICOM `series` that it stands for."""
+    def _whole(self, path: Path, series: Sequence[Path], channel: int | None) -> Scan:
+        if series:
+            return self._series(series)
+        if self._is_volume(path):
+            return self._volume(path) if channel is None else self.scan_of(read_volume(path, channel))
+        try:
+            if (kind := sniff(path)) == "dicom":
+                return self._dicom(path)
+            return self.scan_of_picture(lambda scale: self._picture(path, kind, scale))
+        except SeveralFrames as fault:
+            return self._several_frames(path, fault)
+
+    def _with_mask(self, scan: Scan, masks: Masks, crop: bool) -> Scan:
+        if not scan.source:
+            labels = read_labels(masks, scan.stored_size or scan.picture.size)
+            sizes, unit = sizes_of(labels, scan.pixel_area or 1), "mm2" if scan.pixel_area else "pixels"
+            labels, picture = resampled(labels, scan.picture.size), scan.picture
+            if crop and (region := region_of(labels, np.ones(2))):
+                columns, rows = region
+                labels, picture = labels[region], picture.crop((columns.start, rows.start, columns.stop, rows.stop))
+            return scan._replace(picture=picture, labels=labels, sizes=sizes, unit=unit)
+        upright = scan.source.upright
+        labels = read_labels(masks, upright)
+        if crop and (region := region_of(upright.as_upright(labels), upright.spacing)):
+            frames, evidence = self.frames_within(upright, region, scan.evidence)
+            scan = Scan.of(frames, scan.ids)._replace(evidence=evidence, left_out=scan.left_out)
+        unit = "mm3" if upright.volume.has_spacing else "voxels"
+        return scan._replace(labels=labels, sizes=sizes_of(labels, upright.volume.voxel_sizes), unit=unit)
+
+    def scan(
+        self,
+        path: Path,
+        series: Sequence[Path] = (),
+        *,
+        masks: Masks = (),
+        crop: bool = False,
+        sequence: str = "",
+        channel: int | None = None,
+    ) -> Scan:
+        """Reads a file, or the DICOM `series` that it stands for.
+
+        Args:
+            path: The file.
+            series: All files of its series.
+            masks: Label maps and boxes, which are united. A series may have a picture for each of its files.
+            crop: Whether to keep only the region of the masks. If nothing is marked, the whole scan is kept.
+            sequence: The name of its sequence, which has a grey scale of its own.
+            channel: Its place along the fourth axis of the file.
+        """
+        if crop and not masks:
+            raise UnreadableImage("it has no mask, which data.masks=crop needs; add one")
+        reader = self.for_sequence(sequence)
         with plain_reasons(path), quiet_decoders():
-            if series:
-                return self._series(series)
-            if self._is_volume(path):
-                return self._volume(path)
-            try:
-                if (kind := sniff(path)) == "dicom":
-                    return self._dicom(path)
-                return self.scan_of_picture(lambda scale: self._picture(path, kind, scale))
-            except SeveralFrames as fault:
-                return self._several_frames(path, fault)
+            scan = reader._whole(path, series, channel)
+            scan = reader._with_mask(scan, masks, crop) if masks else scan
+        return scan._replace(evidence=scan.evidence._replace(sequence=sequence)) if sequence else scan
+
+    def square(self, picture: Image.Image, size: int, whole_size: tuple[int, int] | None) -> np.ndarray:
+        """Returns uint8 [1 or 3, size, size]. `whole_size` is that of its `Scan`, and None leaves all its detail."""
+        if not (whole_size and self.detail):
+            return resize(picture, size, self.resize)
+        return square_of(picture, size, self.resize, reduction(whole_size, self.detail, self.resize))
+
+    def squares(self, scan: Scan, size: int) -> Iterator[np.ndarray]:
+        """Yields uint8 [1 or 3, size, size] for each frame of a scan, or for its one picture."""
+        return (self.square(picture, size, scan.whole_size) for picture in scan.pictures())
+
+    def mask_squares(self, scan: Scan, size: int) -> np.ndarray | None:
+        """Returns uint8 [frames, size, size], with 255 where `squares` show a label; or None without a mask."""
+        masks = [resize(picture, size, self.resize) for picture in scan.mask_pictures()]
+        return np.concatenate(masks) if masks else None
 
     def decode(self, path: Path) -> Image.Image:
         scan = self.scan(path)
@@ -253,7 +244,7 @@ class ImageReader(Showing):
 
     def fit(self, picture: Image.Image, size: int, channels: int) -> torch.Tensor:
         """uint8 [channels, size, size]."""
-        return torch.from_numpy(fit_channels(resize(picture, size, self.resize), channels)).contiguous()
+        return torch.from_numpy(fit_channels(self.square(picture, size, picture.size), channels)).contiguous()
 
 
 def decode(path: Path, bit_depth: int | None = None) -> Image.Image:
@@ -267,6 +258,7 @@ def read_image(
     bit_depth: int | None = None,
     guessed_depth: int | None = None,
     resize: str = "pad",
+    detail: Sequence[int] = (),
 ) -> torch.Tensor:
     """Read an image file as training does.
 
@@ -277,6 +269,7 @@ def read_image(
         bit_depth: The bits that a deep image uses, whatever its file says.
         guessed_depth: The bits of a file that states none.
         resize: `pad` keeps an oblong image's shape, with a black margin. Models of formats 1 and 2 need `stretch`.
+        detail: The width and the height that a larger image is first reduced to fit, as a model stores them.
 
     Returns:
         A uint8 tensor [channels, size, size]. Divide it by 255 for a model.
@@ -284,4 +277,4 @@ def read_image(
     Raises:
         UnreadableImage: With the reason.
     """
-    return ImageReader(bit_depth, guessed_depth, resize).read(path, size, channels)
+    return ImageReader(bit_depth, guessed_depth, resize, detail).read(path, size, channels)

@@ -14,7 +14,7 @@ from datamodules.read.depth import MOST_PIXELS, Scaler, UnreadableImage, check_s
 from datamodules.read.storage import has_suffix
 
 # A fixed list: for some other formats, such as EPS, Pillow runs an interpreter on the file.
-_FORMATS = ["PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF", "PPM", "JPEG2000"]
+FORMATS = ["PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF", "PPM", "JPEG2000"]
 _SIGNATURES = {
     "png": (b"\x89PNG\r\n\x1a\n",),
     "jpeg": (b"\xff\xd8\xff",),
@@ -60,7 +60,7 @@ def from_samples(samples: np.ndarray, orientation: int = 1) -> Image.Image:
 
 def open_picture(path: Path, kind: str | None, scale: Scaler) -> Image.Image:
     # Given a path, Pillow maps an uncompressed TIFF into memory and scrambles it if it is stored rotated.
-    with path.open("rb") as file, Image.open(file, formats=_FORMATS) as picture:
+    with path.open("rb") as file, Image.open(file, formats=FORMATS) as picture:
         # A phone's JPEG may carry a depth map or a preview as further frames.
         check_size(*picture.size, 1 if picture.format in ("MPO", "TIFF") else getattr(picture, "n_frames", 1))
         if kind == "png" and _header(path)[_PNG_DEPTH_OFFSET] == 16:

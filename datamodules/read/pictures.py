@@ -1,22 +1,51 @@
 """The pixels of a manifest's rows, and where the frames of its volumes and clips are kept."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from datamodules.read.image import Scan, picture_of, resize
+from datamodules.read.scan import Scan
 
 FRAME_FACTS = np.dtype([("number", "<i4"), ("slices", "<i4"), ("plane", "u1"), ("file", "<i4")])
+
+
+def pack(pixels: np.ndarray) -> bytes:
+    import imagecodecs
+
+    return bytes(imagecodecs.zstd_encode(np.ascontiguousarray(pixels), level=1))
+
+
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """This stands for a uint8 array whose items are compressed one by one. Scans are mostly black."""
+
+    content: np.ndarray  # the bytes that `pack` gave
+    spans: np.ndarray  # [items, 2]: where each begins and ends; an item with no bytes is black
+    item_shape: tuple[int, ...]
+
+    def __len__(self) -> int:
+        return len(self.spans)
+
+    def __getitem__(self, items: np.ndarray | slice) -> np.ndarray:
+        import imagecodecs
+
+        spans, content = self.spans[items].tolist(), np.asarray(self.content)
+        pixels = np.zeros((len(spans), *self.item_shape), np.uint8)
+        for item, (start, stop) in zip(pixels, spans, strict=True):
+            if stop > start:
+                imagecodecs.zstd_decode(content[start:stop].data, out=item.reshape(-1))
+        return pixels
 
 
 class FrameStore(NamedTuple):
     """A row that is one picture has no frames here."""
 
-    pixels: np.ndarray  # uint8 [frames, channels, size, size]
+    pixels: Packed  # uint8 [frames, channels, size, size]
     facts: np.ndarray  # a record of `FRAME_FACTS` for each
     starts: np.ndarray  # [rows + 1]: where each row's frames begin
+    positions: np.ndarray  # of each frame along its stack, from 0 to 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +59,8 @@ class Pictures:
     stored_as: np.ndarray | None = None  # a record for each row: `width`, `height` and `bits`
     frames: FrameStore | None = None
     in_memory: Any = None  # a caller's own images by row, where they are read only as they are needed
+    mask_store: Packed | None = None  # uint8 [size, size] for each frame id
+    sizes: Sequence[tuple[str, dict[int, float]] | None] = ()  # for each row with a mask, a unit and its labels' sizes
 
     @classmethod
     def unidentified(cls, images: Any, count: int, in_memory: Any = None) -> "Pictures":
@@ -55,14 +86,24 @@ class Pictures:
         pixels[~is_row] = self.frames.pixels[ids[~is_row] - len(self.images)]
         return pixels
 
+    def positions(self, ids: np.ndarray) -> np.ndarray:
+        """Returns how far along its stack each frame lies, from 0 to 1, and NaN for a picture."""
+        positions, is_frame = np.full(len(ids), np.nan, np.float32), ids >= len(self.digests)
+        if self.frames is not None:
+            positions[is_frame] = self.frames.positions[ids[is_frame] - len(self.digests)]
+        return positions
+
+    def masks(self, ids: np.ndarray) -> np.ndarray:
+        """Returns float32 [frames, size, size], with 1 inside any label, and NaN where the scan has no mask."""
+        if self.mask_store is None:
+            return np.full((len(ids), *self.images.shape[2:]), np.nan, np.float32)
+        masks = self.mask_store[ids] / np.float32(255)
+        masks[np.ptp(self.mask_store.spans[ids], axis=1) == 0] = np.nan
+        return masks
+
     def frame_facts(self, row: int) -> list[tuple[int, int, int, int]]:
         """Returns nothing for a row that is one picture."""
         return [] if self.frames is None else self.frames.facts[slice(*self.frames.starts[row : row + 2])].tolist()
-
-
-def resized_frames(scan: Scan, size: int, mode: str) -> Iterator[np.ndarray]:
-    """Yields uint8 [1 or 3, size, size] for each frame."""
-    return (resize(picture_of(frame), size, mode) for frame in scan.frames)
 
 
 def facts_of(scan: Scan) -> list[tuple[int, int, int, int]]:

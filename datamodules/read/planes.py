@@ -10,6 +10,7 @@ from datamodules.read.frames import PLANES, Stack, Upright, is_small_cube
 
 ACQUIRED = "acquired"  # Each volume is cut along its own slices.
 _AXIAL = PLANES[3]
+_CUTS = *PLANES[1:], ACQUIRED
 _FLAT = 3  # A volume with so many times fewer slices than rows has no other plane worth seeing.
 _NEARLY_ALONG = 0.5  # the cosine between a thick slice's normal and a plane's
 
@@ -19,6 +20,7 @@ class Geometry(NamedTuple):
     plane: str | None = None  # The one that it was scanned in, or '' where nothing shows that. A stack has none.
     needs_its_plane: bool = False  # Its slices are so thick or so few that any other plane would be a blur.
     is_oriented: bool = True
+    widths: Sequence[float] = ()  # of its frames in millimetres, when it is cut in each of `_CUTS`
 
 
 def _coarse_axis(upright: Upright) -> int | None:
@@ -56,6 +58,19 @@ def choose_plane(volumes: Sequence[Geometry]) -> str | None:
         return needed.pop() if len(needed) == 1 else ACQUIRED
     votes = Counter(volume.plane for volume in placed if volume.plane)
     return max(PLANES[:0:-1], key=votes.__getitem__)  # A tie goes to the axial plane.
+
+
+def with_widths(geometry: Geometry, upright: Upright, shape: Sequence[int]) -> Geometry:
+    """Adds the size of a volume, or of its part of this shape. A stack has no size."""
+    if geometry.plane is None:
+        return geometry
+    across = (np.delete(upright.spacing * shape, axis_to_cut(upright, geometry, plane)) for plane in _CUTS)
+    return geometry._replace(widths=[float(f"{sides.max():.4g}") for sides in across])
+
+
+def frame_widths(volumes: Sequence[Geometry], plane: str | None) -> list[float]:
+    """Returns the millimetres across each volume that has a size, when it is cut in this plane or in all three."""
+    return [volume.widths[_CUTS.index(plane)] if plane else max(volume.widths) for volume in volumes if volume.widths]
 
 
 def axis_to_cut(upright: Upright, geometry: Geometry, plane: str) -> int:

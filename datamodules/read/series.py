@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from datamodules.read.depth import Scaler, UnreadableImage
 from datamodules.read.dicom import stored_values
 from datamodules.read.dicom_display import aspect_of, display, has_display_rule, real_values, stated_of
 from datamodules.read.frames import Stack, Volume, check_scan_size
-from datamodules.read.slices import Arrangement, Slice, arrange
+from datamodules.read.slices import Arrangement, Slice, arrange, placement_of
 
 
 def read_headers(files: Sequence[Path]) -> Sequence[Dataset]:
@@ -37,7 +38,8 @@ def _volume(origins: Sequence[tuple[Dataset, int]], read: Callable[[int], np.nda
     for position, index in enumerate(layout.order):
         voxels[position] = read(index)
     stated = statistics.mode(stated_of(*origins[index]) for index in layout.order)  # A window may change on the way.
-    return Volume(voxels.T, layout.affine, layout.positions, stated, 2, is_parallel=layout.is_parallel), layout
+    volume = Volume(voxels.T, layout.affine, layout.positions, stated, 2, is_parallel=layout.is_parallel)
+    return replace(volume, placement=placement_of([slices[index] for index in layout.order], layout.affine)), layout
 
 
 def read_series(files: Sequence[Path], headers: Sequence[Dataset]) -> tuple[Volume, Arrangement]:
@@ -45,7 +47,8 @@ def read_series(files: Sequence[Path], headers: Sequence[Dataset]) -> tuple[Volu
         data = pydicom.dcmread(files[index], force=True)
         return real_values(data, stored_values(data))
 
-    return _volume([(header, 0) for header in headers], read)
+    volume, layout = _volume([(header, 0) for header in headers], read)
+    return replace(volume, files=layout.order), layout
 
 
 def open_multiframe(path: Path) -> tuple[Dataset, np.ndarray]:
@@ -61,9 +64,21 @@ def has_positions(data: Dataset) -> bool:
     return len({Slice.of(data, frame).position.tobytes() for frame in range(int(data.NumberOfFrames))}) > 1
 
 
-def volume_of_frames(data: Dataset, stored: np.ndarray) -> tuple[Volume, Arrangement]:
+def volume_of_frames(data: Dataset, stored: np.ndarray) -> Volume:
     origins = [(data, frame) for frame in range(len(stored))]
-    return _volume(origins, lambda frame: real_values(data, stored[frame], frame))
+    volume, layout = _volume(origins, lambda frame: real_values(data, stored[frame], frame))
+    return replace(volume, pages=layout.order)
+
+
+def read_label_map(path: Path) -> Volume | np.ndarray:
+    """Returns a DICOM mask as a volume, or as [height, width] if it has one frame."""
+    data = pydicom.dcmread(path, force=True, defer_size="1 MB")
+    if "PixelData" not in data or len(data.get("SegmentSequence") or ()) > 1:
+        raise UnreadableImage("it holds contours or several segments; export it as a label map in NIfTI or NRRD")
+    if int(data.get("NumberOfFrames") or 1) == 1:
+        return stored_values(data)
+    data, stored = open_multiframe(path)
+    return volume_of_frames(data, stored) if has_positions(data) else Stack(stored).as_volume()
 
 
 def clip_of_frames(data: Dataset, stored: np.ndarray, has_window: bool) -> Stack:

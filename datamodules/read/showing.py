@@ -1,18 +1,21 @@
 """How a set's scans are shown to a model. It is decided once, from the evidence of all of them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from datamodules.read.cutting import Slabbing, cut, cut_pages, frames_of_pages
 from datamodules.read.depth import UnreadableImage
-from datamodules.read.frames import Frame, Stack, Stated, Upright, Volume, cut, frames_of_pages
+from datamodules.read.frames import Frame, Region, Stack, Stated, Upright, Volume
 from datamodules.read.greys import (
     CT,
     CT_OFFSET,
+    CT_WINDOWS,
     FIXED,
     OFFSET,
+    PET,
     GreyScale,
     Values,
     check_fit,
@@ -20,6 +23,7 @@ from datamodules.read.greys import (
     grey_levels,
     measure,
     mixed_units,
+    with_uptake,
 )
 from datamodules.read.planes import (
     ACQUIRED,
@@ -27,9 +31,12 @@ from datamodules.read.planes import (
     are_small_cubes,
     axis_to_cut,
     choose_plane,
+    frame_widths,
     geometry_of_stack,
     geometry_of_volume,
+    with_widths,
 )
+from datamodules.read.squares import largest_usual
 
 
 class Evidence(NamedTuple):
@@ -38,13 +45,17 @@ class Evidence(NamedTuple):
     values: Values | None = None  # None where its file says which grey each value has
     geometry: Geometry | None = None  # None for a picture or a clip
     is_picture: bool = False
+    sequence: str = ""
 
 
-def voters(evidence: Sequence[Evidence]) -> tuple[dict[int, Values], bool]:
-    """Returns the values that decide the grey scale, by their position, and whether they are those of pictures."""
-    measured = {at: scan.values for at, scan in enumerate(evidence) if scan.values}
-    of_volumes = {at: values for at, values in measured.items() if not evidence[at].is_picture}
-    return of_volumes or measured, not of_volumes
+def voters(evidence: Sequence[Evidence]) -> dict[str, tuple[dict[int, Values], bool]]:
+    """Returns the values that decide each sequence's grey scale, by their position, and if they are of pictures."""
+    votes = {}
+    for name in sorted({scan.sequence for scan in evidence}):
+        measured = {at: scan.values for at, scan in enumerate(evidence) if scan.values and scan.sequence == name}
+        of_volumes = {at: values for at, values in measured.items() if not evidence[at].is_picture}
+        votes[name] = of_volumes or measured, not of_volumes
+    return votes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,36 +65,88 @@ class Showing:
     window: Sequence[float] = ()
     grey_scale: str | None = None
     grey_range: Sequence[float] = ()
+    sequence_scales: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # a grey scale and then its range
+    ct_colours: bool = False
     planes: int | None = None
     plane: str | None = None
     centred: bool | None = None
+    field_of_view: float | None = None  # the millimetres across a frame
     settled: bool = False
+
+    @property
+    def _slabbing(self) -> Slabbing:
+        return Slabbing()
+
+    @property
+    def _keeps_sizes(self) -> bool:
+        return True
+
+    def for_sequence(self, name: str) -> Self:
+        """Returns how the scans of one sequence are shown."""
+        if not self.sequence_scales:
+            return self
+        scale, *limits = self.sequence_scales.get(name) or [self.grey_scale, *self.grey_range]
+        is_ct = scale in (CT, CT_OFFSET) and not limits
+        return replace(
+            self, grey_scale=scale, grey_range=limits, sequence_scales={}, ct_colours=self.ct_colours and is_ct
+        )
+
+    def shows_alike(self, other: Self, sequence: str) -> bool:
+        one, two = self.for_sequence(sequence), other.for_sequence(sequence)
+        return replace(one, grey_range=list(one.grey_range)) == replace(two, grey_range=list(two.grey_range))
+
+    def _with_scale(self, values: Sequence[Values], are_pictures: bool) -> Self:
+        is_open = not self.grey_scale or (self.grey_scale in (FIXED, PET) and not self.grey_range)
+        if not values or not is_open or self.window:
+            return self
+        name, limits = choose_grey_scale(values, self.grey_scale)
+        if not (self.grey_scale or are_pictures):
+            return self._with_scale_of_volumes(GreyScale(name, limits), values)
+        # Pictures follow their bit depth, unless they are CT.
+        is_chosen = self.grey_scale or (name == CT and not self.settled)
+        return replace(self, grey_scale=name, grey_range=limits) if is_chosen else self
+
+    def _with_scale_of_volumes(self, scale: GreyScale, values: Sequence[Values]) -> Self:
+        name, limits = with_uptake(scale, values)
+        # A model that has settled on other images has seen no such colours.
+        in_colour = name in (CT, CT_OFFSET) and not limits and not self.settled
+        return replace(self, grey_scale=name, grey_range=limits, ct_colours=in_colour)
+
+    def _with_scales(self, evidence: Sequence[Evidence]) -> Self:
+        each = {
+            name: self.for_sequence(name)._with_scale(list(values.values()), are_pictures)
+            for name, (values, are_pictures) in voters(evidence).items()
+        }
+        if len(each) <= 1 and not self.sequence_scales:
+            return next(iter(each.values()), self)
+        scales = {name: [one.grey_scale, *one.grey_range] for name, one in each.items() if one.grey_scale}
+        in_colour = self.ct_colours or any(one.ct_colours for one in each.values())
+        return replace(self, sequence_scales={**self.sequence_scales, **scales}, ct_colours=in_colour)
 
     def decided(self, evidence: Sequence[Evidence]) -> Self:
         """Returns a copy in which the evidence has filled in what was open."""
-        showing = self
-        values, are_pictures = voters(evidence)
-        is_open = not self.grey_scale or (self.grey_scale == FIXED and not self.grey_range)
-        if values and is_open and not self.window:
-            name, limits = choose_grey_scale(list(values.values()), self.grey_scale)
-            # Pictures follow their bit depth, unless they are CT.
-            if self.grey_scale or not are_pictures or (name == CT and not self.settled):
-                showing = replace(showing, grey_scale=name, grey_range=limits)
-        if volumes := [scan.geometry for scan in evidence if scan.geometry]:
-            are_crops = are_small_cubes([volume.is_small_cube for volume in volumes])
-            planes = self.planes or (3 if are_crops and not self.plane else 1)
-            if planes == 3:
-                return replace(showing, planes=3, centred=are_crops if self.centred is None else self.centred)
-            return replace(showing, planes=1, plane=self.plane or choose_plane(volumes))
-        return showing
+        showing = self._with_scales(evidence)
+        if not (volumes := [scan.geometry for scan in evidence if scan.geometry]):
+            return showing
+        are_crops = are_small_cubes([volume.is_small_cube for volume in volumes])
+        if (self.planes or (3 if are_crops and not self.plane else 1)) == 3:
+            centred = are_crops if self.centred is None else self.centred
+            showing = replace(showing, planes=3, centred=centred, ct_colours=False)
+        else:
+            showing = replace(showing, planes=1, plane=self.plane or choose_plane(volumes))
+        widths = frame_widths(volumes, showing.plane)
+        is_open = self._keeps_sizes and not (self.field_of_view or self.settled)
+        return replace(showing, field_of_view=largest_usual(widths)) if widths and is_open else showing
 
     def conflict(self, evidence: Sequence[Evidence]) -> tuple[list[int], list[int]] | None:
         """Returns the positions of the CT scans and of the others, if a scale is still to be chosen for both."""
-        values, are_pictures = voters(evidence)
-        if self.grey_scale or self.window or (self.settled and are_pictures):
-            return None
-        positions, mixed = list(values), mixed_units(list(values.values()), are_pictures)
-        return mixed and ([positions[at] for at in mixed[0]], [positions[at] for at in mixed[1]])
+        for name, (values, are_pictures) in voters(evidence).items():
+            if self.for_sequence(name).grey_scale or self.window or (self.settled and are_pictures):
+                continue
+            if mixed := mixed_units(list(values.values()), are_pictures):
+                positions = list(values)
+                return [positions[at] for at in mixed[0]], [positions[at] for at in mixed[1]]
+        return None
 
     def unused(self, evidence: Sequence[Evidence], has_deep_pictures: bool) -> dict[str, str]:
         """Returns each option that a user gave in vain, with the reason. A stored model's may meet any images."""
@@ -112,16 +175,34 @@ class Showing:
         showing = self.decided([evidence])
         return showing._greys(values, measured) if showing.grey_scale else None, evidence
 
+    def _colours(self, values: np.ndarray, measured: Values, is_inverse: bool) -> list[np.ndarray]:
+        windows = CT_WINDOWS if self.ct_colours and values.ndim == 3 else ()
+        scales = (GreyScale(str(self.grey_scale), window) for window in windows)
+        greys = self._greys(values, measured, is_inverse)
+        return [greys, *(grey_levels(values, measured, scale, is_inverse) for scale in scales)]
+
+    def _cut(self, upright: Upright, geometry: Geometry, region: Region | None = None) -> list[Frame]:
+        if self.planes == 3 and not upright.volume.is_parallel:
+            raise UnreadableImage("its slices are not parallel, so it has no three planes; train with data.planes=1")
+        axes = range(3) if self.planes == 3 else [axis_to_cut(upright, geometry, str(self.plane))]
+        across = self.field_of_view if geometry.widths else None
+        return cut(upright, axes, bool(self.centred), self._slabbing, across, region)
+
     def _of_volume(self, upright: Upright, geometry: Geometry) -> tuple[list[Frame], Evidence]:
-        stated = upright.volume.stated
+        stated, geometry = upright.volume.stated, with_widths(geometry, upright, upright.voxels.shape)
         width = float(np.median(upright.spacing * upright.voxels.shape)) if geometry.plane is not None else 0
         evidence = Evidence(measured := measure(upright.voxels, stated, width), geometry)
         showing = self.decided([evidence])
-        if showing.planes == 3 and not upright.volume.is_parallel:
-            raise UnreadableImage("its slices are not parallel, so it has no three planes; train with data.planes=1")
-        axes = range(3) if showing.planes == 3 else [axis_to_cut(upright, geometry, str(showing.plane))]
-        greys = showing._greys(upright.voxels, measured, stated.is_inverse)
-        return cut(upright, greys, axes, bool(showing.centred)), evidence
+        upright = upright.with_greys(showing._colours(upright.voxels, measured, stated.is_inverse))
+        return showing._cut(upright, geometry), evidence
+
+    def frames_within(self, upright: Upright, region: Region, evidence: Evidence) -> tuple[list[Frame], Evidence]:
+        """Cuts a part of a scan that has been shown whole."""
+        if not (geometry := evidence.geometry) or (geometry.plane is None and self.decided([evidence]).planes != 3):
+            return cut_pages(upright, region), evidence
+        geometry = with_widths(geometry, upright, upright.voxels[region].shape)
+        evidence = evidence._replace(geometry=geometry)
+        return self.decided([evidence])._cut(upright, geometry, region), evidence
 
     def frames(self, scan: Volume | Stack) -> tuple[list[Frame], Evidence]:
         if isinstance(scan, Volume):
@@ -131,20 +212,32 @@ class Showing:
         if geometry and self.decided([Evidence(None, geometry)]).planes == 3:
             return self._of_volume(Upright.of(scan.as_volume()), geometry)
         if not geometry and scan.pages.dtype == np.uint8 and not self.window:
-            return frames_of_pages(scan.pages, scan.aspect), Evidence()
+            return frames_of_pages(scan, scan.pages), Evidence()
         evidence = Evidence(measured := measure(scan.pages, scan.stated), geometry)
-        greys = self.decided([evidence])._greys(scan.pages, measured, scan.stated.is_inverse)
-        return frames_of_pages(greys, scan.aspect), evidence
+        greys = self.decided([evidence])._colours(scan.pages, measured, scan.stated.is_inverse)
+        return frames_of_pages(scan, np.stack(greys, -1) if len(greys) > 1 else greys[0]), evidence
 
     def _grey_sentence(self) -> str:
         limits = "from {:g} (black) to {:g} (white)"
         if self.window:
             return f"Values were shown {limits.format(*self.window)}."
+        if self.sequence_scales:
+            names: dict[str, list[str]] = {}
+            for name in self.sequence_scales:
+                names.setdefault(self.for_sequence(name)._grey_sentence(), []).append(name)
+            return " ".join(f"In {', '.join(alike)}: {sentence}" for sentence, alike in names.items())
+        if self.grey_scale == PET and self.grey_range:
+            return (
+                "Uptake was shown on one logarithmic scale for all scans, with ordinary tissue at {:g} and white at "
+                "{:g}: as SUV where that was known, and else as the ratio to the scan's own tissue."
+            ).format(*self.grey_range)
         if self.grey_scale in (CT, CT_OFFSET):
             stored = f", stored with an offset of {OFFSET:,}," if self.grey_scale == CT_OFFSET else ""
             shown = "on one curve from -1,000 to 1,000, with most grey levels between -160 and 240"
             if self.grey_range:
                 shown = f"in the window that the scans state, {limits.format(*self.grey_range)}"
+            elif self.ct_colours:
+                shown = "in three colours: {}, from {} to {}, and from {:,} to {}".format(shown, *np.ravel(CT_WINDOWS))
             return f"Hounsfield units{stored} were shown {shown}."
         if self.grey_scale == FIXED and self.grey_range:
             return f"All scans were shown on one scale, {limits.format(*self.grey_range)}."
@@ -162,4 +255,5 @@ class Showing:
     @property
     def description(self) -> str:
         """This says how the scans were shown, for a paper's methods. It is empty for ordinary pictures."""
-        return f"{self._plane_sentence()} {self._grey_sentence()}".strip()
+        size = f"Every frame spanned {self.field_of_view:g} mm." if self.field_of_view else ""
+        return " ".join(filter(None, [self._plane_sentence(), size, self._grey_sentence()]))

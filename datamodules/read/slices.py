@@ -9,7 +9,7 @@ from pydicom import Dataset
 
 from datamodules.read.depth import UnreadableImage
 from datamodules.read.dicom_display import holder
-from datamodules.read.volumes import FROM_DICOM_AXES
+from datamodules.read.frames import FROM_DICOM_AXES
 
 DUPLICATE, ODD = "duplicate", "odd picture"
 SAME_PLACE = 0.01  # millimetres
@@ -83,6 +83,15 @@ def grid_of(first: Slice, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray
     affine = np.eye(4)
     affine[:3, :3] = np.stack([along * first.spacing[1], down * first.spacing[0], first.normal * steps.mean()], 1)
     return FROM_DICOM_AXES @ affine, positions if np.ptp(steps) > _EVEN * steps.mean() else None
+
+
+def placement_of(slices: Sequence[Slice], affine: np.ndarray) -> np.ndarray:
+    """Returns the affine that leads from the first of these ordered slices to the last, also with a tilted gantry."""
+    placement = FROM_DICOM_AXES @ affine
+    placement[:3, 3] = slices[0].position
+    if len(slices) > 1:
+        placement[:3, 2] = (slices[-1].position - slices[0].position) / (len(slices) - 1)
+    return FROM_DICOM_AXES @ placement
 
 
 def _duplicates(slices: Sequence[Slice], read: Callable[[int], np.ndarray]) -> list[int]:

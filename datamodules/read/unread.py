@@ -11,6 +11,7 @@ from PIL import Image
 from datamodules.read.depth import Scaler, check_size
 from datamodules.read.frames import Stack
 from datamodules.read.image import ImageReader, Scan, flatten
+from datamodules.read.label_maps import Masks
 
 
 def as_picture(image: Any, scale: Scaler) -> Image.Image:
@@ -55,7 +56,10 @@ class UnreadScan(NamedTuple):
     name: str
     content: Any  # a Path, a Scan, or an image in memory
     series: Sequence[Path] = ()  # the DICOM files that the path stands for
-    masks: Sequence[Path] = ()
+    masks: Masks = ()
+    crop: bool = False
+    sequence: str = ""
+    channel: int | None = None
 
     @property
     def path(self) -> Path | None:
@@ -63,7 +67,9 @@ class UnreadScan(NamedTuple):
 
     def read(self, reader: ImageReader) -> Scan:
         if self.path:
-            return reader.scan(self.path, self.series)
+            return reader.scan(
+                self.path, self.series, masks=self.masks, crop=self.crop, sequence=self.sequence, channel=self.channel
+            )
         return self.content if isinstance(self.content, Scan) else as_scan(self.content, reader)
 
     def picture(self, reader: ImageReader) -> Image.Image:

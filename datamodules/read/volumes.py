@@ -2,17 +2,20 @@
 
 import math
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from datamodules.read.cache import state_of
 from datamodules.read.depth import UnreadableImage
-from datamodules.read.frames import Stack, Volume, check_scan_size
+from datamodules.read.frames import FROM_DICOM_AXES, Stack, Volume, check_scan_size
 from datamodules.read.storage import (
     META_IMAGE,
     NRRD,
     PAIRS,
+    companions,
     has_suffix,
     open_unpacked,
     partner,
@@ -23,7 +26,7 @@ from datamodules.read.storage import (
 
 NIFTI, ARRAY = (".nii", ".nii.gz"), (".npy",)
 VOLUME_SUFFIXES = *NIFTI, *NRRD, *META_IMAGE, *PAIRS, *ARRAY
-FROM_DICOM_AXES = np.diag([-1.0, -1, 1, 1])  # DICOM and ITK count towards the left and the back
+MOST_CHANNELS = 8  # A longer fourth axis is time, or the directions of diffusion.
 _LEAST_SIDE = 8  # of an array that is a scan, and not a table of numbers
 
 
@@ -36,11 +39,11 @@ def several_volumes(count: int, what: str = "time points, echoes or channels") -
     return UnreadableImage(f"it is 4-D, with {count:,} {what}; save the one to classify as a 3-D file")
 
 
-def _as_3d(shape: tuple[int, ...]) -> tuple[int, ...]:
-    if (count := math.prod(shape[3:])) > 1:
+def _as_4d(shape: tuple[int, ...], has_channels: bool) -> tuple[int, ...]:
+    if (count := math.prod(shape[3:])) > (MOST_CHANNELS if has_channels else 1):
         raise several_volumes(count)
     check_scan_size(shape)
-    return (*shape, 1, 1)[:3]
+    return *(*shape, 1, 1)[:3], count
 
 
 def _nifti(path: Path) -> tuple[Any, Path]:
@@ -67,11 +70,11 @@ def _nifti(path: Path) -> tuple[Any, Path]:
         return kind.from_file_map(file_map, mmap=False), files["image"]
 
 
-def _read_nifti(path: Path) -> Volume:
+def _read_nifti(path: Path, has_channels: bool) -> Volume:
     from nibabel.volumeutils import apply_read_scaling
 
     image, file = _nifti(path)
-    shape, stored, header = _as_3d(image.shape), image.dataobj, image.header
+    shape, stored, header = _as_4d(image.shape, has_channels), image.dataobj, image.header
     if stored.dtype.kind not in "uif":
         raise UnreadableImage("it has colour or complex voxels; save it in grey")
     content = whole_content(file, stored.offset + math.prod(shape) * stored.dtype.itemsize)
@@ -81,9 +84,10 @@ def _read_nifti(path: Path) -> Volume:
     if "sform_code" not in header:
         return Volume(voxels, image.affine, is_oriented=partner(path, ".mat") is not None)
     if header["sform_code"] or header["qform_code"]:
-        return Volume(voxels, image.affine, slice_axis=header.get_dim_info()[2])
+        return Volume(voxels, image.affine, slice_axis=header.get_dim_info()[2], header=header)
     # nibabel would turn it upside down beside the copies that ITK's tools make of it.
-    return Volume(voxels, FROM_DICOM_AXES @ np.diag(np.abs(np.diag(image.affine))), is_oriented=False)
+    affine = FROM_DICOM_AXES @ np.diag(np.abs(np.diag(image.affine)))
+    return Volume(voxels, affine, is_oriented=False, header=header)
 
 
 def nibabel_affine(path: Path) -> np.ndarray:
@@ -103,18 +107,25 @@ def _itk_reader(path: Path) -> Any:
     return reader
 
 
-def _read_with_itk(path: Path) -> Volume:
+def _itk_shape(reader: Any) -> tuple[int, ...]:
+    return *(*reader.GetSize(), 1)[: max(3, reader.GetDimension())], reader.GetNumberOfComponents()
+
+
+def _read_with_itk(path: Path, has_channels: bool) -> Volume:
     import SimpleITK
 
     reader = _itk_reader(path)
-    shape = _as_3d((*(*reader.GetSize(), 1)[: max(3, reader.GetDimension())], reader.GetNumberOfComponents()))
+    shape = _as_4d(_itk_shape(reader), has_channels)
     itemsize = SimpleITK.Image([1, 1], reader.GetPixelID()).GetSizeOfPixelComponent()
     require_voxels(storage_of(path), math.prod(shape), itemsize)
     dimensions, axes = reader.GetDimension(), min(3, reader.GetDimension())
     affine = np.eye(4)
     steps = np.reshape(reader.GetDirection(), (dimensions, dimensions)) * reader.GetSpacing()
     affine[:axes, :axes] = steps[:axes, :axes]
-    return Volume(SimpleITK.GetArrayFromImage(reader.Execute()).T.reshape(shape), FROM_DICOM_AXES @ affine)
+    affine[:axes, 3] = reader.GetOrigin()[:axes]
+    voxels = SimpleITK.GetArrayFromImage(reader.Execute()).T
+    voxels = np.moveaxis(voxels, 0, -1) if reader.GetNumberOfComponents() > 1 else voxels
+    return Volume(voxels.reshape(shape, order="F"), FROM_DICOM_AXES @ affine)
 
 
 def _mapped_pages(path: Path) -> np.ndarray:
@@ -153,13 +164,46 @@ def is_scan_array(path: Path) -> bool:
     return dtype.kind in "uifb" and len(shape) >= 3 and sorted(shape)[-2] >= _LEAST_SIDE
 
 
-def read_volume(path: Path) -> Volume:
-    """Returns the voxels as they are stored, with no grey scale."""
+def _read_channels(path: Path, has_channels: bool) -> Volume:
+    """Returns a volume whose voxels have a fourth axis."""
+    return (_read_nifti if has_suffix(path, NIFTI + PAIRS) else _read_with_itk)(path, has_channels)
+
+
+_unpacked: dict[str, Volume] = {}  # A file's channels are asked for in turn, and it is kept until the last.
+
+
+def _channel(path: Path, channel: int) -> Volume:
+    state = state_of([path, *companions(path)])
+    volume = _unpacked.pop(state, None) or _read_channels(path, True)
+    _unpacked.clear()
+    if channel >= (count := volume.voxels.shape[3]):
+        raise UnreadableImage(f"it has {count} of the {channel + 1} channels that are needed; export all sequences")
+    if channel < count - 1:
+        _unpacked[state] = volume
+    return replace(volume, voxels=volume.voxels[..., channel])
+
+
+def read_volume(path: Path, channel: int | None = None) -> Volume:
+    """Returns the voxels as they are stored, with no grey scale. `channel` counts along a fourth axis."""
     if has_suffix(path, ARRAY):
         if (stack := read_array(path)).pages.ndim > 3:
             raise UnreadableImage("it has colour voxels; save it in grey")
         return stack.as_volume()
-    return _read_nifti(path) if has_suffix(path, NIFTI + PAIRS) else _read_with_itk(path)
+    if channel is not None:
+        return _channel(path, channel)
+    volume = _read_channels(path, False)
+    return replace(volume, voxels=volume.voxels[..., 0])
+
+
+def channel_count(path: Path) -> int:
+    """Returns the number of sequences along a file's fourth axis. It is 1 where reading has a fault to report."""
+    if has_suffix(path, ARRAY) or not is_volume_file(path):
+        return 1
+    try:
+        shape = _nifti(path)[0].shape if has_suffix(path, NIFTI + PAIRS) else _itk_shape(_itk_reader(path))
+    except Exception:  # The libraries raise all kinds on a damaged header.
+        return 1
+    return count if (count := math.prod(shape[3:])) <= MOST_CHANNELS else 1
 
 
 def volume_shape(path: Path) -> tuple[int, ...]:

@@ -60,5 +60,5 @@ def digest(reader, path, files):
         return "refused"
     content = repr((scan.picture.size, scan.bits, scan.needed_bits)).encode() + scan.picture.tobytes()
     for frame in scan.frames:
-        content += repr((frame.pixels.shape, *map(float, frame[1:]))).encode() + frame.pixels.tobytes()
+        content += repr((frame.pixels.shape, *map(float, frame[1:6]))).encode() + frame.pixels.tobytes()
     return hashlib.sha256(content).hexdigest()[:8]

@@ -81,7 +81,7 @@ def test_resampled_mri_is_not_ct(tmp_path):
     assert min(scan.min() for scan in scans) < -900
     manifest = read(write_set(tmp_path, scans))
     assert manifest.reader.grey_scale == "percentiles"
-    assert (manifest.pictures.frames.pixels == 255).mean() < 0.01
+    assert (manifest.pictures.frames.pixels[:] == 255).mean() < 0.01
 
 
 def test_a_mixed_set_stops_and_its_cure_works(tmp_path):
@@ -112,7 +112,7 @@ def test_a_new_scan_is_read_as_the_set_was_or_refused(tmp_path):
     assert reader == manifest.reader
     assert "axial" in reader.description
     airless = reader.scan(nifti(tmp_path / "new.nii", ct(2, 60), (1, 1, 1)))
-    assert airless.picture.getpixel((12, 12)) == SOFT_TISSUE
+    assert airless.picture.getpixel((12, 12))[0] == SOFT_TISSUE
     mri = 9000 * head()
     mri[0, 0, 0] = -950
     with pytest.raises(UnreadableImage, match="Hounsfield"):
