@@ -10,14 +10,15 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
+from datamodules.channels import channel_of
 from datamodules.columns import CALIBRATION, FITTED, SPLIT_NAMES, VAL
 from datamodules.labels import Labels, label_keys
-from datamodules.options import DataOptions
+from datamodules.options import CROP, GUIDE, DataOptions
 from datamodules.read.frames import PLANES, Frame
 from datamodules.read.image import ImageReader, Scan
 from datamodules.read.label_maps import Box
 from datamodules.read.pictures import Pictures
-from datamodules.read.unread import UnreadScan
+from datamodules.read.unread import UnreadScan, as_picture
 from datamodules.remarks import Remarks
 from datamodules.ties import tie_rows
 
@@ -86,6 +87,11 @@ class Manifest:
     @property
     def has_frames(self) -> bool:
         return self.samples is not None
+
+    @property
+    def offers_masks(self) -> bool:
+        """Then the masks of its training rows may guide a model."""
+        return self.options.masks in (None, GUIDE) and self.parts is not None and any(self.pictures.sizes)
 
     @property
     def unit(self) -> str:
@@ -166,29 +172,12 @@ class Manifest:
         """Returns None unless there are several sequences to tell apart."""
         return self.row_sequences[rows] if self.row_sequences is not None and len(self.sequences) > 1 else None
 
-    @cached_property
-    def frame_sequences(self) -> np.ndarray | None:
-        """This gives the sequence of each frame's id."""
-        return self.sequences_of(self.frame_rows)
-
-    def positions_in(self, row: int, planes: Sequence[int] | np.ndarray) -> np.ndarray:
-        """Returns the positions of a row's frames, from the plane of each. A picture that is no slice has NaN."""
-        if not len(planes):
-            return np.array([np.nan]) if self.row_positions is None else self.row_positions[[row]]
-        positions = np.empty(len(planes))
-        for plane in set(planes):
-            count = (is_in_plane := np.equal(planes, plane)).sum()
-            positions[is_in_plane] = (np.arange(count) + 0.5) / count
-        return positions
-
-    @cached_property
-    def frame_positions(self) -> np.ndarray | None:
-        """This gives the position of each frame's id."""
-        positions = [np.full(len(self), np.nan) if self.row_positions is None else self.row_positions]
-        if frames := self.pictures.frames:
-            of_rows = enumerate(np.split(frames.facts["plane"], frames.starts[1:-1]))
-            positions += [self.positions_in(row, planes) for row, planes in of_rows if len(planes)]
-        return known_positions(np.concatenate(positions))
+    def positions_of(self, ids: np.ndarray) -> np.ndarray:
+        """Returns how far along its stack each frame lies. A picture that is no slice has NaN."""
+        positions = self.pictures.positions(ids)
+        if self.row_positions is None:
+            return positions
+        return np.where(np.isnan(positions), self.row_positions[self.frame_rows[ids]], positions)
 
     def rows_of(self, leads: np.ndarray) -> np.ndarray:
         return np.flatnonzero(np.isin(self.lead_of_row, leads))
@@ -219,13 +208,14 @@ class Manifest:
     def scan_at(self, row: int) -> UnreadScan:
         name, pictures = self.name_of(row), self.pictures
         if self.paths:
-            path = self.paths[row]
-            return UnreadScan(name, path, self.series.get(path, ()), self.masks.get(path, ()))
+            path, sequence, crop = self.paths[row], self.sequence_name(row), self.options.masks == CROP
+            series, channel = self.series.get(path, ()), channel_of(path, sequence)
+            return UnreadScan(name, path, series, self.masks_of(row), crop, sequence, channel)
         if pictures.in_memory is not None:
             image = pictures.in_memory[row]
             return UnreadScan(name, image[0] if isinstance(image, tuple) else image)
         if not (facts := pictures.frame_facts(row)):
-            return UnreadScan(name, pictures.images[row])
+            return UnreadScan(name, Scan(as_picture(pictures.images[row], self.reader.scaler())))
         pixels = (frame.transpose(1, 2, 0).squeeze() for frame in pictures.pixels(pictures.frame_ids(np.array([row]))))
         return UnreadScan(name, Scan.of([Frame(frame, *fact[:3]) for frame, fact in zip(pixels, facts, strict=True)]))
 

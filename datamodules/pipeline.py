@@ -39,8 +39,9 @@ def _as_scans(
     if options.sample != NO_COLUMN or options.sequences:
         rows = with_headers(rows)
     by_default = options.sample is None and (precedent.takes_frames if precedent else are_volumes(rows, remarks))
+    is_stored = precedent is not None or options.settled
     rows = with_sequences(
-        join_series(rows, options, by_default), root, options, remarks, precedent is not None or options.settled
+        join_series(rows, options, by_default), root, options, remarks, is_stored
     )
     return with_series_names(rows) if by_default else rows
 
