@@ -40,27 +40,20 @@ def _as_scans(
         rows = with_headers(rows)
     by_default = options.sample is None and (precedent.takes_frames if precedent else are_volumes(rows, remarks))
     is_stored = precedent is not None or options.settled
-    rows = with_sequences(
-        join_series(rows, options, by_default), root, options, remarks, is_stored
-    )
+    rows = with_sequences(join_series(rows, options, by_default), root, options, remarks, is_stored)
     return with_series_names(rows) if by_default else rows
 
 
 def _require_used(manifest: Manifest) -> None:
     """A named set, a run's table and images in memory come with their samples, so these options could be idle."""
     options = manifest.options
-    if options.sequences and set(manifest.sequences) not in (
-        {*options.sequences},
-        {*map(usual_name, options.sequences)},
-    ):
-        found = (
-            f"The sequences of this input are {some(manifest.sequences)}"
-            if manifest.sequences
-            else "This input names no sequences"
+    wanted = {*options.sequences} if options.settled else {*map(usual_name, options.sequences)}
+    if wanted and wanted != {*manifest.sequences} and not (options.settled and len(wanted) == 1):
+        cure = "Give the files of each, with its name." if options.settled else "Leave data.sequences out."
+        raise ValueError(
+            f"The sequences {some(sorted(wanted))} are wanted, and this input has {some(manifest.sequences) or 'none'}. "
+            + cure
         )
-        if not (options.settled and len(options.sequences) == 1):
-            cure = "Give the files of each, with its name." if options.settled else "Leave data.sequences out."
-            raise ValueError(f"{found}, and {some(options.sequences)} are wanted. {cure}")
     if options.masks not in (None, NO_COLUMN) and not (manifest.masks or manifest.boxes):
         raise ValueError(
             f"data.masks={options.masks} needs masks, and none was found. Put each beside its scan as NAME_mask, or "

@@ -113,7 +113,8 @@ def _shared_by_most(exams: Exams, found: Sequence[FoundSequence], remarks: Remar
         raise ValueError(
             f"The {len(exams):,} exams have several DICOM series, and {without:,} have none of those that most share. "
             f"The series and their exams are: {_listed(found)}. Choose by a part of their names, as in "
-            f"{sequences_override([found[0].name])}, with | between spellings. Or pass data.sample=series to classify each."
+            f"{sequences_override([found[0].name])}, with | between spellings. "
+            "Or pass data.sample=series to classify each."
         )
     return shared
 
@@ -160,7 +161,7 @@ def _report(chosen: Chosen, exams: Exams, wanted: Sequence[str], remarks: Remark
 def with_sequences(
     rows: Sequence[FileRow], root: Path, options: DataOptions, remarks: Remarks, is_stored: bool
 ) -> list[FileRow]:
-    """Keeps the scans of the sequences in use, and joins those of an exam. A model's list `is_stored` in the options."""
+    """Keeps the scans of the sequences in use, and joins those of an exam. The list may be one that `is_stored`."""
     wanted = sorted(options.sequences if is_stored else set(map(usual_name, options.sequences)))
     keeps_apart = options.sample in (NO_COLUMN, BY_SERIES)
     if not wanted and (is_stored or keeps_apart):

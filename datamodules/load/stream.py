@@ -50,7 +50,11 @@ def _read_row(
     scan = (unread if unread.crop else unread._replace(masks=())).read(manifest.reader)
     check_size(1, 1, 1 if manifest.has_frames else len(scan.frames))
     frames = [fit_channels(frame, channels) for frame in manifest.reader.squares(scan, size)]
-    return frames, manifest.frame_places(row, facts_of(scan)), scan.positions or manifest.positions_of(np.array([row])).tolist()
+    return (
+        frames,
+        manifest.frame_places(row, facts_of(scan)),
+        scan.positions or manifest.positions_of(np.array([row])).tolist(),
+    )
 
 
 def read_sample(manifest: Manifest, lead: int, channels: int, size: int) -> ReadSample:
