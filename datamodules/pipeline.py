@@ -51,7 +51,7 @@ def _require_used(manifest: Manifest) -> None:
     if wanted and wanted != {*manifest.sequences} and not (options.settled and len(wanted) == 1):
         cure = "Give the files of each, with its name." if options.settled else "Leave data.sequences out."
         raise ValueError(
-            f"The sequences {some(sorted(wanted))} are wanted, and this input has {some(manifest.sequences) or 'none'}. "
+            f"The sequences {some(sorted(wanted))} are wanted, and the input has {some(manifest.sequences) or 'none'}. "
             + cure
         )
     if options.masks not in (None, NO_COLUMN) and not (manifest.masks or manifest.boxes):

@@ -14,7 +14,7 @@ from datamodules.read.volumes import is_volume_file
 
 _LAST_NUMBER = re.compile(r"(.*?)[ _.(-]*(\d+)\)?(\D*)")
 _FEWEST_SLICES = 8
-_NEARER = 0.75  # A slice differs from its neighbour by at most this share of its difference from a far one.
+_NEARER = 0.8  # A slice differs from its neighbour by at most this share of its difference from a far one.
 _MOST_COMPARED = 50
 
 Stack = Mapping[int, int]  # each row's number, by the row
@@ -43,9 +43,12 @@ def _in_order(stack: Stack) -> list[int]:
 
 
 def _is_continuous(thumbnails: np.ndarray) -> bool:
-    pictures = thumbnails.astype(np.float32)
-    far = len(pictures) // 3
-    near, distant = (np.median(np.abs(pictures[step:] - pictures[:-step]).mean((1, 2))) for step in (1, max(3, far)))
+    """Neighbouring tiles of a slide share their shade, so only the shapes count."""
+    pictures = thumbnails.reshape(len(thumbnails), -1).astype(np.float32)
+    pictures -= pictures.mean(1, keepdims=True)
+    pictures /= np.linalg.norm(pictures, axis=1, keepdims=True).clip(min=1)
+    steps = 1, max(3, len(pictures) // 3)
+    near, distant = (np.median(np.linalg.norm(pictures[step:] - pictures[:-step], axis=1)) for step in steps)
     return bool(near < _NEARER * distant)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from datamodules.discover.exams import Named, name_scans
 from datamodules.discover.listing import FileRow
 from datamodules.discover.sequence_names import usual_name
+from datamodules.discover.words import PATIENT_WORDS, words_of
 from datamodules.options import BY_GROUP, BY_SERIES, NO_COLUMN, DataOptions
 from datamodules.remarks import FoundSequence, Remarks, some
 
@@ -23,22 +24,28 @@ def sequences_override(names: Iterable[str]) -> str:
     return shlex.quote(f"data.sequences=[{','.join(names)}]")
 
 
+def _level(of_exams: Sequence[set[tuple[str, ...]]]) -> int:
+    """Returns the place in `Naming.names` for the scans of one usual name.
+
+    A finer name is taken where it keeps different scans apart, unless the set spells it in many ways.
+    """
+    level = 0
+    for finer in 1, 2:
+        told_apart = sum(
+            len({names[finer] for names in scans}) > len({names[level] for names in scans}) for scans in of_exams
+        )
+        holders = Counter(name for scans in of_exams for name in {names[finer] for names in scans})
+        if told_apart > _FEW * len(of_exams) and max(holders.values()) >= (1 - _FEW) * len(of_exams):
+            level = finer
+    return level
+
+
 def _levels(exams: Exams) -> dict[str, int]:
-    """Returns for each usual name the coarsest of `Naming.names` that keeps an exam's different scans apart."""
-    holders, clashes = Counter[str](), Counter[tuple[str, int]]()
-    for scans in exams.values():
-        alike = defaultdict(set)
-        for scan in scans:
-            alike[scan.naming.names[0]].add(scan.naming.names)
-        holders.update(alike.keys())
-        for usual, namings in alike.items():
-            clashes.update(
-                (usual, level) for level in (0, 1) if len({names[level] for names in namings}) < len(namings)
-            )
-    return {
-        usual: next((level for level in (0, 1) if clashes[usual, level] <= _FEW * count), 2)
-        for usual, count in holders.items()
-    }
+    alike: dict[str, dict[str, set[tuple[str, ...]]]] = defaultdict(lambda: defaultdict(set))
+    for exam, scans in exams.items():
+        for names in (scan.naming.names for scan in scans):
+            alike[names[0]][exam].add(names)
+    return {usual: _level(list(of_exams.values())) for usual, of_exams in alike.items()}
 
 
 def _found(exams: Exams) -> list[FoundSequence]:
@@ -90,13 +97,19 @@ def _repeats(chosen: Chosen) -> int:
     )
 
 
+def _identity(row: FileRow) -> tuple[object, ...]:
+    """Scans that differ in any of this cannot be one sample."""
+    patients = (cell for title, cell in row.cells.items() if set(PATIENT_WORDS) & set(words_of(title)))
+    return row.label, str(row.marks), row.split, row.group, *patients
+
+
 def _shared_by_most(exams: Exams, found: Sequence[FoundSequence], remarks: Remarks) -> list[str]:
     """Returns nothing where each scan is to be a sample of its own."""
     several = [scans for scans in exams.values() if len({scan.naming.names for scan in scans}) > 1]
     if not several:
         return []
-    if any(len({(scan.row.label, str(scan.row.marks), scan.row.split) for scan in scans}) > 1 for scans in several):
-        remarks.note("The sequences of an exam differ in their labels or splits, so each scan is a sample of its own.")
+    if any(len({_identity(scan.row) for scan in scans}) > 1 for scans in several):
+        remarks.note("The sequences of an exam differ in label, patient or split, so each scan is a sample of its own.")
         return []
     shared = [sequence.name for sequence in found if 2 * sequence.exams > len(exams)]
     chosen = _choose(exams, shared) if shared else {}

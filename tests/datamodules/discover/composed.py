@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -49,6 +50,7 @@ class Scan:
     cells: dict[str, object]
     path: Path = Path()
     mask: Path | None = None
+    sequence: str = ""
 
 
 @dataclass
@@ -56,6 +58,15 @@ class Composed:
     choices: dict[str, object] = field(default_factory=dict)
     scans: list[Scan] = field(default_factory=list)
     findings: list[str] = field(default_factory=list)
+
+    @property
+    def sequences(self):
+        """Those that most patients have are one sample, if the label is the patient's. No picture is left out."""
+        patients, counts = {scan.patient for scan in self.scans}, Counter(scan.sequence for scan in self.scans)
+        shared = [name for name, count in counts.items() if 2 * count > len(patients)]
+        has_one_label = len({(scan.patient, scan.label) for scan in self.scans}) == len(patients)
+        loses_pictures = self.choices["format"] not in VOLUMES and len(shared) < len(counts)
+        return shared if len(counts) > 1 and has_one_label and not loses_pictures else []
 
 
 def write(path, values, **header):
@@ -149,6 +160,7 @@ class Composer:
                     count=counts.pop(0),
                     hash=f"{self.rng.getrandbits(48):012x}",
                 )
+                scan.sequence = ("t1", "flair", "t2")[k] if "sequence" in form else ""
                 in_class = self.root / (scan.label if self.shape == "class folders" else "")
                 inner = Path(origin, ids[patient] if self.place == "folder" else "")
                 folder = in_class / top / inner

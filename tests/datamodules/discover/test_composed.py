@@ -31,8 +31,13 @@ def labels_of(manifest):
 def fault_in(manifest, truth):
     """Returns what is wrong, or nothing."""
     paths, scans = list(manifest.paths), {scan.path: scan for scan in truth.scans}
-    if sorted(paths) != sorted(scans) or len(manifest.leads) != len(scans):
+    if sequences := truth.sequences:
+        scans = {path: scan for path, scan in scans.items() if scan.sequence in sequences}
+    samples = [scan.patient if len(sequences) > 1 else path for path, scan in scans.items()]
+    if sorted(paths) != sorted(scans) or partition(paths, manifest.lead_of_row) != partition(scans, samples):
         return f"There are {len(manifest.leads)} samples for {len(scans)} scans."
+    if sequences and list(map(manifest.sequence_name, range(len(paths)))) != [scans[path].sequence for path in paths]:
+        return f"The sequences are {manifest.sequences}."
     if labels_of(manifest) != [scans[path].label for path in paths]:
         return f"The labels are {manifest.classes}."
     if truth.findings and (sorted(manifest.classes) != sorted(truth.findings) or (manifest.labels.values < 0).any()):
@@ -79,7 +84,8 @@ def outcome_of(options, truth):
             outcome, reason = outcome_of(advised, truth)
             return ("wrong", f"After the advice: {reason}") if outcome == "wrong" else ("stopped", message)
         lacks_files = truth.choices["table"] == "row per patient" and "add a column of the files' names" in message
-        return "stopped" if lacks_files else "wrong", message
+        lacks_sequence = len(truth.sequences) > 1 and "Having the sequence" in message
+        return "stopped" if lacks_files or lacks_sequence else "wrong", message
     fault = fault_in(manifest, truth)
     return ("wrong", fault) if fault else ("right", "")
 
