@@ -103,12 +103,21 @@ def _identity(row: FileRow) -> tuple[object, ...]:
     return row.label, str(row.marks), row.split, row.group, *patients
 
 
+def _across_classes(exams: Exams) -> list[list[Named]]:
+    """Returns the exams whose sequences may have been sorted into different class folders."""
+    namesakes = defaultdict(list)
+    for exam, scans in exams.items():
+        namesakes[tuple(part for part in Path(exam).parts if part != scans[0].row.label)] += scans
+    named = (scans for scans in namesakes.values() if all(scan.naming.usual and not scan.row.series for scan in scans))
+    return [scans for scans in named if len({scan.naming.usual for scan in scans}) == len(scans)]
+
+
 def _shared_by_most(exams: Exams, found: Sequence[FoundSequence], remarks: Remarks) -> list[str]:
     """Returns nothing where each scan is to be a sample of its own."""
     several = [scans for scans in exams.values() if len({scan.naming.names for scan in scans}) > 1]
     if not several:
         return []
-    if any(len({_identity(scan.row) for scan in scans}) > 1 for scans in several):
+    if any(len({_identity(scan.row) for scan in scans}) > 1 for scans in (*several, *_across_classes(exams))):
         remarks.note("The sequences of an exam differ in label, patient or split, so each scan is a sample of its own.")
         return []
     shared = [sequence.name for sequence in found if 2 * sequence.exams > len(exams)]
