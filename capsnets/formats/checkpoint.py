@@ -14,6 +14,7 @@ import torch
 
 from capsnets.formats.atomic import write_atomically
 from capsnets.formats.upgrade import FORMAT_VERSION, upgrade_checkpoint
+from capsnets.layers.hub import PREFIX, HubNetwork
 from capsnets.models import Classifier
 from capsnets.models.registry import create_blank_model, list_models
 
@@ -48,13 +49,14 @@ def _lightning_version() -> str:
 
 def describe(model: Classifier) -> Checkpoint:
     """What a checkpoint needs beside the weights to build `model` again."""
+    source = getattr(model.stem, "source", None)
     return {
         "format_version": FORMAT_VERSION,
         "pytorch-lightning_version": _lightning_version(),  # so that a Trainer takes the file as `ckpt_path`
         "model": dict(model.spec),
         "classes": list(model.classes),
         "target": model.target,
-    }
+    } | ({"hub_network": source._asdict()} if isinstance(source, HubNetwork) else {})
 
 
 def pack(model: Classifier) -> Checkpoint:
@@ -144,13 +146,18 @@ def require_known_model(spec: Mapping[str, Any]) -> None:
 
 
 def _restore(checkpoint: Mapping[str, Any], backend: str) -> Classifier:
-    require_known_model(checkpoint["model"])
+    spec = checkpoint["model"]
+    require_known_model(spec)
+    # The stored description stands in for the name, so that loading never asks the hub.
+    is_from_hub = str(spec.get("backbone")).startswith(PREFIX)
+    described = {"backbone": dict(checkpoint.get("hub_network", {}))} if is_from_hub else {}
     try:
         with torch.random.fork_rng(devices=[]):  # loading should not move the caller's random sequence
-            model = create_blank_model(**checkpoint["model"], backend=backend)
+            model = create_blank_model(**spec | described, backend=backend)
         load_weights(model, checkpoint)
     except (RuntimeError, TypeError, AttributeError):
         raise ValueError("The checkpoint's weights do not fit the model that it describes. Copy it again.") from None
+    model.spec |= {option: spec[option] for option in described}
     model.classes, model.target = list(checkpoint["classes"]), checkpoint.get("target")
     return model.eval()
 

@@ -3,7 +3,7 @@
 import copy
 import difflib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache, lru_cache, partial
 from typing import Any
 
@@ -12,43 +12,62 @@ from torch import Tensor, nn
 
 from capsnets.checks import require_count
 from capsnets.layers.backbone_weights import PUBLISHED, RANDOM, read_weights
+from capsnets.layers.hub import PREFIX, HubNetwork, find_on_hub
+from capsnets.layers.shortcuts import WithoutRandomWeights, fast_linear_layers, runs_eagerly_on_cpu
 
 AUTO = "auto"
 _COARSEST_STRIDE = 16  # of the default cut: later stages know ImageNet's objects, and leave few positions to route
 _SHARE_OF_BLOCKS = 2 / 3  # of a transformer: its last blocks know the objects in photographs, and do worse on scans
 _FINEST_LEARNING_STRIDE = 8  # earlier stages find edges in any image, and cost the most to train
 _RATE_WITHOUT_BATCH_NORM = 0.03  # a transformer forgets what it knew at the rates that suit a ResNet
+_PIXELS_A_THREAD = 6 * 224**2  # at once; the hidden layers of more would not stay in the processor's cache
+
+Source = str | HubNetwork  # a name in timm, or a network on the hub
 
 
-def _require_known(backbone: str) -> None:
+def _source_of(backbone: str | Mapping[str, str]) -> Source:
     import timm
 
+    if isinstance(backbone, Mapping):  # from a checkpoint
+        return HubNetwork(**backbone)
+    if isinstance(backbone, str) and backbone.startswith(PREFIX):
+        return find_on_hub(backbone)
     if not isinstance(backbone, str) or not timm.is_model(backbone):
         close = difflib.get_close_matches(str(backbone).rpartition("/")[2], timm.list_models(), n=1)
         hint = f" Did you mean {close[0]}?" if close else ""
-        raise ValueError(f"model.backbone must be a name in timm.list_models(), not {backbone!r}.{hint}")
+        raise ValueError(
+            f"model.backbone must be {PREFIX}OWNER/NAME or a name in timm.list_models(), not {backbone!r}.{hint}"
+        )
     try:
         timm.get_pretrained_cfg(backbone)
     except RuntimeError:
         tags = timm.list_pretrained(f"{backbone.partition('.')[0]}.*")
         raise ValueError(f"timm has no weights named {backbone}. Choose from {', '.join(tags)}.") from None
+    return backbone
 
 
-def _create(backbone: str, stages: tuple[int, ...], side: int, **loading: Any) -> Any:
+def _for_timm(backbone: Source) -> dict[str, Any]:
+    named = {"model_name": backbone} if isinstance(backbone, str) else backbone.for_timm()
+    return named | {"features_only": True}
+
+
+def _create(backbone: Source, stages: tuple[int, ...], side: int, **loading: Any) -> Any:
     import timm
 
-    published = timm.get_pretrained_cfg(backbone)
-    size: dict[str, Any] = {"img_size": side} if published and published.fixed_input_size else {}
-    return timm.create_model(backbone, features_only=True, out_indices=stages, **size, **loading)
+    arguments = _for_timm(backbone)
+    published = timm.get_pretrained_cfg(arguments["model_name"])
+    if published and published.fixed_input_size:
+        arguments["img_size"] = side
+    return timm.create_model(**arguments | {"out_indices": stages} | loading)
 
 
 @cache
-def _stage_strides(backbone: str) -> list[int]:
+def _stage_strides(backbone: Source) -> list[int]:
     import timm
 
     try:
-        with torch.random.fork_rng(devices=[]):
-            network: Any = timm.create_model(backbone, features_only=True)
+        with torch.random.fork_rng(devices=[]), WithoutRandomWeights():
+            network: Any = timm.create_model(**_for_timm(backbone))
         return [stage["reduction"] for stage in network.feature_info.info]
     except (RuntimeError, AttributeError, AssertionError):
         raise ValueError(f"timm cannot cut {backbone} into stages. Choose another model.backbone.") from None
@@ -80,7 +99,7 @@ def _parameters_behind(output: Tensor) -> set[Tensor]:
     return {node.variable for node in seen if hasattr(node, "variable")}
 
 
-def _partly_frozen(backbone: str, stages: tuple[int, ...], side: int, frozen: int) -> Any:
+def _partly_frozen(backbone: Source, stages: tuple[int, ...], side: int, frozen: int) -> Any:
     """Also frozen is what lies beyond the cut, which some of timm's networks keep."""
     with torch.inference_mode(False), torch.enable_grad():
         network = _create(backbone, stages, side)
@@ -100,14 +119,14 @@ def _partly_frozen(backbone: str, stages: tuple[int, ...], side: int, frozen: in
 
 
 @lru_cache(maxsize=1)
-def _template(backbone: str, stages: tuple[int, ...], side: int, frozen: int) -> Any:
-    """For a network whose weights will be replaced. Copying it is far quicker than drawing random weights."""
-    with torch.random.fork_rng(devices=[]):
+def _template(backbone: Source, stages: tuple[int, ...], side: int, frozen: int) -> Any:
+    """For a network whose weights will be replaced. Copying it is far quicker than building it again."""
+    with torch.random.fork_rng(devices=[]), WithoutRandomWeights():
         return _partly_frozen(backbone, stages, side, frozen)
 
 
-def _read(backbone: str, stages: tuple[int, ...], side: int, weights: str) -> dict[str, Tensor]:
-    with torch.random.fork_rng(devices=[]):
+def _read(backbone: Source, stages: tuple[int, ...], side: int, weights: str) -> dict[str, Tensor]:
+    with torch.random.fork_rng(devices=[]), WithoutRandomWeights():
         return read_weights(partial(_create, backbone, stages, side), backbone, weights)
 
 
@@ -128,7 +147,7 @@ class Backbone(nn.Module):
     of `depths` stages are normalised, pooled to about that many cells a side at most, and joined. Nothing is fitted.
     The first `frozen` stages do not learn, and with "all" none does. With "auto", none does until `hold(False)`.
     With `mirror`, a prediction uses the mean of the features of an image and of its mirror image.
-    It is built with random weights, so that a checkpoint loads offline; `load_pretrained` brings in `weights`.
+    It is built with blank weights, so that a checkpoint loads offline; `load_pretrained` brings in `weights`.
     """
 
     mean: Tensor
@@ -136,7 +155,7 @@ class Backbone(nn.Module):
 
     def __init__(
         self,
-        name: str,
+        name: str | Mapping[str, str],
         in_channels: int,
         size: int,
         stage: int | None = None,
@@ -148,7 +167,7 @@ class Backbone(nn.Module):
         bfloat16: bool = True,
     ) -> None:
         super().__init__()
-        _require_known(name)
+        self.source = _source_of(name)
         if in_channels not in (1, 3):
             raise ValueError(f"A pretrained backbone takes grey or RGB images, not {in_channels} channels.")
         if not isinstance(weights, str):
@@ -158,14 +177,14 @@ class Backbone(nn.Module):
             require_count("model.grid", grid, least=2)
         elif depths > 1:
             raise ValueError("Several depths are joined on one grid. Set model.grid, or model.depths=1.")
-        self.name = name
+        self.name = str(self.source)
         self.weights = weights
         self.mirror = mirror
         self.learns_in_bfloat16 = bfloat16
         self.size = size
         self.lookup: Callable[[Tensor], Tensor] | None = None  # stands in for `compute` while the weights are frozen
 
-        strides = _stage_strides(name)
+        strides = _stage_strides(self.source)
         self.has_grid = grid is not None
         self.stage = self._choose_stage(stage, strides)
         strides = strides[: self.stage + 1]
@@ -176,7 +195,7 @@ class Backbone(nn.Module):
         self.side = self.stride * max(2, math.ceil(size / self.stride))  # padded, or the last pixels would be lost
 
         self._stages = tuple(sorted({*self.read, *[self.frozen - 1] * bool(self.frozen)}))
-        layout = name, self._stages, self.side, self.frozen
+        layout = self.source, self._stages, self.side, self.frozen
         self.network = _partly_frozen(*layout) if weights == RANDOM else copy.deepcopy(_template(*layout))
         self.channels = sum(self._of_read_stages(self.network.feature_info.channels()))
         for statistic in "mean", "std":
@@ -225,7 +244,7 @@ class Backbone(nn.Module):
     @property
     def layout(self) -> tuple[object, ...]:
         """All that decides the features, other than the weights and the image."""
-        return self.name, self.read, self.has_grid, self.pooling, self.size, self.side, self.mirror
+        return self.source, self.read, self.has_grid, self.pooling, self.size, self.side, self.mirror
 
     @property
     def rate(self) -> float:
@@ -236,7 +255,7 @@ class Backbone(nn.Module):
     def load_pretrained(self) -> None:
         if self.weights != RANDOM:
             read = _published if self.weights == PUBLISHED else _read  # a file may have changed
-            self.network.load_state_dict(read(self.name, self._stages, self.side, self.weights))
+            self.network.load_state_dict(read(self.source, self._stages, self.side, self.weights))
 
     def train(self, mode: bool = True) -> "Backbone":
         super().train(mode)
@@ -251,6 +270,13 @@ class Backbone(nn.Module):
         return self.compute(images, may_round and has_fast_bfloat16(images.device))
 
     def compute(self, images: Tensor, in_bfloat16: bool = False) -> Tensor:
+        # Without a grid, the density reads the layers inside, and needs the whole batch from one call.
+        if self.has_grid and runs_eagerly_on_cpu(images) and not self.network.training:
+            at_once = max(1, torch.get_num_threads() * _PIXELS_A_THREAD // self.side**2)
+            return torch.cat([self._encode(part, in_bfloat16) for part in images.split(at_once)])
+        return self._encode(images, in_bfloat16)
+
+    def _encode(self, images: Tensor, in_bfloat16: bool) -> Tensor:
         pixels = (images - self.mean) / self.std  # a grey image becomes RGB here
         if margin := self.side - self.size:
             pixels = nn.functional.pad(pixels, (margin // 2, margin - margin // 2) * 2)
@@ -268,7 +294,8 @@ class Backbone(nn.Module):
             with torch.autocast(pixels.device.type, torch.bfloat16):
                 maps = [stage.float() for stage in self._of_read_stages(self.network(pixels))]
         else:
-            maps = self._of_read_stages(self.network(pixels))
+            with fast_linear_layers(pixels):
+                maps = self._of_read_stages(self.network(pixels))
         channels_last = getattr(self.network, "output_fmt", None) == "NHWC"
         return [stage.permute(0, 3, 1, 2) for stage in maps] if channels_last else maps
 

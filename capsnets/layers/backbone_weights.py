@@ -8,16 +8,22 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
+from capsnets.layers.hub import HubNetwork
+
 log = logging.getLogger(__name__)
 
 PUBLISHED = "published"
 RANDOM = "random"
+# A repository's owner may replace its files, and the default's answers must not change with them.
+_PINNED = {"timm/vit_small_patch14_dinov2.lvd142m": "4610ca143709d58a633b6397a74412c2c3842454"}
 
 
-def read_weights(build: Callable[..., nn.Module], backbone: str, weights: str) -> dict[str, Tensor]:
+def read_weights(build: Callable[..., nn.Module], backbone: str | HubNetwork, weights: str) -> dict[str, Tensor]:
     """The state of the network that `build` makes. timm adapts it to that network's image size and cut."""
     if weights == PUBLISHED:
-        return _from_hub(build, backbone)
+        if isinstance(backbone, str):
+            return _from_hub(build, backbone)
+        weights = str(backbone.weights_file())
     path = Path(weights).expanduser()
     if not path.is_file():
         raise ValueError(f"model.weights must be {PUBLISHED}, {RANDOM} or a file, and there is no file {path}.")
@@ -29,10 +35,10 @@ def read_weights(build: Callable[..., nn.Module], backbone: str, weights: str) -
         parent.register_load_state_dict_post_hook(lambda module, keys: loads.append((module, keys)))
 
     with register_module_module_registration_hook(watch):
-        network = _from_file(build, backbone, path)
+        network = _from_file(build, str(backbone), path)
     uncut, keys = loads[-1]  # the outermost module finishes last
     if mismatch := _mismatch(network, uncut, keys.missing_keys, keys.unexpected_keys):
-        raise _wrong_file(path, backbone, mismatch)
+        raise _wrong_file(path, str(backbone), mismatch)
     return network.state_dict()
 
 
@@ -78,15 +84,17 @@ def _from_hub(build: Callable[..., nn.Module], backbone: str) -> dict[str, Tenso
     repository = published.hf_hub_id
     if repository == "timm/":
         repository += f"{published.architecture}.{published.tag}"
-    cached = repository and try_to_load_from_cache(repository, "model.safetensors")
+    revision = _PINNED.get(repository or "", "main")
+    cached = repository and try_to_load_from_cache(repository, "model.safetensors", None, revision)
     if isinstance(cached, str):  # asking the hub again would make a machine without a network wait
         return _from_file(build, backbone, Path(cached)).state_dict()
-    address = f"https://huggingface.co/{repository}/resolve/main/model.safetensors" if repository else published.url
+    address = f"https://huggingface.co/{repository}/resolve/{revision}/model.safetensors"
+    pinned = {"hf_hub_id": f"{repository}@{revision}"} if repository in _PINNED else None
     log.info(f"Downloading the weights of {backbone}. They are kept for later runs.")
     try:
-        return build(pretrained=True).state_dict()
+        return build(pretrained=True, pretrained_cfg_overlay=pinned).state_dict()
     except Exception as error:  # the network fails in many ways, and all have the same cure
         raise ValueError(
             f"Could not download the weights of {backbone} ({type(error).__name__}). On a machine with a network, "
-            f"fetch {address}, copy it here, and pass model.weights=FILE."
+            f"fetch {address if repository else published.url}, copy it here, and pass model.weights=FILE."
         ) from None

@@ -1,14 +1,19 @@
 """A frozen backbone's features on disk, shared by every fit and process that meets the same weights and pixels."""
 
 import hashlib
+import io
 import logging
+import os
 import random
 import shutil
+import tempfile
 import uuid
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import torch
@@ -24,6 +29,7 @@ from datamodules.load.subset import Subset
 from datamodules.options import DataOptions
 from datamodules.progress import progress
 from datamodules.read.cache import cache_folder
+from datamodules.read.cache_bound import FEATURES, Room, mark_used
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +73,41 @@ def _memory_of(folder: Path) -> dict[str, Tensor]:
     return {}
 
 
+class _Overflow:
+    """Holds the features that the cache has no room for, in a file without a name that ends with the process.
+
+    Computing them again in each epoch would make a large set many times slower to train.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._file: IO[bytes] | None = None
+        self.spans: dict[str, tuple[int, int]] = {}
+
+    def write(self, key: str, content: memoryview) -> None:
+        if self._file is None:
+            log.warning(
+                "These features do not fit in data.cache_gb. The rest take disk space only until this run ends, and "
+                "the next run computes them again. Raise data.cache_gb to keep them."
+            )
+            self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+            weakref.finalize(self, self._file.close)
+        self.spans[key] = self._file.seek(0, io.SEEK_END), self._file.write(content)
+
+    def open(self, key: str) -> IO[bytes] | None:
+        if self._file is None or key not in self.spans:
+            return None
+        start, size = self.spans[key]
+        self._file.seek(start)
+        return io.BytesIO(self._file.read(size))
+
+
+@lru_cache(maxsize=1)
+def _overflow_of(folder: Path, process: int) -> _Overflow:
+    """A forked process gets its own, since it would share its parent's position in the file."""
+    return _Overflow(folder)
+
+
 class FeatureCache:
     """Within `with`, the backbone looks its features up here. An image is found by its pixels.
 
@@ -75,7 +116,9 @@ class FeatureCache:
 
     def __init__(self, backbone: Backbone, options: DataOptions) -> None:
         self.backbone = backbone
-        self.folder = cache_folder(options) / "features" / f"{fingerprint(backbone)}-{backbone.mean.device.type}"
+        cache = cache_folder(options)
+        self.folder = cache / FEATURES / f"{fingerprint(backbone)}-{backbone.mean.device.type}"
+        self._room = Room(cache, options.cache_gb)
         self._in_memory = _memory_of(self.folder)
         self._keys_by_id: dict[int, str] = {}
         self._stays_on_device: bool | None = None
@@ -138,8 +181,12 @@ class FeatureCache:
     def _path(self, key: str) -> Path:
         return self.folder / key[:2] / f"{key}.npz"
 
+    @property
+    def _overflow(self) -> _Overflow:
+        return _overflow_of(self.folder, os.getpid())
+
     def _has(self, key: str) -> bool:
-        return key in self._in_memory or self._path(key).exists()
+        return mark_used(self._path(key)) or key in self._in_memory or key in self._overflow.spans
 
     def _remember(self, key: str, features: Tensor) -> Tensor:
         if len(self._in_memory) * features.nbytes < _MOST_BYTES_IN_MEMORY:
@@ -149,8 +196,10 @@ class FeatureCache:
     def _read(self, key: str) -> Tensor | None:
         if key in self._in_memory:
             return self._in_memory[key]
+        mark_used(path := self._path(key))
         try:
-            with self._path(key).open("rb") as file, np.load(file) as stored:  # a zip, so it has a checksum
+            # It is a zip, so it has a checksum.
+            with self._overflow.open(key) or path.open("rb") as file, np.load(file) as stored:
                 return self._remember(key, torch.from_numpy(stored["features"]))
         except MemoryError:
             raise
@@ -166,8 +215,11 @@ class FeatureCache:
             path.parent.mkdir(parents=True, exist_ok=True)
             if shutil.disk_usage(path.parent).free < _LEAST_FREE_BYTES:
                 raise OSError(0, "The disk is nearly full")
+            np.savez(content := io.BytesIO(), features=features.numpy())
+            if not self._room.take(content.getbuffer().nbytes):
+                return self._overflow.write(key, content.getbuffer())
             try:
-                np.savez(partial, features=features.numpy())
+                partial.write_bytes(content.getbuffer())
                 partial.replace(path)
             finally:
                 partial.unlink(missing_ok=True)
@@ -177,15 +229,28 @@ class FeatureCache:
 
     @torch.no_grad()
     def fill(self, model: Classifier, subset: Subset) -> None:
-        """Takes the batches in a random order, so that parallel jobs share the work."""
-        starts = range(0, subset.size, subset.batch_size)
-        for start in progress(random.SystemRandom().sample(starts, len(starts)), "Computing features", unit="batch"):
+        """Computes the features that the subset lacks, in a random order so that parallel jobs share the work."""
+
+        def chunks(start: int) -> Iterator[tuple[list[int], Tensor]]:
             for chunk in chunks_of(model, subset.take(slice(start, start + subset.batch_size))):
-                images = model.mask(chunk.pixels.to(self.backbone.mean.device))
-                keys = _digests(_levels(images))
-                self._keys_by_id.update(zip(chunk.ids.tolist(), keys, strict=True))
-                if missing := {key: place for place, key in enumerate(keys) if not self._has(key)}:
-                    self._compute(images.__getitem__, missing)
+                yield chunk.ids.tolist(), model.mask(chunk.pixels.to(self.backbone.mean.device))
+
+        def missing(ids: list[int]) -> dict[str, int]:
+            keys = (self._keys_by_id[frame] for frame in ids)
+            return {key: place for place, key in enumerate(keys) if not self._has(key)}
+
+        # All that is there is marked as used first, so that none of it is dropped for the rest.
+        incomplete = set()
+        for start in range(0, subset.size, subset.batch_size):
+            for ids, images in chunks(start):
+                self._keys_by_id.update(zip(ids, _digests(_levels(images)), strict=True))
+                if missing(ids):
+                    incomplete.add(start)
+        order = random.SystemRandom().sample(sorted(incomplete), len(incomplete))
+        for start in progress(order, "Computing features", unit="batch"):
+            for ids, images in chunks(start):
+                if places := missing(ids):
+                    self._compute(images.__getitem__, places)
 
 
 def frozen_backbone(model: Classifier) -> Backbone | None:

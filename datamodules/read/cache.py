@@ -12,6 +12,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from datamodules.options import DataOptions
+from datamodules.read.cache_bound import Room, lease, mark_used
 
 _FORMAT = 5  # raise it when what a cache holds changes
 
@@ -55,9 +56,11 @@ def cache_entry(
 ) -> Iterator[Path]:
     """The folder that `build` filled for this `state` of its sources, locked while it is being opened."""
     home = cache_folder(options) / _digest([_FORMAT, *identity])
-    home.mkdir(exist_ok=True)
     entry = home / _digest(state)
     with FileLock(home.with_suffix(".lock")):
+        home.mkdir(exist_ok=True)
+        lease(home)
+        mark_used(home)
         if not is_whole(entry):
             for stale in home.iterdir():
                 shutil.rmtree(stale, ignore_errors=True)
@@ -68,4 +71,5 @@ def cache_entry(
                 partial.rename(entry)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
+            Room(home.parent, options.cache_gb).trim()
         yield entry

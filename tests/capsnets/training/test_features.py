@@ -1,6 +1,7 @@
 """The cache of a frozen backbone's features."""
 
 import copy
+import os
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +10,7 @@ from lightning import Callback
 
 import capsnets
 from capsnets.layers.backbone import Backbone
-from capsnets.training.features import FeatureCache, _memory_of, cached_features
+from capsnets.training.features import FeatureCache, _memory_of, _overflow_of, cached_features
 from capsnets.training.recipe import Recipe
 from datamodules import DataOptions
 from datamodules.columns import FITTED
@@ -133,3 +134,50 @@ def test_a_fine_tuned_backbone_adds_nothing_to_the_cache(tmp_path):
     with cached_features([loaded], data.options):
         assert loaded.stem.lookup is None
     assert len(list((tmp_path / "features").iterdir())) == 1
+
+
+def stored(cache):
+    return set(cache.folder.rglob("*.npz"))
+
+
+def room_for(count, model, folder):
+    """Options whose cache holds this many features of the model."""
+    with (cache := FeatureCache(model.stem, DataOptions(cache_dir=folder / "probe"))):
+        model.encode(pictures(1))
+    return DataOptions(cache_dir=folder / "cache", cache_gb=(count + 0.5) * stored(cache).pop().stat().st_size / 1e9)
+
+
+def in_a_later_run(model, options, images):
+    for file in options.cache_dir.rglob("*.npz"):
+        os.utime(file, (file.stat().st_mtime - 60,) * 2)
+    _memory_of.cache_clear()
+    _overflow_of.cache_clear()
+    with (cache := FeatureCache(model.stem, options)):
+        model.encode(images)
+    return cache
+
+
+def test_the_features_that_were_used_longest_ago_make_room(tmp_path, computed):
+    model, (first, second, third) = frozen(), pictures(6).split(2)
+    options = room_for(4, model, tmp_path)
+    for images in first, second, first, third:
+        cache = in_a_later_run(model, options, images)
+    assert len(stored(cache)) == 4
+    computed.clear()
+    in_a_later_run(model, options, torch.cat([first, third]))
+    assert not computed
+
+
+def test_a_set_larger_than_the_cache_is_computed_once_a_run_and_keeps_its_share(
+    tmp_path, computed, monkeypatch, caplog
+):
+    monkeypatch.setattr("capsnets.training.features._MOST_BYTES_IN_MEMORY", 0)
+    model, images = frozen(), pictures(7)
+    options, expected = room_for(4, model, tmp_path), model.encode(images)
+    computed.clear()
+    with (cache := in_a_later_run(model, options, images)):
+        assert torch.equal(model.encode(images), expected)
+    kept = stored(cache)
+    assert (computed, len(kept), caplog.text.count("Raise data.cache_gb")) == ([7], 4, 1)
+    assert stored(in_a_later_run(model, options, images.flip(0))) == kept
+    assert computed == [7, 3]
