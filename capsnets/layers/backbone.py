@@ -58,7 +58,7 @@ def _create(backbone: Source, stages: tuple[int, ...], side: int, **loading: Any
     published = timm.get_pretrained_cfg(arguments["model_name"])
     if published and published.fixed_input_size:
         arguments["img_size"] = side
-    return timm.create_model(**arguments | {"out_indices": stages} | loading)
+    return timm.create_model(**arguments | loading, out_indices=stages)
 
 
 @cache
