@@ -76,6 +76,10 @@ class Target(ABC):
         """Returns [samples] or [samples, questions]. `weights` are those of `nll`, `spread` and `margin`."""
 
     @abstractmethod
+    def regressands(self, labels: Tensor) -> Tensor:
+        """Returns [samples, names]: what each logit should rise with, for a linear regression. NaN is for none."""
+
+    @abstractmethod
     def class_weights(self, labels: Tensor, imbalance: float, by_frequency: bool) -> Tensor:
         """Returns a weight for each name."""
 

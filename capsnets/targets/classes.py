@@ -54,6 +54,9 @@ class Classes(Target):
         first, *others = (weight * terms[name]() for name, weight in weights.items() if weight)
         return sum(others, first)
 
+    def regressands(self, labels: Tensor) -> Tensor:
+        return (labels[:, None] == torch.arange(len(self.names), device=labels.device)).float()
+
     def class_weights(self, labels: Tensor, imbalance: float, by_frequency: bool) -> Tensor:
         counts = labels.bincount(minlength=len(self.names))
         if by_frequency:

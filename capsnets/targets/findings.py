@@ -118,6 +118,9 @@ class Findings(Target):
         each = Classes(ANSWERS).losses(weights, pairs, pairs.softmax(-1), labels.flatten().clamp_min(0), margin)
         return each.view_as(labels) * (labels >= 0)
 
+    def regressands(self, labels: Tensor) -> Tensor:
+        return labels.float().masked_fill(labels < 0, torch.nan)
+
     def class_weights(self, labels: Tensor, imbalance: float, by_frequency: bool) -> Tensor:
         """Only the positive samples of a finding are weighted."""
         ratios = (labels == 0).sum(0).clamp_min(1) / (labels == 1).sum(0).clamp_min(1)
