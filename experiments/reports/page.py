@@ -70,7 +70,15 @@ class Checklist:
     items: Sequence[tuple[str, str]]  # a topic, and what is needed
 
 
-Item = str | Table | Picture | Headline | Gallery | Checklist
+@dataclass
+class Folded:
+    """These items are hidden until the reader opens them."""
+
+    summary: str
+    items: Sequence[str | Table | Picture]
+
+
+Item = str | Table | Picture | Headline | Gallery | Checklist | Folded
 
 
 def percent(fraction: float | None, digits: int = 1) -> str:
@@ -116,7 +124,8 @@ class Page:
 
     def publish(self, folder: Path, tracker: Tracker) -> None:
         write_text(folder / "report.html", self.render())
-        for item in (item for items in self.sections.values() for item in items):
+        listed = (item for items in self.sections.values() for item in items)
+        for item in (part for item in listed for part in (item.items if isinstance(item, Folded) else [item])):
             if isinstance(item, Picture):
                 tracker.image(item.key, item.png, item.private)
             elif isinstance(item, Table) and not item.private:
