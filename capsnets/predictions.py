@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from capsnets.formats.tables import read_table
-from capsnets.questions.answers import Answers, Questions
+from capsnets.questions.answers import Questions
 from capsnets.questions.evidence import Evidence
 from capsnets.targets import Target, target_in_titles
 from datamodules.ties import tie_rows
@@ -27,8 +27,7 @@ _PER_CLASS = "p_", "paper_p_", "uncalibrated_"
 
 def answer_columns(target: Target) -> list[str]:
     """Returns the columns that every table of predictions starts with."""
-    measures = ["aleatoric", "epistemic", "ood_score", "ood", "prediction_set", "refer", "error"]
-    return ["path", "prediction", "confidence", *target.columns, *measures, "reason", "familiarity", *_OF_PAPER]
+    return ["path", *target.answer_columns]
 
 
 def title_in_predictions(title: str) -> str:
@@ -68,12 +67,11 @@ class Predictions:
         table = read_table(Path(path).expanduser())
         target = target or target_in_titles(list(table.columns))
         for title in table.columns:
-            kind = title.partition("_")[0] if title in target.columns else title
-            if kind == "prediction" != title:
-                table[title] = pd.to_numeric(table[title]).astype("Int8")
-            elif kind in _FLAGS:
+            if title in target.columns:
+                table[title] = target.typed(title, table[title])
+            elif title in _FLAGS:
                 table[title] = table[title].str.lower() == "true"
-            elif kind in _NUMBERS or title.startswith(_PER_CLASS) or (title in target.columns and kind != "set"):
+            elif title in _NUMBERS or title.startswith(_PER_CLASS):
                 table[title] = table[title].replace("", "nan").astype(np.float32)
         return cls(target, table)
 
@@ -85,7 +83,7 @@ class Predictions:
 
     @cached_property
     def probabilities(self) -> np.ndarray:
-        return np.asarray(self.table[[f"p_{name}" for name in self.target.names]].to_numpy(np.float32, copy=True))
+        return np.asarray(self.table.reindex(columns=self.target.probability_columns).to_numpy(np.float32, copy=True))
 
     @cached_property
     def units(self) -> np.ndarray:
@@ -96,7 +94,7 @@ class Predictions:
     def answers(self) -> Questions:
         """Each question has all the rows here."""
         tables = self.target.split_table(self.table.reset_index(drop=True))
-        return {name: Answers(self.target.questions[name], table, self.units) for name, table in tables.items()}
+        return {name: self.target.answers_in(name, table, self.units) for name, table in tables.items()}
 
     @cached_property
     def questions(self) -> Questions:
@@ -111,7 +109,7 @@ class Predictions:
         """These rows have an answer, and a label that the model knows."""
         rows = np.unique(np.concatenate([answers.rows for answers in self.questions.values()]))
         if not len(rows):
-            raise ValueError(f"No image has one of the model's classes as its label: {', '.join(self.target.names)}.")
+            raise ValueError(self.target.describe_unscorable())
         return self if len(rows) == len(self) else self.with_table(self.table.iloc[rows])
 
     @property
@@ -122,11 +120,7 @@ class Predictions:
     @cached_property
     def contrasts(self) -> dict[str, pd.DataFrame]:
         """Each class or finding stands against the rest, in a table of `p`, `is_true`, `is_called` and `unit`."""
-        return {
-            question or answers.classes[label]: answers.against_rest(label)
-            for question, answers in self.questions.items()
-            for label in range(bool(question), len(answers.classes))
-        }
+        return self.target.contrasts(self.questions)
 
     @property
     def labels(self) -> Tensor:
@@ -140,8 +134,10 @@ class Predictions:
     def ood_scores(self) -> dict[str, np.ndarray]:
         """Higher is stranger."""
         table, questions = self.table, self.answers.values()
-        scores = {
-            "max_probability": np.mean([1 - answers.probabilities.max(1) for answers in questions], 0),
+        scores = {}
+        if self.target.has_probabilities:
+            scores["max_probability"] = np.mean([1 - answers.probabilities.max(1) for answers in questions], 0)
+        scores |= {
             "entropy": table["aleatoric"] + table["epistemic"],
             "mutual_information": table["epistemic"],
             **{name: table[f"ood_{name}"] for name in SCORE_COLUMNS if f"ood_{name}" in table},

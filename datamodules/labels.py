@@ -1,5 +1,6 @@
-"""The labels of a manifest's rows: one class each, or a mark for each finding."""
+"""The labels of a manifest's rows: one class, grade or number each, or a mark for each finding."""
 
+import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,6 +12,11 @@ import pandas as pd
 from datamodules.columns import EXCLUDED, MARK, NO_FINDING, SPLIT_NAMES, TEST, TRAIN, VAL
 from datamodules.options import DataOptions
 from datamodules.remarks import some
+
+QUANTITY = "quantity"  # In a manifest's table, this column says what a number is of.
+_RANGES = 5  # of a number, in a split and in reports
+_RANGES_IN_FOLDS = 20
+_FEWEST_IN_A_RANGE = 10
 
 
 def shared_label(labels: Collection[str], sample: str, options: DataOptions) -> str:
@@ -31,6 +37,8 @@ def shared_marks(marks: Sequence[Sequence[int]] | np.ndarray) -> np.ndarray:
 
 def label_keys(values: np.ndarray) -> np.ndarray:
     """Returns one uint64 for each row's label, for a fingerprint."""
+    if values.dtype.kind == "f":
+        return values.astype(np.float64).view(np.uint64)
     if values.ndim == 1:
         return values.astype(np.uint64)
     return (values + 1).astype(np.uint64) @ np.uint64(3) ** np.arange(values.shape[1], dtype=np.uint64)
@@ -44,6 +52,7 @@ class Labels:
     values: np.ndarray
     noun: ClassVar[str] = "class"
     kind: ClassVar[str] = "classes"  # It names the target that is trained on such labels by default.
+    form: ClassVar[str] = "classes"  # A target can be trained on any labels of its form.
 
     @classmethod
     def blank(cls, count: int) -> Self:
@@ -100,10 +109,14 @@ class Labels:
         """Returns the values as a model with these names numbers them. A class that it lacks is -1."""
         return pd.Index(names).get_indexer(self.names)[self.values]
 
-    def renamed(self, new_names: Mapping[str, str], model_names: Sequence[str]) -> Self:
+    def renamed(self, new_names: Mapping[str, str], model_names: Sequence[str]) -> "Labels":
         """Returns another site's labels under a model's names. Several of them may get one name."""
         values, names = pd.factorize(np.array([new_names.get(name, name) for name in self.names], object))
-        return replace(self, names=list(names), values=values[self.values])
+        return Labels(list(names), values[self.values])
+
+    def in_order(self, order: Sequence[str]) -> "Labels":
+        """Returns the labels as grades, which a model numbers in this order."""
+        return GradeLabels(self.names, self.values, order)
 
     def labelled_names(self, rows: np.ndarray) -> list[str]:
         return [self.names[value] for value in pd.unique(self.values[rows])]
@@ -123,10 +136,99 @@ class Labels:
                 yield f"The {SPLIT_NAMES[part]} split has no images of {some(lacking)}, so {harm}."
 
 
+@dataclass(frozen=True, eq=False)
+class GradeLabels(Labels):
+    """The classes have an order. It numbers them for a model, and leaves the split as it is."""
+
+    order: Sequence[str] = ()  # from the lowest grade to the highest
+
+    noun, kind = "grade", "grades"
+
+    def in_use(self, options: DataOptions, given_parts: np.ndarray | None) -> list[str]:
+        used = super().in_use(options, given_parts)
+        return [name for name in self.order if name in used] + [name for name in used if name not in self.order]
+
+
+def number_text(number: float) -> str:
+    """Returns the shortest text that gives the same number again."""
+    return np.format_float_positional(number, trim="-")
+
+
+def _edges(values: np.ndarray, most: int) -> np.ndarray:
+    """Returns the limits of ranges that have about as many rows each. None of the ranges is empty."""
+    count = np.clip(len(values) // _FEWEST_IN_A_RANGE, 1, most)
+    if count == 1:
+        return values[:0]
+    edges = np.quantile(values, np.arange(1, count) / count, method="higher")
+    # Rounded limits read better, and do not name one patient's value.
+    digits = 1 - int(np.floor(np.log10(np.ptp(edges) or np.ptp(values) or 1)))
+    edges = np.unique(edges.round(digits) + 0.0)
+    return edges[np.unique(np.searchsorted(edges, values, "right"))[1:] - 1]
+
+
+@dataclass(frozen=True, eq=False)
+class NumberLabels(Labels):
+    """Each row has a number. `names` are ranges of it, which stratify a split and are counted in reports."""
+
+    title: str = "value"
+
+    noun, kind, form = "range", "number", "number"
+
+    def __post_init__(self) -> None:
+        edges = list(map(number_text, _edges(self.values, _RANGES)))
+        between = [f"{low} to under {high}" for low, high in itertools.pairwise(edges)]
+        names = [f"under {edges[0]}", *between, f"{edges[-1]} and over"] if edges else ["any value"]
+        object.__setattr__(self, "names", names)
+
+    @cached_property
+    def strata(self) -> np.ndarray:
+        return np.searchsorted(_edges(self.values, _RANGES), self.values, "right")
+
+    def fold_strata(self, rows: np.ndarray) -> np.ndarray:
+        return np.searchsorted(_edges(self.values[rows], _RANGES_IN_FOLDS), self.values[rows], "right")
+
+    def texts(self) -> list[str]:
+        return list(map(number_text, self.values))
+
+    def columns(self) -> dict[str, list[str]]:
+        return super().columns() | {QUANTITY: [self.title] * len(self.values)}
+
+    def shared(self, rows: np.ndarray, sample: str, options: DataOptions) -> np.ndarray:
+        shared_label(set(self.take(rows).texts()), sample, options)
+        return np.asarray(self.values[rows])
+
+    def in_use(self, options: DataOptions, given_parts: np.ndarray | None) -> list[str]:
+        return list(self.names)
+
+    def require_learnable(self, options: DataOptions, in_use: Sequence[str]) -> None:
+        reason = f"{self.title!r} is a number. If each value is a class, pass data.target=classes."
+        options.refuse(["exclude_classes", "class_weighting"], reason)
+        if not np.ptp(self.values):
+            raise ValueError(f"{self.title!r} is the same for all images. Name another column with data.columns.label.")
+
+    def required_strata(self, in_use: Collection[str]) -> list[int]:
+        return []
+
+    def numbered(self, names: Sequence[str]) -> np.ndarray:
+        return self.values
+
+    def renamed(self, new_names: Mapping[str, str], model_names: Sequence[str]) -> Self:
+        return replace(self, title=model_names[0])
+
+    def in_order(self, order: Sequence[str]) -> Labels:
+        return self
+
+    def labelled_names(self, rows: np.ndarray) -> list[str]:
+        return []
+
+    def members(self, name: str) -> np.ndarray:
+        return np.asarray(self.strata == list(self.names).index(name))
+
+
 class FindingLabels(Labels):
     """Each row has a mark for each finding: 1 for present, 0 for absent, or -1 for no label."""
 
-    noun, kind = "finding", "findings"
+    noun, kind, form = "finding", "findings", "findings"
 
     @cached_property
     def strata(self) -> np.ndarray:
@@ -177,6 +279,9 @@ class FindingLabels(Labels):
         unknown = np.full(len(self.values), -1)
         marks = [shared_marks(self.values[:, columns].T) if columns else unknown for columns in sources]
         return replace(self, names=list(model_names), values=np.stack(marks, 1))
+
+    def in_order(self, order: Sequence[str]) -> Labels:
+        return self
 
     def labelled_names(self, rows: np.ndarray) -> list[str]:
         return list(self.names)

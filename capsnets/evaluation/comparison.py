@@ -107,7 +107,7 @@ def _disagreements(first: Predictions, second: Predictions, units: np.ndarray) -
         "nll": typical(np.log(p.clip(1e-30)) - np.log(q.clip(1e-30))),
         **dict.fromkeys(["brier", "ece"], typical(p - q)),
         **dict.fromkeys(["auroc", "macro_auroc", "aupr", "macro_aupr"], typical(_ranked(first) - _ranked(second))),
-    }
+    } | first.target.disagreements(first.questions, second.questions)
 
 
 def _interval(difference: float, influences: np.ndarray, gap: float, behind: float, p: float) -> tuple[float, float]:
@@ -132,6 +132,7 @@ def compare_models(
         predictions: The rows of two or more models on the same images, with the columns `model` and `path`.
         scores: The names of the scores to compare, such as `accuracy` or `sensitivity/<class>`. The default is
             accuracy, balanced accuracy, macro AUROC and NLL; for findings, macro AUROC, average precision and NLL.
+            Grades add the quadratic kappa and the mean error. For a number, it is MAE, RMSE and R².
         order: The classes from the lowest grade to the highest, for the quadratic kappa.
 
     Returns:

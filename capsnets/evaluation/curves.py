@@ -11,8 +11,11 @@ from capsnets.questions.scorer import CALIBRATION_BINS
 
 def _against_rest(table: pd.DataFrame, positive: str) -> pd.DataFrame:
     predictions = Predictions.of(table)
-    require_choice("The positive class", positive, predictions.target.names)
-    rows = predictions.scorable.contrasts[positive]
+    contrasts = predictions.scorable.contrasts
+    if not contrasts:
+        raise ValueError("A curve needs classes, findings or grades, and these predictions are of a number.")
+    require_choice("The positive class", positive, list(contrasts))
+    rows = contrasts[positive]
     if rows["is_true"].nunique() < 2:
         raise ValueError(f"A curve needs images of {positive} and of other classes.")
     return rows

@@ -2,11 +2,11 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from capsnets.evaluation.result import TestSet
 from capsnets.provenance import SeenImages, digests_of, merged_digests
@@ -15,7 +15,7 @@ from capsnets.uncertainty.predictor import Predictor
 from datamodules.columns import CALIBRATION, EXCLUDED, TEST, UNUSED, VAL
 from datamodules.discover.inputs import Arrays
 from datamodules.discover.label_tables import UnclearLabel
-from datamodules.labels import Labels
+from datamodules.labels import FindingLabels
 from datamodules.load.subset import Subset
 from datamodules.manifest import Manifest
 from datamodules.options import DataOptions
@@ -42,7 +42,7 @@ def _class_names(theirs: Sequence[str], ours: Sequence[str], class_map: Mapping[
             mapping[name] = alike[0]
             log.info(f"The class {name!r} of input is taken for the model's {alike[0]!r}.")
     names = {name: mapping.get(name, name) for name in theirs}
-    if not set(names.values()) & set(ours):
+    if names and not set(names.values()) & set(ours):
         raise ValueError(
             f"None of the classes of input ({', '.join(theirs)}) is one of the model's ({', '.join(ours)}). Say "
             f"which is which, as in 'eval.class_map={{{theirs[0]}:{ours[0]}}}', or use task=predict."
@@ -52,17 +52,21 @@ def _class_names(theirs: Sequence[str], ours: Sequence[str], class_map: Mapping[
 
 def _read_for(predictor: Predictor, options: DataOptions, arrays: Arrays | None) -> Manifest:
     """A table that gives another kind of labels than the model's is read again, for the model's findings."""
-    finding = predictor.origin.get("data", {}).get("finding")
+    finding, form = predictor.origin.get("data", {}).get("finding"), predictor.target.label_kind
+    if predictor.target.data_options and options.columns.label is None and arrays is None:
+        with suppress(ValueError):  # The model knows the title of its own column, which another site may share.
+            return build_manifest(replace(options, columns=replace(options.columns, label=predictor.classes[0])))
     try:
         manifest = build_manifest(options, arrays)
     except UnclearLabel:
-        if options.names_findings or (predictor.target.label_kind == Labels.kind and finding is None):
+        if options.names_findings or options.target:
             raise
-        manifest = build_manifest(replace(options, target="findings"), arrays)
-    if manifest.labels.kind == predictor.target.label_kind:
+        manifest = build_manifest(replace(options, target=form if finding is None else "findings"), arrays)
+    if manifest.labels.form == form:
         return manifest
-    if manifest.labels.kind == Labels.kind:
-        return build_manifest(replace(options, findings=predictor.classes, finding=None), arrays)
+    if manifest.labels.form != FindingLabels.form:
+        changes: dict[str, Any] = {"findings": predictor.classes, "finding": None}
+        return build_manifest(replace(options, **changes if form == FindingLabels.form else {"target": form}), arrays)
     if finding is None or options.findings:
         raise ValueError(
             f"{manifest.title} has findings, and the model has classes. Choose one with data.finding=NAME."
@@ -85,12 +89,12 @@ def open_external(
     manifest = replace(manifest, labels=labels, parts=np.where(is_used, TEST, UNUSED), reasons=None)
     if unseen := sorted(set(names.values()) - set(ours)):
         manifest.remarks.warn(f"The model knows no {words.noun} {', '.join(unseen)}. {words.unknown}")
-    if lacking := [name for name in ours if name not in names.values()]:
+    if lacking := [name for name in ours if names and name not in names.values()]:
         manifest.remarks.warn(
             f"{title} has no {words.lacking} {', '.join(lacking)}. Means over {words.plural} leave those out."
         )
     leads = manifest.leads[is_used[manifest.leads]]
-    images = Subset(manifest, leads, torch.tensor(labels.numbered(ours)[leads]).long())
+    images = Subset.labelled(manifest, leads, labels.numbered(ours))
     return TestSet(images, is_external=True).unseen_by(predictor)
 
 

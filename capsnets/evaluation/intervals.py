@@ -12,18 +12,11 @@ import numpy as np
 
 from capsnets.evaluation.bootstrap import resample, scorer_for
 from capsnets.predictions import Predictions
-from capsnets.questions.answers import Answers
 from capsnets.questions.scorer import ECE_NOISE
+from capsnets.targets.base import Ends
 
 ALPHA = 0.05
 _OUTWARD = 0.75  # of the resamples. At 1/2 (mid-p) a binomial rate's coverage dips to 91.8%, and at 3/4 to 93.7%
-
-
-def _largest_loss(answers: Answers) -> float:
-    """NLL has no worst value. This is the largest seen or, if that is more, the loss of a typical mistake."""
-    losses = -np.log(answers.probabilities.clip(1e-30))
-    seen = losses[np.arange(len(losses)), answers.labels].max()
-    return float(max(seen, np.sort(losses, 1)[:, 1].mean()))
 
 
 def percentiles(replicates: np.ndarray, ends: tuple[float, float], behind: float) -> tuple[float, float]:
@@ -59,20 +52,15 @@ def intervals(
         return found
     replicates = resample(scorer, units, seed)
     behind = predictions.target.patients_behind(predictions.questions, units, ranks)
-    ends = {
-        "nll": (0.0, max(_largest_loss(answers) for answers in predictions.questions.values() if len(answers.table))),
-        "brier": (0.0, 2.0),
-    }
-    ends["quadratic_kappa"] = (max(-1, values.get("quadratic_kappa", 0) - 1), 1.0)
-    class_sizes = np.array([count for name, count in behind.items() if name.startswith("sensitivity/") and count])
+    ends = predictions.target.score_ends(predictions.questions, values)
+    sizes = (behind.get(f"sensitivity/{name}") for name in predictions.target.names)
+    class_sizes = np.array(list(filter(None, sizes)))
     for name, value in values.items():
         if math.isnan(value):
             continue
-        least, most = ends.get(name, (0.0, 1.0))
-        # A patient whom the model misses is ranked like the other classes, and not below them all.
-        worst = max(0.0, value - 0.5) if name.startswith(("auroc/", "macro_auroc")) else least
+        lowest, highest, least, most = ends.get(name, Ends())
         drawn = _corrected(name, value, replicates[name], class_sizes)
-        low, high = percentiles(drawn, (worst, most), behind.get(name, behind["accuracy"]))
+        low, high = percentiles(drawn, (lowest, highest), behind.get(name, behind["accuracy"]))
         if name == "ece":
             # Noise only ever adds to ECE, so percentiles lie too high. It cannot add more than the bins' own movement.
             low = value - np.quantile(replicates[ECE_NOISE], 1 - ALPHA / 2)

@@ -27,16 +27,20 @@ def describe_statistics(
 
 
 def statistics_text(wording: Wording, count: int, units: str, compared: bool, subgroups: bool) -> str:
-    text = (
-        f"AUROC and average precision were computed for each {wording.scored_for}, and the expected calibration "
-        f"error (ECE) with {CALIBRATION_BINS} bins of equal width. The 95% intervals come from {RESAMPLES:,} "
-        f"Bayesian bootstrap resamples of the {count:,} {units}. "
-        "Each resample included one pseudo-observation with an extreme score, as "
-        "the Clopper-Pearson interval does, so that the intervals hold where errors are few. The intervals of F1 and "
-        f"ECE were corrected for bias. The intervals reflect the sampling of the {units}, and not the variation "
-        "between training runs. The calibration slope and intercept come from logistic regressions on the predicted "
-        f"log-odds, with jackknife intervals over {units}. Decision curves show the net benefit."
+    resampled = (
+        f"The 95% intervals come from {RESAMPLES:,} Bayesian bootstrap resamples of the {count:,} {units}. Each "
+        "resample included one pseudo-observation with an extreme score, as the Clopper-Pearson interval does, so "
+        "that the intervals hold where errors are few."
     )
+    reflect = f"The intervals reflect the sampling of the {units}, and not the variation between training runs."
+    text = f"{wording.statistics} {resampled} {reflect}"
+    if not wording.statistics:
+        text = (
+            f"AUROC and average precision were computed for each {wording.scored_for}, and the expected calibration "
+            f"error (ECE) with {CALIBRATION_BINS} bins of equal width. {resampled} The intervals of F1 and ECE were "
+            f"corrected for bias. {reflect} The calibration slope and intercept come from logistic regressions on the "
+            f"predicted log-odds, with jackknife intervals over {units}. Decision curves show the net benefit."
+        )
     if compared:
         text += (
             f" Models were compared by two-sided paired permutation tests, which swap the two models' predictions "
@@ -45,8 +49,7 @@ def statistics_text(wording: Wording, count: int, units: str, compared: bool, su
             "bootstrap, and includes zero exactly when the uncorrected p-value is at least 0.05."
         )
     if subgroups:
-        text += (
-            f" No score was given for a subgroup of fewer than {LEAST_PATIENTS} {units}, or where it rested on a class "
-            f"with fewer than {LEAST_OF_CLASS} in the subgroup."
-        )
+        of_class = f", or where it rested on a class with fewer than {LEAST_OF_CLASS} in the subgroup"
+        text += f" No score was given for a subgroup of fewer than {LEAST_PATIENTS} {units}"
+        text += "." if wording.statistics else f"{of_class}."
     return text

@@ -18,7 +18,7 @@ from capsnets.predictions import Predictions, title_in_predictions
 from capsnets.questions.scorer import Metrics
 from capsnets.questions.scores import LEAST_CASES
 from capsnets.showing import ShowsItself
-from capsnets.targets import Target
+from capsnets.targets import Target, target_for
 from capsnets.training.features import cached_features
 from capsnets.uncertainty.groups import answer_groups, has_group_answers
 from capsnets.uncertainty.new_covariates import require_known_covariates
@@ -35,13 +35,17 @@ from datamodules.tables import row_table, sample_table
 
 log = logging.getLogger(__name__)
 
-_OF_SUBGROUPS = "accuracy", "balanced_accuracy", "macro_auroc", "macro_aupr", "sensitivity", "specificity"
+_OF_SUBGROUPS = (
+    *("accuracy", "balanced_accuracy", "macro_auroc", "macro_aupr", "sensitivity", "specificity"),
+    *("quadratic_kappa", "grade_error", "mae", "rmse", "r2", "bias"),
+)
 _RULE_FREE = (  # No threshold changes these.
     *("images", "groups", "macro_auroc", "auroc", "macro_aupr", "aupr", "nll", "brier", "ece"),
     *("calibration_slope", "calibration_intercept"),
 )
 _TITLES = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced accuracy", "macro_auroc": "AUROC"}
-_TITLES["macro_aupr"] = "Mean average precision"
+_TITLES |= {"macro_aupr": "Mean average precision", "quadratic_kappa": "Quadratic kappa"}
+_TITLES |= {"grade_error": "Mean error in grades", "mae": "MAE", "rmse": "RMSE", "r2": "R²"}
 
 
 @dataclass(frozen=True)
@@ -54,10 +58,12 @@ class TestSet:
     @classmethod
     def of(cls, manifest: Manifest, classes: Sequence[str] | None = None) -> Self:
         """Takes the test split. `classes` are those of the model that is to be scored."""
-        if classes is not None and list(classes) != manifest.classes:
+        if classes is not None and list(classes) != manifest.classes and set(classes) == set(manifest.classes):
+            manifest = replace(manifest, labels=manifest.labels.in_order(classes))
+        if classes is not None and list(classes) != list(names := target_for(manifest).names):
             raise ValueError(
                 f"The model is for other classes ({', '.join(classes)}) than {manifest.title} has "
-                f"({', '.join(manifest.classes)}). Choose the data that it was trained on, or score these as external."
+                f"({', '.join(names)}). Choose the data that it was trained on, or score these as external."
             )
         if not (images := Subset.of(manifest, "test")).size and classes is not None:
             raise ValueError("The model was trained on all images of this data set. Give others, with input=.")
@@ -93,6 +99,8 @@ class TestSet:
     @property
     def labelled(self) -> Subset:
         """The images of classes that the model does not know are not among these."""
+        if self.images.labels.is_floating_point():  # A model knows every number.
+            return self.images
         is_known = (self.images.labels >= 0).view(self.images.size, -1).any(1)
         return self.images.select(is_known.nonzero()[:, 0].numpy())
 
@@ -104,7 +112,7 @@ def summary(target: Target, models: Mapping[str, Metrics]) -> pd.DataFrame:
         ends = {
             _TITLES[key]: [metrics[f"{split}/{key}{end}"] for end in ("", "_low", "_high")]
             for key in target.main_scores
-            if key in _TITLES
+            if key in _TITLES and f"{split}/{key}" in metrics
         }
         cells = {title: "{:.3f} ({:.3f} to {:.3f})".format(*values) for title, values in ends.items()}
         return cells | review_cells(target, metrics, split)
@@ -182,7 +190,8 @@ def _internal(predictor: Predictor, order: Sequence[object] | None) -> Metrics:
     if not now.has_point and then == vars(now):
         return stored
     if not (now.has_point or had_point):  # only the referral has changed
-        return {key: value for key, value in stored.items() if "referred" not in key and "flagged" not in key}
+        changed = "referred", "flagged", "interval_width"
+        return {key: value for key, value in stored.items() if not any(word in key for word in changed)}
     kept = {key: value for key, value in stored.items() if _kind(key.removeprefix("test/")) in _RULE_FREE}
     if "answers" not in predictor.origin:
         return kept

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.special import logit
 
+from capsnets.amounts import amount
 from capsnets.predictions import Predictions
 from capsnets.questions.answers import Answers
 from capsnets.questions.scorer import Metrics
@@ -15,13 +16,8 @@ from capsnets.targets import Target
 REVIEWED = {10: "tenth", 25: "quarter", 50: "half"}  # by percent
 
 
-def review_score(target: Target) -> str:
-    """Where the commonest answer would win an accuracy, both answers of each question count alike."""
-    return "accuracy" if "accuracy" in target.main_scores else "balanced_accuracy"
-
-
 def review_keys(target: Target) -> list[str]:
-    return [f"{review_score(target)}_after_review_{percent}" for percent in REVIEWED]
+    return [f"{target.reviewed_score}_after_review_{percent}" for percent in REVIEWED]
 
 
 def _kept(certainty: np.ndarray, percent: int) -> np.ndarray:
@@ -45,12 +41,19 @@ def _balanced_accuracy(answers: Answers, percent: int) -> float:
     return float(np.mean(hits / totals)) if totals.all() else math.nan
 
 
+def _mae(answers: Answers, percent: int) -> float:
+    return float(np.average(np.abs(answers.predicted - answers.labels), weights=_kept(answers.confidence, percent)))
+
+
+_MEASURES = {"accuracy": _accuracy, "balanced_accuracy": _balanced_accuracy, "mae": _mae}
+
+
 def review_scores(predictions: Predictions) -> Metrics:
     """Each finding is reviewed by itself. The mean is NaN if one of them has no case left."""
     target, questions = predictions.target, predictions.questions
     scored = target.scored_names(questions)
     averaged = [answers for name, answers in questions.items() if not name or name in scored]
-    measure = _accuracy if review_score(target) == "accuracy" else _balanced_accuracy
+    measure = _MEASURES[target.reviewed_score]
     return {
         key: float(np.mean([measure(answers, percent) for answers in averaged] or math.nan))
         for key, percent in zip(review_keys(target), REVIEWED, strict=True)
@@ -64,10 +67,13 @@ def _either(parts: list[str]) -> str:
 def describe_review(target: Target, metrics: Mapping[str, Any], unit: str) -> str:
     """Says what a review buys, or returns '' if there is no such score."""
     values = zip(REVIEWED.values(), (metrics[f"test/{key}"] for key in review_keys(target)), strict=True)
-    if not (known := {share: f"{value:.0%}" for share, value in values if not math.isnan(value)}):
+    style = amount if target.reviewed_score == "mae" else "{:.0%}".format
+    if not (known := {share: style(value) for share, value in values if not math.isnan(value)}):
         return ""
     start, scores = f"If a person reviews the least certain {_either(list(known))}", _either(list(known.values()))
-    if review_score(target) == "accuracy":
+    if target.reviewed_score == "mae":
+        return f"{start} of the {unit}s, the mean absolute error of the rest is {scores}."
+    if target.reviewed_score == "accuracy":
         return f"{start} of the {unit}s, the model is right for {scores} of the rest."
     return (
         f"{start} of the answers for each {target.wording.noun}, the mean of sensitivity and specificity on the rest "
@@ -78,5 +84,6 @@ def describe_review(target: Target, metrics: Mapping[str, Any], unit: str) -> st
 def review_cells(target: Target, metrics: Mapping[str, Any], split: str) -> dict[str, str]:
     """Returns the title and the text of one cell of a printed result."""
     shares = ", ".join(f"{percent}%" for percent in REVIEWED)
-    title = f"{review_score(target).replace('_', ' ').capitalize()} without the least certain {shares}"
+    score = target.reviewed_score.replace("_", " ").capitalize().replace("Mae", "MAE")
+    title = f"{score} without the least certain {shares}"
     return {title: ", ".join(f"{metrics[f'{split}/{key}']:.3f}" for key in review_keys(target))}

@@ -40,7 +40,8 @@ def score(
 
     Args:
         predictions: A table with `label` and a `p_<class>` for each class. Other columns add their scores. Rows that
-            share a `group` are one patient. Findings have a `p_<finding>` and a `label_<finding>` each.
+            share a `group` are one patient. Findings have a `p_<finding>` and a `label_<finding>` each. A number has
+            `label` and `prediction`, and perhaps `prediction_low` and `prediction_high`.
         split: The prefix of the keys.
         order: The classes from the lowest grade to the highest, for the quadratic kappa.
         with_intervals: Whether to add `<key>_low` and `<key>_high`, the ends of each 95% interval. Where a

@@ -154,7 +154,8 @@ class Study(ShowsItself):
         return Pooled(rows, metrics | score_groups(groups, order), subgroups, groups)
 
     def _compared(self, order: Sequence[object] | None) -> pd.DataFrame:
-        scores = [*self.target.compared_scores, *["quadratic_kappa"] * ("test/quadratic_kappa" in self.main.metrics)]
+        kappa = ["quadratic_kappa"] * ("test/quadratic_kappa" in self.main.metrics)
+        scores = list(dict.fromkeys([*self.target.compared_scores, *kappa]))
         parts = [compare_models(Predictions(self.target, self.predictions), scores, order)]
         if self.group_predictions is not None:
             parts.append(compare_models(Predictions(self.target, self.group_predictions), scores, order))
@@ -186,7 +187,8 @@ class Study(ShowsItself):
             which = options.positive or f"Each {self.target.wording.noun}"
             return f"{which} is called from a threshold of its fold, {how}{rest}"
         low, high = table["threshold"].agg(["min", "max"])
-        return f"{one(unit)} is called {options.positive} from a threshold of its fold ({low:.3g} to {high:.3g}), {how}"
+        called = self.target.positive_name(str(options.positive))
+        return f"{one(unit)} is called {called} from a threshold of its fold ({low:.3g} to {high:.3g}), {how}"
 
     @property
     def decision_rule(self) -> str:

@@ -16,7 +16,7 @@ from capsnets.layers.pooling import Layout
 from capsnets.models import Classifier
 from capsnets.models.base import stem_owners
 from capsnets.samples import is_pooled, pool_frames
-from capsnets.targets import Target, target_of
+from capsnets.targets import target_of
 from datamodules.discover.covariates import Schema
 
 if TYPE_CHECKING:
@@ -158,9 +158,10 @@ def samples_in_graph(
     return layout, torch.stack(columns, 1)
 
 
-def mean_logits(target: Target, logits: Tensor) -> Tensor:
-    """Of [members, batch, classes]. Their probabilities are the mean of the members'."""
-    return logits[0] if logits.shape[0] == 1 else target.logits(target.probabilities(logits).mean(0))
+def mean_logits(models: Sequence[Classifier], logits: Sequence[Tensor]) -> Tensor:
+    """Takes each member's [batch, classes]."""
+    comparable = [target_of(model).comparable(part) for model, part in zip(models, logits, strict=True)]
+    return target_of(models[0]).mean_logits(torch.stack(comparable))
 
 
 class Averaged(nn.ModuleList):
@@ -175,7 +176,7 @@ class Averaged(nn.ModuleList):
         for model, owner in zip(models, self.owners, strict=True):
             samples = samples_in_graph(model, self.schema, images, covariates)
             logits.append(pool_frames(model, model.classify(encoded[owner]), *samples).output.logits)
-        return mean_logits(target_of(models[0]), torch.stack(logits))
+        return mean_logits(models, logits)
 
 
 def to_onnx(

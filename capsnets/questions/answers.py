@@ -2,10 +2,10 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 
 AMBIGUOUS = "several classes are possible"
+WIDE_RANGE = "more than two grades are possible"
 UNCONFIRMED = "the predicted class is not probable enough"
 _SET_MEMBER = re.compile(r'"(?:[^"\\]|\\.)*"|[^|]+')
 
 Point = tuple[int, float]  # the positive class, and the least probability that predicts it
-Rule = Point | Tensor | None  # A tensor has a factor for each class's probability.
+Rule = Point | Tensor | Callable[[Tensor], Tensor] | None  # A tensor has a factor for each class's probability.
 
 
 def format_sets(members: np.ndarray, classes: Sequence[str]) -> list[str]:
@@ -32,6 +33,8 @@ def parse_set(text: str) -> list[str]:
 
 def decide(probabilities: Tensor, rule: Rule) -> Tensor:
     """Takes the most probable class, after any factors; at an operating point, the positive one if it is reached."""
+    if callable(rule):
+        return rule(probabilities)
     if not isinstance(rule, tuple):
         return (probabilities if rule is None else probabilities * rule).argmax(1)
     is_positive = torch.arange(probabilities.shape[1]) == rule[0]
@@ -47,6 +50,8 @@ class Answers:
     classes: Sequence[str]
     table: pd.DataFrame  # with `p_<class>`, `label` and `prediction`, and indexed by its place in the predictions
     all_units: np.ndarray  # the independent unit of each row of the predictions
+
+    severity: ClassVar[str] = "confidence"  # The worst mistakes have the most in this column.
 
     @property
     def rows(self) -> np.ndarray:
@@ -92,6 +97,28 @@ class Answers:
     def against_rest(self, label: int) -> pd.DataFrame:
         columns = {"is_true": self.labels == label, "is_called": self.predicted == label, "unit": self.units}
         return pd.DataFrame({"p": self.table[f"p_{self.classes[label]}"].astype(float)} | columns)
+
+    def mistakes(self) -> pd.DataFrame:
+        """Returns the wrong rows, the most confident first."""
+        wrong = self.table.assign(confidence=self.confidence)[self.predicted != self.labels]
+        wrong = wrong.sort_values("confidence", ascending=False, kind="stable")
+        return wrong.drop_duplicates("path") if "path" in wrong else wrong
+
+    def suspects(self) -> pd.DataFrame:
+        """Returns the images whose label may be wrong."""
+        classes = np.array(self.classes, dtype=object)
+        images = self.table.groupby(["path", "label"], as_index=False, sort=False)[
+            [f"p_{name}" for name in classes]
+        ].mean()
+        means = replace(self, table=images)
+        probabilities, labels = means.probabilities, means.labels
+        of_label = probabilities[np.arange(len(images)), labels]
+        typical = pd.Series(of_label).groupby(labels).mean().reindex(range(len(classes))).to_numpy()
+        leading = probabilities.argmax(1)
+        listed = images[["path", "label"]].assign(
+            suggested=classes[leading], label_probability=of_label, suggested_probability=probabilities.max(1)
+        )
+        return listed[(leading != labels) & (probabilities.max(1) >= typical[leading])]
 
     def decided_at(self, point: Point) -> pd.DataFrame:
         """Returns the table at an operating point. Where the default rule differs, a person should look."""

@@ -38,7 +38,7 @@ class Background(NamedTuple):
     is_earlier: bool = False  # Formats 1 to 5 did not scale towards the prevalences.
 
 
-def _most_probable(count: int, log_likelihood: Callable[[Tensor], Tensor]) -> Tensor:
+def most_probable(count: int, log_likelihood: Callable[[Tensor], Tensor]) -> Tensor:
     """Returns `count` parameters, each of which has a standard normal prior."""
     parameters = torch.zeros(count, dtype=torch.double, requires_grad=True)
     optimizer = torch.optim.LBFGS([parameters], max_iter=200, line_search_fn="strong_wolfe")
@@ -92,7 +92,7 @@ def fit_class_scales(logits: Tensor, labels: Tensor, prevalences: Tensor, class_
         temperature, offsets = scales(parameters)
         return _smoothed_log_likelihoods(logits / temperature + offsets, labels).sum()
 
-    temperature, offsets = scales(_most_probable(2, log_likelihood))
+    temperature, offsets = scales(most_probable(2, log_likelihood))
     return Scales(temperature.float(), (offsets - offsets.mean()).float(), prevalences)
 
 
@@ -114,5 +114,5 @@ def fit_finding_scales(logits: Tensor, labels: Tensor, prevalences: Tensor, is_e
         log_p = torch.nn.functional.logsigmoid((2 * labels - 1) * (logits / temperatures + offsets)).logsumexp(0)
         return (log_p * (labels >= 0)).sum()
 
-    temperatures, offsets = scales(_most_probable(2 * len(centres) + 1, log_likelihood))
+    temperatures, offsets = scales(most_probable(2 * len(centres) + 1, log_likelihood))
     return Scales(temperatures.float(), offsets.float(), prevalences)

@@ -51,6 +51,13 @@ def patients_behind(answers: Answers, ranks: Sequence[int] | None) -> Metrics:
     return behind
 
 
+def largest_loss(answers: Answers) -> float:
+    """NLL has no worst value. This is the largest seen or, if that is more, the loss of a typical mistake."""
+    losses = -np.log(answers.probabilities.clip(1e-30))
+    seen = losses[np.arange(len(losses)), answers.labels].max()
+    return float(max(seen, np.sort(losses, 1)[:, 1].mean()))
+
+
 def doubt_means(table: pd.DataFrame) -> Metrics:
     columns = {"aleatoric": "aleatoric", "epistemic": "epistemic", "variance": "ood_variance"}
     columns |= {"flagged": "ood", "referred": "refer"}

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -39,8 +39,8 @@ class Classes(Target):
         lacking="images of",
         per_name="Each class against the rest.",
     )
-    main_scores = "accuracy", "balanced_accuracy", "macro_auroc", "macro_f1", "quadratic_kappa"
-    compared_scores = "accuracy", "balanced_accuracy", "macro_auroc", "nll"
+    main_scores: ClassVar[Sequence[str]] = "accuracy", "balanced_accuracy", "macro_auroc", "macro_f1", "quadratic_kappa"
+    compared_scores: ClassVar[Sequence[str]] = "accuracy", "balanced_accuracy", "macro_auroc", "nll"
     sections = "confusion", "reliability", "sets", "referral"
 
     def losses(
@@ -122,7 +122,7 @@ class Classes(Target):
 
     @property
     def columns(self) -> list[str]:
-        return [f"p_{name}" for name in self.names]
+        return self.probability_columns
 
     def leading(self, table: pd.DataFrame) -> np.ndarray:
         return pd.Index(self.names).get_indexer(table["prediction"])
@@ -139,6 +139,10 @@ class Classes(Target):
 
     def describe_answer(self, row: Row) -> str:
         return describe_decision(row)
+
+    def shown_cells(self, row: Row) -> dict[str, str]:
+        cells = {"Prediction": row["prediction"], "Probability": f"{row['confidence']:.1%}"}
+        return cells | {"Epistemic": f"{row['epistemic']:.3f}", "Set": ", ".join(parse_set(row["prediction_set"]))}
 
     def describe_doubt(self, row: Row) -> str:
         possible = " or ".join(parse_set(row["prediction_set"] or ""))

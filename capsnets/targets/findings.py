@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from capsnets.questions.answers import AMBIGUOUS, UNCONFIRMED, Questions, Rule
+from capsnets.questions.answers import AMBIGUOUS, UNCONFIRMED, Questions, Rule, parse_set
 from capsnets.questions.scaling import Background, Scales, fit_finding_scales
 from capsnets.questions.scorer import ECE_NOISE, Metrics, Replicates, Scorer, macro_mean
 from capsnets.questions.scores import (
@@ -98,6 +98,7 @@ class Findings(Target):
     monitors: ClassVar = {"accuracy": "auroc"}  # The commonest answer would win an accuracy.
     main_scores = "macro_auroc", "macro_aupr"
     compared_scores = *main_scores, "nll"
+    reviewed_score = "balanced_accuracy"
     referral_tables = (
         ScoreTable(
             "referral",
@@ -239,6 +240,14 @@ class Findings(Target):
     def columns(self) -> list[str]:
         return [prefix + name for prefix in _PREFIXES for name in self.names]
 
+    def typed(self, title: str, cells: pd.Series) -> pd.Series:
+        kind = title.partition("_")[0]
+        if kind == "prediction":
+            return pd.to_numeric(cells).astype("Int8")
+        return (
+            cells.str.lower() == "true" if kind == "refer" else cells if kind == "set" else super().typed(title, cells)
+        )
+
     def leading(self, table: pd.DataFrame) -> np.ndarray:
         """It is the most probable of the findings that are predicted, or of all if none is."""
         merits = [table[f"p_{name}"] + table[f"prediction_{name}"] for name in self.names]
@@ -259,6 +268,10 @@ class Findings(Target):
     def describe_answer(self, row: Row) -> str:
         called = sorted((name for name in self.names if row[f"prediction_{name}"]), key=lambda name: -row[f"p_{name}"])
         return ", ".join(f"{name} {row[f'p_{name}']:.0%}" for name in called) or "no finding"
+
+    def shown_cells(self, row: Row) -> dict[str, str]:
+        possible = ", ".join(parse_set(row["prediction_set"]))
+        return {"Prediction": self.describe_answer(row), "Epistemic": f"{row['epistemic']:.3f}", "Set": possible}
 
     def describe_doubt(self, row: Row) -> str:
         in_doubt = ", ".join(name for name in self.names if row[f"refer_{name}"])

@@ -44,6 +44,8 @@ class ProgressDisplay(Callback):
                 scores += f", train {row['train/accuracy']:.1%}, validation {row['val/accuracy']:.1%}"
             elif "val/auroc" in row:
                 scores += f", validation AUROC {row['val/auroc']:.3f}"
+            elif "val/mae" in row:
+                scores += f", validation MAE {row['val/mae']:.4g}"
             self.bar.set_postfix_str(scores, refresh=False)
             pace = (time.monotonic() - self.start) / max(1, trainer.global_step - self.done)
             left = tqdm.format_interval(pace * max(0, self.steps - trainer.global_step))

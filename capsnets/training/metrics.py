@@ -102,9 +102,12 @@ class MoreMetrics(Callback):
         self.metrics = {name: metric.clone() for name, metric in metrics.items()}
 
     def _update(self, target: Target, logits: Tensor, labels: Tensor) -> None:
-        probabilities = target.probabilities(logits)
+        probabilities = target.for_metrics(logits)
         for name, metric in self.metrics.items():
-            takes_second_class = type(metric).__name__.startswith("Binary") and logits.shape == (*labels.shape, 2)
+            takes_second_class = type(metric).__name__.startswith("Binary") and probabilities.shape == (
+                *labels.shape,
+                2,
+            )
             try:
                 metric.update(probabilities[:, 1] if takes_second_class else probabilities, labels)
             except (ValueError, RuntimeError, TypeError) as error:

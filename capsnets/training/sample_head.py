@@ -4,13 +4,14 @@ import torch
 from torch import Tensor
 
 from capsnets.models import Classifier
-from capsnets.targets import target_of
+from capsnets.targets import target_for, target_of
 from datamodules.discover.covariates import encode_covariates
 from datamodules.load.subset import Subset
 
 
 def fit_sample_head(model: Classifier, train: Subset, class_weights: Tensor | None) -> None:
     """A network soon fits its few images, and would leave the covariates no gradient."""
+    model.target = model.target or target_for(train.manifest).stored  # A user's own Trainer has chosen none.
     head, target = model.sample_head, target_of(model)
     if head is None or head.is_fitted:
         return
@@ -21,7 +22,7 @@ def fit_sample_head(model: Classifier, train: Subset, class_weights: Tensor | No
         if set(terms.schema) - set(train.manifest.covariate_titles):
             raise ValueError(f"The model takes the covariates {', '.join(terms.schema)}. Name them in data.covariates.")
         values = encode_covariates(terms.schema, train.manifest.covariates(train.leads)).to(terms.centre)
-        terms.standardise_as(values)
+        terms.standardise_as(values, target.multiplies_covariates)
         optimizer = torch.optim.LBFGS(terms.parameters(), max_iter=200, line_search_fn="strong_wolfe")
 
         def objective() -> Tensor:

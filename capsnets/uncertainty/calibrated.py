@@ -13,16 +13,23 @@ from capsnets.questions.evidence import Evidence
 from capsnets.samples import covariates_of, is_pooled
 from capsnets.targets import target_of
 from capsnets.uncertainty.calibration import Calibration
-from capsnets.uncertainty.cautions import cautions, decision_rule, referral_rule
 from capsnets.uncertainty.drawing import Draws, draw, joined_draws
-from capsnets.uncertainty.prediction import Prediction, interpret
-from capsnets.uncertainty.questions import Question, questions_of
-from capsnets.uncertainty.thresholds import Thresholds, least_coverages
+from capsnets.uncertainty.judge import Judge
+from capsnets.uncertainty.judges import judge_for
+from capsnets.uncertainty.prediction import Prediction
+from capsnets.uncertainty.questions import Question
+from capsnets.uncertainty.thresholds import Thresholds
 from datamodules.load.batch import Batch
 from datamodules.load.subset import Subset
 from datamodules.progress import progress
 
 log = logging.getLogger(__name__)
+
+
+def comparable_draws(models: Sequence[Classifier], logits: Tensor) -> Tensor:
+    """Each member has the same number of draws among `logits`, in turn."""
+    of_members = zip(models, logits.chunk(len(models)), strict=True)
+    return torch.cat([target_of(model).comparable(part) for model, part in of_members])
 
 
 class CalibratedModel:
@@ -44,7 +51,7 @@ class CalibratedModel:
         self.input = self.models[0].input
         self.target = target_of(self.models[0])
         self.is_pooled, self.covariates = is_pooled(self.models[0]), covariates_of(self.models[0])
-        self._questions: tuple[Calibration, list[Question]] | None = None
+        self._judge: Judge | None = None
         for model in self.models[1:]:
             if (model.classes, model.input) != (self.classes, self.input):
                 raise ValueError(
@@ -75,10 +82,14 @@ class CalibratedModel:
         return "sample" if self.is_pooled else "image"
 
     @property
+    def judge(self) -> Judge:
+        if self._judge is None or self._judge.calibration is not self.calibration:
+            self._judge = judge_for(self.target)(self.calibration, self.target, self.unit)
+        return self._judge
+
+    @property
     def questions(self) -> list[Question]:
-        if self._questions is None or self._questions[0] is not self.calibration:
-            self._questions = self.calibration, questions_of(self.calibration, self.target, self.unit)
-        return self._questions[1]
+        return self.judge.questions
 
     @property
     def thresholds(self) -> Thresholds:
@@ -93,7 +104,8 @@ class CalibratedModel:
 
     def draw(self, batch: Batch, sample: bool = True, layers: str | None = None) -> Draws:
         count = self.samples if sample else None
-        return draw(self.models, batch, count, self.seed, layers or self.calibration.options.layers)
+        draws = draw(self.models, batch, count, self.seed, layers or self.calibration.options.layers)
+        return draws._replace(logits=comparable_draws(self.models, draws.logits))
 
     def draw_all(self, batches: Iterable[Any], sample: bool = True, layers: str | None = None) -> tuple[Draws, Tensor]:
         """Returns the draws and the labels of all batches."""
@@ -104,10 +116,10 @@ class CalibratedModel:
         return joined_draws(draws), torch.cat(labels)
 
     def interpret(self, draws: Draws | Evidence) -> Prediction:
-        return interpret(draws, self.target, self.questions)
+        return self.judge.interpret(draws)
 
     def cautions(self, advice: bool = True) -> list[str]:
-        return cautions(self.questions, self.calibration.options, advice)
+        return self.judge.cautions(advice)
 
     def warn_of_thin_calibration(self) -> None:
         for caution in self.cautions():
@@ -115,11 +127,11 @@ class CalibratedModel:
 
     @property
     def decision_rule(self) -> str:
-        return decision_rule(self.questions)
+        return self.judge.decision_rule
 
     @property
     def referral_rule(self) -> str:
-        return referral_rule(self.questions)
+        return self.judge.referral_rule
 
     def count_parameters(self) -> int:
         return sum(map(torch.numel, {weight for model in self.models for weight in model.parameters()}))
@@ -130,13 +142,7 @@ class CalibratedModel:
         facts: dict[str, float] = {"params": self.count_parameters()}
         facts |= {"temperature": calibration.temperature, "conformal/target": calibration.options.coverage}
         if self.is_calibrated:
-            overall, by_class = zip(
-                *(least_coverages(question.calibration, len(question.answers)) for question in questions), strict=True
-            )
-            facts |= {
-                "conformal/least_coverage": min(overall),
-                "conformal/least_class_coverage": min(map(min, by_class)),
-            }
+            facts |= self.judge.coverage_facts()
         for question in questions:
             if question.thresholds.operating_point is not None:
                 facts[f"operating_point/threshold/{question.name}".removesuffix("/")] = (

@@ -11,13 +11,13 @@ from capsnets.questions.evidence import Evidence, joined_evidence
 from capsnets.questions.scaling import Background
 from capsnets.targets import Target
 from capsnets.uncertainty.calibrated import CalibratedModel
-from capsnets.uncertainty.calibration import Calibration, ConformalScores, HeldOut, Novelty, require_operating_point
+from capsnets.uncertainty.calibration import Calibration, HeldOut, Novelty, require_operating_point
 from capsnets.uncertainty.density import fit_gaussian
-from capsnets.uncertainty.flattening import fit_ramp
+from capsnets.uncertainty.judge import Judge
+from capsnets.uncertainty.judges import judge_for
 from capsnets.uncertainty.neighbours import fit_neighbours, with_far
 from capsnets.uncertainty.options import CalibrationOptions, OodScore
-from capsnets.uncertainty.prediction import Prediction, evidence_of, interpret
-from capsnets.uncertainty.questions import Question, questions_of
+from capsnets.uncertainty.prediction import Prediction, evidence_of
 from capsnets.uncertainty.shift import MOST_IMAGES
 from capsnets.uncertainty.thresholds import unfamiliar_known
 from datamodules.load.subset import Subset
@@ -48,13 +48,14 @@ def _labelled(model: CalibratedModel, batches: Batches, novelty: Novelty, layers
     return Labelled(evidence_of(draws, novelty), labels, first + units.unique(return_inverse=True)[1])
 
 
-def _plain_questions(calibration: Calibration, target: Target) -> list[Question]:
+def _plain_judge(calibration: Calibration, target: Target) -> Judge:
     """An operating point and a risk rest on what is fitted here, so they play no part in it."""
-    return questions_of(replace(calibration, options=replace(calibration.options.without_point(), risk=None)), target)
+    plain = replace(calibration, options=replace(calibration.options.without_point(), risk=None))
+    return judge_for(target)(plain, target)
 
 
 def _answer(calibration: Calibration, target: Target, evidence: Evidence) -> Prediction:
-    return interpret(evidence, target, _plain_questions(calibration, target))
+    return _plain_judge(calibration, target).interpret(evidence)
 
 
 def _scaled(start: Calibration, target: Target, samples: Labelled, background: Background) -> Calibration:
@@ -63,10 +64,8 @@ def _scaled(start: Calibration, target: Target, samples: Labelled, background: B
     fitted = replace(start, temperature=temperature, scales=scales)
     if not start.options.flatten:
         return fitted
-    answers = _answer(fitted, target, samples.evidence)
-    prevalences = [question.calibration.prevalence for question in _plain_questions(fitted, target)]
-    probabilities = [answer.probabilities for answer in answers.of_questions]
-    ramp = fit_ramp(answers.ood_scores["density"], list(zip(probabilities, prevalences, strict=True)))
+    judge = _plain_judge(fitted, target)
+    ramp = judge.fit_ramp(judge.interpret(samples.evidence))
     return replace(fitted, novelty=replace(fitted.novelty, ramp=ramp))
 
 
@@ -81,7 +80,7 @@ def _with_known(fitted: Calibration, parts: Sequence[Labelled], answers: Sequenc
 
 def _with_signatures(fitted: Calibration, answers: Sequence[Prediction]) -> Calibration:
     values = torch.cat([answer.signature for answer in answers])
-    classes = torch.cat([answer.probabilities.argmax(1) for answer in answers])
+    classes = torch.cat([answer.alike for answer in answers])
     rows = torch.randperm(len(values), generator=torch.Generator().manual_seed(0))[:MOST_IMAGES]
     signatures = {"values": values[rows], "classes": classes[rows]}
     return replace(fitted, novelty=replace(fitted.novelty, signatures=signatures))
@@ -115,7 +114,7 @@ def fit_calibration(
     fitted = _scaled(start, target, first, background)
     answers = [_answer(fitted, target, part.evidence) for part in parts]
     for answer, (_, labels, groups) in zip(answers[1:], parts[1:], strict=True):
-        fitted = replace(fitted, conformal=ConformalScores.of(HeldOut(answer.probabilities, labels, groups)))
+        fitted = replace(fitted, conformal=judge_for(target).conformal(HeldOut(answer.probabilities, labels, groups)))
     return _with_signatures(_with_known(fitted, parts, answers), answers), first
 
 
@@ -131,12 +130,14 @@ def fit_out_of_fold(before: Calibration, target: Target, folds: Labelled) -> Cal
     fitted = _scaled(start, target, folds, Background(folds.labels, before.class_weights))
     fitted = _with_known(fitted, [folds], [_answer(fitted, target, folds.evidence)])
     known = replace(fitted.known, ood=unfamiliar_known(fitted))
-    return replace(fitted, conformal=ConformalScores.of(known), known=known, operating=known, out_of_fold=known)
+    return replace(
+        fitted, conformal=judge_for(target).conformal(known), known=known, operating=known, out_of_fold=known
+    )
 
 
 def with_more_signatures(calibration: Calibration, target: Target, evidence: Evidence) -> Calibration:
     """The test for a shift needs no labels, so it can use the images that this very model was tested on."""
     answers, kept = _answer(calibration, target, evidence), calibration.novelty.signatures
-    more = {"values": answers.signature, "classes": answers.probabilities.argmax(1)}
+    more = {"values": answers.signature, "classes": answers.alike}
     signatures = {name: torch.cat([kept[name], part])[:MOST_IMAGES] for name, part in more.items()}
     return replace(calibration, novelty=replace(calibration.novelty, signatures=signatures))

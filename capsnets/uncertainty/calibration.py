@@ -92,6 +92,11 @@ class Calibration:
 
 def require_operating_point(options: CalibrationOptions, target: Target) -> None:
     """It must be whole or absent. With named questions, it is for each of them unless one is named."""
+    for name in target.idle_options:
+        if getattr(options, name) != getattr(CalibrationOptions(), name):
+            raise ValueError(f"uncertainty.{name} has no meaning for a {target.kind}. Leave it out.")
+    if options.ood_score in target.idle_ood_scores:
+        raise ValueError(f"A {target.kind} has no {options.ood_score}. Choose another uncertainty.ood_score.")
     wanted = (options.sensitivity is not None) + (options.specificity is not None)
     if wanted != (options.positive is not None) and not (all(target.questions) and wanted == 1):
         raise ValueError(
@@ -99,4 +104,4 @@ def require_operating_point(options: CalibrationOptions, target: Target) -> None
             "uncertainty.positive=malignant uncertainty.sensitivity=0.95."
         )
     if options.positive is not None:
-        require_choice("The positive class", options.positive, target.names)
+        require_choice("The positive class", options.positive, target.positives)

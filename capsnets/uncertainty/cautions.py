@@ -1,20 +1,18 @@
 """What a calibration promises and what it cannot, in words."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor
 
 from capsnets.uncertainty.calibration import Calibration
-from capsnets.uncertainty.conformal import images_needed
+from capsnets.uncertainty.conformal import OperatingPoint, images_needed
 from capsnets.uncertainty.options import CalibrationOptions
 from capsnets.uncertainty.questions import Question
 from capsnets.uncertainty.risk import error_free_images_needed, risk_threshold
 from capsnets.uncertainty.thresholds import (
     Thresholds,
-    bounds_of_sets,
     choose_point,
-    find_thresholds,
     least_coverages,
     risk_answers,
 )
@@ -25,7 +23,7 @@ _RISKS_TO_SUGGEST = 0.005, 0.01, 0.02, 0.03, 0.05, 0.1, 0.15, 0.2, 0.3
 _MORE_IMAGES = "Raise data.val_fraction, or use the final checkpoint of a study, which is calibrated on every image."
 
 
-def _units(groups: Tensor | None) -> str:
+def describe_units(groups: Tensor | None) -> str:
     return "images" if groups is None or len(groups.unique()) == len(groups) else "patients or groups"
 
 
@@ -34,16 +32,16 @@ def _of_one_size(groups: Tensor | None) -> str:
     return " of equal size" * is_unequal
 
 
-def _of_sets(calibration: Calibration, classes: Sequence[str]) -> Iterator[str]:
+def of_sets(calibration: Calibration, classes: Sequence[str], bounds: Tensor) -> Iterator[str]:
     coverage, labels, groups = calibration.options.coverage, calibration.conformal.labels, calibration.conformal.groups
-    needed = f"fewer than the {images_needed(coverage)} calibration {_units(groups)}{_of_one_size(groups)} that"
-    is_always_in = bounds_of_sets(calibration, len(classes)).isinf()
+    needed = f"fewer than the {images_needed(coverage)} calibration {describe_units(groups)}{_of_one_size(groups)} that"
+    is_always_in = bounds.isinf()
     if is_always_in.all():
         yield f"There are {needed} prediction sets need, so every set holds every class."
         return
     if names := [name for name, always in zip(classes, is_always_in, strict=True) if always]:
         yield f"These classes have {needed} their sets need, and are always in those sets: {', '.join(names)}."
-    overall, by_class = least_coverages(calibration, len(classes))
+    overall, by_class = least_coverages(calibration, bounds)
     parts = [(overall, "all classes", labels >= 0)]
     if calibration.options.sets != "marginal":
         parts = [(by_class[k], classes[k], labels == k) for k in sorted(range(len(classes)), key=by_class.__getitem__)]
@@ -55,33 +53,39 @@ def _of_sets(calibration: Calibration, classes: Sequence[str]) -> Iterator[str]:
     if straying:
         others = len(straying) - _CLASSES_NAMED
         listed = ", ".join(straying[:_CLASSES_NAMED]) + (f" and {others} more" if others > 0 else "")
-        yield f"With so few calibration {_units(groups)}, {coverage:.0%} sets may cover as little as {listed}."
+        yield f"With so few calibration {describe_units(groups)}, {coverage:.0%} sets may cover as little as {listed}."
 
 
 def _of_operating_point(calibration: Calibration, classes: Sequence[str]) -> Iterator[str]:
+    return of_point(calibration, choose_point(calibration.options, calibration.operating, classes))
+
+
+def of_point(calibration: Calibration, point: OperatingPoint | None) -> Iterator[str]:
     options, groups = calibration.options, calibration.operating.groups
-    point, level = choose_point(options, calibration.operating, classes), options.sensitivity or options.specificity
+    level = options.sensitivity or options.specificity
     if point and level and point.level < level:
         moved = "" if groups is None else " The threshold was therefore moved further, at a cost to the other class."
         worth = math.floor(point.level / (1 - point.level) + 1e-6)
         unequal = f" These count as only {worth}, since some have more images than others." * (worth < point.patients)
         yield (
-            f"The operating point rests on {point.patients} {_units(groups)}, which alone can promise "
+            f"The operating point rests on {point.patients} {describe_units(groups)}, which alone can promise "
             f"{min(round(100 * point.level), math.ceil(100 * level - 1e-9) - 1)}% and not {100 * level:g}%; "
             f"that needs {images_needed(level)}.{unequal}{moved}"
         )
 
 
-def unsupported_risk(calibration: Calibration, classes: Sequence[str], advice: bool = True) -> str | None:
+def unsupported_risk(question: Question, advice: bool = True) -> str | None:
     """Why the risk that was asked for cannot be promised, if it cannot."""
+    calibration, thresholds = question.calibration, question.thresholds
     risk, confidence = calibration.options.risk, calibration.options.risk_confidence
-    if risk is None or (thresholds := find_thresholds(calibration, classes)).least_confidence != math.inf:
+    if risk is None or thresholds.least_confidence != math.inf:
         return None
     guide, tested, groups = risk_answers(calibration, thresholds)
     text = (
         f"The {len(tested.is_wrong):,} familiar calibration images, of which {tested.is_wrong.sum():,} are "
         f"misclassified, cannot support an error rate of {100 * risk:g}% with {100 * confidence:g}% confidence: that "
-        f"takes at least {error_free_images_needed(risk, confidence):,} accepted {_units(groups)} with no error."
+        f"takes at least {error_free_images_needed(risk, confidence):,} accepted {describe_units(groups)} with no "
+        "error."
     )
     larger = (other for other in _RISKS_TO_SUGGEST if other > risk)
     supported = next((other for other in larger if risk_threshold(guide, tested, other, confidence, groups) <= 1), None)
@@ -90,7 +94,7 @@ def unsupported_risk(calibration: Calibration, classes: Sequence[str], advice: b
 
 
 def _of_question(question: Question) -> Iterator[str]:
-    yield from _of_sets(question.calibration, question.answers)
+    yield from of_sets(question.calibration, question.answers, question.thresholds.set_bounds)
     yield from _of_operating_point(question.calibration, question.answers)
 
 
@@ -118,19 +122,25 @@ def _of_findings(questions: Sequence[Question], options: CalibrationOptions) -> 
 def unsupported_risks(questions: Sequence[Question], advice: bool = True) -> str | None:
     """Of the first question that has one."""
     for question in questions:
-        if reason := unsupported_risk(question.calibration, question.answers, advice):
+        if reason := unsupported_risk(question, advice):
             return f"For {question.name}: {reason}" if question.name else reason
     return None
 
 
-def cautions(questions: Sequence[Question], options: CalibrationOptions, advice: bool = True) -> list[str]:
-    """Without `advice`, they suit a paper's methods."""
+def of_sets_and_points(questions: Sequence[Question], options: CalibrationOptions) -> list[str]:
+    return list(_of_findings(questions, options) if questions[0].name else _of_question(questions[0]))
+
+
+def cautions(
+    questions: Sequence[Question], options: CalibrationOptions, of_answers: Callable[[], list[str]], advice: bool
+) -> list[str]:
+    """Returns those that `of_answers` gives, and those that hold for any target."""
     first = questions[0]
     if not first.calibration.is_fitted:
         return []
     if options.awaits_folds:
         return ["This fold's sets and referrals are provisional. The study's own report has the calibrated ones."]
-    found = list(_of_findings(questions, options) if first.name else _of_question(first))
+    found = of_answers()
     if (known := len(first.calibration.novelty.ood_scores["density"])) < images_needed(options.ood_keep):
         found.append(f"The threshold for unfamiliar images rests on only {known}, so it flags more than was asked.")
     if found and advice and not first.calibration.out_of_fold:
@@ -144,7 +154,7 @@ def one(unit: str) -> str:
     return f"{'An' if unit[0] in 'aeiou' else 'A'} {unit}"
 
 
-def _usual_rule(classes: Sequence[str], thresholds: Thresholds, unit: str) -> str:
+def usual_rule(classes: Sequence[str], thresholds: Thresholds, unit: str) -> str:
     if thresholds.factors is None:
         return f"Each {unit} is given its most probable class{' (a threshold of 0.5)' * (len(classes) == 2)}."
     if point := thresholds.operating_point:
@@ -161,12 +171,12 @@ def _usual_rule(classes: Sequence[str], thresholds: Thresholds, unit: str) -> st
 def decision_rule(questions: Sequence[Question]) -> str:
     if questions[0].name:
         return _rule_of_findings(questions)
-    _, classes, calibration, thresholds, unit = questions[0]
+    _, classes, calibration, thresholds, unit, _ = questions[0]
     options = calibration.options
     point = choose_point(options, calibration.operating, classes)
     if point is None or thresholds.operating_point is None:
-        return _usual_rule(classes, thresholds, unit)
-    behind = _units(calibration.operating.groups) if unit == "image" else "patients or groups"
+        return usual_rule(classes, thresholds, unit)
+    behind = describe_units(calibration.operating.groups) if unit == "image" else "patients or groups"
     return (
         f"{one(unit)} is called {options.positive} from a probability of {thresholds.operating_point[1]:.3g}. That "
         f"threshold was chosen for {wanted(options)}, on {point.patients:,} {behind}."
@@ -193,7 +203,7 @@ def _rule_of_findings(questions: Sequence[Question]) -> str:
 
 
 def referral_rule(questions: Sequence[Question]) -> str:
-    name, _, calibration, thresholds, unit = questions[0]
+    name, _, calibration, thresholds, unit, _ = questions[0]
     options, least = calibration.options, thresholds.least_confidence
     if not calibration.is_fitted:
         return f"The model has no calibration, so every {unit} is referred."

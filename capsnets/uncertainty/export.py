@@ -26,9 +26,11 @@ from capsnets.formats.onnx import (
 from capsnets.layers.stochastic import Matrices, Stochastic, is_stochastic, sampling
 from capsnets.models import Classifier, Output
 from capsnets.models.base import stem_owners
+from capsnets.questions.estimates import HIGH, LOW, SPREAD
+from capsnets.uncertainty.calibrated import comparable_draws
 from capsnets.uncertainty.density import encode_for_all, features_of
 from capsnets.uncertainty.drawing import FrameDraws, as_draws, of_samples
-from capsnets.uncertainty.prediction import Prediction, interpret
+from capsnets.uncertainty.prediction import Prediction
 from capsnets.uncertainty.predictor import Predictor
 
 if TYPE_CHECKING:
@@ -45,6 +47,9 @@ OUTPUTS: dict[str, Callable[[Prediction], Tensor]] = {
     "refer": lambda prediction: prediction.refer,
     "confidence": lambda prediction: prediction.confidence,
     "epistemic": lambda prediction: prediction.uncertainty.epistemic,
+    LOW: lambda prediction: prediction.prediction_set[:, 0],
+    HIGH: lambda prediction: prediction.prediction_set[:, 1],
+    SPREAD: lambda prediction: prediction.probabilities[:, 1],
     "paper_probabilities": lambda prediction: prediction.paper.probabilities.clamp_max(1),  # a node of its own
 }
 
@@ -86,11 +91,7 @@ class _Traced(nn.Module):
         self.schema = shared_schema(predictor.models)
         varying = [layer for layer in self.models.modules() if isinstance(layer, Stochastic) and layer.varies]
         self.zero_is_mean = all(type(layer) is Matrices for layer in varying)
-        self.layers, self.target, self.questions = (
-            predictor.calibration.options.layers,
-            predictor.target,
-            predictor.questions,
-        )
+        self.layers, self.judge = predictor.calibration.options.layers, predictor.judge
 
     def forward(self, images: Tensor, *more: Tensor) -> tuple[Tensor, ...]:
         """After any covariates come, if a model is stochastic, the logits [draws, members, ...] and a draw's noise."""
@@ -113,9 +114,10 @@ class _Traced(nn.Module):
                 mean, features_of(mean, statistics), sampled[0][:, at] if sampled else mean.logits[None]
             )
             members.append(of_samples(model, frames, *samples_in_graph(model, self.schema, images, covariates)))
-        prediction = interpret(as_draws(members), self.target, self.questions)
-        logits = mean_logits(self.target, torch.stack([member.mean.logits for member in members]))
-        outputs = logits, *(output(prediction) for output in OUTPUTS.values())
+        draws = as_draws(members)
+        prediction = self.judge.interpret(draws._replace(logits=comparable_draws(models, draws.logits)))
+        logits = mean_logits(models, [member.mean.logits for member in members])
+        outputs = logits, *(OUTPUTS[name](prediction) for name in self.judge.outputs)
         return (*outputs, torch.stack([member.logits for member in drawn])) if drawn else outputs
 
 
@@ -178,7 +180,7 @@ def _scan_draws(graph: "GraphProto", noise: dict[str, Tensor]) -> None:
 
 
 def predictor_to_onnx(predictor: Predictor) -> bytes:
-    """A graph from `images` in [0, 1] to `logits` at the posterior mean and to `OUTPUTS`, for any batch size."""
+    """A graph from `images` in [0, 1] to `logits` at the posterior mean and to the answers, for any batch size."""
     if not predictor.is_calibrated:
         raise ValueError("Only a model with its calibration can be exported so. Use a finished run's best.ckpt.")
     module = _Traced(predictor)
@@ -194,7 +196,7 @@ def predictor_to_onnx(predictor: Predictor) -> bytes:
             2,
         )
         inputs |= {name: (values[0].clone(), None) for name, values in noise.items()}
-    proto = trace(module, inputs, ["logits", *OUTPUTS, *[_ONE_DRAW] * bool(noise)])
+    proto = trace(module, inputs, ["logits", *predictor.judge.outputs, *[_ONE_DRAW] * bool(noise)])
     if noise:
         _scan_draws(proto.graph, noise)
     return serialise(without_unused(proto), models, predictor.calibration.temperature, predictor.reader.resize)

@@ -65,6 +65,6 @@ def fit_ramp(distances: Tensor, questions: Sequence[tuple[Tensor, float | None]]
     def is_affordable(ramp: Ramp) -> bool:
         familiarity = familiarity_at(distances, ramp)
         losses = [(p.xlogy(p) - p.xlogy(flatten(p, familiarity, prevalence))).sum(1) for p, prevalence in questions]
-        return bool(torch.stack(losses).sum(0).mean() <= NLL_BUDGET and familiarity.mean() >= 1 - SHARE_BUDGET)
+        return bool(sum(loss.mean() for loss in losses) <= NLL_BUDGET and familiarity.mean() >= 1 - SHARE_BUDGET)
 
     return next(filter(is_affordable, ramps), ramps[-1])

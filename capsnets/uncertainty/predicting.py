@@ -8,8 +8,9 @@ import pandas as pd
 
 from capsnets.predictions import Predictions, answer_columns
 from capsnets.uncertainty.calibrated import CalibratedModel
+from capsnets.uncertainty.columns import UNREADABLE
 from capsnets.uncertainty.shift import ShiftTest
-from capsnets.uncertainty.tabulate import UNREADABLE, tabulate, tabulate_frames
+from capsnets.uncertainty.tabulate import tabulate, tabulate_frames
 from datamodules.load.stream import ReadSample, as_batch, read_batches
 from datamodules.manifest import Manifest
 from datamodules.progress import progress

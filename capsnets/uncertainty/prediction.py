@@ -1,6 +1,6 @@
 """From the networks' draws to a calibrated answer. It is all tensor arithmetic, which the ONNX export traces."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +19,11 @@ from capsnets.uncertainty.thresholds import confidence_in
 
 
 class Prediction(NamedTuple):
-    """For findings, `classes` and the uncertainties have a column for each, and the sets are [batch, findings, 2]."""
+    """For findings, `classes` and the uncertainties have a column for each, and the sets are [batch, findings, 2].
+
+    For a number, `classes` are the values, each set is the two ends of an interval, and the probabilities are the value
+    and its spread. The uncertainties are standard deviations.
+    """
 
     classes: Tensor  # [batch]
     samples: Tensor  # [samples, batch, classes]: probabilities, after the temperature and flattening
@@ -34,6 +38,12 @@ class Prediction(NamedTuple):
     probabilities: Tensor  # [batch, classes]: calibrated, and not flattened, so that they rank and decide
     confidence: Tensor  # [batch]: the probability of the predicted class, lowered by flattening
     findings: Sequence[Any] = ()  # a Prediction for each, with the classes absent and present
+    strata: Tensor | None = None  # [batch]: what a test for a shift compares within, if not the most probable class
+
+    @property
+    def alike(self) -> Tensor:
+        """Images share a number here if their answers are alike."""
+        return self.probabilities.argmax(1) if self.strata is None else self.strata
 
     @property
     def of_questions(self) -> Sequence["Prediction"]:
@@ -45,7 +55,10 @@ class Prediction(NamedTuple):
         return self.ood | self.unsure
 
 
-def _answer(logits: Tensor, question: Question, familiarity: Tensor, signature: Tensor) -> Prediction:
+Answer = Callable[[Tensor, Question, Tensor, Tensor], Prediction]
+
+
+def choose_answer(logits: Tensor, question: Question, familiarity: Tensor, signature: Tensor) -> Prediction:
     """All but what is said of unfamiliar images, which the questions share."""
     calibration = question.calibration
     logits = logits / calibration.temperature
@@ -111,14 +124,16 @@ def signatures_of(evidence: Evidence) -> Tensor:
     return torch.cat([evidence.distances.mean(0, keepdim=True), evidence.axes]).T
 
 
-def interpret(draws: Draws | Evidence, target: Target, questions: Sequence[Question]) -> Prediction:
+def interpret(
+    draws: Draws | Evidence, target: Target, questions: Sequence[Question], answer: Answer = choose_answer
+) -> Prediction:
     novelty, options = questions[0].calibration.novelty, questions[0].calibration.options
     evidence = draws if isinstance(draws, Evidence) else evidence_of(draws, novelty)
     signature = signatures_of(evidence)
     distance = signature[:, 0]
     familiarity = familiarity_at(distance, novelty.ramp)
     asked = zip(target.split_logits(draws.logits), questions, strict=True)
-    parts = [_answer(logits, question, familiarity, signature) for logits, question in asked]
+    parts = [answer(logits, question, familiarity, signature) for logits, question in asked]
     scores = {name: torch.stack([part.ood_scores[name] for part in parts]).mean(0) for name in parts[0].ood_scores}
     scores["evidence"] = -evidence.best_logit[0]
     if novelty.density:

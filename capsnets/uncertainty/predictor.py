@@ -18,8 +18,7 @@ from capsnets.provenance import Provenance
 from capsnets.uncertainty.calibrated import CalibratedModel
 from capsnets.uncertainty.calibrating import Batches, fit_calibration
 from capsnets.uncertainty.calibration import Calibration
-from capsnets.uncertainty.cautions import decision_rule
-from capsnets.uncertainty.groups import answer_groups, for_groups
+from capsnets.uncertainty.groups import answer_groups
 from capsnets.uncertainty.new_covariates import require_known_covariates, require_known_in_batches
 from capsnets.uncertainty.options import CalibrationOptions
 from capsnets.uncertainty.predicting import answer_samples, predict_batches
@@ -90,7 +89,7 @@ class Predictor(CalibratedModel):
 
     def __repr__(self) -> str:
         state = "calibrated" if self.is_calibrated else "not calibrated"
-        names = f"{self.target.wording.plural}: {', '.join(self.classes)}"
+        names = f"{self.target.kind}: {', '.join(self.target.explained)}"
         return f"Predictor({self.name}, {self.input.size} pixels, {state}; {names})"
 
     @property
@@ -103,6 +102,7 @@ class Predictor(CalibratedModel):
             raise ValueError("A model keeps the covariates that it was trained with. Leave data.covariates out.")
         stored = self._stored_data
         trained = {key: stored[key] for key in READING_SETTINGS if key in stored} | {"covariates": self.covariates}
+        trained |= self.target.data_options
         # A model of volumes takes a DICOM series as one, whatever it was trained on.
         joined_by = BY_SERIES if stored.get("sample") in (None, NO_COLUMN) else stored["sample"]
         trained["sample"] = joined_by if self.is_pooled else NO_COLUMN
@@ -150,7 +150,7 @@ class Predictor(CalibratedModel):
         return self.interpret(self.draw(Batch.of(images)))
 
     def predict(self, data: Any, per: str = "sample") -> pd.DataFrame:
-        """Classify images, and say which of them a person should look at.
+        """Answer for images, and say which of them a person should look at.
 
         Args:
             data: A file, a folder, a list of those, a table or DataFrame of paths, one image or several in memory,
@@ -226,7 +226,7 @@ class Predictor(CalibratedModel):
 
     @property
     def group_decision_rule(self) -> str:
-        return decision_rule([for_groups(question)[1] for question in self.questions])
+        return self.judge.group_decision_rule
 
     def keep_test(self, metrics: Mapping[str, Any], predictions: Predictions) -> None:
         """Its own test goes into its checkpoint, without names, to set beside another site's."""

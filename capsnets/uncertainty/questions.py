@@ -1,6 +1,6 @@
 """A calibration divided among a target's questions, each of which is then treated as classes are."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,6 +12,8 @@ from capsnets.uncertainty.calibration import Calibration, ConformalScores, HeldO
 from capsnets.uncertainty.options import CalibrationOptions
 from capsnets.uncertainty.thresholds import Thresholds, find_thresholds, unfamiliar_known
 
+FindThresholds = Callable[[Calibration, Sequence[str]], Thresholds]
+
 
 class Question(NamedTuple):
     name: str  # the finding; empty for classes
@@ -19,9 +21,10 @@ class Question(NamedTuple):
     calibration: Calibration
     thresholds: Thresholds
     unit: str = "image"  # what gets an answer
+    find: FindThresholds = find_thresholds
 
     def with_calibration(self, calibration: Calibration) -> "Question":
-        return self._replace(calibration=calibration, thresholds=find_thresholds(calibration, self.answers))
+        return self._replace(calibration=calibration, thresholds=self.find(calibration, self.answers))
 
 
 def known_with_flags(calibration: Calibration) -> HeldOut:
@@ -65,9 +68,11 @@ def _question(calibration: Calibration, name: str, answers: Sequence[str], at: i
     return replace(single, temperature=temperature, scales=scales, prevalence=prevalence)
 
 
-def questions_of(calibration: Calibration, target: Target, unit: str = "image") -> list[Question]:
+def questions_of(
+    calibration: Calibration, target: Target, unit: str = "image", find: FindThresholds = find_thresholds
+) -> list[Question]:
     questions = []
     for at, (name, answers) in enumerate(target.questions.items()):
         single = _question(calibration, name, answers, at) if name else calibration
-        questions.append(Question(name, answers, single, find_thresholds(single, answers), unit))
+        questions.append(Question(name, answers, single, find(single, answers), unit, find))
     return questions

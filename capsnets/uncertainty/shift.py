@@ -83,7 +83,7 @@ class ShiftTest:
         self.sample: Signatures | None = None
 
     def add(self, prediction: Prediction) -> None:
-        new = Signatures(prediction.signature.numpy(), prediction.probabilities.argmax(1).numpy())
+        new = Signatures(prediction.signature.numpy(), prediction.alike.numpy())
         parts = [new] if self.sample is None else [self.sample, new]
         lots = np.append(self.lots, self.random.random(len(new.classes)))
         rows = lots.argsort()[:MOST_IMAGES]

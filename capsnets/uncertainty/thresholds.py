@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from capsnets.questions.answers import Point, Rule, decide
+from capsnets.questions.answers import AMBIGUOUS, UNCONFIRMED, Point, Rule, decide
 from capsnets.targets.classes import Classes
 from capsnets.uncertainty import risk
 from capsnets.uncertainty.calibration import Calibration, HeldOut, require_operating_point
@@ -26,7 +28,8 @@ _ROUNDING = 1e-5
 _RARE = 3  # A class is rare if the commonest outnumbers it so many times.
 
 
-class Thresholds(NamedTuple):
+@dataclass(frozen=True)
+class Thresholds:
     set_bounds: Tensor
     ood: float
     operating_point: Point | None
@@ -40,6 +43,17 @@ class Thresholds(NamedTuple):
     def decide(self, probabilities: Tensor) -> Tensor:
         return decide(probabilities, self.rule)
 
+    def sets(self, probabilities: Tensor, flattened: Tensor, predicted: Tensor, options: CalibrationOptions) -> Tensor:
+        return prediction_sets(probabilities, flattened, predicted, self.set_bounds, options)
+
+    def for_sets(self, calibration: Calibration, kind: str) -> Self:
+        """Returns them with the bounds of another kind of sets."""
+        return replace(self, set_bounds=bounds_of_sets(calibration, len(self.set_bounds), kind))
+
+    def reasons(self, members: Tensor) -> np.ndarray:
+        """Returns for each set why its answer would be referred."""
+        return np.where((members.sum(1) > 1).numpy(), AMBIGUOUS, UNCONFIRMED).astype(object)
+
     def judge(
         self, probabilities: Tensor, options: CalibrationOptions, flattened: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
@@ -48,7 +62,7 @@ class Thresholds(NamedTuple):
         The flattened probabilities can only add doubt.
         """
         classes = self.decide(probabilities)
-        members = prediction_sets(probabilities, flattened, classes, self.set_bounds, options)
+        members = self.sets(probabilities, flattened, classes, options)
         confidence = confidence_in(classes, probabilities, flattened)
         if self.least_confidence is not None:
             return classes, members, confidence < self.least_confidence
@@ -111,7 +125,7 @@ def bounds_of_sets(calibration: Calibration, classes: int, kind: str | None = No
     return bounds.clamp_min(1 - options.coverage) if _averages_folds(calibration) else bounds
 
 
-def least_coverages(calibration: Calibration, classes: int) -> tuple[float, list[float]]:
+def least_coverages(calibration: Calibration, bounds: Tensor) -> tuple[float, list[float]]:
     """How far the sets' coverage may fall by the luck of the calibration images: over all, and in each class."""
     kind, coverage = calibration.options.sets, calibration.options.coverage
     labels, groups = calibration.conformal.labels, calibration.conformal.groups
@@ -123,7 +137,7 @@ def least_coverages(calibration: Calibration, classes: int) -> tuple[float, list
 
     by_class = [
         1.0 if bound == math.inf else 0.0 if kind == "marginal" else least(labels == label)
-        for label, bound in enumerate(bounds_of_sets(calibration, classes).tolist())
+        for label, bound in enumerate(bounds.tolist())
     ]
     overall = 0.0 if kind == "per_class" else least(labels >= 0)
     return max(overall, min(by_class)), by_class
@@ -182,6 +196,21 @@ def decision_factors(calibration: Calibration) -> Tensor | None:
     return factors if factors.max() > 1 else None
 
 
+def threshold_of(point: OperatingPoint, calibration: Calibration) -> float:
+    if not _averages_folds(calibration):
+        return point.threshold
+    options = calibration.options
+    return min(max(point.threshold, 1 - (options.specificity or 1)), options.sensitivity or math.inf)
+
+
+def with_risk(thresholds: Thresholds, calibration: Calibration) -> Thresholds:
+    if (options := calibration.options).risk is None:
+        return thresholds
+    guide, tested, groups = risk_answers(calibration, thresholds)
+    least = risk.risk_threshold(guide, tested, options.risk, options.risk_confidence, groups)
+    return replace(thresholds, least_confidence=least)
+
+
 def find_thresholds(calibration: Calibration, classes: Sequence[str]) -> Thresholds:
     """Of one question. A finding is by default called from its prevalence."""
     options, ood = calibration.options, ood_threshold(calibration)
@@ -189,14 +218,5 @@ def find_thresholds(calibration: Calibration, classes: Sequence[str]) -> Thresho
     if (factors := decision_factors(calibration)) is not None and len(classes) == 2:
         point = int(factors.argmax()), 1 / (1 + float(factors.max()))
     if chosen := choose_point(options, calibration.operating, classes):
-        threshold = chosen.threshold
-        if _averages_folds(calibration):
-            lowest, highest = 1 - (options.specificity or 1), options.sensitivity or math.inf
-            threshold = min(max(threshold, lowest), highest)
-        point = list(classes).index(str(options.positive)), threshold
-    thresholds = Thresholds(bounds_of_sets(calibration, len(classes)), ood, point, factors=factors)
-    if options.risk is None:
-        return thresholds
-    guide, tested, groups = risk_answers(calibration, thresholds)
-    least = risk.risk_threshold(guide, tested, options.risk, options.risk_confidence, groups)
-    return thresholds._replace(least_confidence=least)
+        point = list(classes).index(str(options.positive)), threshold_of(chosen, calibration)
+    return with_risk(Thresholds(bounds_of_sets(calibration, len(classes)), ood, point, factors=factors), calibration)

@@ -10,6 +10,7 @@ import numpy as np
 
 from datamodules.discover.covariate_cells import category_of, is_unknown
 from datamodules.discover.covariates import holds_numbers, is_title_of, numbers_in
+from datamodules.discover.measurements import is_measurement
 from datamodules.discover.words import label_key
 from datamodules.manifest import Manifest
 from datamodules.remarks import some
@@ -63,13 +64,13 @@ def _require_no_stray_number(name: str, numbers: np.ndarray) -> None:
         )
 
 
-def _labels_given_away(manifest: Manifest, leads: np.ndarray, is_known: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+def labels_given_away(manifest: Manifest, leads: np.ndarray, is_known: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
     """Yields a label with its counts of patients [without it, with it] by [missing, known]."""
     from scipy.stats import fisher_exact
 
     marks = manifest.numbered_labels[leads]
     for place, label in enumerate(manifest.classes):
-        is_labelled = (marks[:, place] if marks.ndim > 1 else marks) >= 0
+        is_labelled = marks[:, place] >= 0 if marks.ndim > 1 else slice(None)
         facts = np.stack([manifest.units[leads], manifest.labels.members(label)[leads], is_known])
         _, has_label, has_value = np.unique(facts[:, is_labelled], axis=1)
         counts = np.bincount(2 * has_label + has_value, minlength=4).reshape(2, 2)
@@ -83,7 +84,7 @@ def _labels_given_away(manifest: Manifest, leads: np.ndarray, is_known: np.ndarr
 
 
 def _require_no_telling_gaps(name: str, manifest: Manifest, leads: np.ndarray, is_known: np.ndarray) -> None:
-    for label, (others, cases) in () if is_known.all() else _labels_given_away(manifest, leads, is_known):
+    for label, (others, cases) in () if is_known.all() else labels_given_away(manifest, leads, is_known):
         raise ValueError(
             f"The covariate {name!r} gives the label away by being filled in or not: it is known for {cases[1]:,} of "
             f"{cases.sum():,} cases of {label!r}, and for {others[1]:,} of the {others.sum():,} others. Leave it out, "
@@ -104,7 +105,7 @@ def require_learnable_covariates(manifest: Manifest) -> None:
             )
         _require_one_value(name, [manifest.columns[title][row] for row in manifest.rows_of(leads)])
         is_known = np.array([not is_unknown(cell) for cell in cells])
-        if holds_numbers(cells):
+        if holds_numbers(cells) and not is_measurement(name):  # A label that a mask lacks has a size far from the rest.
             is_known = ~np.isnan(numbers_in(name, cells))
             numbers = numbers_in(name, _per_patient(manifest, leads, cells))
             _require_no_stray_number(name, numbers[~np.isnan(numbers)])
@@ -185,7 +186,9 @@ def require_as_learned(
         log.warning(f"The covariate {name!r} is missing for all of these {manifest.unit}.")
     if learned.categories is None:
         numbers = numbers_in(name, values)
-        _require_like_training(name, numbers[~np.isnan(numbers)], learned, each_value=not is_training_set)
+        _require_like_training(
+            name, numbers[~np.isnan(numbers)], learned, each_value=not (is_training_set or is_measurement(name))
+        )
     elif learned.categories:
         counts = Counter(map(label_key, values))
         checked = [value for value in values if counts[label_key(value)] > 1 or not is_training_set]

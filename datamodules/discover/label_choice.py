@@ -21,7 +21,9 @@ from datamodules.discover.cells import (
     unlisted,
     value_counts,
 )
+from datamodules.discover.covariates import is_title_of
 from datamodules.discover.label_columns import FINDINGS, Form, Reading, is_one_hot, wants_classes, wants_findings
+from datamodules.discover.label_kinds import NUMBER
 from datamodules.discover.table import Table
 from datamodules.discover.titles import (
     group_rank,
@@ -32,6 +34,7 @@ from datamodules.discover.titles import (
     suggests_attribute,
 )
 from datamodules.discover.words import label_key, means_unlabelled, spelling, squeezed, words_of
+from datamodules.earlier.labels import keeps_classes
 from datamodules.options import NO_COLUMN, DataOptions
 from datamodules.settings import as_list
 
@@ -42,10 +45,11 @@ _FEWEST_FINDINGS = 3  # Two columns of yes and no are as often a label and a ris
 
 class Certainty(IntEnum):
     NONE = 0  # The only candidates describe the patient or the scan.
-    GUESSED = 1
-    MARKED = 2
-    TITLED = 3
-    NAMED = 4
+    MEASURED = 1  # The only other candidates are numbers, which tables beside class folders have too.
+    GUESSED = 2
+    MARKED = 3
+    TITLED = 4
+    NAMED = 5
 
 
 class Choice(NamedTuple):
@@ -203,6 +207,34 @@ def _guess(
     return None
 
 
+def _measurements(table: Table, free: Sequence[str], options: DataOptions) -> list[str]:
+    """Returns the columns that could be a number to predict. Ids, dates and covariates could not."""
+
+    def could_be(title: str) -> bool:
+        values = value_counts(table.columns[title])
+        if not (holds_measurements(table.columns[title]) or (options.target == NUMBER and are_numbers(values))):
+            return False
+        is_whole = all(map(str.isdecimal, values))
+        counts_rows = is_whole and len(values) == values.total() == max(map(int, values), default=0) + ("0" in values)
+        is_id = counts_rows or (is_whole and (names_id(title) or group_rank(title) is not None))
+        is_covariate = any(is_title_of(name, title) for name in options.covariates)
+        return len(values) > 1 and not (is_id or is_covariate or holds_attribute(table.columns[title]))
+
+    return (
+        []
+        if keeps_classes(options) or wants_findings(options)
+        else _likeliest_first(table, list(filter(could_be, free)))
+    )
+
+
+def _among_numbers(titles: Sequence[str], certainty: Certainty, others: Sequence[Reading]) -> Choice:
+    """An age or a size may be the outcome, but it is taken for that only if the table has no other measurement."""
+    likely = [title for title in titles if not suggests_attribute(title)] or titles
+    candidates = [*(Reading(Form.COLUMN, [title]) for title in dict.fromkeys([*likely, *titles])), *others]
+    is_clear = len(titles) == 1 or (len(likely) == 1 and last_word_rank(likely[0]) is not None)
+    return Choice(certainty, Reading(Form.COLUMN, [likely[0]], _ONLY_ONE) if is_clear else None, candidates)
+
+
 def _unnamed(table: Table, path: str, free: Sequence[str], options: DataOptions) -> Choice:
     marked = _mark_columns(table, free)
     varied = [title for title in marked if _varies(table.columns[title])]
@@ -218,7 +250,12 @@ def _unnamed(table: Table, path: str, free: Sequence[str], options: DataOptions)
     candidates = [_reading_of(table, title) for title in fitting or possible]
     candidates += [together] * (len(varied) > 1 and not wants_classes(options))
 
+    numbers = _measurements(table, free, options)
     title, is_disputed = _by_title(table, free, fitting)
+    if numbers and options.target == NUMBER and (title not in numbers or is_disputed):
+        return _among_numbers(numbers, Certainty.TITLED, [])
+    hinted = [Reading(Form.COLUMN, [number]) for number in numbers if last_word_rank(number) is not None]
+    candidates += hinted
     if len(marked) > 1 and options.target == FINDINGS and not (title and separator_in(table.columns[title])):
         return Choice(Certainty.NAMED, together, candidates)
     if title and not is_disputed:
@@ -238,6 +275,12 @@ def _unnamed(table: Table, path: str, free: Sequence[str], options: DataOptions)
     if is_many and not wants_classes(options):
         return Choice(Certainty.MARKED, None if worded and not wants_findings(options) else together, candidates)
     guess = _guess(table, path, free, fitting, worded)
+    if numbers and not (guess or fitting):
+        return _among_numbers(numbers, Certainty.MEASURED, [other for other in candidates if other not in hinted])
+    if guess and guess.reason == _ONLY_ONE and hinted:
+        guess = None
+    if guess is None:
+        candidates += [Reading(Form.COLUMN, [number]) for number in numbers if last_word_rank(number) is None]
     return Choice(Certainty.GUESSED if guess or fitting else Certainty.NONE, guess, candidates)
 
 

@@ -16,16 +16,17 @@ from datamodules.discover.cells import (
     separator_in,
     unlisted,
 )
+from datamodules.discover.number_labels import holds_number, read_numbers
 from datamodules.discover.table import Table
 from datamodules.discover.words import first_spellings, is_missing
 from datamodules.options import DataOptions
 
-FINDINGS = "findings"  # Any other value of `data.target` means that the labels are classes.
+FINDINGS = "findings"  # Any other value of `data.target` means that each image has one label.
 _ONE_HOT_SHARE = 0.9  # The other rows may have no mark.
 
 
 class Form(Enum):
-    COLUMN = auto()  # One column has a class or a list of findings.
+    COLUMN = auto()  # One column has a class, a number or a list of findings.
     MARKS = auto()  # Each class or finding has a column of yes and no.
     LONG = auto()  # One column names a finding, and a second says yes or no.
     READERS = auto()  # Each reader has a column of classes.
@@ -44,6 +45,7 @@ class Labels(NamedTuple):
     rows: list[Marks | None]  # None stands for a missing label.
     are_findings: bool = False
     blank: Mark | None = None  # what blank cells of findings were taken for, if there are any
+    are_numbers: bool = False
 
     @property
     def titles(self) -> list[str]:
@@ -131,6 +133,9 @@ def _from_readers(table: Table, reading: Reading) -> Labels:
 
 
 def _from_column(table: Table, reading: Reading, options: DataOptions) -> Labels:
+    if holds_number(table, reading.titles[0], options):
+        numbers = read_numbers(table, reading.titles[0])
+        return Labels(reading, [None if text is None else {text: Mark.PRESENT} for text in numbers], are_numbers=True)
     cells = [unlisted(cell) for cell in table.columns[reading.titles[0]]]
     separator = None if wants_classes(options) else separator_in(cells) or ("|" if wants_findings(options) else None)
     marks = {

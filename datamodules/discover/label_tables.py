@@ -2,14 +2,15 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 from datamodules.columns import TRAIN
 from datamodules.discover.cells import SMALLEST_CLASS, holds_measurements, separator_in, summary, value_counts
-from datamodules.discover.label_choice import Certainty, choose_labels
+from datamodules.discover.label_choice import choose_labels
 from datamodules.discover.label_columns import FINDINGS, Form, Reading, read_labels, require_plain_cells
 from datamodules.discover.listing import ROW, file_key
+from datamodules.discover.number_labels import UnclearLabel
 from datamodules.discover.roles import Roles
 from datamodules.discover.table import override, stacked
 from datamodules.discover.titles import last_word_rank
@@ -18,11 +19,6 @@ from datamodules.options import NO_COLUMN, DataOptions
 from datamodules.remarks import some
 
 _MOST_OFFERS = 20
-_NO_NUMBERS = "a number cannot be the label yet"
-
-
-class UnclearLabel(ValueError):
-    """Several columns could be the label."""
 
 
 class Family:
@@ -47,20 +43,9 @@ class Family:
     def images(self) -> set[str]:
         return {key for keys in self.files for key in keys}
 
-    def _require_classes(self, reading: Reading) -> None:
-        title = reading.titles[0]
-        is_settled = self.options.target or self.options.exclude_classes or self.options.names_findings
-        if reading.form == Form.COLUMN and not is_settled and holds_measurements(self.table.columns[title]):
-            raise ValueError(
-                f"The column {title!r} of {self} has {len(value_counts(self.table.columns[title])):,} different "
-                f"numbers, and {_NO_NUMBERS}. Add a column that sorts them into classes, and name it "
-                "with data.columns.label=. If each number is a class, pass data.target=classes."
-            )
-
     def labelled(self) -> list[Roles]:
         """Gives the tables their labels, and returns them. One whose label cells are all empty has none."""
         assert self.chosen
-        self._require_classes(self.chosen)
         labels, start = read_labels(self.table, self.chosen, self.options), 0
         for roles in self.members:
             require_plain_cells(roles.table, self.chosen)
@@ -105,7 +90,7 @@ def _settings_for_classes(family: Family, title: str) -> list[str]:
     """Returns all that a run on this column needs, so that the advice works as it is given."""
     cells = family.table.columns[title]
     settings = [override("columns.label", family.table.choice_for(title))]
-    if separator_in(cells):
+    if holds_measurements(cells) or separator_in(cells):
         return settings
     if any(map(is_missing, set(cells))) and not all(roles.rows.are_ids for roles in family.members):
         settings.append("data.skip_unlabelled=true")
@@ -132,20 +117,6 @@ def _offer(family: Family, reading: Reading, families: Sequence[Family]) -> str:
     return f"{' '.join(settings)}  # {meaning}"
 
 
-def _remark_on_numbers(families: Iterable[Family]) -> str:
-    """Says why numbers are not offered, where they may well be what the user wants."""
-    numbers = [
-        title
-        for family in families
-        for title in family.free
-        if (family.certainty == Certainty.NONE or last_word_rank(title) is not None)
-        and holds_measurements(family.table.columns[title])
-    ]
-    return f" There are many different numbers in {some(map(repr, numbers), most=6)}, and {_NO_NUMBERS}." * bool(
-        numbers
-    )
-
-
 def question(offers: Sequence[tuple[Family, Reading]], families: Sequence[Family], has_classes: bool) -> ValueError:
     """Returns the error that lists each plausible label with its values, and with the settings that choose it."""
     lines = [_offer(family, reading, families) for family, reading in offers[:_MOST_OFFERS]]
@@ -153,7 +124,7 @@ def question(offers: Sequence[tuple[Family, Reading]], families: Sequence[Family
         lines.append(f"data.columns.label= with one of: {some(more, most=100)}")
     lines += [f"data.columns.label={NO_COLUMN}  # the folders are the classes"] * has_classes
     asked = dict.fromkeys(family for family, _ in offers)
-    problem = f"It is not clear which column of {some(asked)} holds the labels.{_remark_on_numbers(asked)}"
+    problem = f"It is not clear which column of {some(asked)} holds the labels."
     return UnclearLabel("\n  ".join([f"{problem} Pass one of:", *lines]))
 
 
@@ -163,9 +134,7 @@ def lack_of_labels(family: Family) -> ValueError:
     filled = [title for title in family.free if title != ROW and any(table.columns[title])]
     if not filled:
         return ValueError(f"{family} lists images but no labels. Add a label column, or name another with data.csv.")
-    rest = [title for title in filled if not holds_measurements(table.columns[title])]
-    instead = f", or pass {table.offer('label', rest)}" if rest else ""
     return ValueError(
-        f"No column of {family} holds a few classes that repeat.{_remark_on_numbers([family])} Add a column of "
-        f"classes{instead}."
+        f"No column of {family} holds numbers, or a few classes that repeat. Add such a column, or pass "
+        f"{table.offer('label', filled)}."
     )

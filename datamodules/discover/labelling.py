@@ -1,6 +1,7 @@
-"""From the rows of tables to one label for each image, or to its findings."""
+"""From the rows of tables to one label or number for each image, or to its findings."""
 
 import re
+import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import PureWindowsPath
@@ -15,6 +16,7 @@ from datamodules.discover.several_rows import Entry, Opinion, are_rows_of_findin
 from datamodules.discover.table import override
 from datamodules.discover.titles import names_visit
 from datamodules.discover.words import first_spellings, is_missing, spelling
+from datamodules.labels import number_text
 from datamodules.options import DataOptions
 from datamodules.remarks import Remarks, some
 
@@ -96,6 +98,20 @@ def _classes(entries: Sequence[Entry], spellings: Mapping[str, str], remarks: Re
     return [winner or Mark.MISSING for winner in winners]
 
 
+def _numbers(entries: Sequence[Entry], spellings: Mapping[str, str], remarks: Remarks) -> list[str | Mark]:
+    said = [entry.names_by_reader(spellings) for entry in entries]
+    for entry, readers in zip(entries, said, strict=True):
+        if differing := next((names for names in readers if len(names) > 1), None):
+            raise ValueError(
+                f"{entry.where}: the image has several rows, with the numbers {some(differing)}. Keep one row for each "
+                "image. If the rows are readers, name them in a column called reader, and their mean is taken."
+            )
+    if several := sum(len(readers) > 1 for readers in said):
+        remarks.note(f"{several:,} images have numbers of several readers, and get their mean.")
+    means = (statistics.fmean(float(name) for (name,) in readers) if readers else None for readers in said)
+    return [Mark.MISSING if mean is None else number_text(mean) for mean in means]
+
+
 def _findings(
     labels: Sequence[Labels], entries: list[Entry], spellings: Mapping[str, str], options: DataOptions
 ) -> list[str]:
@@ -120,6 +136,7 @@ def _leave_out_unlabelled(
     # A clinical table has gaps in most of its columns. A patient with a gap is like one that has no row.
     are_expected = options.columns.label is not None and all(roles.rows.are_ids for roles in tables)
     are_expected &= not any(of_table.are_findings for of_table in labels)
+    are_expected |= all(of_table.are_numbers for of_table in labels)  # A blank measurement can mean nothing else.
     cause = "its label is missing" + " or its readers are tied" * has_readers
     if not (options.skip_unlabelled or are_expected):
         raise ValueError(
@@ -139,9 +156,13 @@ def label_images(tables: Sequence[Roles], options: DataOptions, remarks: Remarks
         remarks.warn(f"Labels are spelled in more than one way; reading {some(merged)}.")
     if not options.names_findings:
         _require_one_visit(entries, spellings)
-    findings = _findings(of_tables, entries, spellings, options)
+    quantity = of_tables[0].titles[0] if all(of_table.are_numbers for of_table in of_tables) else None
+    findings = [] if quantity else _findings(of_tables, entries, spellings, options)
     labels: list[str | Mark]
-    if len(findings) == 1:
+    if quantity:
+        options.refuse(["uncertain", "blank"], f"{quantity!r} is a number.")
+        labels = _numbers(entries, spellings, remarks)
+    elif len(findings) == 1:
         labels = label_by_finding(entries, findings[0], spellings, options, remarks)
     elif findings:
         for entry, marks in zip(entries, mark_findings(entries, findings, spellings, options, remarks), strict=True):
@@ -160,4 +181,4 @@ def label_images(tables: Sequence[Roles], options: DataOptions, remarks: Remarks
     if uncertain := [entry.file.path for entry, label in pairs if label == Mark.UNCERTAIN]:
         remarks.note(f"{len(uncertain):,} images with an uncertain mark are skipped.")
         remarks.leave_out(uncertain, "uncertain", "data.uncertain=skip")
-    return [replace(entry.file, label=label) for entry, label in pairs if isinstance(label, str)]
+    return [replace(entry.file, label=label, quantity=quantity) for entry, label in pairs if isinstance(label, str)]

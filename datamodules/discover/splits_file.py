@@ -6,12 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from datamodules.columns import MANIFEST_COLUMNS, MARK, MASK, REASON, SAMPLE, UNUSED
+from datamodules.columns import MANIFEST_COLUMNS, MARK, MASK, REASON, SAMPLE, SEQUENCE, UNUSED
+from datamodules.discover.boxes import masks_in_cell
 from datamodules.discover.decoding import decode_files
 from datamodules.discover.listing import FileRow
 from datamodules.discover.locator import Locator, parts_of
 from datamodules.discover.series import join_series
 from datamodules.discover.words import split_in_cell
+from datamodules.labels import QUANTITY
 from datamodules.manifest import Manifest
 from datamodules.options import FOLDER_SETTINGS, TABLE_SETTINGS, DataOptions
 from datamodules.read.image import ImageReader
@@ -50,9 +52,12 @@ def _rows(sheet: Sheet) -> Iterator[tuple[str, str, FileRow]]:
             raise ValueError(f"{where}: its {'label' if path else 'path'} is missing. Mend or delete the row.")
         name = row.pop(SAMPLE) if SAMPLE in ours else None
         marks = {title.removeprefix(MARK): _mark(row.pop(title), where) for title in ours if title.startswith(MARK)}
-        masks = [Path(mask) for mask in row.pop(MASK).split("|") if mask] if MASK in ours else []
+        masks, boxes = masks_in_cell(row.pop(MASK) if MASK in ours else "")
+        sequence = row.pop(SEQUENCE) if SEQUENCE in ours else ""
         reason = row.pop(REASON, "")
-        yield where, path, FileRow(Path(path), label, part, group or None, row, name, marks or None, (), masks, reason)
+        quantity = row.pop(QUANTITY) if QUANTITY in ours else None
+        file = FileRow(Path(path), label, part, group or None, row, name, marks or None, (), masks, reason)
+        yield where, path, replace(file, sequence=sequence, boxes=boxes, quantity=quantity)
 
 
 def manifest_of_run(

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from datamodules.load.assembly import batch_of
 from datamodules.load.batch import Batch, as_floats
 from datamodules.load.memory import device_memory
 from datamodules.manifest import Manifest
@@ -34,7 +35,13 @@ class Subset:
     def of(cls, manifest: Manifest, part: str | None) -> Self:
         """With no part, it has all samples of the classes in use."""
         leads = manifest.leads_in(part) if part else manifest.leads[manifest.is_in_use[manifest.leads]]
-        return cls(manifest, leads, torch.tensor(manifest.numbered_labels[leads]).long())
+        return cls.labelled(manifest, leads, manifest.numbered_labels)
+
+    @classmethod
+    def labelled(cls, manifest: Manifest, leads: np.ndarray, labels: np.ndarray) -> Self:
+        """`labels` are of all the manifest's rows, as a model numbers them."""
+        of_leads = torch.tensor(labels[leads])
+        return cls(manifest, leads, of_leads.float() if of_leads.is_floating_point() else of_leads.long())
 
     @property
     def size(self) -> int:
@@ -68,13 +75,7 @@ class Subset:
         return as_floats(np.asarray(self.manifest.pictures.images[self.leads[positions]]))
 
     def take(self, positions: np.ndarray | slice) -> Batch:
-        manifest, pictures, leads = self.manifest, self.manifest.pictures, self.leads[positions]
-        ids, counts = leads, [1] * len(leads)
-        if manifest.has_frames:
-            frames = [pictures.frame_ids(manifest.members[lead]) for lead in leads.tolist()]
-            ids, counts = np.concatenate(frames), list(map(len, frames))
-        covariates = manifest.covariates(leads.tolist())
-        return Batch(lambda wanted: as_floats(pictures.pixels(wanted)), ids, counts, covariates, self.labels[positions])
+        return batch_of(self.manifest, self.leads[positions], self.labels[positions])
 
     def select(self, positions: np.ndarray) -> Self:
         return replace(self, leads=self.leads[positions], labels=self.labels[positions])

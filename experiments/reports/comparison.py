@@ -169,6 +169,18 @@ def compare(runs: Sequence[Result]) -> list[Comparison]:
         Measure("Test average precision", "test/macro_aupr"),
     ]
     of_findings = [run for run in runs if "val/accuracy" not in run.metrics]
+    grades = [
+        Measure("Validation kappa", "val/quadratic_kappa"),
+        Measure("Test kappa", "test/quadratic_kappa"),
+        Measure("Test mean error in grades", "test/grade_error"),
+    ]
+    numbers = [
+        Measure("Validation MAE", "val/mae", ".4g"),
+        Measure("Test MAE", "test/mae", ".4g"),
+        Measure("Test RMSE", "test/rmse", ".4g"),
+        Measure("Test R²", "test/r2"),
+        Measure("MAE of always predicting the mean", "test/baseline_mae", ".4g"),
+    ]
     budget = [
         Measure("Training images seen", "images_seen", ",.0f"),
         Measure("Training seconds", "train_seconds", ",.0f"),
@@ -188,6 +200,8 @@ def compare(runs: Sequence[Result]) -> list[Comparison]:
         ("parameters", title(2, "parameters"), theirs, [size]),
         ("accuracy", title(3, "test accuracy (%)"), theirs, [accuracy]),
         ("findings", "Findings", "Means over the findings. Rows are ranked by the validation AUROC.", findings),
+        ("grades", "Grades", "Kappa is quadratic. Validation takes each image's most probable grade.", grades),
+        ("numbers", "Numbers", "Rows are ranked by the validation MAE.", numbers),
         ("time", "Inference time (s for 10,000 images)", f"One pass, on {hardware}.{timed}", [seconds]),
         ("calibration", "Calibration", "On test images, after the temperature unless stated.", calibration),
         ("ood", "Out-of-distribution detection", "By each model's default score.", ood),
@@ -213,7 +227,7 @@ def compare(runs: Sequence[Result]) -> list[Comparison]:
         ),
     ]
     for comparison in comparisons:
-        if comparison.key in ("accuracy", "findings"):
+        if comparison.key in ("accuracy", "findings", "numbers"):
             comparison.sizes = _sizes(runs)
     comparisons.insert([comparison.key for comparison in comparisons].index("time"), _paired(runs))
     return [comparison for comparison in comparisons if comparison.cells]

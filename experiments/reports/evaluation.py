@@ -15,7 +15,7 @@ from datamodules.tables import splits_table
 from experiments.reports import gallery, opening, scores, uncertainty
 from experiments.reports.characteristics import SPLITS, add_characteristics
 from experiments.reports.headings import page_about
-from experiments.reports.leading import disease_first
+from experiments.reports.leading import described_classes
 from experiments.reports.methods import external_methods_text
 from experiments.reports.page import Page
 from experiments.reports.submission import FILES_NOTE, write_for_paper
@@ -44,7 +44,7 @@ def add_scores(page: Page, result: Evaluation, folder: Path) -> None:
     if result.test.is_external:
         scores.add_external(page, result)
     scores.add_scores(page, result)
-    classes = disease_first(result.by_sample, result.predictor.calibration.options.positive)
+    classes = described_classes(manifest, result.by_sample, result.predictor.calibration.options.positive)
     add_characteristics(
         page, manifest, classes, {title: manifest.split_names == name for name, title in SPLITS.items()}
     )
@@ -57,13 +57,15 @@ def add_mistakes(page: Page, result: Evaluation, folder: Path) -> None:
     if result.test.is_external:
         write_for_paper(page, folder, external_methods_text(result), is_external=True)
     write_table(folder / "mistakes.csv", mistakes := confident_mistakes(result.by_sample))
-    gallery.add_mistakes(page, mistakes, result.test.manifest, lambda _: predictor, positive)
+    gallery.add_mistakes(page, mistakes, result.test.manifest, lambda _: predictor, positive, predictor.target.wording)
 
 
 def add_spreads(
     page: Page, first: Predictor, other: Predictor | None, test: TestSet, ood: Mapping[str, Subset]
 ) -> None:
     """Adds single predictions over many draws of the weights."""
+    if not first.target.has_probabilities:
+        return
     predictors = {first.name: Predictor(first.models, SPREAD_SAMPLES, first.seed, first.calibration)}
     predictors |= {f"{other.name} (eval.compare)": other} if other else {}
     known = test.labelled.sample(4)

@@ -8,15 +8,15 @@ import numpy as np
 import pandas as pd
 
 from capsnets.explain.cases import explain_samples
-from capsnets.questions.answers import describe_decision
+from capsnets.targets.base import Wording
 from capsnets.targets.findings import PRESENT
 from capsnets.training.features import cached_features
 from capsnets.uncertainty.predictor import Predictor
 from datamodules.load.stream import describe_frame
 from datamodules.manifest import Manifest
 from experiments.reports.explanation_plots import exhibit
-from experiments.reports.leading import describe_threshold, thresholded_class
-from experiments.reports.page import Gallery, Page, Picture, percent
+from experiments.reports.leading import thresholded_class
+from experiments.reports.page import Gallery, Page, Picture
 
 Row = dict[str, Any]
 _MOST_SHOWN = 12
@@ -27,15 +27,15 @@ def _pictures(
 ) -> tuple[list[Picture], str]:
     """Returns the first rows' heat maps for the class in the column `target`, and a sentence on their method."""
     leads = {manifest.name_of(lead): lead for lead in manifest.leads.tolist()}
-    pictures, method, explained = [], "", "the model's answer"
+    pictures, method, explained = [], "", ""
     for row in table.head(_MOST_SHOWN).to_dict("records"):
         if row["path"] in leads:  # a name that is not valid Unicode does not come back from a CSV as it was
             predictor = predictor_for(row)
-            if is_named := all(predictor.target.questions):  # A row is then about one of several questions.
-                explained = f"the {predictor.target.wording.noun}"
+            is_named = all(predictor.target.questions)  # A row is then about one of several questions.
+            explained = predictor.target.describe_heatmap_of_answer()
             with cached_features(predictor.models, manifest.options):
                 maps = explain_samples(
-                    predictor, manifest, np.array([leads[row["path"]]]), row["finding" if is_named else target]
+                    predictor, manifest, np.array([leads[row["path"]]]), predictor.target.explained_in(row, target)
                 )
             shown = maps.predictions.iloc[0].to_dict()
             said = f"{row['finding']}. {say(row)}" if is_named else say(row)
@@ -44,7 +44,7 @@ def _pictures(
             )
             pictures.append(Picture(target, exhibit(maps.pictures[0], maps.heatmaps[0]), caption, private=True))
             method = maps.method.replace("_", " ")
-    return pictures, f"Each heat map shows what speaks for {explained}, by {method}."
+    return pictures, f"Each heat map shows {explained}, by {method}."
 
 
 def add_mistakes(
@@ -53,30 +53,28 @@ def add_mistakes(
     manifest: Manifest,
     predictor_for: Callable[[Row], Predictor],
     positive: str | None,
+    wording: Wording,
 ) -> None:
     def say(row: Row) -> str:
         predictor = predictor_for(row)
         called = PRESENT if all(predictor.target.questions) else positive or thresholded_class(predictor)
-        threshold = describe_threshold(row, called)
-        return ". ".join(filter(None, [f"Labelled {row['label']}; predicted {describe_decision(row)}", threshold]))
+        said = predictor.target.describe_mistake(row), predictor.target.describe_threshold(row, called)
+        return ". ".join(filter(None, said))
 
     pictures, how = _pictures(mistakes, "prediction", manifest, predictor_for, say)
     caption = f"{len(pictures)} of {len(mistakes):,}; mistakes.csv lists all. {how}"
-    page.add(
-        "The most confident mistakes", Gallery(pictures, caption) if len(mistakes) else "No image was misclassified."
-    )
+    page.add(wording.mistakes, Gallery(pictures, caption) if len(mistakes) else wording.no_mistakes)
 
 
 def add_suspects(
     page: Page, suspects: pd.DataFrame, manifest: Manifest, predictor_for: Callable[[Row], Predictor]
 ) -> None:
     def say(row: Row) -> str:
-        labelled, other = percent(row["label_probability"]), percent(row["suggested_probability"])
-        return f"Labelled {row['label']} ({labelled}); looks like {row['suggested']} ({other})"
+        return predictor_for(row).target.describe_suspect(row)
 
     pictures, how = _pictures(suspects, "suggested", manifest, predictor_for, say)
     caption = (
         f"{len(pictures)} of the {len(suspects):,} images in suspect_labels.csv. Models that never saw them are fairly "
-        f"sure of another class. The label may be wrong, or the image may be hard: only a person can tell. {how}"
+        f"sure of another answer. The label may be wrong, or the image may be hard: only a person can tell. {how}"
     )
     page.add("Labels to check", Gallery(pictures, caption) if len(suspects) else "No label is contradicted.")

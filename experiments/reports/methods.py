@@ -13,6 +13,7 @@ from capsnets.layers.stochastic import Dropout, Matrices
 from capsnets.models import covariates
 from capsnets.models.base import Classifier
 from capsnets.samples import covariates_of
+from capsnets.targets.base import Wording
 from capsnets.training.recipe import Recipe
 from capsnets.training.spec import FitSpec
 from capsnets.uncertainty.predictor import Predictor
@@ -35,7 +36,7 @@ _AUGMENTATIONS = {
     "contrast": "contrast changes by a fraction of up to {}",
     "noise": "Gaussian noise with a standard deviation of up to {} of the grey scale",
 }
-_LOSSES = {"nll": "cross-entropy", "spread": "spread loss", "margin": "margin loss"}
+_LOSSES = {"spread": "spread loss", "margin": "margin loss"}
 
 
 def _range(values: Iterable[float]) -> str:
@@ -58,11 +59,8 @@ def _pixels(predictor: Predictor, sizes: Sequence[int]) -> str:
     return f"Images were {resized} to {span(sizes)} pixels a side by bilinear interpolation, in {colour}."
 
 
-def _of_groups(metrics: Mapping[str, float]) -> list[str]:
-    return [
-        "For one answer a patient, the log-probabilities of their samples were averaged, and calibrated on held-out "
-        "patients by a power of the number of samples. Sets and thresholds were fitted anew on those patients."
-    ] * ("group/answers" in metrics)
+def _of_groups(metrics: Mapping[str, float], wording: Wording) -> list[str]:
+    return [wording.pooling] * ("group/answers" in metrics)
 
 
 def _patients_rule(metrics: Mapping[str, float], model: Study | Predictor) -> list[str]:
@@ -113,7 +111,7 @@ def _folds(study: Study, flow: Flow) -> str:
 
 
 def _loss(recipes: Sequence[Recipe], model: Classifier, is_weighted: bool, spec: FitSpec) -> str:
-    terms = dict(_LOSSES)
+    terms = {"nll": spec.target.wording.loss, **_LOSSES}
     if model.decoder is not None:
         terms["reconstruction"] = "squared reconstruction error"
     if any(isinstance(layer, Matrices) and layer.varies for layer in model.modules()):
@@ -133,9 +131,8 @@ def _model(study: Study, name: str) -> str:
     recipes = [spec.choices.with_values(fit.predictor.origin.get("tuned", {})).recipe for fit in fits]
     recipe, model = spec.recipe, fits[0].predictor.models[0]
     if model.spec["name"] == covariates.NAME:
-        return (
-            f"The model {name} is a logistic regression on {listed(covariates_of(model))} alone, with a ridge penalty."
-        )
+        regression = spec.target.wording.regression
+        return f"The model {name} is a {regression} on {listed(covariates_of(model))} alone, with a ridge penalty."
     amounts = {kind: [getattr(used.augment, kind) for used in recipes] for kind in _AUGMENTATIONS}
     changes = [_AUGMENTATIONS[kind].format(_range(values)) for kind, values in amounts.items() if any(values)]
     best = _MONITORS.get(str(recipe.monitor), f"the highest {str(recipe.monitor).replace('_', ' ')}")
@@ -165,7 +162,9 @@ def _model(study: Study, name: str) -> str:
     if drawn := [
         text for kind, text in kinds.items() if any(isinstance(m, kind) and m.varies for m in model.modules())
     ]:
-        sentences.append(f"Its probabilities average {draws} draw{'s' * (draws > 1)} of {listed(drawn)}.")
+        sentences.append(
+            f"Its {spec.target.wording.answers} average {draws} draw{'s' * (draws > 1)} of {listed(drawn)}."
+        )
     return " ".join(sentences)
 
 
@@ -182,19 +181,21 @@ def _calibration(study: Study) -> str:
             "correction for the prevalences and any class weights. So were conformal prediction sets for "
             f"{options.coverage:.0%} coverage {_SETS[options.sets]} and the threshold for unfamiliar images."
         )
-    if options.flatten:
+    text = wording.calibration.format(options.coverage) or text
+    if options.flatten and study.target.has_probabilities:
         use = "Probabilities were" if options.is_earlier else "For the confidence and referral only, probabilities were"
         text += (
             f" {use} mixed with the {wording.flattened_to} by a "
             "weight that grows with the distance of an image's hidden features from those of the training images."
         )
+    text += wording.further_calibration
     if options.risk is not None:
         text += (
             f" Images were referred below a confidence chosen, by a fixed sequence of tests on held-out "
             f"patients, to keep the error rate among the others within {100 * options.risk:g}% with "
             f"{100 * options.risk_confidence:g}% confidence."
         )
-    return " ".join([text, study.decision_rule, *_of_groups(study.metrics), *study.fold_cautions])
+    return " ".join([text, study.decision_rule, *_of_groups(study.metrics, wording), *study.fold_cautions])
 
 
 def _final(study: Study, flow: Flow) -> str:
@@ -207,7 +208,8 @@ def _final(study: Study, flow: Flow) -> str:
             f"with {counts['val'] + counts['calibration']:,} held out."
         )
     what = "Its prediction sets were" if study.options.is_earlier else "It was"
-    text += f" {what} calibrated on the out-of-fold predictions, so the guarantee of its sets is approximate."
+    sets = study.target.wording.sets
+    text += f" {what} calibrated on the out-of-fold predictions, so the guarantee of its {sets} is approximate."
     if (point := predictor.thresholds.operating_point) and len(predictor.questions) == 1:
         text += f" Its threshold, {point[1]:.3g}, was chosen on all out-of-fold predictions."
     return " ".join([text, *predictor.cautions(advice=False)])
@@ -245,7 +247,11 @@ def external_methods_text(result: Evaluation) -> str:
     predictor, test, metrics, table = result.predictor, result.test, result.metrics, result.by_sample.scorable
     manifest, count, model = test.manifest, int(metrics["test/groups"]), predictor.models[0]
     having = predictor.target.wording.having
-    cases = listed([f"{rows['is_true'].sum():,} {having} {name}" for name, rows in table.contrasts.items()])
+    counts, names = (
+        manifest.labels.counts(test.images.leads),
+        predictor.classes if table.contrasts else manifest.classes,
+    )
+    cases = listed([f"{counts.get(name, 0):,} {having} {name}" for name in names])
     excluded = _files(left_out_files(manifest))
     excluded += [f"{manifest.leaks:,} {manifest.unit} that the model had met, as images, copies or patients"] * bool(
         manifest.leaks
@@ -263,7 +269,7 @@ def external_methods_text(result: Evaluation) -> str:
         _pixels(predictor, [predictor.input.size]),
         "Its weights and its calibration were fixed before the validation, and nothing was fitted on these data.",
         predictor.decision_rule,
-        *_of_groups(metrics),
+        *_of_groups(metrics, predictor.target.wording),
         *_patients_rule(metrics, predictor),
         statistics_text(
             predictor.target.wording,

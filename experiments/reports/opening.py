@@ -15,17 +15,12 @@ from experiments.reports.page import with_interval
 from experiments.reports.scores import of_groups, style_of
 
 Metrics = Mapping[str, Any]
-_MOST_NAMED = 8
 _FEW_CASES = 30
+_COMPARED_BY = {"macro_auroc": ("AUROC", 1), "quadratic_kappa": ("kappa", 1), "mae": ("mean absolute error", -1)}
 
 
 def _task(predictor: Predictor, predictions: Predictions) -> str:
-    names, wording = predictor.classes, predictor.target.wording
-    task = f"{wording.task} {listed(names)}"
-    if len(names) > _MOST_NAMED:
-        task = f"{wording.task.removesuffix(f' the {wording.plural}')} {len(names)} {wording.plural}"
-    if disease := disease_of(predictions, predictor.calibration.options.positive):
-        task = f"tell “{disease}” from “{next(name for name in names if name != disease)}”"
+    task = predictor.target.describe_task(disease_of(predictions, predictor.calibration.options.positive))
     images = "samples of several images" if predictor.is_pooled else "images"
     seen = [*[images] * (predictor.models[0].spec.get("name") != covariates.NAME), *predictor.covariates]
     return f"to {task}, from {listed(seen)}"
@@ -83,16 +78,18 @@ def of_evaluation(result: Evaluation) -> list[str]:
 def _against_others(study: Study) -> list[str]:
     if (comparisons := study.comparisons) is None:
         return []
-    rows = comparisons[(comparisons["first"] == next(iter(study.pooled))) & (comparisons["score"] == "macro_auroc")]
+    score = study.target.leading_score
+    rows = comparisons[(comparisons["first"] == next(iter(study.pooled))) & (comparisons["score"] == score)]
+    title, sign = _COMPARED_BY[score]
     sentences = []
     for row in rows.to_dict("records"):
         other = "the clinical columns alone" if row["second"] == covariates.NAME else row["second"]
         verdict = (
-            f"clearly {'better' if row['difference'] > 0 else 'worse'} than"
+            f"clearly {'better' if sign * row['difference'] > 0 else 'worse'} than"
             if row["p_corrected"] < 0.05
             else "not clearly better or worse than"
         )
-        sentences.append(f"By AUROC, it was {verdict} {other} ({row['difference']:+.3f}).")
+        sentences.append(f"By {title}, it was {verdict} {other} ({row['difference']:+.3f}).")
     return sentences
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from capsnets.amounts import amount
 from capsnets.evaluation.keys import interval_keys
 from experiments.reports.terms import explained
 from experiments.runs.files import write_text
@@ -89,6 +90,11 @@ def number(value: float | None, digits: int = 3) -> str:
     return "" if value is None or value != value else f"{value:.{digits}f}"
 
 
+def quantity(value: float | None) -> str:
+    """This is for a value in the outcome's own unit, which may be of any size."""
+    return "" if value is None or value != value else amount(value)
+
+
 def with_interval(metrics: Mapping[Any, Any], key: str, style: Callable[[float | None], str] = number) -> str:
     """Returns the value, and its 95% interval if it has one."""
     value, low, high = (style(metrics.get(part)) for part in (key, *interval_keys(metrics, key)))
@@ -125,7 +131,7 @@ class Page:
     def publish(self, folder: Path, tracker: Tracker) -> None:
         write_text(folder / "report.html", self.render())
         listed = (item for items in self.sections.values() for item in items)
-        for item in (part for item in listed for part in (item.items if isinstance(item, Folded) else [item])):
+        for item in (part for whole in listed for part in (whole.items if isinstance(whole, Folded) else [whole])):
             if isinstance(item, Picture):
                 tracker.image(item.key, item.png, item.private)
             elif isinstance(item, Table) and not item.private:

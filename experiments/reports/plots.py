@@ -11,6 +11,11 @@ from experiments.reports.canvas import BLUE, PALETTE, as_png, grid, legend_below
 
 History = Sequence[Mapping[str, float]]
 _MOST_CLASSES_DRAWN = 12
+_CURVES = {
+    "accuracy": "Accuracy: validation (solid), training (dashed)",
+    "auroc": "Validation AUROC",
+    "mae": "Validation MAE",
+}
 
 
 @as_png
@@ -18,7 +23,8 @@ def curves(histories: Mapping[str, Sequence[History]]) -> Figure:
     """Draws a line for each seed, in one colour for each label."""
     figure, ((accuracy, loss),) = grid(1, 2, 5, 3.5 + 0.1 * len(histories))
     rows = (row for seeds in histories.values() for history in seeds for row in history)
-    score = "accuracy" if any("val/accuracy" in row for row in rows) else "auroc"  # findings have no accuracy
+    logged = {key for row in rows for key in row}
+    score = next((score for score in _CURVES if f"val/{score}" in logged), "auroc")
     for index, (label, seeds) in enumerate(histories.items()):
         for seed, history in enumerate(seeds):
             epochs, colour = [row["epoch"] for row in history], PALETTE[index % len(PALETTE)]
@@ -26,10 +32,7 @@ def curves(histories: Mapping[str, Sequence[History]]) -> Figure:
                 name = None if seed else short(label, 44)
                 axes.plot(epochs, [row.get(val) for row in history], ".-", color=colour, label=name)
                 axes.plot(epochs, [row.get(train) for row in history], "--", marker="x", ms=3, color=colour, alpha=0.5)
-    accuracy.set(
-        xlabel="epoch",
-        title="Accuracy: validation (solid), training (dashed)" if score == "accuracy" else "Validation AUROC",
-    )
+    accuracy.set(xlabel="epoch", title=_CURVES[score])
     loss.set(xlabel="epoch", title="Validation NLL (solid), training loss (dashed)")
     legend_below(figure, accuracy, 2)
     return figure
@@ -63,7 +66,7 @@ def robustness(results: Mapping[str, Mapping[float, Mapping[str, float]]], units
             panel.plot(list(levels), [values[name] for values in levels.values()], ".-", color=colour, label=name)
         top.set(title=kind, ylim=(-0.02, 1.02))
         bottom.set(xlabel=units[kind])
-    for panel, unit in zip(axes[:, 0], ("share of images", "nats"), strict=True):
+    for panel, unit in zip(axes[:, 0], ("share", "uncertainty"), strict=True):
         panel.set(ylabel=unit)
     figure.legend(handles=[*axes[0, 0].lines, *axes[1, 0].lines], loc="outside lower center", ncols=4)
     return figure

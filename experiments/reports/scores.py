@@ -8,7 +8,7 @@ import pandas as pd
 
 from capsnets.evaluation.curves import reliability
 from capsnets.evaluation.result import Evaluation, rare_findings_note
-from capsnets.evaluation.review import REVIEWED, review_keys, review_score
+from capsnets.evaluation.review import REVIEWED, review_keys
 from capsnets.evaluation.subgroups import LEAST_OF_CLASS
 from capsnets.predictions import Predictions
 from capsnets.questions.answers import Answers
@@ -16,9 +16,9 @@ from capsnets.questions.scores import risk_curve
 from capsnets.targets.base import Target
 from capsnets.uncertainty.calibration import Calibration
 from capsnets.uncertainty.predictor import Predictor
-from experiments.reports import score_plots
+from experiments.reports import agreement, score_plots
 from experiments.reports.leading import disease_first, disease_of, shown_classes
-from experiments.reports.page import Headline, Page, Picture, Table, number, percent, with_interval
+from experiments.reports.page import Headline, Page, Picture, Table, number, percent, quantity, with_interval
 
 Metrics = Mapping[str, Any]
 Style = Callable[[float | None], str]
@@ -29,6 +29,14 @@ HEADLINE: dict[str, tuple[str, Style]] = {
     "macro_aupr": ("Mean average precision", number),
     "macro_f1": ("Macro F1", number),
     "quadratic_kappa": ("Quadratic kappa", number),
+    "grade_error": ("Mean error in grades", number),
+    "within_one_grade": ("Within one grade", percent),
+    "mae": ("MAE", quantity),
+    "rmse": ("RMSE", quantity),
+    "r2": ("R²", number),
+    "bias": ("Mean error", quantity),
+    "baseline_mae": ("MAE of always predicting the mean", quantity),
+    "interval_width": ("Mean width of intervals", quantity),
     "nll": ("NLL", number),
     "brier": ("Brier score", number),
     "ece": ("ECE", number),
@@ -85,7 +93,7 @@ def class_table(predictions: Predictions, metrics: Metrics, positive: str | None
             f"{cases[name]:,}",
             *(with_interval(metrics, f"test/{score}/{name}", shown[1]) for score, shown in columns.items()),
         ]
-        for name in disease_first(predictions, positive)
+        for name in target.contrast_names(predictions.table, positive)
     ]
     header = [target.wording.noun.capitalize(), f"{unit.capitalize()}s", *(title for title, _ in columns.values())]
     notes = [*filter(None, [target.wording.per_name]), *rare_findings_note(dict(metrics))]
@@ -95,10 +103,10 @@ def class_table(predictions: Predictions, metrics: Metrics, positive: str | None
 
 def subgroup_tables(target: Target, subgroups: pd.DataFrame, classes: Sequence[str], unit: str) -> list[Table]:
     """Returns tables of the overall scores, and of the sensitivity and specificity for these classes."""
-    scores, first = (
-        dict(list(main_scores(target, subgroups, "").items())[:3]),
-        ["Model"] * ("model" in subgroups) + ["Subgroup"],
-    )
+    scores = dict(list(main_scores(target, subgroups, "").items())[:3])
+    if "bias" in subgroups:
+        scores |= {"bias": HEADLINE["bias"], "conformal/coverage": ("Coverage", percent)}
+    first = ["Model"] * ("model" in subgroups) + ["Subgroup"]
     overall, rates = [], []
     for row in subgroups.to_dict("records"):
         names = [*([row["model"]] if "model" in row else []), f"{row['column']} = {row['value']}"]
@@ -113,17 +121,9 @@ def subgroup_tables(target: Target, subgroups: pd.DataFrame, classes: Sequence[s
     caption = "With 95% intervals. A small subgroup's interval is wide: read it before the score."
     header = [*first, f"{unit.capitalize()}s", "Groups", *(scores[score][0] for score in scores)]
     few = f"A cell is empty where fewer than {LEAST_OF_CLASS} patients lie behind it."
-    return [
-        Table("subgroups", header, overall, caption, private=True),
-        Table(
-            "subgroup_rates",
-            [*first, "For", "Sensitivity", "Specificity", "AUROC"],
-            rates,
-            few,
-            True,
-            "Sensitivity and specificity by subgroup",
-        ),
-    ]
+    rates_header = [*first, "For", "Sensitivity", "Specificity", "AUROC"]
+    of_rates = Table("subgroup_rates", rates_header, rates, few, True, "Sensitivity and specificity by subgroup")
+    return [Table("subgroups", header, overall, caption, private=True), *[of_rates] * bool(rates)]
 
 
 def line_table(metrics: Metrics, classes: Sequence[str]) -> Table:
@@ -164,7 +164,7 @@ def groups_note(metrics: Metrics) -> str:
 def _headline(predictions: Predictions, metrics: Metrics, positive: str | None) -> Headline:
     scores = main_scores(predictions.target, metrics)
     if rates := rates_of(disease_of(predictions, positive)):
-        scores = rates | {score: HEADLINE[score] for score in ("macro_auroc", "accuracy")}
+        scores = rates | {score: HEADLINE[score] for score in (predictions.target.leading_score, "accuracy")}
     figures: dict[str, str] = {}
     for score, (title, style) in scores.items():
         value, _, interval = with_interval(metrics, f"test/{score}", style).partition(" ")
@@ -172,12 +172,18 @@ def _headline(predictions: Predictions, metrics: Metrics, positive: str | None) 
     return Headline(figures | {"Referred to a person": percent(metrics["test/referred"])})
 
 
+def detail_table(predictions: Predictions, metrics: Metrics, positive: str | None, unit: str) -> Table:
+    if "agreement" in predictions.target.sections:
+        return agreement.error_table(predictions, metrics, unit, intervals_note(metrics, unit))
+    return class_table(predictions, metrics, positive, unit)
+
+
 def _add_accuracy(page: Page, result: Evaluation, table: Predictions) -> None:
     predictor, metrics = result.predictor, result.metrics
     positive, rule, unit = predictor.calibration.options.positive, predictor.decision_rule, predictor.unit
-    section = f"Accuracy on {metrics['test/images']:,} test {unit}s"
+    section = f"{predictor.target.wording.scores} on {metrics['test/images']:,} test {unit}s"
     page.add(
-        section, _headline(table, metrics, positive), rule, under(rule, class_table(table, metrics, positive, unit))
+        section, _headline(table, metrics, positive), rule, under(rule, detail_table(table, metrics, positive, unit))
     )
     if "confusion" in predictor.target.sections:
         caption = f"{unit.capitalize()}s by true and predicted class. {rule}"
@@ -187,9 +193,11 @@ def _add_accuracy(page: Page, result: Evaluation, table: Predictions) -> None:
                 "confusion", score_plots.confusion(table.questions[""], disease_first(table, positive)), caption
             ),
         )
+    if "agreement" in predictor.target.sections:
+        page.add(section, *agreement.pictures({predictor.name: table}, predictor.target.names[0]))
     if result.by_group is not None:
         groups, group_metrics = result.by_group.scorable, of_groups(metrics)
-        by_class = under(predictor.group_decision_rule, class_table(groups, group_metrics, positive, "patient"))
+        by_class = under(predictor.group_decision_rule, detail_table(groups, group_metrics, positive, "patient"))
         page.add(PATIENTS, _headline(groups, group_metrics, positive), groups_note(metrics), by_class)
     page.warnings += predictor.cautions()
 
@@ -287,14 +295,16 @@ def _add_referral(page: Page, table: pd.DataFrame, predictor: Predictor) -> None
 
 def review_table(target: Target, metrics: Metrics, unit: str) -> Table:
     """Returns the table of what referral buys, for the samples and for any patients' answers."""
-    score = review_score(target)
+    score = target.reviewed_score
     answers = {f"{unit.capitalize()}s": "test"} | ({"Patients": "group"} if "group/answers" in metrics else {})
     rows = [
-        [title, *(percent(metrics[f"{split}/{key}"]) for key in (score, *review_keys(target)))]
+        [title, *(style_of(score)(metrics[f"{split}/{key}"]) for key in (score, *review_keys(target)))]
         for title, split in answers.items()
     ]
     caption = "Accuracy on the rest, if a person reviews the answers with the lowest confidence."
-    if score != "accuracy":
+    if score == "mae":
+        caption = "MAE on the rest, if a person reviews the answers with the widest intervals."
+    elif score != "accuracy":
         caption = (
             f"The mean of sensitivity and specificity on the rest, if a person reviews each {target.wording.noun}'s "
             f"answers that lie nearest to its threshold. {target.wording.means}"
@@ -324,13 +334,16 @@ def add_scores(page: Page, result: Evaluation) -> None:
     if result.subgroups is not None:
         tables = subgroup_tables(predictor.target, result.subgroups, classes, predictor.unit)
         page.add("Subgroups", *(under(predictor.decision_rule, part) for part in tables))
-    page.add("Calibration", line_table(metrics, classes))
+    if classes:
+        page.add("Calibration", line_table(metrics, classes))
     sections = predictor.target.sections
     if "reliability" in sections:
         _add_calibration(page, table.questions[""], metrics, predictor.calibration)
     if "sets" in sections:
         _add_sets(page, metrics, predictor.calibration)
     page.add("Referral", review_table(predictor.target, metrics, predictor.unit))
+    if "agreement" in sections:
+        page.add("Referral", agreement.referral_table(table, predictor))
     if "referral" in sections:
         _add_referral(page, table.table, predictor)
     for referrals in referral_tables(metrics, predictor):
@@ -351,7 +364,7 @@ def add_external(page: Page, result: Evaluation) -> None:
             rows.append([title, *cells])
     caption = f"The stored calibration was used as it is, and one rule decides in all columns. {rule} "
     caption += intervals_note(metrics, unit)
-    if "internal/images" in metrics and "internal/balanced_accuracy" not in metrics:
+    if "internal/images" in metrics and f"internal/{result.predictor.target.reviewed_score}" not in metrics:
         caption += " The checkpoint has no internal decisions by this rule."
     if len(sides) == 1:
         caption += " The checkpoint records no internal scores."
@@ -388,13 +401,14 @@ def summary_rows(target: Target, metrics: Metrics, unit: str) -> list[list[str]]
     """Returns the rows that the terminal shows."""
     rows = []
     scores = {score: shown for score, shown in main_scores(target, metrics).items() if score != "macro_f1"}
-    for score, (title, style) in (scores | {score: HEADLINE[score] for score in ("nll", "ece")}).items():
+    for score, (title, style) in (scores | {score: HEADLINE[score] for score in target.further_shown}).items():
         if value := with_interval(metrics, f"test/{score}", style):
             inside = with_interval(metrics, f"internal/{score}", style)
             rows.append([title, value + (f"; internal {inside}" if inside else "")])
     for score, (title, style) in list(main_scores(target, metrics, "group/").items())[:3]:
         rows.append([f"{title}, by patient", with_interval(metrics, f"group/{score}", style)])
-    rows.append([f"Coverage of {metrics['conformal/target']:.0%} sets", percent(metrics.get("conformal/coverage"))])
+    covered = f"Coverage of {metrics['conformal/target']:.0%} {target.wording.sets}"
+    rows.append([covered, percent(metrics.get("conformal/coverage"))])
     referred = f"{percent(metrics['test/referred'])} of {unit}s"
     if errors := percent(metrics.get("test/errors_referred")):
         referred += f", {errors} of errors"

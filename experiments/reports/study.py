@@ -13,22 +13,24 @@ from capsnets.evaluation.study import Pooled, Study
 from capsnets.formats.tables import write_table
 from capsnets.predictions import Predictions
 from capsnets.questions.scores import risk_curve
-from experiments.reports import gallery, opening, score_plots, scores
+from experiments.reports import agreement, gallery, opening, score_plots, scores
 from experiments.reports.characteristics import add_characteristics
 from experiments.reports.flow import Flow, flow_chart, flow_of, flow_table
 from experiments.reports.headings import data_warnings
-from experiments.reports.leading import disease_first, disease_of, shown_classes
+from experiments.reports.leading import described_classes, disease_first, disease_of, shown_classes
 from experiments.reports.methods import methods_text
-from experiments.reports.page import Page, Picture, Table, number, percent, with_interval
+from experiments.reports.page import Page, Picture, Table, number, percent, quantity, with_interval
 from experiments.reports.scores import HEADLINE, Metrics, under
 from experiments.reports.submission import FILES_NOTE, write_for_paper
 from experiments.runs.machine import describe_hardware
 
 _DOUBT = {
     **{f"test/{score}": HEADLINE[score] for score in ("nll", "brier", "ece")},
-    "conformal/coverage": ("Coverage of sets", percent),
+    "conformal/coverage": ("Coverage of {sets}", percent),
+    "test/interval_width": HEADLINE["interval_width"],
     "test/referred": ("Referred", percent),
     "test/accuracy_not_referred": ("Accuracy where not referred", percent),
+    "test/mae_not_referred": ("MAE where not referred", quantity),
 }
 
 
@@ -64,7 +66,8 @@ def _difference_table(comparisons: pd.DataFrame) -> Table:
         title, style = HEADLINE[row["score"].removeprefix("group/")]
         title += ", by patient" * row["score"].startswith("group/")
         scale, digits, unit = (100, 1, " (points)") if style is percent else (1, 3, "")
-        value, low, high = (f"{scale * row[key]:+.{digits}f}" for key in ("difference", "low", "high"))
+        form = "+.3g" if style is quantity else f"+.{digits}f"
+        value, low, high = (format(scale * row[key], form) for key in ("difference", "low", "high"))
         pair = f"{row['first']} minus {row['second']}"
         rows.append(
             [title + unit, pair, f"{value} ({low} to {high})", _p_value(row["p"]), _p_value(row["p_corrected"])]
@@ -82,9 +85,11 @@ def _doubt_table(study: Study) -> Table:
         [name, *(with_interval(pooled.metrics, key, style) for key, (_, style) in columns.items())]
         for name, pooled in study.pooled.items()
     ]
-    caption = "A case is referred if it is unfamiliar, or if the model is unsure."
-    caption = f"{caption} {study.target.wording.means}".strip()
-    return Table("calibration", ["Model", *(title for title, _ in columns.values())], rows, caption)
+    wording = study.target.wording
+    caption = f"A case is referred {wording.referred}. {wording.means}".strip()
+    return Table(
+        "calibration", ["Model", *(title.format(sets=wording.sets) for title, _ in columns.values())], rows, caption
+    )
 
 
 def _for_each_model(study: Study, make: Callable[[Pooled], Table]) -> Table:
@@ -102,7 +107,8 @@ def _fold_table(study: Study) -> Table:
         columns |= {
             "Threshold": ("operating_point/threshold" + f"/{positive}" * (positive in study.target.questions), number)
         }
-        columns |= {kind.capitalize(): (f"test/{kind}/{positive}", percent) for kind in ("sensitivity", "specificity")}
+        called = study.target.positive_name(positive)
+        columns |= {kind.capitalize(): (f"test/{kind}/{called}", percent) for kind in ("sensitivity", "specificity")}
     repeated = ", repeat {repeat}" * (study.plan.repeats > 1)
     rows = [
         [row["model"], f"{row['fold']}{repeated.format(repeat=row['repeat'])}", f"{row['test/images']:,}"]
@@ -119,6 +125,7 @@ def _add_scores(page: Page, study: Study) -> None:
     positive, unit = predictor.calibration.options.positive, predictor.unit
     tables = {name: pooled.predictions.scorable for name, pooled in study.pooled.items()}
     classes = shown_classes(tables[first], positive)
+    each = f"Each {study.target.wording.noun}" if classes else study.target.wording.scores
 
     def add(section: str, *made: Table) -> None:
         page.add(section, *(under(rule, table) for table in made))
@@ -127,11 +134,11 @@ def _add_scores(page: Page, study: Study) -> None:
     if study.group_predictions is not None:
         by_class = _for_each_model(
             study,
-            lambda pooled: scores.class_table(
+            lambda pooled: scores.detail_table(
                 pooled.groups or pooled.predictions, scores.of_groups(pooled.metrics), positive, "patient"
             ),
         )
-        made = comparison_table(study, by_patient=True), replace(by_class, title="Each class, by patient")
+        made = comparison_table(study, by_patient=True), replace(by_class, title=f"{each}, by patient")
         page.add(
             scores.PATIENTS,
             scores.groups_note(study.metrics),
@@ -139,11 +146,12 @@ def _add_scores(page: Page, study: Study) -> None:
         )
     if study.comparisons is not None:
         add("Differences between the models", _difference_table(study.comparisons))
-    each = f"Each {study.target.wording.noun}"
     add(
         each,
-        _for_each_model(study, lambda pooled: scores.class_table(pooled.predictions, pooled.metrics, positive, unit)),
+        _for_each_model(study, lambda pooled: scores.detail_table(pooled.predictions, pooled.metrics, positive, unit)),
     )
+    if "agreement" in study.target.sections:
+        page.add(each, *agreement.pictures(tables, study.target.names[0]))
     scores.add_curves(page, tables, positive, rule)
     if study.subgroups is not None:
         add("Subgroups", *scores.subgroup_tables(study.target, study.subgroups, classes, unit))
@@ -151,7 +159,8 @@ def _add_scores(page: Page, study: Study) -> None:
     review = _for_each_model(study, lambda pooled: scores.review_table(study.target, pooled.metrics, unit))
     page.add(doubt, review)
     add(doubt, _doubt_table(study))
-    page.add(doubt, _for_each_model(study, lambda pooled: scores.line_table(pooled.metrics, classes)))
+    if classes:
+        page.add(doubt, _for_each_model(study, lambda pooled: scores.line_table(pooled.metrics, classes)))
     for referrals in scores.referral_tables(study.metrics, predictor):
         page.add(doubt, under(f"These are of {first}, and the thresholds are the final model's.", referrals))
     if "confusion" in study.target.sections:
@@ -171,7 +180,7 @@ def _add_scores(page: Page, study: Study) -> None:
 def _add_data(page: Page, study: Study, flow: Flow) -> None:
     manifest = study.plan.manifest
     folds = {f"Fold {fold.name}": fold.split == "test" for fold in study.plan.folds if fold.repeat == 1}
-    classes = disease_first(study.main.predictions, study.predictor.calibration.options.positive)
+    classes = described_classes(manifest, study.main.predictions, study.predictor.calibration.options.positive)
     add_characteristics(page, manifest, classes, folds)
     chart = Picture.of("flow", flow_chart(flow), "Each included case is tested once in each repeat.")
     page.add(f"The {manifest.unit} of {manifest.title}", chart, flow_table(flow))
@@ -181,7 +190,8 @@ def _add_errors(page: Page, study: Study, folder: Path) -> None:
     """Each heat map is by the first model's network that did not train on that image."""
     manifest = study.plan.manifest
     write_table(folder / "mistakes.csv", mistakes := confident_mistakes(study.main.predictions))
-    gallery.add_mistakes(page, mistakes, manifest, study.predictor_for, study.predictor.calibration.options.positive)
+    positive = study.predictor.calibration.options.positive
+    gallery.add_mistakes(page, mistakes, manifest, study.predictor_for, positive, study.target.wording)
     write_table(
         folder / "suspect_labels.csv", suspects := likely_wrong_labels(Predictions(study.target, study.predictions))
     )

@@ -75,7 +75,7 @@ def write_report(runs: Sequence[Result], folder: Path, tracker: Tracker) -> None
     write_table(folder / "tables.csv", pd.DataFrame(cells, columns=["table", *_CELL_FIELDS]))
     write_ledger(folder / "runs.csv", runs)
     for title, table in tables.items():
-        if table.key in ("error", "accuracy", "findings", "paired", "shortcuts"):
+        if table.key in ("error", "accuracy", "findings", "grades", "numbers", "paired", "shortcuts"):
             log.info(f"\n{title}")
             print_table(table.header, table.rows)
     shared = _without_paths(runs)

@@ -9,17 +9,17 @@ from typing import Any
 
 import pandas as pd
 
-from capsnets.questions.answers import AMBIGUOUS, UNCONFIRMED
+from capsnets.questions.answers import AMBIGUOUS, UNCONFIRMED, WIDE_RANGE
 from capsnets.targets import Target
 from capsnets.targets.findings import DOUBTFUL_FINDING
+from capsnets.uncertainty.columns import TOO_RISKY, UNCALIBRATED, UNFAMILIAR, UNREADABLE
 from capsnets.uncertainty.predictor import Predictor
 from capsnets.uncertainty.shift import FALSE_ALARMS, FEWEST_IMAGES, Shift
-from capsnets.uncertainty.tabulate import TOO_RISKY, UNCALIBRATED, UNFAMILIAR, UNREADABLE
 from datamodules import UnreadableImage
 from datamodules.columns import SAMPLE
 from datamodules.load.stream import describe_frame, read_sample
 from datamodules.manifest import Manifest
-from experiments.reports.leading import describe_threshold, thresholded_class
+from experiments.reports.leading import thresholded_class
 from experiments.reports.page import Gallery, Headline, Page, Picture, Table
 
 _ACCEPTED = ""  # in place of a reason
@@ -29,6 +29,7 @@ _SHOWN = {
     UNCALIBRATED: 50,
     TOO_RISKY: 50,
     AMBIGUOUS: 50,
+    WIDE_RANGE: 50,
     UNCONFIRMED: 50,
     DOUBTFUL_FINDING: 50,
     _ACCEPTED: 10,
@@ -39,6 +40,7 @@ _MEANINGS = {
     UNCALIBRATED: "Nothing says how far its confidence can be trusted. The least confident come first.",
     TOO_RISKY: "Accepting them could exceed the error rate that was asked for. The least confident come first.",
     AMBIGUOUS: "Their prediction sets hold more than one class. The least confident come first.",
+    WIDE_RANGE: "Their ranges hold more than two grades. The least confident come first.",
     UNCONFIRMED: "Another class is more probable, or their sets lack this one. The least confident come first.",
     DOUBTFUL_FINDING: "At least one finding may be present or absent. The least confident come first.",
     _ACCEPTED: "The least confident come first.",
@@ -65,7 +67,7 @@ class Triage:
             self.classes.update(() if row["error"] else self.target.calls(row))
             self.doubtful[reason].append(row | {_SHOWN_AS: (lead, shares.get(self.manifest.sample_name(lead)))})
         for reason, rows in self.doubtful.items():
-            rows.sort(key=lambda row: -row["ood_score"] if row["ood"] else row["confidence"] or 0)
+            rows.sort(key=lambda row: -row["ood_score"] if row["ood"] else self.target.certainty(row))
             del rows[_SHOWN[reason] :]
 
     @property
@@ -80,7 +82,7 @@ class Triage:
 
 
 def _answer(row: Mapping[str, Any], predictor: Predictor) -> str:
-    threshold = describe_threshold(row, thresholded_class(predictor)) if "threshold" in row else ""
+    threshold = predictor.target.describe_threshold(row, thresholded_class(predictor)) if "threshold" in row else ""
     return ". ".join(filter(None, [predictor.target.describe_answer(row), threshold]))
 
 
@@ -119,7 +121,7 @@ def _add_patients(page: Page, predictor: Predictor, groups: pd.DataFrame) -> Non
         [
             row["group"] or row["path"],
             f"{row['samples']:,}",
-            _answer(row, predictor) if row.get("confidence") else "",
+            _answer(row, predictor) if row.get("prediction") is not None else "",
             row["reason"] or "",
         ]
         for row in shown.astype(object).where(shown.notna(), None).to_dict("records")
@@ -139,7 +141,7 @@ def _shift_note(shift: Shift | None) -> str:
 
 
 def _add_summary(page: Page, triage: Triage, unit: str, notes: Sequence[str]) -> None:
-    counts, classes = triage.counts, triage.target.names
+    counts, classes = triage.counts, triage.target.explained
     page.opening = [
         f"A model gave an answer for {counts['images'] - counts['unreadable']:,} new {unit}s, and asks a person "
         f"to look at {counts['referred']:,}. No labels were used, so this page cannot say how many answers are right."

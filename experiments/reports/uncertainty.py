@@ -1,6 +1,7 @@
 """The sections on unfamiliar and distorted images."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, get_args
 
 import pandas as pd
@@ -15,6 +16,14 @@ from experiments.reports.page import Page, Picture, Table, number, percent
 _SECTION = "Uncertainty and unfamiliar images"
 _OF_PAPER = "The paper's measures are of the weights' draws alone, with no flattening on unfamiliar images."
 _FLATTENED_SCORES = "max_probability", "entropy", "mutual_information"
+_MEANS: dict[str, tuple[str, Callable[[float], str]]] = {
+    "ood": ("Flagged as OOD", percent),
+    "refer": ("Referred", percent),
+    "confidence": ("Confidence", percent),
+    "paper_confidence": ("The paper's", percent),
+    "epistemic": ("Epistemic", partial(number, digits=4)),
+    "paper_epistemic": ("The paper's", partial(number, digits=4)),
+}
 
 
 def add_ood(
@@ -28,7 +37,8 @@ def add_ood(
     options = calibration.options
     default = options.ood_score
     tables = {"test": test, **strange}
-    columns = {"aleatoric": "Aleatoric uncertainty (nats)", "epistemic": "Epistemic uncertainty (nats)"}
+    target = predictor.target
+    columns = {kind: f"{kind.capitalize()} uncertainty ({target.wording.doubt})" for kind in ("aleatoric", "epistemic")}
     if calibration.is_fitted:
         columns["ood_score"] = f"OOD score: {default}"
     panels = {
@@ -39,23 +49,18 @@ def add_ood(
         "Aleatoric uncertainty is doubt that all weight samples share. Epistemic is their disagreement, and what "
         "flattening adds on an unfamiliar image. A higher OOD score is stranger."
     )
+    means = {title: shown for title, shown in _MEANS.items() if title in test}
     rows = [
-        [
-            name,
-            f"{len(table):,}",
-            *(percent(table[column].mean()) for column in ("ood", "refer", "confidence", "paper_confidence")),
-            *(number(table[column].mean(), 4) for column in ("epistemic", "paper_epistemic")),
-        ]
+        [name, f"{len(table):,}", *(style(table[column].mean()) for column, (_, style) in means.items())]
         for name, table in tables.items()
     ]
-    header = ["Images", "Count", "Flagged as OOD", "Referred", "Confidence", "The paper's", "Epistemic", "The paper's"]
-    caption = (
-        f"The threshold on the {default} score lets {options.ood_keep:.0%} of validation images pass. Confidence "
-        f"and epistemic uncertainty are means. {_OF_PAPER}"
-    )
+    header = ["Images", "Count", *(title for title, _ in means.values())]
+    caption = f"The threshold on the {default} score lets {options.ood_keep:.0%} of validation images pass."
+    caption += f" Confidence and epistemic uncertainty are means. {_OF_PAPER}" * target.has_probabilities
     page.add(_SECTION, Picture("uncertainty", figure, kinds), Table("flagged", header, rows, caption))
     titles = {score: f"{score} (default)" if score == default else score for score in get_args(OodScore)}
-    if calibration.novelty.ramp:
+    titles = {score: title for score, title in titles.items() if score not in target.idle_ood_scores}
+    if calibration.novelty.ramp and target.has_probabilities:
         titles |= {f"paper_{score}": f"{score}, the paper's" for score in _FLATTENED_SCORES}
     for name in strange:
         rows = [

@@ -8,8 +8,14 @@ from experiments.runs.wandb_run import STEP, import_wandb, is_logged_in, wanted_
 
 log = logging.getLogger(__name__)
 
-_CURVES = "val/accuracy", "val/balanced_accuracy", "val/nll", "train/loss", "train/accuracy", "train/kl"
-_SCORES = "test/accuracy", "test/balanced_accuracy", "test/nll", "test/ece", "conformal/coverage", "params"
+_CURVES = (
+    *("val/accuracy", "val/balanced_accuracy", "val/quadratic_kappa", "val/mae", "val/nll"),
+    *("train/loss", "train/accuracy", "train/kl"),
+)
+_SCORES = (
+    *("test/accuracy", "test/balanced_accuracy", "test/quadratic_kappa", "test/mae", "test/nll", "test/ece"),
+    *("conformal/coverage", "params"),
+)
 _ROUTING = "entropy", "dead_parents", "last_change"
 _FIGURES = "confusion", "reliability", "uncertainty"
 _VIEW = "nw-capsnets-v"

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from capsnets.formats.atomic import write_atomically
 from capsnets.formats.onnx import mean_logits, only_logits, shared_schema, to_onnx
+from capsnets.questions.estimates import HIGH, LOW
 from capsnets.samples import sample_logits
 from capsnets.uncertainty import Predictor
 from capsnets.uncertainty.export import OUTPUTS, predictor_to_onnx
@@ -20,6 +21,7 @@ from experiments.runs.trained import load_trained
 log = logging.getLogger(__name__)
 
 _TOLERANCE = 1e-2  # of an output's size; rounding stays far below it
+_CONTINUOUS = "probabilities", "paper_probabilities", "ood_score", LOW, HIGH  # Rounding may flip a decision.
 
 
 @torch.no_grad()
@@ -51,8 +53,8 @@ def _checked(graph: bytes, predictor: Predictor, expect: Callable[[Batch], dict[
 def _add_logits(run: Run, predictor: Predictor, graph: bytes) -> None:
     def expect(batch: Batch) -> dict[str, Tensor]:
         device = next(predictor.models[0].parameters()).device
-        logits = torch.stack([sample_logits(model, batch.to(device)) for model in predictor.models])
-        return {"logits": mean_logits(predictor.target, logits).cpu()}
+        logits = [sample_logits(model, batch.to(device)) for model in predictor.models]
+        return {"logits": mean_logits(predictor.models, logits).cpu()}
 
     gap = _checked(graph, predictor, expect)
     write_atomically(path := run.folder / "model.onnx", graph)
@@ -64,12 +66,12 @@ def _add_answers(run: Run, predictor: Predictor, graph: bytes) -> None:
     def expect(batch: Batch) -> dict[str, Tensor]:
         prediction = predictor(batch)
         # Noise has flat probabilities whatever the draws, so those are checked before the flattening too.
-        return {name: OUTPUTS[name](prediction) for name in ("probabilities", "paper_probabilities", "ood_score")}
+        return {name: OUTPUTS[name](prediction) for name in predictor.judge.outputs if name in _CONTINUOUS}
 
     gap = _checked(graph, predictor, expect)
     write_atomically(path := run.folder / "predictor.onnx", graph)
     run.add_metrics({"export/predictor_difference": gap})
-    log.info(f"With the calibration, within {gap:.0e} of predict's probabilities and OOD score: {path}")
+    log.info(f"With the calibration, within {gap:.0e} of predict's answers and OOD score: {path}")
 
 
 def add_to(run: Run, predictor: Predictor) -> None:

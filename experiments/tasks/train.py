@@ -45,7 +45,7 @@ def plan_test(training: RunTraining) -> dict[str, Subset]:
     """Checks all that comes after the fit, before it. Returns the unfamiliar images."""
     config, manifest = training.config, training.manifest
     if "explain" in config.then:
-        target_index(manifest.classes, config.explain.target)
+        target_index(training.spec.target.explained, config.explain.target)
     return evaluation.plan_scoring(config, training.spec.target, TestSet.of(manifest), "eval" in config.then)
 
 

@@ -16,15 +16,15 @@ from capsnets.targets.classes import Classes
 from capsnets.uncertainty import Predictor, measure_uncertainty
 from capsnets.uncertainty.calibrating import Labelled, fit_out_of_fold
 from capsnets.uncertainty.calibration import Calibration, ConformalScores, Novelty
-from capsnets.uncertainty.cautions import cautions
+from capsnets.uncertainty.columns import TOO_RISKY, UNFAMILIAR
 from capsnets.uncertainty.conformal import conformal_quantile, filled_sets, least_coverage, set_bounds
 from capsnets.uncertainty.export import OUTPUTS, predictor_to_onnx
 from capsnets.uncertainty.flattening import NLL_BUDGET, familiarity_at, fit_ramp, flatten, flatten_uncertainty
+from capsnets.uncertainty.judge import Judge
 from capsnets.uncertainty.prediction import evidence_of
-from capsnets.uncertainty.questions import questions_of
 from capsnets.uncertainty.risk import Answers, risk_threshold
 from capsnets.uncertainty.shift import MOST_IMAGES, ShiftTest, Signatures, measure_shift
-from capsnets.uncertainty.tabulate import TOO_RISKY, UNFAMILIAR, tabulate
+from capsnets.uncertainty.tabulate import tabulate
 from capsnets.uncertainty.thresholds import bounds_of_sets
 from experiments.config.tree import defaults, to_config, with_values
 from experiments.reports.page import Page
@@ -162,7 +162,7 @@ def test_a_thin_class_is_named_and_does_not_join_every_default_set():
         conformal=ConformalScores(scores, labels), novelty=Novelty(ood_scores={"density": scores, "neighbours": scores})
     )
     assert bounds_of_sets(calibration, 2).tolist() == pytest.approx([0.1, 0.7])
-    (caution,) = cautions(questions_of(calibration, Classes(["common", "rare"])), calibration.options)
+    (caution,) = Judge(calibration, Classes(["common", "rare"])).cautions()
     assert "as little as 37% for rare (3)." in caution
 
 
@@ -266,5 +266,7 @@ def test_the_onnx_predictor_gives_every_part_of_the_answer():
     assert 0 < own(images).ood.sum() < 12
     for batch in images, images[:1]:
         prediction = own(batch)
-        for name, actual in zip(OUTPUTS, session.run(list(OUTPUTS), {"images": batch.numpy()}), strict=True):
+        for name, actual in zip(
+            Judge.outputs, session.run(list(Judge.outputs), {"images": batch.numpy()}), strict=True
+        ):
             torch.testing.assert_close(torch.from_numpy(actual), OUTPUTS[name](prediction), atol=1e-3, rtol=0)

@@ -14,7 +14,7 @@ from capsnets.evaluation import decision_curve, read_predictions, score
 from capsnets.predictions import Predictions
 from capsnets.targets.classes import Classes
 from capsnets.uncertainty.calibration import Calibration, ConformalScores, HeldOut, Novelty
-from capsnets.uncertainty.groups import for_groups
+from capsnets.uncertainty.group_pooling import for_groups
 from capsnets.uncertainty.questions import questions_of
 from experiments.reports.leading import disease_of
 from tests.helpers import capsnets_cli, patch_picture, read_csv, read_json

@@ -14,9 +14,10 @@ from capsnets.predictions import Predictions
 from capsnets.targets import Classes, Findings
 from capsnets.uncertainty.calibrating import Labelled, fit_out_of_fold
 from capsnets.uncertainty.calibration import Calibration, HeldOut, Novelty
-from capsnets.uncertainty.cautions import cautions, decision_rule
+from capsnets.uncertainty.cautions import decision_rule
 from capsnets.uncertainty.conformal import conformal_quantile, tight_quantile
 from capsnets.uncertainty.groups import answer_groups
+from capsnets.uncertainty.judge import Judge
 from capsnets.uncertainty.prediction import interpret
 from capsnets.uncertainty.questions import questions_of
 from capsnets.uncertainty.tabulate import tabulate
@@ -115,7 +116,7 @@ def test_19_patients_are_too_few_only_if_they_are_unequal_and_the_warning_says_s
         known = HeldOut(torch.rand(len(groups), 2).softmax(1), labels, groups)
         novelty = Novelty(ood_scores=dict.fromkeys(["density", "neighbours"], torch.rand(50)))
         calibration = Calibration(novelty=novelty, operating=known).with_options(positive="b", sensitivity=0.95)
-        return " ".join(cautions(questions_of(calibration, Classes(["a", "b"])), calibration.options))
+        return " ".join(Judge(calibration, Classes(["a", "b"])).cautions())
 
     assert "operating point" not in warnings(torch.arange(40))
     assert "promise 94% and not 95%; that needs 19. These count as only 18," in warnings(torch.arange(41) % 40)

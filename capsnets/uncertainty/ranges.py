@@ -1,0 +1,169 @@
+"""The answer for grades: one grade, and a conformal range of neighbouring grades."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from capsnets.questions.answers import WIDE_RANGE, Rule, decide
+from capsnets.questions.order import (
+    CLEAR_ORDER,
+    expected_grades,
+    filled_between,
+    or_worse,
+    order_evidence,
+    range_scores,
+)
+from capsnets.targets.classes import Classes
+from capsnets.uncertainty import cautions
+from capsnets.uncertainty.calibration import Calibration, ConformalScores, HeldOut, require_operating_point
+from capsnets.uncertainty.conformal import OperatingPoint
+from capsnets.uncertainty.judge import Judge
+from capsnets.uncertainty.options import CalibrationOptions
+from capsnets.uncertainty.questions import Question
+from capsnets.uncertainty.thresholds import (
+    Thresholds,
+    bounds_of_sets,
+    choose_point,
+    confidence_in,
+    decision_factors,
+    ood_threshold,
+    threshold_of,
+    with_risk,
+)
+
+_WIDEST_ACCEPTED = 2  # grades
+_MOST_STRETCH = 1.25
+
+
+def _bounds(calibration: Calibration, grades: int, kind: str | None = None) -> Tensor:
+    """The bounds of classes serve, with one minus a grade's score in the place of its probability.
+
+    A grade with too few patients for a bound would stretch every range to itself. Under `both` it gets the bound of
+    all grades together, or its own largest score if that is more.
+    """
+    held = calibration.conformal.answers
+    if not len(held.labels):
+        return bounds_of_sets(calibration, grades, kind)
+    conformity = 1 - range_scores(held.probabilities, calibration.options.coverage)
+    conformal = ConformalScores.of(replace(held, probabilities=conformity))
+    calibration = replace(calibration, conformal=conformal)
+    if (kind := kind or calibration.options.sets) != "both":
+        return bounds_of_sets(calibration, grades, kind)
+    marginal, by_grade = (bounds_of_sets(calibration, grades, kind) for kind in ("marginal", "per_class"))
+    return by_grade.where(by_grade.isfinite(), marginal.scatter_reduce(0, conformal.labels, conformal.scores, "amax"))
+
+
+@dataclass(frozen=True)
+class RangeThresholds(Thresholds):
+    line: tuple[float, float] | None = None  # the centre and the stretch of the expected grade, if that decides
+
+    @property
+    def rule(self) -> Rule:
+        return self.decide
+
+    def decide(self, probabilities: Tensor) -> Tensor:
+        grades = decide(probabilities, self.factors)
+        if self.line is not None:
+            centre, stretch = self.line
+            stretched = centre + stretch * (expected_grades(probabilities) - centre)
+            grades = stretched.round().clamp(0, probabilities.shape[1] - 1).long()
+        if self.operating_point is None:
+            return grades
+        cut, threshold = self.operating_point
+        return torch.where(
+            or_worse(probabilities)[:, cut] >= threshold, grades.clamp_min(cut), grades.clamp_max(cut - 1)
+        )
+
+    def sets(self, probabilities: Tensor, flattened: Tensor, predicted: Tensor, options: CalibrationOptions) -> Tensor:
+        # The scores take the same way round as in `_bounds`, so that they are rounded alike.
+        scores = (1 - (1 - range_scores(p, options.coverage)) for p in (probabilities, flattened))
+        is_predicted = torch.arange(probabilities.shape[1]) == predicted[:, None]
+        return filled_between((torch.minimum(*scores) <= self.set_bounds) | is_predicted)
+
+    def for_sets(self, calibration: Calibration, kind: str) -> Self:
+        return replace(self, set_bounds=_bounds(calibration, len(self.set_bounds), kind))
+
+    def reasons(self, members: Tensor) -> np.ndarray:
+        return np.full(len(members), WIDE_RANGE, object)
+
+    def judge(
+        self, probabilities: Tensor, options: CalibrationOptions, flattened: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        grades = self.decide(probabilities)
+        members = self.sets(probabilities, flattened, grades, options)
+        if self.least_confidence is not None:
+            return grades, members, confidence_in(grades, probabilities, flattened) < self.least_confidence
+        return grades, members, members.sum(1) > _WIDEST_ACCEPTED
+
+
+def _line(known: HeldOut) -> tuple[float, float] | None:
+    """Expected grades vary less than true ones. They agree best, by quadratic kappa, once they vary as much."""
+    if not len(known.labels) or order_evidence(known.probabilities, known.labels) <= CLEAR_ORDER:
+        return None
+    shares = known.probabilities.mean(0)
+    centre = float(expected_grades(shares))
+    variance = float((shares * (torch.arange(len(shares)) - centre).square()).sum())
+    return centre, min(
+        _MOST_STRETCH, variance**0.5 / max(float(expected_grades(known.probabilities).std(correction=0)), 1e-9)
+    )
+
+
+def _point_at_cut(calibration: Calibration, grades: Sequence[str]) -> OperatingPoint | None:
+    options, held = calibration.options, calibration.operating
+    require_operating_point(options, Classes(grades))
+    if options.positive is None:
+        return None
+    cut = list(grades).index(options.positive)
+    if len(held.labels):
+        p = or_worse(held.probabilities)[:, cut]
+        held = HeldOut(torch.stack([1 - p, p], 1), (held.labels >= cut).long(), held.groups)
+    return choose_point(options, held, [grades[0], options.positive])
+
+
+class RangeJudge(Judge):
+    @staticmethod
+    def find_thresholds(calibration: Calibration, answers: Sequence[str]) -> Thresholds:
+        line, point = _line(calibration.known), None
+        if chosen := _point_at_cut(calibration, answers):
+            point = list(answers).index(str(calibration.options.positive)), threshold_of(chosen, calibration)
+        factors = None if line else decision_factors(calibration)
+        bounds, ood = _bounds(calibration, len(answers)), ood_threshold(calibration)
+        return with_risk(RangeThresholds(bounds, ood, point, factors=factors, line=line), calibration)
+
+    def own_cautions(self) -> list[str]:
+        (question,) = self.questions
+        of_sets = cautions.of_sets(self.calibration, question.answers, question.thresholds.set_bounds)
+        return [*of_sets, *cautions.of_point(self.calibration, _point_at_cut(self.calibration, question.answers))]
+
+    def describe_decisions(self, questions: Sequence[Question]) -> str:
+        ((_, grades, calibration, thresholds, unit, _),) = questions
+        assert isinstance(thresholds, RangeThresholds)
+        if thresholds.line is None:
+            rule = cautions.usual_rule(grades, replace(thresholds, operating_point=None), unit)
+        else:
+            rule = (
+                f"Each {unit} is given its expected grade, rounded after stretching by {thresholds.line[1]:.2f} about "
+                "the mean grade."
+            )
+        if (point := _point_at_cut(calibration, grades)) is None or thresholds.operating_point is None:
+            return rule
+        cut, threshold = thresholds.operating_point
+        return (
+            f"{rule} It is called {self.target.positive_name(grades[cut])} exactly when that has a probability of "
+            f"{threshold:.3g} or more. That threshold was chosen for {cautions.wanted(calibration.options)}, on "
+            f"{point.patients:,} {cautions.describe_units(calibration.operating.groups)}."
+        )
+
+    @property
+    def referral_rule(self) -> str:
+        options = self.calibration.options
+        if options.risk is not None or not self.calibration.is_fitted:
+            return super().referral_rule
+        return (
+            f"{cautions.one(self.unit)} is referred if it is unfamiliar, or if its {options.coverage:.0%} range has "
+            "more than two grades."
+        )
