@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -164,31 +164,33 @@ def _draw(labels: np.ndarray, box: Box, stored_order: Sequence[int]) -> None:
     part[..., is_inside] = box.label
 
 
+def _on_scan(path: Path, at: int, count: int, scan: Upright | tuple[int, int]) -> tuple[np.ndarray, Any]:
+    """Returns the values of one of `count` masks, and the part of the scan that they are for."""
+    mask = _read(path)
+    if not isinstance(scan, Upright):
+        return _on_picture(mask, *scan), ...
+    files, (width, height, _) = scan.volume.files, scan.volume.voxels.shape
+    if isinstance(mask, np.ndarray) and mask.ndim == 2 and count >= len(files) > 1:
+        return _on_picture(mask, width, height)[..., None], np.s_[..., np.equal(files, at)]
+    return _on_volume(mask, scan), ...
+
+
 def read_labels(masks: Masks, scan: Upright | tuple[int, int]) -> np.ndarray:
     """Unites masks on the stored grid of a volume, or as [width, height] on a picture of that size."""
-    files, pages = (scan.volume.files, scan.volume.pages) if isinstance(scan, Upright) else ((), ())
     labels = np.zeros(scan.volume.voxels.shape if isinstance(scan, Upright) else scan, np.uint8, order="F")
     for at, mask in enumerate(masks):
         if isinstance(mask, Box):
             labels = labels.astype(np.result_type(labels, np.min_scalar_type(mask.label)), copy=False)
-            _draw(labels, mask, files or pages)
+            _draw(labels, mask, (scan.volume.files or scan.volume.pages) if isinstance(scan, Upright) else ())
             continue
         try:
             with plain_reasons(mask):
-                content, part = _read(mask), np.s_[...]
-                if not isinstance(scan, Upright):
-                    values = _on_picture(content, *scan)
-                elif isinstance(content, np.ndarray) and content.ndim == 2 and len(masks) >= len(files) > 1:
-                    if at not in files:
-                        continue
-                    values, part = _on_picture(content, *labels.shape[:2]), np.s_[..., files.index(at)]  # type: ignore[assignment]
-                else:
-                    values = _on_volume(content, scan)
+                values, part = _on_scan(mask, at, len(masks), scan)
         except UnreadableImage as error:
             raise UnreadableImage(f"its mask {mask.name} cannot be used: {error}") from None
         values = _as_labels(values)
         labels = labels.astype(np.result_type(labels, np.min_scalar_type(values.max())), copy=False)
-        np.copyto(labels[part], values, "unsafe", values > 0)
+        labels[part] = np.where(values > 0, values, labels[part])
     return labels
 
 

@@ -14,7 +14,7 @@ FRAME_FACTS = np.dtype([("number", "<i4"), ("slices", "<i4"), ("plane", "u1"), (
 def pack(pixels: np.ndarray) -> bytes:
     import imagecodecs
 
-    return bytes(imagecodecs.zstd_encode(np.ascontiguousarray(pixels), level=1))
+    return bytes(imagecodecs.zstd_encode(pixels.tobytes(), level=1))
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +35,7 @@ class Packed:
         pixels = np.zeros((len(spans), *self.item_shape), np.uint8)
         for item, (start, stop) in zip(pixels, spans, strict=True):
             if stop > start:
-                imagecodecs.zstd_decode(content[start:stop].data, out=item.reshape(-1))
+                imagecodecs.zstd_decode(content[start:stop].tobytes(), out=item.reshape(-1))
         return pixels
 
 

@@ -99,10 +99,11 @@ class Scan(NamedTuple):
         """Yields a picture that is white inside any label for each of `pictures`, or nothing without a mask."""
         if self.labels is None:
             return
-        for frame in self.frames or [None]:
-            if source := frame.source if frame else self.source:
+        parts = [(frame.source, frame.size) for frame in self.frames] or [(self.source, self.picture.size)]
+        for source, size in parts:
+            if source:
                 slices = slices_across(source.upright.as_upright(self.labels)[source.region], source.axis)
-                inside = window_of(slices[source.slices].any(0), source.rows, source.columns)
+                inside = window_of(slices[source.slices].max(0) > 0, source.rows, source.columns)
             else:
                 inside = self.labels.T > 0
-            yield with_size(Image.fromarray(inside * np.uint8(255)), (frame or self.picture).size)
+            yield with_size(Image.fromarray(inside * np.uint8(255)), size)

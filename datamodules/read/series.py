@@ -77,7 +77,7 @@ def read_label_map(path: Path) -> Volume | np.ndarray:
         raise UnreadableImage("it holds contours or several segments; export it as a label map in NIfTI or NRRD")
     if int(data.get("NumberOfFrames") or 1) == 1:
         return stored_values(data)
-    data, stored = open_multiframe(path)
+    stored = open_multiframe(path)[1]
     return volume_of_frames(data, stored) if has_positions(data) else Stack(stored).as_volume()
 
 

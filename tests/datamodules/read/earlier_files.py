@@ -8,7 +8,7 @@ import SimpleITK
 import tifffile
 from PIL import Image
 
-from tests.datamodules.read.scans import AXIAL, SAGITTAL, ct, dicom, frame_groups, head, nifti, series
+from tests.datamodules.read.scans import AXIAL, PET, SAGITTAL, ct, dicom, frame_groups, head, nifti, series
 
 
 def write_files(root):
@@ -43,6 +43,9 @@ def write_files(root):
         PixelValueTransformationSequence=[{"RescaleSlope": 1 + at / 7, "RescaleIntercept": 0} for at in range(8)],
     )
     dicom(root / "enhanced.dcm", mri.T, PerFrameFunctionalGroupsSequence=groups, PresentationLUTShape="INVERSE")
+    nifti(root / "long.nii", ct(shape=(24, 24, 100)) * (np.arange(100) > 9), (1, 1, 2))
+    nifti(root / "pet.nii", head() + 15 * (ct() == 40))
+    dicom(root / "pet.dcm", hot, **PET)
     scans = {path.name: (path, ()) for path in sorted(root.iterdir()) if path.suffix != ".hdr"}
     for name, files in {
         "ct": series(root / "ct", pages, Modality="CT", RescaleSlope=1, RescaleIntercept=0, **shown),

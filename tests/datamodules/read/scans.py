@@ -34,6 +34,14 @@ def dataset(**attributes):
     return data
 
 
+# A unit of its stored values is an SUV of 0.01, one half-life after the injection.
+PET = {"Modality": "PT", "Units": "BQML", "DecayCorrection": "START", "PatientWeight": 50, "SeriesTime": "110000"}
+PET |= {"RescaleSlope": 20, "RescaleIntercept": 0}
+PET["RadiopharmaceuticalInformationSequence"] = [
+    dataset(RadionuclideTotalDose=2e8, RadionuclideHalfLife=3600, RadiopharmaceuticalStartTime="100000")
+]
+
+
 def dicom(path, pixels, photometric="MONOCHROME2", **attributes):
     path.parent.mkdir(parents=True, exist_ok=True)
     data = dataset(SOPClassUID=uid.MRImageStorage)

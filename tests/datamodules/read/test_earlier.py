@@ -1,4 +1,7 @@
-"""A stored model gets the pixels that its release gave it. The digests were made with the reader of release 7bcb703."""
+"""A stored model gets the pixels that its release gave it.
+
+The digests were made with the reader of release 7bcb703, and those of format 6 with that of 642990f.
+"""
 
 import json
 from pathlib import Path
@@ -13,6 +16,7 @@ from tests.datamodules.read.scans import ct, head, nifti
 
 DIGESTS = json.loads(Path(__file__).with_name("earlier_digests.json").read_text())
 READINGS = [*({"read_as": version} for version in range(1, 6)), {"read_as": 5, "window": [-100, 300], "planes": 3}]
+READINGS += [{"read_as": 6}, {"read_as": 6, "planes": 3}]
 
 
 @pytest.fixture(scope="module")

@@ -301,7 +301,7 @@ def test_strips_give_the_same_pixels_as_the_whole(tmp_path, name, monkeypatch):
     late_colour = np.dstack([np.where(_ROWS[..., None] < 40, GREY[..., None], COLOUR), GREY * (_ROWS > 20)])
     GREY_FORMS.get(name, pillow(late_colour, "PNG"))(tmp_path / "image")
     whole = decode(tmp_path / "image")
-    for module in "image", "depth":
+    for module in "scan", "depth":
         monkeypatch.setattr(f"datamodules.read.{module}.STRIP_PIXELS", 7 * 84)
     assert np.array_equal(decode(tmp_path / "image"), whole)
 

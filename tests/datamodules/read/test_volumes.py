@@ -53,8 +53,8 @@ def frames_of(path, series=()):
 
 def test_every_format_and_orientation_gives_the_same_frames(tmp_path):
     expected = frames_of(write_nifti(tmp_path / "plain.nii", values := body()))
-    assert expected.shape == (6, 24, 48)
-    assert expected[:, 8:16, 4:20].mean((1, 2)).argmax() == 4  # from the head down, with the right on the left
+    assert expected.shape == (6, 24, 48, 3)
+    assert expected[:, 8:16, 4:20].mean((1, 2, 3)).argmax() == 4  # from the head down, with the right on the left
     turned = write_nifti(tmp_path / "turned.nii.gz", values, [[2, -1], [0, 1], [1, -1]])
     np.testing.assert_array_equal(frames_of(turned), expected)
     image = SimpleITK.GetImageFromArray(values)
