@@ -47,7 +47,7 @@ class Classifier(nn.Module):
         self.input, self.num_classes = input, num_classes
         self.spec: dict[str, Any] = {}  # the arguments of `create_model`, for checkpoints
         self.classes = [str(index) for index in range(num_classes)]
-        self.target: str | None = None  # the kind, where `fit` has chosen one
+        self.target: str | dict[str, Any] | None = None  # `Target.stored`, where a fit has chosen one
         self.decoder = None
         self.sample_head = None
         self.register_buffer("visible", None, persistent=False)

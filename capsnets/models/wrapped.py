@@ -45,7 +45,8 @@ class WrappedModule(Classifier):
             ) from error
         finally:
             self.train()
-        if not isinstance(logits, Tensor) or logits.shape != (2, self.num_classes):
+        self.has_one_output = isinstance(logits, Tensor) and logits.shape in ((2,), (2, 1)) and self.num_classes == 2
+        if not (self.has_one_output or (isinstance(logits, Tensor) and logits.shape == (2, self.num_classes))):
             found = list(logits.shape) if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
             raise ValueError(
                 f"{name} gives {found} for 2 images. Make it give a tensor [2, {self.num_classes}], with a logit for "
@@ -62,4 +63,6 @@ class WrappedModule(Classifier):
         return self.convolutions[-1]
 
     def classify(self, features: Tensor) -> Output:
+        if self.has_one_output:  # It gives a number, whose spread is then the same for all images.
+            features = nn.functional.pad(features.reshape(-1, 1), (0, 1))
         return Output(features, features.softmax(-1), None, {})

@@ -107,6 +107,9 @@ class ClassifierModule(LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint.update(describe(self.model), recipe=asdict(self.recipe))
 
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.model.target = checkpoint.get("target") or self.model.target
+
     def forward(self, images: Tensor | Batch) -> Tensor:
         return sample_logits(self.model, Batch.of(images))
 
@@ -279,7 +282,9 @@ class ClassifierModule(LightningModule):
 
     def _log_scores(self, part: str, loader: Any) -> None:
         count_once(self._scores, loader)
-        self.log_dict(prefixed(part, self._scores.compute()))
+        self.log_dict(prefixed(part, scores := self._scores.compute()))
+        if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking and self.model.target:
+            self.model.target = target_of(self.model).after_validation(scores).stored
         self._scores.reset()
 
     def on_validation_epoch_end(self) -> None:

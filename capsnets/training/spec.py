@@ -150,4 +150,4 @@ class FitSpec:
         }
         for need in filter(needs.get, needs):
             raise ValueError(f"The model does not fit the data. Create it with {need}, or give it by its name.")
-        model.classes, model.target = list(self.target.names), self.target.kind
+        model.classes, model.target = list(self.target.names), self.target.stored

@@ -50,7 +50,7 @@ def _of_samples(model: Classifier) -> str:
             f". Linear terms of {listed(list(head.covariates.schema))} were added to the logits; numbers were "
             "standardised and categories encoded on the training data, with an indicator for each missing value"
         )
-    return text + target_of(model).wording.head
+    return text + target_of(model).describe_head()
 
 
 def describe_network(model: Classifier, finetuned: float) -> str:
