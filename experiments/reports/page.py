@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from capsnets.amounts import amount
 from capsnets.evaluation.keys import interval_keys
 from experiments.reports.terms import explained
 from experiments.runs.files import write_text
@@ -70,7 +71,15 @@ class Checklist:
     items: Sequence[tuple[str, str]]  # a topic, and what is needed
 
 
-Item = str | Table | Picture | Headline | Gallery | Checklist
+@dataclass
+class Folded:
+    """These items are hidden until the reader opens them."""
+
+    summary: str
+    items: Sequence[str | Table | Picture]
+
+
+Item = str | Table | Picture | Headline | Gallery | Checklist | Folded
 
 
 def percent(fraction: float | None, digits: int = 1) -> str:
@@ -79,6 +88,11 @@ def percent(fraction: float | None, digits: int = 1) -> str:
 
 def number(value: float | None, digits: int = 3) -> str:
     return "" if value is None or value != value else f"{value:.{digits}f}"
+
+
+def quantity(value: float | None) -> str:
+    """This is for a value in the outcome's own unit, which may be of any size."""
+    return "" if value is None or value != value else amount(value)
 
 
 def with_interval(metrics: Mapping[Any, Any], key: str, style: Callable[[float | None], str] = number) -> str:
@@ -116,7 +130,8 @@ class Page:
 
     def publish(self, folder: Path, tracker: Tracker) -> None:
         write_text(folder / "report.html", self.render())
-        for item in (item for items in self.sections.values() for item in items):
+        listed = (item for items in self.sections.values() for item in items)
+        for item in (part for whole in listed for part in (whole.items if isinstance(whole, Folded) else [whole])):
             if isinstance(item, Picture):
                 tracker.image(item.key, item.png, item.private)
             elif isinstance(item, Table) and not item.private:
