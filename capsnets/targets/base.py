@@ -126,6 +126,9 @@ class Target(ABC):
                 f"for 2 images, with a logit for each {self.wording.noun}."
             )
 
+    def prepare(self, model: Classifier) -> None:  # noqa: B027
+        """Suits a model's weights to this target, before the first step."""
+
     @property
     def multiplies_covariates(self) -> bool:
         """Whether a positive covariate enters by its logarithm."""

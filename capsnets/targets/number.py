@@ -16,6 +16,7 @@ from torch import Tensor
 
 from capsnets.amounts import amount
 from capsnets.models import Classifier
+from capsnets.models.matrix import StemCapsNet
 from capsnets.questions.answers import Questions, Rule
 from capsnets.questions.estimates import (
     BASELINE,
@@ -39,6 +40,7 @@ _STORED = {"stored": True}
 _FIRST_SPREAD = 0.5  # A network whose logits are zero knows only the mean, and errs by about so much.
 _SPREAD_RANGE = 3.0  # The log spread stays this near to its start, or rows that are learned by heart would drive it.
 _MOST_DEVIATIONS = 12.0  # of a logarithm, whose exponential must stay finite
+_LOG_SHARPNESS, _LOG_SHARPNESS_ALONE = -5.0, -1.0  # of the agreement, with a readout of the pose and without
 _THIRDS = -0.43, 0.43  # of a standard normal distribution
 
 
@@ -130,6 +132,12 @@ class Number(Target):
     def require_model(self, model: Classifier) -> None:
         if model.decoder is not None:
             raise ValueError("A decoder draws the image of a class, and a number has none. Pass model.decoder=false.")
+
+    @torch.no_grad()
+    def prepare(self, model: Classifier) -> None:
+        """A capsule's pose says how much. The agreement of its votes starts as noise, which would drown that."""
+        if isinstance(model, StemCapsNet):
+            model.log_sharpness.clamp_(max=_LOG_SHARPNESS_ALONE if model.readout is None else _LOG_SHARPNESS)
 
     @property
     def multiplies_covariates(self) -> bool:

@@ -13,6 +13,7 @@ def fit_sample_head(model: Classifier, train: Subset, class_weights: Tensor | No
     """A network soon fits its few images, and would leave the covariates no gradient."""
     model.target = model.target or target_for(train.manifest).stored  # A user's own Trainer has chosen none.
     head, target = model.sample_head, target_of(model)
+    target.prepare(model)
     if head is None or head.is_fitted:
         return
     labels = train.labels.to(head.is_fitted.device)

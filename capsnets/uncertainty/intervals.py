@@ -60,7 +60,7 @@ class IntervalJudge(Judge):
     def conformal(answers: HeldOut) -> ConformalScores:
         value, spread = answers.probabilities.unbind(1)
         return ConformalScores(
-            (answers.labels - value).abs() / spread, answers.labels, answers.groups, answers.probabilities
+            (answers.labels.float() - value).abs() / spread, answers.labels, answers.groups, answers.probabilities
         )
 
     def __init__(self, *arguments: Any) -> None:
@@ -122,7 +122,7 @@ class IntervalJudge(Judge):
         if held.groups is None:
             return self.reach
         groups, places = held.groups.unique(return_inverse=True)
-        labels = torch.zeros(len(groups)).scatter(0, places, held.labels)
+        labels = held.labels.new_zeros(len(groups)).scatter(0, places, held.labels)
         kept = group_means((held.labels != labels[places]).float(), places) == 0
         if not kept.any():
             return self.reach

@@ -126,6 +126,9 @@ def say_the_same(first: Sequence[str], second: Sequence[str]) -> bool:
 
 
 def summary(cells: Sequence[str]) -> str:
-    """Returns a column's commonest values with their counts, for a message."""
+    """Returns a column's commonest values with their counts, for a message. Measurements get their range."""
+    if holds_measurements(cells):
+        numbers = [float(value.replace(",", ".")) for value in value_counts(cells) if _NUMBER.fullmatch(value)]
+        return f"numbers from {min(numbers):g} to {max(numbers):g}"
     counts = Counter(cell if len(cell) <= 30 else f"{cell[:27]}..." for cell in cells if not is_missing(cell))
     return some((f"{value} ({count:,})" for value, count in counts.most_common()), most=5)
