@@ -100,7 +100,12 @@ def only_logits(graph: bytes) -> bytes:
 
 
 def serialise(
-    proto: "ModelProto", models: Sequence[Classifier], temperature: float, resize: str, offsets: Sequence[float] = ()
+    proto: "ModelProto",
+    models: Sequence[Classifier],
+    temperature: float,
+    resize: str,
+    offsets: Sequence[float] = (),
+    detail: Sequence[int] = (),
 ) -> bytes:
     model = models[0]
     channels, size = model.input
@@ -110,6 +115,7 @@ def serialise(
         "channels": channels,
         "size": size,
         "resize": resize,
+        "detail": list(detail),
         "normalisation": "pixel / 255; the rest is in the graph",
     }
     if model.sample_head:
@@ -184,8 +190,9 @@ def to_onnx(
     temperature: float = 1.0,
     resize: str = "pad",
     offsets: Sequence[float] = (),
+    detail: Sequence[int] = (),
 ) -> bytes:
     """A graph from `images` in [0, 1] to `logits` at the posterior mean, for any batch size."""
     models = [models] if isinstance(models, Classifier) else models
     proto = trace(exportable(Averaged(models)), example_inputs(models), ["logits"])
-    return serialise(proto, models, temperature, resize, offsets)
+    return serialise(proto, models, temperature, resize, offsets, detail)

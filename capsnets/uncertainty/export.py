@@ -199,4 +199,5 @@ def predictor_to_onnx(predictor: Predictor) -> bytes:
     proto = trace(module, inputs, ["logits", *predictor.judge.outputs, *[_ONE_DRAW] * bool(noise)])
     if noise:
         _scan_draws(proto.graph, noise)
-    return serialise(without_unused(proto), models, predictor.calibration.temperature, predictor.reader.resize)
+    temperature, reader = predictor.calibration.temperature, predictor.reader
+    return serialise(without_unused(proto), models, temperature, reader.resize, detail=reader.detail)

@@ -26,13 +26,15 @@ from capsnets.uncertainty.prediction import Prediction
 from capsnets.uncertainty.shift import ShiftTest
 from datamodules.discover.covariates import with_covariates
 from datamodules.discover.inputs import Precedent, is_path
+from datamodules.discover.measurements import is_measurement
 from datamodules.earlier.readers import reader_for
 from datamodules.load.batch import Batch
 from datamodules.load.stream import ReadSample, as_batch, read_sample
 from datamodules.manifest import Manifest
-from datamodules.options import BY_SERIES, NO_COLUMN, READING_SETTINGS, DataOptions
+from datamodules.options import READING_SETTINGS, DataOptions
 from datamodules.pipeline import build_manifest
 from datamodules.read.image import ImageReader
+from datamodules.sampling import require_sampled_as, sampling_as_stored
 
 if TYPE_CHECKING:
     from capsnets.explain.explanation import Explanation
@@ -98,15 +100,12 @@ class Predictor(CalibratedModel):
 
     def options_alike(self, options: DataOptions) -> DataOptions:
         """Returns options that read and join files as in training, wherever the given ones do not say."""
-        if set(options.covariates) not in (set(), set(self.covariates)):
+        if options.covariates and not all(map(is_measurement, set(options.covariates) ^ set(self.covariates))):
             raise ValueError("A model keeps the covariates that it was trained with. Leave data.covariates out.")
         stored = self._stored_data
-        trained = {key: stored[key] for key in READING_SETTINGS if key in stored} | {"covariates": self.covariates}
-        trained |= self.target.data_options
-        # A model of volumes takes a DICOM series as one, whatever it was trained on.
-        joined_by = BY_SERIES if stored.get("sample") in (None, NO_COLUMN) else stored["sample"]
-        trained["sample"] = joined_by if self.is_pooled else NO_COLUMN
+        trained = {key: stored[key] for key in READING_SETTINGS if key in stored} | dict(self.target.data_options)
         unsaid: dict[str, Any] = {key: value for key, value in trained.items() if not options.changed([key])}
+        unsaid |= sampling_as_stored(stored, options, self.is_pooled) | {"covariates": self.covariates}
         unsaid |= {"image_size": self.input.size, "channels": self.input.channels}
         return replace(options, **unsaid)
 
@@ -118,6 +117,7 @@ class Predictor(CalibratedModel):
     def find_samples(self, data: Any) -> tuple[Manifest, np.ndarray]:
         """Returns the manifest of anything that `predict` takes, and the leads of the samples to answer for."""
         if hasattr(type(data), "test_dataloader"):  # Importing ImageDataModule would bring in Lightning.
+            require_sampled_as(self._stored_data, data.split())
             split = with_covariates(data.split(), self.covariates)
             require_known_covariates(self.models, self.origin, split, split.leads_in("test"))
             unlabelled = replace(split, is_labelled=False, parts=None, reasons=None, copies=None)

@@ -64,7 +64,7 @@ def _require_no_stray_number(name: str, numbers: np.ndarray) -> None:
         )
 
 
-def labels_given_away(manifest: Manifest, leads: np.ndarray, is_known: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+def _labels_given_away(manifest: Manifest, leads: np.ndarray, is_known: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
     """Yields a label with its counts of patients [without it, with it] by [missing, known]."""
     from scipy.stats import fisher_exact
 
@@ -84,7 +84,7 @@ def labels_given_away(manifest: Manifest, leads: np.ndarray, is_known: np.ndarra
 
 
 def _require_no_telling_gaps(name: str, manifest: Manifest, leads: np.ndarray, is_known: np.ndarray) -> None:
-    for label, (others, cases) in () if is_known.all() else labels_given_away(manifest, leads, is_known):
+    for label, (others, cases) in () if is_known.all() else _labels_given_away(manifest, leads, is_known):
         raise ValueError(
             f"The covariate {name!r} gives the label away by being filled in or not: it is known for {cases[1]:,} of "
             f"{cases.sum():,} cases of {label!r}, and for {others[1]:,} of the {others.sum():,} others. Leave it out, "

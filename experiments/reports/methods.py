@@ -36,6 +36,10 @@ _AUGMENTATIONS = {
     "contrast": "contrast changes by a fraction of up to {}",
     "noise": "Gaussian noise with a standard deviation of up to {} of the grey scale",
 }
+_MASKS = {
+    "crop": "Each scan was cut to the region of its mask",
+    "measure": "The logarithm of each label's size in the masks was a covariate",
+}
 _LOSSES = {"spread": "spread loss", "margin": "margin loss"}
 
 
@@ -46,7 +50,16 @@ def _range(values: Iterable[float]) -> str:
 
 def _frames(manifest: Manifest) -> str:
     counts = manifest.frame_counts[manifest.leads]
-    return f" A sample had {span(counts.tolist())} frames (images, slices or slabs of slices)." * manifest.has_frames
+    text = f" A sample had {span(counts.tolist())} frames (images, slices or slabs of slices)." * manifest.has_frames
+    if len(sequences := list(manifest.sequences)) > 1:
+        text += f" The sequences {listed(sequences)} of each exam were one sample."
+    elif sequences:
+        text += f" Only the sequence {sequences[0]} was used."
+    if manifest.series or manifest.row_positions is not None:
+        text += " The slices of each scan were one sample."
+    if use := _MASKS.get(str(manifest.options.masks)):
+        text += f" {use}, in training and in testing, so a prediction needs a mask."
+    return text
 
 
 def _files(counts: Mapping[str, int]) -> list[str]:
@@ -56,7 +69,10 @@ def _files(counts: Mapping[str, int]) -> list[str]:
 def _pixels(predictor: Predictor, sizes: Sequence[int]) -> str:
     resized = "padded with black to a square and resized" if predictor.reader.resize == "pad" else "stretched"
     colour = "colour" if predictor.input.channels == 3 else "grey"
-    return f"Images were {resized} to {span(sizes)} pixels a side by bilinear interpolation, in {colour}."
+    text = f"Images were {resized} to {span(sizes)} pixels a side by bilinear interpolation, in {colour}."
+    if detail := predictor.reader.detail:
+        text += " Larger images were first reduced to fit {} by {} pixels with a Lanczos filter.".format(*detail)
+    return text
 
 
 def _of_groups(metrics: Mapping[str, float], wording: Wording) -> list[str]:

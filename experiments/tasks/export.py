@@ -80,7 +80,8 @@ def add_to(run: Run, predictor: Predictor) -> None:
         _add_logits(run, predictor, only_logits(graph))
         _add_answers(run, predictor, graph)
     else:
-        graph = to_onnx(predictor.models, predictor.calibration.temperature, predictor.reader.resize, predictor.offsets)
+        temperature, reader = predictor.calibration.temperature, predictor.reader
+        graph = to_onnx(predictor.models, temperature, reader.resize, predictor.offsets, reader.detail)
         _add_logits(run, predictor, graph)
         log.warning("This checkpoint has no calibration, so there is no predictor.onnx. Run task=calibrate first.")
 
