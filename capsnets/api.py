@@ -174,6 +174,7 @@ def fit(
         **settings: `label` is the column of labels, `findings` names one or more findings, and `target` the kind of
             target. `covariates` are columns that the model sees, and `sample` is the column that joins files.
             `sequences` names the sequences to use, and `masks` is `guide`, `crop`, `measure` or `none`.
+            `order` lists the grades from the lowest to the highest.
             `batch_size` is 32 by default, or about 128 frames in all.
             `seed` is by default the datamodule's, or 0. `recipe` is a `Recipe`, and `monitor` the validation
             score that picks the best weights. `init` is a checkpoint to start from. `samples` is the number of weight
@@ -267,7 +268,7 @@ def cross_validate(
         leave_out: A column, such as a site. Each of its values is then a fold.
         final: What the study's `predictor` is: the `ensemble` of the first model's folds, or a `refit` of it.
         by: As in `evaluate`.
-        order: As in `evaluate`.
+        order: The classes from the lowest grade to the highest. They are then trained and scored as grades.
         groups: As in `fit`.
         callbacks: As in `fit`. Each fit gets copies.
         metrics: As in `fit`.
@@ -282,6 +283,7 @@ def cross_validate(
         models = {_name_of(model): model for model in listed}
         if not 0 < len(models) == len(listed):
             raise ValueError("Name at least one model, and each once. To compare variants, give a dict of titles.")
+    settings["order"] = order and list(map(str, order))
     data = _open(data, settings, groups=groups)
     choices = {name: _choices(model, data, **settings) for name, model in models.items()}
     if data.options.has_covariates and covariates.NAME not in models:

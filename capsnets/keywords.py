@@ -8,7 +8,7 @@ from datamodules.discover.inputs import is_files
 from datamodules.options import DataOptions
 from datamodules.settings import as_list
 
-KEYWORDS = "label", "target", "findings", "covariates", "sample", "sequences", "masks"
+KEYWORDS = "label", "target", "order", "findings", "covariates", "sample", "sequences", "masks"
 _OF_ARRAYS = DataOptions(val_fraction=0.2, test_fraction=0)  # Whoever has arrays keeps their own test images.
 
 

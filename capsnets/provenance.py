@@ -36,6 +36,8 @@ _STORED_OPTIONS = (
         "near_copies",
         "sample",
         "covariates",
+        "target",
+        "order",
     ),
     *("val_fraction", "test_fraction", "calibration_fraction", "split_seed", "split_as"),
     *READING_SETTINGS,

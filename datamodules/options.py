@@ -53,7 +53,7 @@ class Columns:
     path: str | StrictInt | list[str | StrictInt] | None = setting(
         None, "The table's column that names the images; with several, a row's files are one sample", facts=_TEXTS
     )
-    label: str | StrictInt | None = setting(None, "The column of classes; none takes the folders", facts=_TEXT)
+    label: str | StrictInt | None = setting(None, "The column of labels; none takes the folders", facts=_TEXT)
     group: str | StrictInt | None = setting(None, "The column of patients, lesions or cases; or none", facts=_TEXT)
     split: str | StrictInt | None = setting(None, "The column that says train, val or test; or none", facts=_TEXT)
 
@@ -77,7 +77,8 @@ class DataOptions:
     cache_gb: Number = setting(10.0, "The most that the cache may hold, in GB", facts=_INCIDENTAL)
     csv: str | Path | None = setting(None, "The table of labels, or a run's splits.csv", facts=_TEXT)
     columns: Columns = setting(Columns, "The table's columns, where they are not recognised")
-    target: str | None = setting(None, "The kind of target, where the labels do not settle it: classes or findings")
+    target: str | None = setting(None, "Where the labels do not settle it: classes, findings, grades or number")
+    order: OneOrMore[Name] = setting(list, None, facts=_INCIDENTAL)  # of the grades, as `eval.order` gives it
     finding: str | StrictInt | None = setting(None, "In a table of findings, the one to predict", facts=_TEXT)
     findings: OneOrMore[Name] = setting(list, "The findings to predict together; by default all", facts=_TEXTS)
     uncertain: Literal["positive", "negative", "skip"] | None = setting(

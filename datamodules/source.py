@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from datamodules.discover.label_kinds import typed_labels
 from datamodules.earlier.readers import reader_for
 from datamodules.labels import FindingLabels, Labels
 from datamodules.manifest import Manifest
@@ -44,11 +45,12 @@ class Source:
         pictures = self.decoded or Pictures(self.images, self.digests)
         if (reader := self.reader) is None:
             refuse_unused(reader := reader_for(options))
+        labels = (FindingLabels if np.ndim(self.labels) > 1 else Labels)(self.classes, np.asarray(self.labels))
         return Manifest(
             options=options,
             reader=replace(reader, guessed_depth=self.guessed_depth or reader.guessed_depth, settled=True),
             pictures=replace(pictures, images=self.images, digests=self.digests),
-            labels=(FindingLabels if np.ndim(self.labels) > 1 else Labels)(self.classes, np.asarray(self.labels)),
+            labels=typed_labels(labels, options, self.remarks, may_be_number=True),
             given_parts=None if self.splits is None else np.asarray(self.splits),
             **{name: vars(self)[name] for name in ("groups", "paths", "columns", "val_fraction", "public", "remarks")},
         )

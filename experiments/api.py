@@ -74,7 +74,8 @@ def predict(
     trained = load_trained(to_config(*_configure("predict", ckpt, options)))
     trained.calibrate_if_possible()
     table = trained.predictor.predict(input)
-    table["prediction_set"] = table["prediction_set"].map(parse_set, na_action="ignore")
+    if "prediction_set" in table:
+        table["prediction_set"] = table["prediction_set"].map(parse_set, na_action="ignore")
     return list(table.astype(object).where(table.notna(), None).to_dict("records"))
 
 

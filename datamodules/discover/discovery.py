@@ -142,7 +142,7 @@ class Tables:
         offers = [
             (family, reading)
             for family in families
-            if not classes or (family.certainty > Certainty.NONE and self._spans_classes(family))
+            if not classes or (family.certainty > Certainty.MEASURED and self._spans_classes(family))
             for reading in family.candidates or filter(None, [family.chosen])
             if not self._repeats_folders(family, reading)
         ]
@@ -205,13 +205,15 @@ class Tables:
         """Returns the tables whose labels are the most certain, or none if the folders may be the classes."""
         certainty = max((family.certainty for family in families), default=Certainty.NONE)
         best = without_extracts([family for family in families if family.certainty == certainty])
-        if certainty == Certainty.NONE:
+        if certainty == Certainty.NONE or (certainty == Certainty.MEASURED and self.has_classes):
             return []
         if certainty < Certainty.TITLED and not wants_findings(self.options):
             if self.has_classes and not is_named:
                 return [family for family in best if self._outweighs_folders(family)]
             # A guess in one table is no better than a guess in another about the same images.
-            guesses = without_extracts([family for family in families if family.certainty > Certainty.NONE])
+            guesses = without_extracts(
+                [family for family in families if family.certainty >= min(certainty, Certainty.GUESSED)]
+            )
             if any(a is not b and a.images & b.images for a in best for b in guesses):
                 raise question([(a, reading) for a in guesses for reading in a.candidates], families, False)
         if undecided := [family for family in best if family.chosen is None]:
@@ -246,8 +248,8 @@ class Tables:
         reading = family.chosen
         if reading is None or family.certainty == Certainty.NAMED:
             return
-        if family.certainty == Certainty.GUESSED:
-            self.remarks.warn(f"The classes seem to be in {reading.titles[0]!r}. If not, pass data.columns.label=.")
+        if family.certainty <= Certainty.GUESSED:
+            self.remarks.warn(f"The labels seem to be in {reading.titles[0]!r}. If not, pass data.columns.label=.")
         elif self.has_classes and len(reading.titles) == 1 and not self._repeats_folders(family, reading):
             self.remarks.note(
                 f"The table's classes are not the folders. For those, pass data.columns.label={NO_COLUMN}."

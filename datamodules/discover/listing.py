@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from datamodules.columns import TRAIN
+from datamodules.discover.label_kinds import typed_labels
 from datamodules.labels import FindingLabels, Labels
 from datamodules.manifest import Manifest
 from datamodules.options import DataOptions
@@ -36,6 +37,7 @@ class FileRow:
     series: Sequence[Path] = ()  # the DICOM files that `path` stands for
     masks: Sequence[Path] = ()
     reason: str = ""  # why a run excluded it as a leak
+    quantity: str | None = None  # the title of its label, where that is a number
 
     def add_cells(self, cells: Mapping[str, str]) -> None:
         """Where several rows about the image differ, their values are joined."""
@@ -68,10 +70,8 @@ def manifest_of(
 ) -> Manifest:
     """`pictures` are those of the rows that remain `without` these. A class keeps its name if none of it remains."""
     kept = [at for at in range(len(rows)) if at not in without]
-    labels, titles = (
-        _labels(rows).take(np.array(kept, int)),
-        dict.fromkeys(title for row in rows for title in row.cells),
-    )
+    labels = typed_labels(_labels(rows), options, remarks, rows[0].quantity if rows else None)
+    labels, titles = labels.take(np.array(kept, int)), dict.fromkeys(title for row in rows for title in row.cells)
     rows = [rows[at] for at in kept]
     # New scans are numbered by a model's list, even if they lack some of it.
     sequences = sorted(
