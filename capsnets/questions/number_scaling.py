@@ -9,15 +9,18 @@ import torch
 from torch import Tensor
 
 from capsnets.questions.estimates import DEVIATION, negative_log_likelihood
-from capsnets.questions.scaling import Scales, most_probable
+from capsnets.questions.scaling import Background, Scales, most_probable
 
 _EXPLAINED = 0.1  # A covariate matters if it explains so much of the variance.
 _CLEARLY = 0.05  # nats for each sample, by which a scale must fit better to displace the expected one
 # These are the standard deviations of priors.
-_SLOPE = 0.1
-_SHIFT = 0.1  # in standard deviations of the labels
+_SLOPE = 0.3
+_SHIFT = 0.5  # in standard deviations of the labels
 _LOG_FACTOR = 3.0
-_POWER, _POWER_DEVIATION = 0.5, 0.3  # A network's spreads come from its training rows, so they are half believed.
+_LOG_POWER = 0.5
+
+_POWER = 0.7  # A network's spreads come from its training rows, so they are not wholly believed.
+_LINE_HELPS = 3.0  # nats, which chance gains one time in twenty
 
 
 def _deviation_left(values: np.ndarray, columns: Sequence[np.ndarray]) -> float:
@@ -74,23 +77,29 @@ def pooled(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def fit_number_scales(logits: Tensor, labels: Tensor, known: Tensor) -> tuple[float, Scales]:
-    """Fits a line for the values, and a factor and a power for the spreads. Returns that factor too."""
-    logits, labels, known = logits.double().clone(), labels.double().clone(), known.double()
+def fit_number_scales(logits: Tensor, labels: Tensor, background: Background) -> tuple[float, Scales]:
+    """Fits a factor and a power for the spreads, and a line for the values. Returns that factor too.
+
+    Each patient counts once. The line is kept only if it clearly helps, since a few patients would bend it by chance.
+    """
+    logits, labels, known = logits.double().clone(), labels.double().clone(), background.labels.double()
     mean, deviation = float(known.mean()), float(known.std(correction=0)) or 1.0
+    facts = torch.tensor(Known(mean, deviation, 0.0 if known.min() >= 0 else -math.inf))
     typical = float(logits[..., 1].mean())
+    groups = torch.arange(len(labels)) if background.groups is None else background.groups
+    _, patients, sizes = groups.unique(return_inverse=True, return_counts=True)
+    weights = 1 / sizes[patients].double()
 
     def scales(parameters: Tensor) -> Scales:
-        slope = (_SLOPE * parameters[0]).exp()
-        power = _POWER * (_POWER_DEVIATION / _POWER * parameters[2]).exp()
-        shift = (1 - slope) * mean + _SHIFT * deviation * parameters[1]
-        level = (1 - power) * typical + _LOG_FACTOR * parameters[3]
-        facts = torch.tensor(Known(mean, deviation, 0.0 if known.min() >= 0 else -math.inf))
-        return Scales(1 / torch.stack([slope, power]), torch.stack([shift, level]), facts)
+        factor, power, slope, shift = torch.nn.functional.pad(parameters, (0, 4 - len(parameters)))
+        slope, power = (_SLOPE * slope).exp(), _POWER * (_LOG_POWER * power).exp()
+        offsets = (1 - slope) * mean + _SHIFT * deviation * shift, (1 - power) * typical + _LOG_FACTOR * factor
+        return Scales(1 / torch.stack([slope, power]), torch.stack(offsets), facts)
 
     def log_likelihood(parameters: Tensor) -> Tensor:
         value, within, between = pooled(scaled(logits, scales(parameters)))
-        return -negative_log_likelihood(value - labels, ((within + between).sqrt() / DEVIATION).log()).sum()
+        return -weights @ negative_log_likelihood(value - labels, ((within + between).sqrt() / DEVIATION).log())
 
-    best = most_probable(4, log_likelihood)
-    return math.exp(_LOG_FACTOR * float(best[3])), Scales(*(part.float() for part in vars(scales(best)).values()))
+    plain, with_line = (most_probable(count, log_likelihood) for count in (2, 4))
+    best = with_line if log_likelihood(with_line) > log_likelihood(plain) + _LINE_HELPS else plain
+    return math.exp(_LOG_FACTOR * float(best[0])), Scales(*(part.float() for part in vars(scales(best)).values()))

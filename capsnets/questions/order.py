@@ -30,7 +30,7 @@ def order_evidence(probabilities: Tensor, labels: Tensor) -> float:
         means = (values * is_wrong).sum(dimension, keepdim=True) / is_wrong.sum(dimension, keepdim=True).clamp_min(1)
         return (values - means) * is_wrong
 
-    votes = -(centred(centred(probabilities.clamp_min(1e-12).log(), 1), 0) * centred(distances, 1)).sum(1)
+    votes = -(centred(probabilities.clamp_min(1e-12).log(), 0) * centred(distances, 1)).sum(1)
     if len(votes) < 2 or not (deviation := float(votes.std())) > 1e-9:
         return 0.0
     return float(votes.mean()) / deviation * math.sqrt(len(votes))

@@ -36,6 +36,7 @@ class Background(NamedTuple):
     class_weights: Tensor | None = None  # in its loss
     scales: Scales | None = None  # those that it had so far
     is_earlier: bool = False  # Formats 1 to 5 did not scale towards the prevalences.
+    groups: Tensor | None = None  # the patient of each held-out sample
 
 
 def most_probable(count: int, log_likelihood: Callable[[Tensor], Tensor]) -> Tensor:

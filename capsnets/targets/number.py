@@ -235,7 +235,7 @@ class Number(Target):
 
     def fit_scales(self, logits: Tensor, labels: Tensor, background: Background) -> tuple[float, Scales | None]:
         """The temperature is the factor by which a typical spread grows."""
-        return fit_number_scales(logits, labels, background.labels)
+        return fit_number_scales(logits, labels, background)
 
     # The table of predictions
 

@@ -154,9 +154,9 @@ def test_the_target_settles_the_kind(flat):
 @pytest.mark.parametrize("title", ["girth", "label"])
 def test_a_number_is_not_taken_for_classes(flat, title):
     write_table(flat, title, lambda i: f"{40 + i}.5")
-    for message in stop(flat), stop(flat, columns={"label": title}):
-        assert "a number cannot be the label yet" in message
-        assert "exclude" not in message
+    for settings in {}, {"columns": {"label": title}}:
+        labels = build_manifest(DataOptions(name="folder", root=flat, **settings)).labels
+        assert (labels.kind, labels.title, labels.values[2]) == ("number", title, 42.5)
 
 
 def votes(i):
