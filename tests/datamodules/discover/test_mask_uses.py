@@ -72,7 +72,7 @@ def test_a_study_of_measurements_adds_their_own_model_and_predicts_with_masks(tm
 
     data = ImageDataModule(DataOptions(image_size=16), data=root)
     study = capsnets.cross_validate("cnn", data, folds=2, masks="measure", max_steps=1)
-    assert study.metrics["models/covariates/auroc"] > 0.95
+    assert study.metrics["models/covariates/test/auroc"] > 0.95
     study.predictor.save(tmp_path / "model.ckpt")
     predictor, folder = capsnets.Predictor.load(tmp_path / "model.ckpt"), root / "ill/P01"
     (answer,) = predictor.predict(folder)["p_ill"]
