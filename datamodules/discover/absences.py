@@ -20,7 +20,8 @@ def _given_away(manifest: Manifest, rows_have: np.ndarray) -> str | None:
 
 
 def _require_fair_sequences(manifest: Manifest) -> None:
-    spreads = {name: _given_away(manifest, manifest.row_sequences == at) for at, name in enumerate(manifest.sequences)}
+    of_rows = np.array(list(map(manifest.sequence_name, range(len(manifest)))))
+    spreads = {name: _given_away(manifest, of_rows == name) for name in manifest.sequences}
     fair = [name for name, spread in spreads.items() if not spread]
     cure = f"Leave it out with {sequences_override(fair)}, or add" if fair else "Add"
     for name in (name for name in spreads if name not in fair):

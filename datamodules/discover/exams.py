@@ -16,6 +16,7 @@ from datamodules.read.volumes import is_volume_file
 
 _NNUNET = re.compile(r"(.+)_000(\d)")
 _BIDS = re.compile(r"(sub-[^\W_]+(?:_ses-[^\W_]+)?)((?:_[a-z]+-[^\W_]+)*_[^\W_]+)")
+_WORD = re.compile(r"[^\W_]+")
 _MODALITIES = {"CT": "ct", "PT": "pet"}
 
 
@@ -106,9 +107,17 @@ def _with_channels(scan: Named) -> list[Named]:
     return [scan._replace(row=replace(scan.row), naming=Naming(name)) for name in names]
 
 
+def may_name_sequences(rows: Sequence[FileRow]) -> bool:
+    """This is quick, so that a large set of plain pictures is not named one by one."""
+    words = {word for row in rows for word in _WORD.findall(str(row.path))}
+    return any(row.header or is_volume_file(row.path) for row in rows) or PathNames((), False).is_in(words)
+
+
 def name_scans(rows: Sequence[FileRow], root: Path, wanted: Sequence[str], by_patient: bool) -> list[Named]:
     """Returns the scans in the rows' order. A file with several channels gives one for each."""
-    in_headers, volumes, pictures, slices = [], [], [], []
+    volumes: list[FileRow] = []
+    pictures: list[FileRow] = []
+    in_headers, slices = [], []
     in_series = Counter(row.header.ids[2] for row in rows if row.header and row.header.is_slice and not row.series)
     for row in rows:
         is_volume = _is_scanned_volume(row)

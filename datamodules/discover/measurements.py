@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from datamodules.manifest import Manifest
 from datamodules.progress import progress
 from datamodules.read.image import UnreadableImage
@@ -47,7 +49,7 @@ def _read_sizes(manifest: Manifest) -> Iterator[Sizes | None]:
 def _share_masks(manifest: Manifest) -> bool:
     """BraTS has one label map for all sequences, and ACDC one for each phase."""
     for rows in manifest.members.values():
-        masks = defaultdict(set)
+        masks: dict[str, set[object]] = defaultdict(set)
         for row in rows:
             masks[manifest.sequence_name(row)].update(manifest.masks_of(row))
         if len({frozenset(of_sequence) for of_sequence in masks.values() if of_sequence}) > 1:
@@ -77,7 +79,11 @@ def _cell(manifest: Manifest, lead: int, measure: _Measure, sizes: Sequence[Size
     rows = [row for row in manifest.members[lead] if measure.sequence in ("", manifest.sequence_name(row))]
     if not rows:  # The sample lacks this sequence.
         return ""
-    by_mask = {manifest.masks_of(row): found for row in rows if (found := sizes[row])}
+    # A mask that sequences share counts once, but the same box on two slices counts twice.
+    slices = np.nan_to_num(manifest.positions_of(np.array(rows)))
+    by_mask = {
+        (manifest.masks_of(row), at): found for row, at in zip(rows, slices, strict=True) if (found := sizes[row])
+    }
     sample = f"The sample {manifest.sample_name(lead)}{f', in {measure.sequence},' * bool(measure.sequence)}"
     if not by_mask:
         raise ValueError(

@@ -1,7 +1,7 @@
 """What a scan's path or DICOM header calls its sequence. The usual spellings of one sequence get one name."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from datamodules.channels import CHANNEL
@@ -118,6 +118,9 @@ class PathNames:
                 words = re.sub(r"(?<![^\W_])\d+(?![^\W_])", "", part[found.start() :])
                 return naming_of(part, self.is_volume)._replace(description=words.strip(" _-."))
         return Naming()
+
+    def is_in(self, words: Iterable[str]) -> bool:
+        return any(map(self._any.fullmatch, words))
 
     def without_names(self, parts: Sequence[str]) -> list[str]:
         return [re.sub(r"([ _.-])[ _.-]+", r"\1", self._any.sub("", part)).strip(" _-.") for part in parts]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from datamodules.discover.exams import Named, name_scans
+from datamodules.discover.exams import Named, may_name_sequences, name_scans
 from datamodules.discover.listing import FileRow
 from datamodules.discover.sequence_names import usual_name
 from datamodules.discover.words import PATIENT_WORDS, words_of
@@ -105,7 +105,7 @@ def _identity(row: FileRow) -> tuple[object, ...]:
 
 def _across_classes(exams: Exams) -> list[list[Named]]:
     """Returns the exams whose sequences may have been sorted into different class folders."""
-    namesakes = defaultdict(list)
+    namesakes: dict[tuple[str, ...], list[Named]] = defaultdict(list)
     for exam, scans in exams.items():
         namesakes[tuple(part for part in Path(exam).parts if part != scans[0].row.label)] += scans
     named = (scans for scans in namesakes.values() if all(scan.naming.usual and not scan.row.series for scan in scans))
@@ -180,13 +180,32 @@ def _report(chosen: Chosen, exams: Exams, wanted: Sequence[str], remarks: Remark
         remarks.warn(f"{len(lacking):,} exams lack a sequence, and are used without it.", lacking, most=3)
 
 
+def _kept(chosen: Chosen, named: Sequence[Named], keeps_apart: bool, remarks: Remarks) -> dict[int, str]:
+    """Returns the sequence of each scan that is used, by its identity. The remarks account for the others."""
+    sequence_of: dict[int, str] = {}
+    repeats: set[int] = set()
+    for name, scans in (pair for of_exam in chosen.values() for pair in of_exam.items()):
+        kept = scans if keeps_apart or scans[0].row.sample else scans[:1]
+        sequence_of |= {id(scan): name for scan in kept}
+        repeats |= set(map(id, scans[len(kept) :]))
+    used_files = {scan.row.path for scan in named if id(scan) in sequence_of}
+    others = [scan for scan in named if scan.row.path not in used_files]
+    for scan in others:
+        why = "its exam has a larger or later scan of this sequence" if id(scan) in repeats else "it is not in use"
+        detail = f"{scan.naming.description or scan.naming.names[0] or 'no name'}: {why}"
+        remarks.leave_out(scan.row.series or [scan.row.path], "other sequence", detail)
+    if others:
+        remarks.note(f"Scans that are repeats or of other sequences are left out: {len(others):,}.")
+    return sequence_of
+
+
 def with_sequences(
     rows: Sequence[FileRow], root: Path, options: DataOptions, remarks: Remarks, is_stored: bool
 ) -> list[FileRow]:
     """Keeps the scans of the sequences in use, and joins those of an exam. The list may be one that `is_stored`."""
     wanted = sorted(options.sequences if is_stored else set(map(usual_name, options.sequences)))
     keeps_apart = options.sample in (NO_COLUMN, BY_SERIES)
-    if not wanted and (is_stored or keeps_apart):
+    if not wanted and (is_stored or keeps_apart or not may_name_sequences(rows)):
         return list(rows)
     named = name_scans(rows, root, wanted, by_patient=options.sample == BY_GROUP)
     exams = defaultdict(list)
@@ -199,6 +218,7 @@ def with_sequences(
         remarks.sequences = found
     if not wanted:
         return list(rows)
+    remarks.note(f"The sequences that were found, with their exams: {_listed(found)}.")
     chosen = _choose(exams, wanted)
     if is_stored and len(wanted) == 1:
         _with_unnamed(chosen, exams, wanted[0])
@@ -206,21 +226,7 @@ def with_sequences(
     if not keeps_apart:
         _require_few_repeats(chosen)
         _report(chosen, exams, wanted, remarks)
-    sequence_of, repeats = {}, set()
-    for name, scans in (pair for of_exam in chosen.values() for pair in of_exam.items()):
-        kept = scans if keeps_apart or scans[0].row.sample else scans[:1]
-        sequence_of |= {id(scan): name for scan in kept}
-        repeats |= set(map(id, scans[len(kept) :]))
-    used_files = {scan.row.path for scan in named if id(scan) in sequence_of}
-    others = [scan for scan in named if scan.row.path not in used_files]
-    for scan in others:
-        why = "its exam has a larger or later scan of this sequence" if id(scan) in repeats else "it is not in use"
-        detail = f"{scan.naming.description or scan.naming.names[0] or 'no name'}: {why}"
-        remarks.leave_out(scan.row.series or [scan.row.path], "other sequence", detail)
-    if others:
-        remarks.note(
-            f"{len(others):,} scans are repeats or of other sequences, and are left out. All have: {_listed(found)}."
-        )
+    sequence_of = _kept(chosen, named, keeps_apart, remarks)
     joins = not (keeps_apart or options.joins_files)
     return [
         replace(
