@@ -1,10 +1,11 @@
 """Checkpoint files: tensors and plain types, with a format version."""
 
 import io
+import os
 import pickle
 import warnings
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import IO, Any
 import torch
 
 from capsnets.formats.atomic import write_atomically
+from capsnets.formats.borrowing import tensors_of, with_tensors, without_tensors
 from capsnets.formats.upgrade import FORMAT_VERSION, upgrade_checkpoint
 from capsnets.layers.hub import PREFIX, HubNetwork
 from capsnets.models import Classifier
@@ -101,9 +103,7 @@ def _unpickle(file: IO[bytes]) -> object:
     return torch.load(file, map_location="cpu", weights_only=True)
 
 
-def read_checkpoint(path: str | Path) -> Checkpoint:
-    """Never runs code from the file."""
-    path = Path(path).expanduser()
+def _read_file(path: Path) -> Checkpoint:
     if not path.is_file():
         raise ValueError(f"There is no checkpoint file {path}. Give a run's checkpoints/best.ckpt.")
     with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
@@ -127,7 +127,44 @@ def read_checkpoint(path: str | Path) -> Checkpoint:
         )
     if not isinstance(found, int) or not {"model", "classes", "state_dict"} <= checkpoint.keys():
         raise ValueError(f"{path} is not a capsnets checkpoint. Give a run's checkpoints/best.ckpt.")
-    return upgrade_checkpoint(checkpoint)
+    return checkpoint
+
+
+def _read_whole(path: Path) -> Checkpoint:
+    checkpoint = _read_file(path)
+    if "lenders" not in checkpoint:
+        return checkpoint
+    tensors: dict[str, torch.Tensor] = {}
+    try:
+        for lender in checkpoint["lenders"]:
+            tensors |= tensors_of(_read_file(path.resolve().parent / lender))
+        return with_tensors(checkpoint, tensors)
+    except (ValueError, KeyError):
+        raise ValueError(
+            f"{path} is of a study's fold, and part of its weights are in {' and '.join(checkpoint['lenders'])}, which "
+            "is missing or has changed. Put the study's files back in their places, or give the study's own "
+            "checkpoints/best.ckpt, which needs no other file."
+        ) from None
+
+
+def read_checkpoint(path: str | Path) -> Checkpoint:
+    """Never runs code from the file."""
+    return upgrade_checkpoint(_read_whole(Path(path).expanduser()))
+
+
+def store_once(whole: Path, groups: Iterable[Sequence[Path]]) -> None:
+    """Takes out of each group's files the tensors that `whole` holds, or the group's first file."""
+    of_whole = tensors_of(_read_file(whole))
+    for group in groups:
+        lenders = {whole: of_whole}
+        for path in group:
+            named = {
+                Path(os.path.relpath(lender.resolve(), path.resolve().parent)).as_posix(): tensors
+                for lender, tensors in lenders.items()
+            }
+            write_checkpoint(thinned := without_tensors(_read_whole(path), named), path)
+            if path == group[0]:
+                lenders[path] = tensors_of(thinned)
 
 
 def load_weights(model: Classifier, checkpoint: Mapping[str, Any]) -> None:
