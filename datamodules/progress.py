@@ -1,21 +1,48 @@
 """Progress bars and messages, in a terminal, a notebook or a log file."""
 
+import io
 import logging
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from tqdm import tqdm
 
 PACKAGES = "capsnets", "datamodules", "experiments"
 _SECONDS_BETWEEN_LOGGED_BARS = 20
+_ONLY_BAR: ContextVar[tqdm | None] = ContextVar("only_bar", default=None)
+
+
+class _Step(tqdm):
+    """Shows itself as a few words at the end of the only bar."""
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+        if (bar := _ONLY_BAR.get()) is not None:
+            share = f" {self.n / self.total:.0%}" if self.total else ""
+            bar.set_postfix_str(f"{self.desc.lower()}{share}" if msg is None else "", refresh=False)
+            bar.update(0)
+        return False
 
 
 def progress(items: Iterable[Any] | None, description: str, total: int | None = None, **settings: Any) -> tqdm:
     """A bar that shows only if the work is long."""
     pause = 0.5 if sys.stderr.isatty() or "ipykernel" in sys.modules else _SECONDS_BETWEEN_LOGGED_BARS
+    if _ONLY_BAR.get() is not None:
+        return _Step(items, description, total, leave=False, file=io.StringIO(), **settings)
     return tqdm(items, description, total, leave=False, delay=pause, mininterval=pause, **settings)
+
+
+@contextmanager
+def only_bar(description: str, total: int, unit: str) -> Iterator[tqdm]:
+    """Within this, other bars become a note on this one."""
+    with progress(None, description, total, unit=unit, miniters=0, smoothing=0) as bar:
+        token = _ONLY_BAR.set(bar)
+        try:
+            yield bar
+        finally:
+            _ONLY_BAR.reset(token)
 
 
 def printable(text: str) -> str:

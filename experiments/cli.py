@@ -73,7 +73,7 @@ def _launch(arguments: list[str]) -> None:
     _use_typed_plugins(arguments)
     requeue_at_time_limit()
     if {"-h", "--help"} & set(arguments):
-        print(help_text(_overrides(arguments)))
+        print(help_text(_overrides(arguments), "all" in arguments))
         return
     if "--cfg job" in " ".join(arguments).replace("--cfg=", "--cfg "):  # Hydra would print null for a model's values
         print(OmegaConf.to_yaml(resolve(as_tree(compose_with(_overrides(arguments))))))

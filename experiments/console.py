@@ -3,7 +3,8 @@
 import logging
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from rich.console import Console
 from rich.table import Table
@@ -22,6 +23,28 @@ def start_logging(level: int = logging.INFO) -> None:
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [handler], False
         logger.setLevel(level)
+
+
+@contextmanager
+def only_warnings(shows: Callable[[str], bool]) -> Iterator[None]:
+    """Within this, the terminal gets errors and the warnings that `shows` accepts, but no other message or table."""
+
+    def accepts(record: logging.LogRecord) -> bool:
+        return record.levelno > logging.WARNING or shows(record.getMessage())
+
+    loggers = {logger: logger.level for logger in map(logging.getLogger, PACKAGES)}
+    handlers = {handler for logger in loggers for handler in logger.handlers}
+    for logger in loggers:
+        logger.setLevel(logging.WARNING)
+    for handler in handlers:
+        handler.addFilter(accepts)
+    try:
+        yield
+    finally:
+        for handler in handlers:
+            handler.removeFilter(accepts)
+        for logger, level in loggers.items():
+            logger.setLevel(level)
 
 
 def wants_traceback() -> bool:
@@ -47,6 +70,8 @@ def describe_error(error: BaseException) -> str:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    if not logging.getLogger(__name__).isEnabledFor(logging.INFO):
+        return
     table = Table(box=None, header_style="bold")
     for title in header:
         table.add_column(Text(printable(title)), overflow="fold")

@@ -66,12 +66,20 @@ def _require_plain(states: dict[str, Any]) -> None:
 class Resumable(Callback):
     """`origin` goes into each file: the run's id, and how its data was split and read."""
 
-    def __init__(self, folder: Path, origin: dict[str, Any], tracked: BestWeights, seconds: float = 60) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        origin: dict[str, Any],
+        tracked: BestWeights,
+        seconds: float = 60,
+        after_validation: bool = True,
+    ) -> None:
         self.best = folder / "best.ckpt"
         self.last = folder / "last.ckpt"
         self.origin = origin
         self.tracked = tracked
         self.seconds = seconds
+        self.after_validation = after_validation
         self.signals = HeldSignals()
         self._resumed: Checkpoint | None = None
         self._has_validated = False
@@ -117,7 +125,7 @@ class Resumable(Callback):
         self.signals.hold()
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
-        self._has_validated = not trainer.sanity_checking
+        self._has_validated = self.after_validation and not trainer.sanity_checking
 
     def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, batch_idx: int) -> None:
         if batch_idx % trainer.accumulate_grad_batches or trainer.global_step == self._saved_step:

@@ -105,7 +105,10 @@ class LoggerSettings:
 class EvalSettings:
     images: Count | None = setting(None, "Score at most this many test images")
     ood_images: Count | None = setting(2000, "At most this many of each data set in ood")
-    robustness_images: Whole | None = setting(None, "Images for robustness: 500, or 100 on a backbone; 0 leaves it out")
+    # Earlier releases stored null for auto.
+    robustness_images: Whole | Literal["auto"] | None = setting(
+        0, "Images for a slow test under noise, blur and other distortions; auto is 500, or 100 on a backbone"
+    )
     compare: Name | None = setting(None, "Another checkpoint, to draw beside this one", facts=_TEXT)
     by: Names = setting(list, "Columns that define subgroups, each with scores of its own")
     order: Names | None = setting(None, "The classes from lowest grade to highest, for kappa")

@@ -99,8 +99,10 @@ class RunTraining(Training):
         self.callbacks += make_metrics(config.metrics, self.model.num_classes)
         self.device = device
         self.origin["run_id"] = run_id
+        # A study's fold often takes seconds, and writing its backbone again would be a good part of those.
+        is_fold = config.uncertainty.awaits_folds
         self.checkpoints = Resumable(
-            folder / "checkpoints", self.origin, self.tracked, config.trainer.checkpoint_seconds
+            folder / "checkpoints", self.origin, self.tracked, config.trainer.checkpoint_seconds, not is_fold
         )
 
     def write_history(self, folder: Path) -> None:

@@ -8,6 +8,7 @@ from capsnets.evaluation.ood import score_ood
 from capsnets.evaluation.result import Evaluation, TestSet, rare_findings_note, require_scorable, score_test_set
 from capsnets.evaluation.review import describe_review
 from capsnets.evaluation.robustness import measure_robustness, scanner_warnings
+from capsnets.formats.tables import write_table
 from capsnets.predictions import Predictions
 from capsnets.targets import Target
 from capsnets.uncertainty.predictor import Predictor
@@ -55,6 +56,11 @@ def score(run: Run, page: Page, predictor: Predictor, test: TestSet, ood: Mappin
     }
     of_ood = {f"ood/{name}/{k}": v for name, answers in strange.items() for k, v in score_ood(known, answers).items()}
     run.add_metrics(result.metrics | of_ood)
+    if run.config.uncertainty.awaits_folds:  # The study draws a fold's answers, once it has calibrated them.
+        for name in "predictions", "group_predictions", "frames":
+            if (table := getattr(result, name)) is not None:
+                write_table(run.folder / f"{name}.csv", table)
+        return result
     evaluation.add_scores(page, result, run.folder)
     uncertainty.add_ood(
         page, known.table, {name: answers.table for name, answers in strange.items()}, run.metrics, predictor
@@ -66,7 +72,7 @@ def analyse(run: Run, page: Page, result: Evaluation, ood: Mapping[str, Subset])
     """Adds what only `eval` reports: curves, the mistakes, robustness and single predictions."""
     evaluation.add_mistakes(page, result, run.folder)
     count = run.config.eval.robustness_images
-    if count is None:
+    if not isinstance(count, int):
         count = _ROBUSTNESS_IMAGES_ON_A_BACKBONE if result.predictor.models[0].has_grid else _ROBUSTNESS_IMAGES
         count = math.ceil(count / result.test.images.mean_frames)
     if count:

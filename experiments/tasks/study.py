@@ -15,6 +15,7 @@ from capsnets.evaluation.result import rare_findings_note
 from capsnets.evaluation.review import describe_review
 from capsnets.evaluation.study import FoldResult
 from capsnets.evaluation.study_loop import REFIT, FoldJob, run_study, without_calibration_parts
+from capsnets.formats.checkpoint import store_once
 from capsnets.formats.tables import read_table, write_table
 from capsnets.formats.upgrade import upgrade_config
 from capsnets.predictions import Predictions
@@ -43,6 +44,8 @@ from experiments.tasks.search import check_space
 from experiments.tasks.train import EVIDENCE, require_no_checkpoint
 
 log = logging.getLogger(__name__)
+
+_BEST = Path("checkpoints", "best.ckpt")
 
 
 def _stored_plan(options: DataOptions, study: Path, leave_out: str | None) -> FoldPlan:
@@ -106,7 +109,7 @@ def _folder(run: Run, model: str, fold: str) -> Path:
 
 
 def _read_fold(folder: Path) -> FoldResult:
-    predictor = Predictor.load(folder / "checkpoints" / "best.ckpt")
+    predictor = Predictor.load(folder / _BEST)
     table, frames = folder / "predictions.csv", folder / "frames.csv"
     predictions = Predictions.read(table, predictor.target) if table.exists() else None
     if predictions is not None and not predictor.calibration.options.is_earlier:
@@ -128,11 +131,14 @@ def _run_jobs(run: Run, trees: dict[str, Tree], plan: FoldPlan, jobs: Sequence[F
         for job, folder in zip(jobs, folders, strict=True)
         if not is_run(folder) or read_record(folder)["status"] != "finished"
     ]
+    log.info(
+        f"Cross-validating {', '.join(trees)} on {len(plan.manifest.leads):,} {plan.manifest.unit}: {len(jobs)} fits."
+    )
     if len(waiting) < len(jobs):
         log.info(f"{len(jobs) - len(waiting)} of the study's {len(jobs)} runs are already finished.")
     run_fold_jobs(waiting, run.folder)
     run.start_tracking(list(trees))
-    log.info("\nScoring and comparing the models.")
+    log.info("Scoring and comparing the models.")
     return list(map(_read_fold, folders))
 
 
@@ -150,11 +156,14 @@ def perform(run: Run) -> None:
     )
 
     for (model, place), fit in () if study.options.is_earlier else study.results.items():
-        fit.predictor.save(_folder(run, model, plan.file_names[place]) / "checkpoints" / "best.ckpt")
+        fit.predictor.save(_folder(run, model, plan.file_names[place]) / _BEST)
     run.add_metrics(study.metrics)
     hardware = read_record(_folder(run, first, plan.file_names[0])).get("hardware")
     write_study(study, run.folder, hardware).publish(run.folder, run.tracker)
-    run.tracker.checkpoint(best := run.folder / "checkpoints" / "best.ckpt")
+    run.tracker.checkpoint(best := run.folder / _BEST)
+    if not study.options.is_earlier:
+        fits = [(model, plan.file_names) for model in models] + [(first, [REFIT])] * (config.study.final == "refit")
+        store_once(best, ([_folder(run, model, fold) / _BEST for fold in folds] for model, folds in fits))
     for by_patient in (False,) if study.group_predictions is None else (False, True):
         table = comparison_table(study, by_patient)
         print_table(["By patient" if by_patient else "Model", *table.header[1:]], table.rows)

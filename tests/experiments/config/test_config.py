@@ -31,8 +31,17 @@ def test_the_papers_experiment_has_the_papers_algorithm():
     assert composed()["model"]["balanced"]
 
 
-def test_help_explains_every_key(capsys):
+def test_help_is_short_unless_more_is_asked_for(capsys):
+    capsnets_cli("--help")
+    text = capsys.readouterr().out
+    assert sum(line.startswith("  ") and "=" in line.split()[0] for line in text.splitlines()) == 20
+    assert all(said in text for said in ("study.folds=5", "--help all"))
     capsnets_cli("--help", "model=cnn")
+    assert "model.dropout=0.1" in capsys.readouterr().out
+
+
+def test_help_explains_every_key(capsys):
+    capsnets_cli("--help", "all", "model=cnn")
     text = " ".join(capsys.readouterr().out.split())
     assert all(f" {key}=" in text for key in flatten(composed("model=cnn")))
     assert "model.dropout=0.1 The share of features" in text

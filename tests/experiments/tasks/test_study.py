@@ -1,6 +1,9 @@
 """Studies, external validation and searches, led by the commands of docs/study.md."""
 
 import contextlib
+import itertools
+import json
+import logging
 import os
 import re
 import shlex
@@ -123,6 +126,40 @@ def test_a_studys_report_is_the_users_own(outputs):
     assert "test" not in {row["split"] for row in read_csv(study / "splits.csv")}
 
 
+def test_a_finished_study_stores_each_weight_once_and_its_final_model_stands_alone(outputs, tmp_path):
+    study = shutil.copytree(outputs / "study", tmp_path / "study")
+    assert {file.name for file in (*study.rglob("*.ckpt"), *outputs.glob("tuned/**/*.ckpt"))} == {"best.ckpt"}
+    assert not list(outputs.glob("tuned/**/trials/**/*.ckpt"))
+    fold = study / "folds/vmg_pretrained-fold2/checkpoints/best.ckpt"
+    capsnets.Predictor.load(fold).save(whole := tmp_path / "fold.ckpt")
+    assert fold.stat().st_size < whole.stat().st_size / 3
+    final = shutil.move(study / "checkpoints/best.ckpt", tmp_path)
+    with pytest.raises(ValueError, match="Put the study's files back"):
+        read_checkpoint(fold)
+    shutil.rmtree(study)
+    member = read_checkpoint(final)["other_members"][0]
+    torch.testing.assert_close(read_checkpoint(whole)["state_dict"], member["state_dict"], atol=0, rtol=0)
+
+
+def test_a_study_prints_its_result_and_resumes_after_its_folds_were_thinned(home, tmp_path, capsys, monkeypatch):
+    def warn(*_):
+        logging.getLogger("capsnets").warning(f"Only {next(counts)} images are left.")
+
+    counts = itertools.count()
+    monkeypatch.setattr("experiments.runs.training.RunTraining.write_data", warn)
+    options = "study.folds=2", "study.final=refit", "trainer.max_steps=2", f"out={tmp_path}"
+    capsnets_cli("task=study", *TINY, f"data.root={home}/scans", *options)
+    out, err = capsys.readouterr()
+    assert (next(counts), err.count("images are left")) == (3, 1)
+    assert "Report: " in out
+    assert not re.search("Job|Epoch|Checkpoint:", out)
+    before = read_csv(tmp_path / "predictions.csv")
+    (tmp_path / "run.json").write_text(json.dumps(read_json(tmp_path / "run.json") | {"status": "interrupted"}))
+    capsnets_cli(f"resume={tmp_path}")
+    assert "3 of the study's 3 runs are already finished" in capsys.readouterr().out
+    assert read_csv(tmp_path / "predictions.csv") == before
+
+
 def test_the_guides_python_runs(outputs, capsys):
     with contextlib.chdir(outputs.parent):
         exec(re.search(r"```python\n(.*?)```", GUIDE, re.DOTALL)[1])
@@ -167,11 +204,12 @@ def test_internal_and_external_scores_use_one_threshold(outputs):
 
 def test_external_images_may_be_of_one_class_and_in_a_table(outputs, home, tmp_path):
     (tmp_path / "list.csv").write_text("scan,finding\n" + "".join(f"cancer/{n}.png,malignant\n" for n in range(6)))
-    options = "task=eval", f"ckpt={outputs}/study/folds/cnn-fold1/checkpoints/best.ckpt", "eval.robustness_images=0"
+    options = "task=eval", f"ckpt={outputs}/study/folds/cnn-fold1/checkpoints/best.ckpt"
     where = f"input={tmp_path}/list.csv", f"data.root={home}/other_hospital", "data.columns.label=finding"
     capsnets_cli(*options, *where, f"out={tmp_path}/out")
     metrics = read_json(tmp_path / "out/metrics.json")
     assert (metrics["test/images"], metrics["test/sensitivity/malignant"], metrics["test/macro_auroc"]) == (6, 1, None)
+    assert not any(key.startswith("robustness/") for key in metrics)
     other = f"input={home}/other_hospital", "data.exclude_classes=[Benign]"
     assert "eval.class_map={cancer:benign}" in refusal(*options, *other, f"out={tmp_path}/no")
 
