@@ -72,7 +72,7 @@ def _launched(trees: Sequence[Tree], study: Path, _: DictConfig) -> list[str]:
 
     def hold(warning: str) -> bool:
         held.append(warning)
-        return False
+        return Stopping.asked  # joblib ends a stopped job's process as soon as it has saved.
 
     try:
         with only_warnings(hold):

@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from lightning import Callback, Trainer
 
 from capsnets.formats.checkpoint import Checkpoint, pack
@@ -26,7 +27,8 @@ def diverged(what: str, step: int) -> FloatingPointError:
 
 def snapshot(trainer: Trainer, module: Any) -> Checkpoint:
     checkpoint = pack(module.model)
-    if not all(tensor.isfinite().all() for tensor in checkpoint["state_dict"].values()):
+    # A sum is finite only if all its terms are, and is many times quicker to check.
+    if not all(tensor.sum(dtype=torch.float32).isfinite() for tensor in checkpoint["state_dict"].values()):
         raise diverged("A weight", trainer.global_step)
     module.on_save_checkpoint(checkpoint)
     epoch = math.ceil(trainer.fit_loop.epoch_loop.batch_progress.total.completed / trainer.num_training_batches)
