@@ -16,12 +16,14 @@ ARRAYS = "arrays"  # the `name` of images in memory
 DEFAULT_IMAGE_SIZE = 32
 DEFAULT_BATCH_SIZE = 32
 BY_GROUP, BY_SERIES = "group", "series"  # what `sample` may be, beside a column
+GUIDE, CROP, MEASURE = "guide", "crop", "measure"  # what `masks` may be, beside none
 TABLE_SETTINGS = "columns", "finding", "findings", "uncertain", "blank", "skip_unlabelled"
 FOLDER_SETTINGS = "use_tables", "class_level", "find_groups", "group_level", "group_pattern"
 # A model needs new images read alike.
 READING_SETTINGS = (
     *("bit_depth", "guessed_depth", "resize", "window", "grey_scale", "grey_range"),
     *("planes", "plane", "centred", "settled", "read_as"),
+    *("detail", "field_of_view", "ct_colours", "sequence_scales"),
 )
 _TEXT = ("text",)
 _TEXTS = "text", "list"
@@ -85,6 +87,12 @@ class DataOptions:
     sample: str | StrictInt | None = setting(
         None, "The files that share this column's value are one sample; or group, series, none", facts=_TEXT
     )
+    sequences: OneOrMore[Name] = setting(
+        list, "The sequences to use, by a part of their names; by default those that most samples share", facts=_TEXTS
+    )
+    masks: Literal["guide", "crop", "measure", "none"] | None = setting(
+        None, "Masks guide the training, crop each scan, or measure each label's size; with none they are not used"
+    )
     covariates: OneOrMore[Name] = setting(list, "Columns that the model sees beside the images", facts=_TEXTS)
     skip_unlabelled: Flag = setting(False, "Go on without the table's rows that have no label")
     use_tables: Flag = setting(True, "If false, the folders are the classes, whatever tables are beside them")
@@ -107,8 +115,8 @@ class DataOptions:
     bit_depth: Count | None = setting(None, "The bits that deep images use, whatever their files say", le=32)
     guessed_depth: Count | None = setting(None, "The bits of files that state none; found by default", le=64)
     window: OneOrMore[FiniteFloat] = setting(list, "The values that are black and white in volumes and deep images")
-    grey_scale: Literal["ct", "ct_offset", "fixed", "percentiles"] | None = setting(
-        None, "How volumes' values become greys: ct, ct_offset, fixed or percentiles; found by default"
+    grey_scale: Literal["ct", "ct_offset", "fixed", "percentiles", "pet"] | None = setting(
+        None, "How volumes' values become greys: ct, ct_offset, pet, fixed or percentiles; found by default"
     )
     planes: Literal[1, 3] | None = setting(None, "Volumes are cut in 1 plane, or in 3; by default 3 for small cubes")
     plane: Literal["axial", "coronal", "sagittal", "acquired"] | None = setting(
@@ -128,7 +136,12 @@ class DataOptions:
     augment: Augmentation | None = setting(None, "Random changes to the training images")
     # Reading a set decides these, and a model keeps them. See `datamodules.read.showing`.
     grey_range: OneOrMore[FiniteFloat] = setting(list, None)
+    stacked: Flag | None = setting(None, None)  # whether numbered pictures are the slices of a scan
     centred: Flag | None = setting(None, None)
+    detail: OneOrMore[Count] = setting(list, None)
+    field_of_view: Number | None = setting(None, None)
+    ct_colours: Flag = setting(False, None)
+    sequence_scales: dict[str, list[str | float]] = setting(dict, None)
     settled: Flag = setting(False, None)  # The reading options come from other images, and may be idle for these.
     # A stored run's pixels and split are those of its format. Only `datamodules.earlier` looks at these two.
     read_as: Count | None = setting(None, None)
@@ -164,6 +177,14 @@ class DataOptions:
     def joins_files(self) -> bool:
         """Whether `sample` asks for samples of several files."""
         return self.sample not in (None, NO_COLUMN)
+
+    @property
+    def predicts_with_masks(self) -> bool:
+        return self.masks in (CROP, MEASURE)
+
+    @property
+    def has_covariates(self) -> bool:
+        return bool(self.covariates) or self.masks == MEASURE
 
     @property
     def folder(self) -> Path:
