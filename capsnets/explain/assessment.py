@@ -8,12 +8,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from capsnets.explain.faithfulness import area, deletion_curve, insertion_curve, rank_correlation, shuffle_weights
+from capsnets.explain.faithfulness import (
+    DEFAULT_BASELINE,
+    area,
+    deletion_curve,
+    insertion_curve,
+    rank_correlation,
+    shuffle_weights,
+)
 from capsnets.explain.methods import MODEL_FREE, attribute
 from capsnets.explain.pointing import mean_if_any, pointing
 from capsnets.explain.trace import has_capsules
 from capsnets.models import Classifier
 from capsnets.models.wrapped import WrappedModule
+from datamodules.progress import progress
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +33,7 @@ class Removal(NamedTuple):
     """How the deletion and insertion curves take an image apart."""
 
     steps: int = 16
-    baseline: str = "black"
+    baseline: str = DEFAULT_BASELINE
     patches: int = 8  # along each side
 
 
@@ -89,19 +97,19 @@ def measure_faithfulness(
     seed: int,
     masks: Mapping[int, Tensor],
 ) -> dict[str, Faithfulness]:
-    """For the predicted classes. `masks` has [1, height, width] for each image that has one."""
+    """For the predicted classes. `masks` has [height, width] for each image that has one."""
     classes = predicted_classes(model, images)
     scrambled = shuffle_weights(model)
     few = slice(RANDOMISED_IMAGES)
     results = {}
     torch.manual_seed(seed)
-    for method in methods_for(model, methods):
+    for method in progress(methods_for(model, methods), "Testing faithfulness", unit="method"):
         maps, seconds = timed_maps(model, images, classes, method, rule)
         curves = _curves(model, images, maps, classes, removal)
         metrics: dict[str, float | None] = {"seconds_per_image": seconds}
         metrics |= {f"{name}_auc": float(area(curve).mean()) for name, curve in curves.items()}
         if masks:
-            metrics["pointing"] = mean_if_any(pointing(maps[list(masks)], torch.cat(list(masks.values()))))
+            metrics["pointing"] = mean_if_any(pointing(maps[list(masks)], torch.stack(list(masks.values()))))
         if method not in MODEL_FREE:
             unlearned = _maps(scrambled, images[few], classes[few], method, rule)
             blind = deletion_curve(model, images[few], unlearned, classes[few], removal.steps, removal.baseline).cpu()

@@ -1,17 +1,23 @@
 """Tests of whether a heat map is true to the model."""
 
 import copy
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from capsnets.checks import require_choice, require_count
+from capsnets.explain.filling import fill_from_neighbours
 from capsnets.explain.trace import device_of
 from capsnets.models import Classifier
 from capsnets.targets import target_of
 from capsnets.targets.base import Target
 from capsnets.targets.classes import Classes
 from datamodules.read.blur import gaussian_blur
+
+DEFAULT_BASELINE = "neighbours"
+BASELINES = DEFAULT_BASELINE, "black", "blur"
 
 
 def _removal_ranks(heatmaps: Tensor, patches: int | None) -> tuple[Tensor, int]:
@@ -29,26 +35,37 @@ def _removal_ranks(heatmaps: Tensor, patches: int | None) -> tuple[Tensor, int]:
     return nn.functional.interpolate(ranks.float(), shape, mode="nearest-exact"), count
 
 
+def _remover(images: Tensor, baseline: str) -> Callable[[Tensor], Tensor]:
+    """Returns what turns the pixels to keep, [batch, 1, height, width], into the images without the others."""
+    require_choice("baseline", baseline, BASELINES)
+    if baseline == "neighbours":
+        return partial(fill_from_neighbours, images)
+    reference = gaussian_blur(images, images.shape[-1] / 8) if baseline == "blur" else torch.zeros_like(images)
+    return lambda is_kept: torch.where(is_kept, images, reference)
+
+
 @torch.no_grad()
 def _curve(
-    model: Classifier, start: Tensor, end: Tensor, heatmaps: Tensor, classes: Tensor, steps: int, patches: int | None
+    model: Classifier,
+    images: Tensor,
+    heatmaps: Tensor,
+    classes: Tensor,
+    steps: int,
+    baseline: str,
+    patches: int | None,
+    restores: bool,
 ) -> Tensor:
     require_count("steps", steps)
-    device = start.device
+    device = images.device
     target: Target = Classes([])
     if isinstance(model, Classifier):  # the curves also take any function from images to logits
         target = target_of(model)
-        start, end, heatmaps, classes = (part.to(device_of(model)) for part in (start, end, heatmaps, classes))
-    ranks, count = _removal_ranks(heatmaps, patches)
-    stages = (torch.where(ranks < round(count * step / steps), end, start) for step in range(steps + 1))
+        images, heatmaps, classes = (part.to(device_of(model)) for part in (images, heatmaps, classes))
+    keeping, (ranks, count) = _remover(images, baseline), _removal_ranks(heatmaps, patches)
+    stages = (keeping((ranks < round(count * step / steps)) == restores) for step in range(steps + 1))
     return torch.cat([target.probabilities(model(stage)).gather(1, classes[:, None]) for stage in stages], dim=1).to(
         device
     )
-
-
-def _baseline(images: Tensor, baseline: str) -> Tensor:
-    require_choice("baseline", baseline, ("black", "blur"))
-    return gaussian_blur(images, images.shape[-1] / 8) if baseline == "blur" else torch.zeros_like(images)
 
 
 def deletion_curve(
@@ -57,7 +74,7 @@ def deletion_curve(
     heatmaps: Tensor,
     classes: Tensor,
     steps: int = 16,
-    baseline: str = "black",
+    baseline: str = DEFAULT_BASELINE,
     patches: int | None = None,
 ) -> Tensor:
     """Replace pixels with a baseline, the most relevant first. A faithful heat map makes the probability fall early.
@@ -68,13 +85,14 @@ def deletion_curve(
         heatmaps: The relevance of each pixel, of shape [batch, size, size].
         classes: For each image, the number of the class whose probability is followed.
         steps: The number of equal steps in which the whole image is replaced.
-        baseline: `black`, or `blur` for a blurred copy of the image.
+        baseline: What a removed pixel becomes: the mean of its `neighbours`, `black`, or that of a `blur` of the image.
+            The last two favour the methods that have them as their reference.
         patches: If given, whole squares are replaced, on a grid with this many squares along each side.
 
     Returns:
         The probabilities, of shape [batch, steps + 1], on the images' device.
     """
-    return _curve(model, images, _baseline(images, baseline), heatmaps, classes, steps, patches)
+    return _curve(model, images, heatmaps, classes, steps, baseline, patches, restores=False)
 
 
 def insertion_curve(
@@ -83,7 +101,7 @@ def insertion_curve(
     heatmaps: Tensor,
     classes: Tensor,
     steps: int = 16,
-    baseline: str = "black",
+    baseline: str = DEFAULT_BASELINE,
     patches: int | None = None,
 ) -> Tensor:
     """Restore pixels to a baseline, the most relevant first. A faithful heat map makes the probability rise early.
@@ -94,7 +112,7 @@ def insertion_curve(
     Returns:
         The probabilities, of shape [batch, steps + 1], on the images' device.
     """
-    return _curve(model, _baseline(images, baseline), images, heatmaps, classes, steps, patches)
+    return _curve(model, images, heatmaps, classes, steps, baseline, patches, restores=True)
 
 
 def area(curves: Tensor) -> Tensor:

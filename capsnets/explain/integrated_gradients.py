@@ -2,6 +2,7 @@
 
 The baseline is a blurred copy of the image. A dark spot or a gap differs from it as much as a bright spot does.
 On a backbone's fine grid they stop at the cells: a transformer's gradients for the pixels are noisy, and slow.
+There the baseline is the image's mean cell, which needs no second pass of the backbone.
 """
 
 import copy
@@ -11,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from capsnets.explain.surround import field_of_view
 from capsnets.explain.trace import has_capsules
 from capsnets.layers.backbone import Backbone
 from capsnets.models import Classifier, Output
@@ -21,6 +23,7 @@ _BLUR = 1 / 8  # of the side: the copy keeps the anatomy's outline, and loses fi
 _SMOOTHING = 1 / 20  # of the side: the two flanks of an edge cancel, and a finding's edges merge
 _ROUTING_STEPS = 4
 _STEM_STEPS = 3
+_CELL_STEPS = 1  # Halfway, the head is not saturated yet, and more steps find no more lesions.
 
 
 class Effects(NamedTuple):
@@ -56,20 +59,22 @@ def _capsule_parts(model: Classifier, output: Output) -> list[tuple[str, Tensor]
 
 
 def _through_routing(
-    model: Classifier, start: Tensor, end: Tensor, classes: Tensor
+    model: Classifier, start: Tensor, end: Tensor, classes: Tensor, steps: int
 ) -> tuple[dict[str, Tensor], Tensor]:
     """Each capsule's effect as the stem's features go from `start` to `end`, and the features' mean slope."""
     by_step = []
-    for features in _midpoints(start, end, _ROUTING_STEPS):
+    for features in _midpoints(start, end, steps):
         output = model.classify(features)
         parts = [part for _, part in _capsule_parts(model, output)]
         log_odds = target_of(model).log_odds(output.logits).gather(1, classes[:, None])
         by_step.append(torch.autograd.grad(log_odds.sum(), [features, *parts]))
     of_features, *of_parts = (torch.stack(slopes).mean(0) for slopes in zip(*by_step, strict=True))
 
+    effects: dict[str, Tensor] = {}
+    if not of_parts:
+        return effects, of_features
     with torch.no_grad():
         before, after = (_capsule_parts(model, model.classify(features)) for features in (start, end))
-    effects: dict[str, Tensor] = {}
     for (name, old), (_, new), slope in zip(before, after, of_parts, strict=True):
         effect = (slope * (new - old)).reshape(*new.shape[:4], -1).sum(-1)
         effects[name] = effects.get(name, 0) + effect
@@ -88,10 +93,26 @@ def _through_stem(model: Classifier, start: Tensor, end: Tensor, slopes: Tensor)
     return (total / _STEM_STEPS * (end - start)).sum(1)
 
 
+def _side_of_grid(model: Classifier) -> int:
+    """A backbone pads its images to a whole number of cells."""
+    return model.stem.side if isinstance(model.stem, Backbone) else model.input.size
+
+
+def _mean_cell_baseline(model: Classifier, images: Tensor, features: Tensor) -> Tensor:
+    """Cells in the black surround stay as they are, and so have no effect.
+
+    A transformer keeps notes on the whole image in its empty cells, but there is nothing to see in them.
+    """
+    margin = _side_of_grid(model) - model.input.size
+    in_view = nn.functional.pad(field_of_view(model.mask(images)).to(features), (margin // 2, margin - margin // 2) * 2)
+    is_seen = nn.functional.adaptive_max_pool2d(in_view[:, None], features.shape[-1]) > 0
+    mean = (features * is_seen).sum((2, 3), keepdim=True) / is_seen.sum((2, 3), keepdim=True)
+    return torch.where(is_seen, mean, features)
+
+
 def _spread(model: Classifier, cells: Tensor) -> Tensor:
     """Each cell's effect over the pixels around it."""
-    size = model.input.size
-    side = model.stem.side if isinstance(model.stem, Backbone) else size
+    size, side = model.input.size, _side_of_grid(model)
     pixels = nn.functional.interpolate(cells[:, None], side, mode="bilinear")[:, 0] * cells[0].numel() / side**2
     inside = slice((side - size) // 2, (side - size) // 2 + size)
     return model.mask(pixels[:, inside, inside])
@@ -105,10 +126,12 @@ def integrate_effects(
         images, features, classes = (tensor.detach().clone() for tensor in (images, features, classes))
         if next(model.parameters()).is_inference():
             model = copy.deepcopy(model)
+        if by_cells:
+            baseline = _mean_cell_baseline(model, images, features)
+            capsules, slopes = _through_routing(model, baseline, features, classes, _CELL_STEPS)
+            return Effects(capsules, _spread(model, (slopes * (features - baseline)).sum(1)))
         with torch.no_grad():
             blurred = blurred_baseline(model, images)
-            blurred_features = model.encode(blurred)
-        capsules, slopes = _through_routing(model, blurred_features, features, classes)
-        if by_cells:
-            return Effects(capsules, _spread(model, (slopes * (features - blurred_features)).sum(1)))
+            baseline = model.encode(blurred)
+        capsules, slopes = _through_routing(model, baseline, features, classes, _ROUTING_STEPS)
         return Effects(capsules, _through_stem(model, blurred, images, slopes))

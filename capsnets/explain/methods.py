@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from capsnets.checks import require_choice
 from capsnets.explain.integrated_gradients import blurred_baseline, integrate_effects, smooth_effects
 from capsnets.explain.relevance import DEFAULT_RULE, relevance_path, target_classes
+from capsnets.explain.surround import field_of_view
 from capsnets.explain.trace import device_of
 from capsnets.models import Classifier
 from capsnets.models.cnn import ConvNet
@@ -25,6 +26,15 @@ def _edges(images: Tensor) -> Tensor:
     kernel = images.new_tensor([[1, 2, 1], [0, 0, 0], [-1, -2, -1]])
     grey = nn.functional.pad(images.mean(1, keepdim=True), (1, 1, 1, 1), mode="replicate")
     return nn.functional.conv2d(grey, torch.stack([kernel, kernel.T])[:, None]).norm(dim=1)
+
+
+def within_view(model: Classifier, images: Tensor, maps: Tensor) -> Tensor:
+    """Takes back what smoothing has carried from a backbone's cells into the black surround."""
+    if not model.has_grid:
+        return maps
+    inside = maps * field_of_view(images)
+    total, kept = (part.abs().sum((1, 2), keepdim=True) for part in (maps, inside))
+    return inside * total / kept.clamp_min(1e-20)
 
 
 def _captum(method: str, model: Classifier, images: Tensor, classes: Tensor) -> Tensor:
@@ -49,7 +59,7 @@ def _captum(method: str, model: Classifier, images: Tensor, classes: Tensor) -> 
         if isinstance(model, WrappedModule):
             raise ValueError("A plain module shows no layer's cells. Use integrated_gradients.")
         effects = integrate_effects(model, images, model.encode(images), classes, by_cells=True)
-        return smooth_effects(model, effects.pixels)[:, None]
+        return within_view(model, images, smooth_effects(model, effects.pixels))[:, None]
     if method == "occlusion":
         patch, stride = size // 8, max(1, size // 16)
         return Occlusion(probabilities).attribute(
@@ -84,7 +94,7 @@ def attribute(
     """
     require_choice("method", method, EVERY_METHOD)
     if method == "relevance_path":
-        return relevance_path(model, images, classes, rule).heatmap
+        return within_view(model, images, relevance_path(model, images, classes, rule).heatmap)
     if method in MODEL_FREE:
         grey = images.mean(1)
         return _edges(images) if method == "edges" else grey if method == "intensity" else torch.rand_like(grey)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from capsnets.explain.outlines import Outline
 from capsnets.models.base import border_mask
 
 
@@ -14,7 +15,13 @@ class Focus(NamedTuple):
     images: int
     share: float  # of the relevance
     area: float
-    pointing: float | None = None  # how often the peak is inside, among the images where the region is not empty
+    marked: int  # the images in which the region is not empty
+    pointing: float | None  # how often the peak is inside, among those
+    chance: float | None  # how often a random point would be
+
+    def metrics(self, region: str) -> dict[str, float | None]:
+        scores = {"share": self.share, "area": self.area, "pointing": self.pointing, "chance": self.chance}
+        return {f"explain/{region}_{name}": value for name, value in (scores | {"images": self.marked}).items()}
 
 
 def _normalised(masks: Tensor) -> Tensor:
@@ -46,24 +53,31 @@ def mean_if_any(values: Tensor) -> float | None:
 
 
 class FocusTally:
-    """Takes maps a batch at a time, and keeps three numbers of each."""
+    """Takes maps a batch at a time, and keeps four numbers of each."""
 
     def __init__(self) -> None:
         self._rows: dict[str, list[list[float]]] = defaultdict(list)
 
-    def _count(self, region: str, maps: Tensor, masks: Tensor) -> None:
-        columns = share_inside(maps, masks), _normalised(masks).mean((1, 2)), pointing(maps, masks)
+    def _count(self, region: str, maps: Tensor, masks: Tensor, chances: Tensor) -> None:
+        # A peak in a slice with nothing marked is a miss, if another slice has something.
+        hits = pointing(maps, masks).nan_to_num().masked_fill(chances == 0, torch.nan)
+        columns = share_inside(maps, masks), masks.float().mean((1, 2)), hits, chances + 0 * hits
         self._rows[region] += torch.stack(columns, dim=1).tolist()
 
-    def add(self, maps: Tensor, masks: Mapping[int, Tensor]) -> None:
-        """`masks` has [1, height, width] for each image that has one, by its place in `maps`."""
-        self._count("border", maps, border_mask(maps.shape[-1]).expand_as(maps))
-        if masks:
-            self._count("mask", maps[list(masks)], torch.cat(list(masks.values())))
+    def add(self, maps: Tensor, outlines: Mapping[int, Outline]) -> None:
+        """`outlines` are known by their places in `maps`."""
+        border = border_mask(maps.shape[-1]).expand_as(maps)
+        self._count("border", maps, border, border.float().mean((1, 2)))
+        if outlines:
+            masks, chances = zip(*outlines.values(), strict=True)
+            self._count("mask", maps[list(outlines)], torch.stack(masks), torch.tensor(chances))
 
     def result(self) -> dict[str, Focus]:
-        columns = {region: torch.tensor(rows).T for region, rows in self._rows.items()}
-        return {
-            region: Focus(len(shares), float(shares.mean()), float(areas.mean()), mean_if_any(hits))
-            for region, (shares, areas, hits) in columns.items()
-        }
+        found = {}
+        for region, rows in self._rows.items():
+            shares, areas, hits, chances = torch.tensor(rows).T
+            means = mean_if_any(hits), mean_if_any(chances)
+            found[region] = Focus(
+                len(rows), float(shares.mean()), float(areas.mean()), int(hits.isfinite().sum()), *means
+            )
+        return found

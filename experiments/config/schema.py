@@ -117,7 +117,7 @@ class EvalSettings:
 @options()
 class ExplainSettings:
     examples: Count | None = setting(None, "Images drawn: 6 test images, or up to 32 of input")
-    images: Whole | None = setting(None, "Images for faithfulness: 500, 50 for a large model, 8 on a backbone, or 0")
+    images: Whole | None = setting(None, "Images for faithfulness: 500, 50 for a large model, none on a backbone")
     target: Name | None = setting(None, "The class to explain; the default is the predicted one")
     rule: Annotated[str, _among("capsnets.explain.relevance:EVERY_RULE", "explain.rule")] = setting(
         "weights", "How relevance is shared: weights, or without the stem's weights contribution, agreement or coupling"
@@ -126,7 +126,9 @@ class ExplainSettings:
         ("relevance_path", "random", "edges", "intensity", "integrated_gradients", "grad_cam", "occlusion"),
         "The methods whose faithfulness is measured",
     )
-    baseline: Literal["black", "blur"] = setting("black", "What a deleted pixel becomes: black or blur")
+    baseline: Literal["neighbours", "black", "blur"] = setting(
+        "neighbours", "What a deleted pixel becomes: the mean of its neighbours, black or blur"
+    )
     steps: Count = setting(16, "Steps of a deletion or insertion curve")
     patches: Count = setting(8, "Patches along each side, for the curves that remove whole patches", ge=2)
 

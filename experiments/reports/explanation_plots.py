@@ -10,40 +10,59 @@ from torch import Tensor
 
 from capsnets.explain.explanation import overlay
 from capsnets.explain.relevance import Level
+from capsnets.explain.volumes import Plane
 from experiments.reports.canvas import BLUE, ORANGE, PALETTE, as_png, grid, legend_below, short, show_image
 
 _PARTS_DRAWN = 5
-_MAPS_DRAWN = 12
+_SIDE = 2.9  # inches, of a picture that a person reads
 
 
-def _overlay(axes: Any, picture: Tensor, heatmap: Tensor, title: str) -> None:
-    show_image(axes, picture, title)
-    overlay(axes, picture, heatmap)
+def _overlay(axes: Any, picture: Tensor, heatmap: Tensor, title: str, **style: Any) -> None:
+    overlay(axes, picture, heatmap, **style)
+    axes.set(title=title, xticks=[], yticks=[], frame_on=False)
 
 
-def _outline(axes: Any, picture: Tensor, mask: Tensor) -> None:
-    if mask.min() < mask.max():
-        inside = (mask / mask.max()).numpy()
+def _outline(axes: Any, picture: Tensor, mask: Tensor | None) -> None:
+    if mask is not None and mask.any() and not mask.all():
         extent = -0.5, picture.shape[2] - 0.5, -0.5, picture.shape[1] - 0.5
-        axes.contour(inside, [0.5], colors="cyan", linewidths=0.7, origin="lower", extent=extent)
+        axes.contour(mask.float().numpy(), [0.5], colors="cyan", linewidths=0.8, origin="lower", extent=extent)
 
 
 @as_png
-def heatmaps(picture: Tensor, maps: Mapping[str, Tensor], mask: Tensor | None = None) -> Figure:
-    figure, (row,) = grid(1, 1 + len(maps), min(2.1, 10 / (1 + len(maps))), 2.3)
-    show_image(row[0], picture, "image")
-    for axes, (title, heatmap) in zip(row[1:], maps.items(), strict=True):
-        _overlay(axes, picture, heatmap, title)
-        if mask is not None:
-            _outline(axes, picture, mask)
+def heatmaps(
+    picture: Tensor,
+    maps: Mapping[str, Tensor],
+    mask: Tensor | None = None,
+    strengths: Sequence[float] | None = None,
+    is_signed: bool = False,
+) -> Figure:
+    width = min(_SIDE, 10 / (1 + len(maps)))
+    figure, (row,) = grid(1, 1 + len(maps), width, 0.35 + width * min(1.2, picture.shape[1] / picture.shape[2]))
+    show_image(row[0], picture, "Image")
+    for axes, (title, heatmap), strength in zip(row[1:], maps.items(), strengths or [1.0] * len(maps), strict=True):
+        _overlay(axes, picture, heatmap, title, strength=strength, is_signed=is_signed)
+        _outline(axes, picture, mask)
     return figure
 
 
 @as_png
-def exhibit(picture: Tensor, heatmap: Tensor) -> Figure:
+def planes(slices: Sequence[Plane], is_signed: bool) -> Figure:
+    """Draws each slice above its heat map."""
+    figure, (plain, marked) = grid(2, len(slices), _SIDE, 0.9 * _SIDE)
+    for above, below, plane in zip(plain, marked, slices, strict=True):
+        show_image(above, plane.picture[None], plane.name)
+        _overlay(below, plane.picture[None], plane.heatmap, "", is_signed=is_signed)
+        _outline(below, plane.picture[None], plane.mask)
+        above.set_aspect(plane.aspect)
+        below.set_aspect(plane.aspect)
+    return figure
+
+
+@as_png
+def exhibit(picture: Tensor, heatmap: Tensor, is_signed: bool = False) -> Figure:
     figure, ((plain, marked),) = grid(1, 2, 1.6, 1.6)
     show_image(plain, picture)
-    _overlay(marked, picture, heatmap, "")
+    _overlay(marked, picture, heatmap, "", is_signed=is_signed)
     return figure
 
 
@@ -82,15 +101,14 @@ def part_whole(image: Tensor, levels: Mapping[str, Level], label: int, name: str
 
 @as_png
 def feature_maps(layers: Mapping[str, Tensor]) -> Figure:
-    """Draws each layer's maps, which are [height, width, maps]."""
-    columns = min(_MAPS_DRAWN, max(maps.shape[-1] for maps in layers.values()))
-    figure, axes = grid(len(layers), columns, 0.8, 0.95)
-    for row, (name, maps) in zip(axes, layers.items(), strict=True):
-        for index, panel in enumerate(row):
-            panel.axis("off")
-            if index < maps.shape[-1]:
-                panel.imshow(maps[..., index], cmap="viridis")
-        row[0].set_title(f"{name} ({maps.shape[-1]} maps)", loc="left", fontsize=8).set_in_layout(True)
+    """Draws each layer's maps, which are [height, width, maps], side by side. NaN is left blank."""
+    figure, rows = grid(len(layers), 1, 7.2, 1.4)
+    for (axes,), (name, maps) in zip(rows, layers.items(), strict=True):
+        scaled = maps / maps.nan_to_num().abs().amax((0, 1)).clamp_min(1e-20)
+        spaced = torch.nn.functional.pad(scaled.transpose(1, 2), (0, 1), value=torch.nan)
+        axes.imshow(spaced.flatten(1), cmap="viridis", vmin=-1, vmax=1, interpolation="nearest")
+        axes.set_title(name, loc="left", fontsize=8)
+        axes.axis("off")
     return figure
 
 

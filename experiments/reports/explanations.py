@@ -3,11 +3,13 @@
 from collections.abc import Mapping, Sequence
 
 from capsnets.explain.assessment import RANDOMISED_IMAGES, Faithfulness, Removal
-from capsnets.explain.cases import Case
 from capsnets.explain.decoding import OFFSETS, Decoding
+from capsnets.explain.drawn import Case
 from capsnets.explain.pointing import Focus
+from capsnets.targets.base import Target
 from experiments.reports import explanation_plots as plots
-from experiments.reports.page import Page, Picture, Table, number, percent
+from experiments.reports.canvas import short
+from experiments.reports.page import Folded, Page, Picture, Table, number, percent
 
 _FAITHFULNESS = {
     "patch_deletion_auc": "Patches: deletion area ↓",
@@ -26,6 +28,8 @@ _VERDICTS = {
 }
 _OFTEN = 0.2
 _REGIONS = {"border": "Border: the outer eighth of each side", "mask": "Inside the masks"}
+_REMOVED = {"neighbours": "filled in from their neighbours", "black": "made black", "blur": "blurred"}
+FOCUS = "Where the model looks"
 
 
 def add_faithfulness(page: Page, results: Mapping[str, Faithfulness], images: int, removal: Removal) -> None:
@@ -41,37 +45,53 @@ def add_faithfulness(page: Page, results: Mapping[str, Faithfulness], images: in
         for method, result in results.items()
     ]
     caption = (
-        f"On {images:,} images, for the predicted class, against a {removal.baseline} baseline. Trust the "
-        f"{removal.patches} by {removal.patches} patches more: removing single pixels favours any scattered map. "
+        f"On {images:,} images, for the predicted class. Removed pixels are {_REMOVED[removal.baseline]}. Trust the "
+        f"{removal.patches} by {removal.patches} patches more: single pixels test mostly how scattered a map is. "
         "A method that cannot beat random, edges and intensity says nothing about the model. Nor does one whose map "
         f"stays as good, or stays the same, when the weights are shuffled (on {min(images, RANDOMISED_IMAGES)} images)."
     )
-    section = "Are the explanations true?"
-    page.add(section, Table("faithfulness", ["Method", *columns.values(), "ms an image"], rows, caption))
+    details: list[str | Table | Picture] = [
+        Table("faithfulness", ["Method", *columns.values(), "ms an image"], rows, caption)
+    ]
     kept = float((next(iter(results.values())).curves["deletion"][:, -1] > 0.5).float().mean())
     if kept > _OFTEN:
-        cure = " explain.baseline=blur is a fairer test of scans." if removal.baseline == "black" else ""
-        warning = f"{percent(kept, 0)} of the images keep their class when wholly deleted, whatever the map."
-        page.add(section, warning + cure)
+        details.append(f"{percent(kept, 0)} of the images keep their class when wholly deleted, whatever the map.")
     for prefix, unit in ("patch_", "patches"), ("", "pixels"):
         means = {
             method: (result.curves[f"{prefix}deletion"].mean(0), result.curves[f"{prefix}insertion"].mean(0))
             for method, result in results.items()
         }
-        page.add(section, Picture(f"{prefix}faithfulness", plots.faithfulness(means, unit), f"Mean curves, by {unit}."))
+        details.append(Picture(f"{prefix}faithfulness", plots.faithfulness(means, unit), f"Mean curves, by {unit}."))
+    areas = {method: result.metrics["patch_deletion_auc"] for method, result in results.items()}
+    first = next(iter(areas))
+    said = f"As the patches that {first.replace('_', ' ')} ranks highest are removed, the mean probability of the "
+    said += f"predicted class is {percent(areas[first], 0)}."
+    if first != "random" and "random" in areas:
+        said += f" In a random order it is {percent(areas['random'], 0)}. A true map gives the lower figure."
+    page.add("Are the explanations true?", said, Folded("All methods and curves", details))
+
+
+def describe_pointing(masks: Focus, unit: str) -> str:
+    """`unit` is in the plural."""
+    if masks.pointing is None:
+        return f"The masks of these {masks.images:,} {unit} are empty, so no heat map can be compared with one."
+    return (
+        f"The heat map's peak lies inside the mask in {percent(masks.pointing, 0)} of {masks.marked:,} {unit} with "
+        f"something marked. A random point of the scan would in {percent(masks.chance, 0 if (masks.chance or 0) > 0.01 else 2)}."
+    )
 
 
 def add_focus(page: Page, focus: Mapping[str, Focus]) -> None:
     rows = [
-        [_REGIONS[name], f"{region.images:,}", percent(region.share), percent(region.pointing), percent(region.area)]
-        for name, region in focus.items()
+        [_REGIONS[name], f"{part.images:,}", *map(percent, (part.share, part.area, part.pointing, part.chance))]
+        for name, part in focus.items()
     ]
     caption = (
         "Relevance on the border, or outside the masks, suggests a shortcut such as a scanner's marks. "
         "experiment=shortcut_audit tests that directly. Empty masks do not count for the peak."
     )
-    header = ["Region", "Images", "Share of relevance", "Peak inside", "Share of area"]
-    page.add("Where the model looks", Table("focus", header, rows, caption))
+    header = ["Region", "Images", "Share of relevance", "Share of area", "Peak inside", "By chance"]
+    page.add(FOCUS, Table("focus", header, rows, caption))
 
 
 def add_decoding(page: Page, decoding: Decoding, classes: Sequence[str], private: bool) -> None:
@@ -97,32 +117,55 @@ def add_decoding(page: Page, decoding: Decoding, classes: Sequence[str], private
         page.add(section, Picture("mistakes", figure, caption, private))
 
 
-def add_case(page: Page, place: int, case: Case, classes: Sequence[str], private: bool) -> None:
-    section = f"{place}. {case.name}"
-    key = f"case{place}"
-    truth = "" if case.label is None else f" Labelled: {case.label}."
-    strange = " The image is unlike the training images, so do not trust this." if case.is_ood else ""
-    maps = {f"{rank}. {classes[k][:16]}": heatmap for rank, (k, heatmap) in enumerate(case.heatmaps.items(), 1)}
-    caption = f"The pixels that speak for each class, by {case.method.replace('_', ' ')}."
-    caption += "" if case.mask is None else " The mask is outlined."
-    page.add(section, f"Predicted: {case.answer}.{truth}{f' {case.frame}.' * bool(case.frame)}{strange}")
-    page.add(section, Picture(f"{key}/heatmaps", plots.heatmaps(case.original, maps, case.mask), caption, private))
+def _heatmaps(key: str, case: Case, target: Target, private: bool) -> list[Picture]:
+    """A rival class is drawn as much fainter as it is less probable."""
+    shows = f"Colour shows what speaks for {target.names[case.target]}."
+    shows += " The mask is outlined." * (case.mask is not None)
+    pictures = []
+    if case.planes:
+        caption = f"The three planes through the heat map's peak. Slices count from 0, as the file stores them. {shows}"
+        pictures.append(Picture(f"{key}/planes", plots.planes(case.planes, False), caption, private))
+    if not case.planes or len(case.heatmaps) > 1:
+        most = max(case.probabilities.values())
+        strengths = [1.0 if k == case.target else case.probabilities[k] / most for k in case.heatmaps]
+        titles = [f"{short(target.names[k], 22)}: {percent(case.probabilities[k], 0)}" for k in case.heatmaps]
+        # Long names may be cut to one title, and the padding keeps them apart.
+        maps = {
+            title + " " * place: heat
+            for place, (title, heat) in enumerate(zip(titles, case.heatmaps.values(), strict=True))
+        }
+        caption = shows + " A less probable answer is drawn fainter." * (len(maps) > 1)
+        figure = plots.heatmaps(case.original, maps, case.mask, strengths)
+        pictures.append(Picture(f"{key}/heatmaps", figure, caption, private))
+    return pictures
 
-    header = ["Class", "Probability"]
-    rows = [[classes[k], percent(probability)] for k, probability in case.probabilities.items()]
-    if case.capsules is None:
-        page.add(section, Table(key, header, rows, private=True))
-    else:
+
+def _details(key: str, case: Case, target: Target, private: bool) -> list[Table | Picture]:
+    header, caption = [target.wording.noun.capitalize(), "Probability"], ""
+    rows = [[target.names[k], percent(probability)] for k, probability in case.probabilities.items()]
+    pictures = []
+    if case.capsules:
         for row, (*measures, verdict) in zip(rows, case.capsules.measures.values(), strict=True):
             row += [*(number(value, 2) for value in measures), _VERDICTS[verdict]]
         header += ["Capsule's likelihood", "Signs found", "Signs that fit together", "In words"]
         caption = "The network looks for small signs of each class, and checks that they fit together."
         caption += " Both are relative to the leading class."
-        graph = plots.part_whole(case.image, case.capsules.levels, case.target, classes[case.target])
+        graph = plots.part_whole(case.image, case.capsules.levels, case.target, target.names[case.target])
         legend = "The most relevant capsules of each layer, the pixels that each sees, and what flows between them."
-        page.add(
-            section, Table(key, header, rows, caption, private=True), Picture(f"{key}/parts", graph, legend, private)
-        )
+        pictures.append(Picture(f"{key}/parts", graph, legend, private))
     if case.features:  # A user's own module names no layers.
-        features = plots.feature_maps(case.features)
-        page.add(section, Picture(f"{key}/features", features, "The first feature maps of each layer.", private))
+        legend = "What each layer tells apart in this image: the principal components of its feature maps."
+        pictures.append(Picture(f"{key}/features", plots.feature_maps(case.features), legend, private))
+    return [Table(key, header, rows, caption, private=True), *pictures]
+
+
+def add_case(page: Page, place: int, case: Case, target: Target, private: bool) -> None:
+    key = f"case{place}"
+    sentences = [f"Predicted: {case.answer}", case.label and f"Labelled: {case.label}", case.doubt, case.frame]
+    sentences += ["The image is unlike the training images, so do not trust this"] * case.is_ood
+    page.add(
+        f"{place}. {case.name}",
+        " ".join(f"{sentence}." for sentence in sentences if sentence),
+        *_heatmaps(key, case, target, private),
+        Folded("How the network decided", _details(key, case, target, private)),
+    )

@@ -5,15 +5,17 @@ import logging
 from torch import Tensor
 
 from capsnets.evaluation.result import TestSet
-from capsnets.explain.assessment import Removal, measure_faithfulness
+from capsnets.explain.assessment import Removal, main_method, measure_faithfulness
 from capsnets.explain.cases import Cases, save_arrays, target_index
 from capsnets.explain.decoding import decode_capsules
-from capsnets.explain.stream import Explained, InputImages, explain_to_disk
+from capsnets.explain.remembering import remembered_features
+from capsnets.explain.stream import VOLUMES, Explained, InputImages, explain_to_disk
 from capsnets.explain.trace import has_capsules
 from capsnets.uncertainty.new_covariates import require_known_covariates
 from capsnets.uncertainty.predictor import Predictor
 from datamodules.load.subset import Subset
 from datamodules.manifest import Manifest
+from datamodules.progress import progress
 from experiments.reports import explanations
 from experiments.reports.headings import page_about
 from experiments.reports.page import Page
@@ -33,9 +35,14 @@ _OF_FAITHFULNESS = "images", "methods", "baseline", "steps", "patches"
 
 
 def _faithfulness_images(run: Run, predictor: Predictor) -> int:
-    if run.config.explain.images is not None:
-        return run.config.explain.images
-    if predictor.models[0].has_grid:
+    """The test is slow, so on a backbone or on the user's own images it runs only if one of its settings asks for it."""
+    settings, has_grid = run.config.explain, predictor.models[0].has_grid
+    is_asked = any(f"explain.{key}" in run.config.given for key in _OF_FAITHFULNESS)
+    if not is_asked and (run.config.input is not None or (has_grid and settings.images is None)):
+        return 0
+    if settings.images is not None:
+        return settings.images
+    if has_grid:
         return _FAITHFULNESS_IMAGES_ON_A_BACKBONE
     return _FAITHFULNESS_IMAGES_IF_LARGE if predictor.facts()["params"] > _LARGE_MODEL else _FAITHFULNESS_IMAGES
 
@@ -47,7 +54,8 @@ def _on_device(predictor: Predictor, cases: Cases) -> Tensor:
 def _test_faithfulness(run: Run, page: Page, predictor: Predictor, cases: Cases) -> None:
     settings = run.config.explain
     removal = Removal(settings.steps, settings.baseline, settings.patches)
-    options = settings.methods, settings.rule, removal, run.config.seed, cases.masks()
+    masks = {place: outline.inside for place, outline in cases.outlines.items()}
+    options = settings.methods, settings.rule, removal, run.config.seed, masks
     results = measure_faithfulness(predictor.models[0], _on_device(predictor, cases), *options)
     arrays = {
         f"{method}_{name}": part
@@ -75,32 +83,39 @@ def _decode(run: Run, page: Page, predictor: Predictor, cases: Cases) -> None:
 
 def _kept_images(predictor: Predictor, tested: int) -> int:
     """How many are needed all at once."""
-    return max(1, tested, _DECODER_IMAGES if predictor.models[0].decoder else 0)
+    return max(tested, _DECODER_IMAGES if predictor.models[0].decoder else 0)
 
 
-def _report(run: Run, page: Page, predictor: Predictor, explained: Explained, kept: Cases, tested: int) -> None:
-    """The first `tested` of the `kept` cases measure faithfulness."""
+def _report(run: Run, page: Page, predictor: Predictor, explained: Explained, private: bool) -> None:
+    """The cases come first, since a clinician can read them."""
     if "explain.rule" in run.config.given and not has_capsules(predictor.models[0]):
         log.warning("This model has no capsules, so explain.rule is ignored and Integrated Gradients explain it.")
-    if len(predictor.models) > 1:
-        page.subtitle += " The heat maps are the mean of all members'. The rest of this page is of the first member."
+    count, drawn, focus = len(explained.names), len(explained.drawn), explained.focus.result()
     page.opening = page.opening or [
-        f"This page shows where {predictor.name} looked in {len(explained.names):,} {predictor.unit}s. A bright part "
-        "of a heat map speaks for the class. A map shows what the model used, which need not be where the disease is."
+        f"This page shows where {predictor.name} looked in {count:,} {predictor.unit}{'s' * (count != 1)}. "
+        "A map shows what the model used, which need not be where the disease is.",
+        *([explanations.describe_pointing(focus["mask"], f"{predictor.unit}s")] if "mask" in focus else []),
     ]
+    page.subtitle += f" The heat maps are by {main_method(predictor.models[0]).replace('_', ' ')}."
+    if len(predictor.models) > 1:
+        page.subtitle += " They are the mean of all members'. The rest of this page is of the first member."
+    if drawn < count:
+        page.subtitle += f" The first {drawn} of {count:,} images are drawn; explanations.npz has all."
+    if explained.volumes:
+        page.subtitle += f" The folder {VOLUMES} has each volume's map as NIfTI, to open over the scan in a viewer."
+    for place, case in enumerate(progress(explained.drawn, "Drawing", unit="image"), 1):
+        explanations.add_case(page, place, case, predictor.target, private)
+    for region, tally in focus.items():
+        # A training run has measured the masks on more images already.
+        run.add_metrics({key: value for key, value in tally.metrics(region).items() if key not in run.metrics})
+    explanations.add_focus(page, focus)
+
+
+def _assess(run: Run, page: Page, predictor: Predictor, kept: Cases, tested: int) -> None:
+    """The first `tested` of the `kept` cases measure faithfulness."""
     if tested:
         _test_faithfulness(run, page, predictor, kept.part(0, tested))
-    focus = explained.focus.result()
-    for region, tally in focus.items():
-        scores = {"share": tally.share, "area": tally.area, "pointing": tally.pointing}
-        run.add_metrics({f"explain/{region}_{name}": value for name, value in scores.items()})
-    explanations.add_focus(page, focus)
     _decode(run, page, predictor, kept)
-    drawn = len(explained.drawn)
-    if drawn < len(explained.names):
-        page.subtitle += f" The first {drawn} of {len(explained.names):,} images are drawn; explanations.npz has all."
-    for place, case in enumerate(explained.drawn, 1):
-        explanations.add_case(page, place, case, predictor.classes, kept.private)
 
 
 def add_to(run: Run, page: Page, predictor: Predictor, manifest: Manifest) -> None:
@@ -109,30 +124,36 @@ def add_to(run: Run, page: Page, predictor: Predictor, manifest: Manifest) -> No
     drawn = settings.examples or _TEST_EXAMPLES
     tested = _faithfulness_images(run, predictor)
     subset = Subset.of(manifest, "test").sample(max(drawn, _kept_images(predictor, tested)))
-    kept = Cases.of(predictor, subset, target_index(predictor.classes, settings.target))
-    cases = kept.part(0, max(drawn, tested))
-    explained = explain_to_disk(
-        predictor, cases.batches(), len(cases.images), drawn, settings.target, settings.rule, run.folder
-    )
-    _report(run, page, predictor, explained, kept, tested)
+    with remembered_features(predictor.models):
+        kept = Cases.of(predictor, subset, target_index(predictor.classes, settings.target))
+        cases = kept.part(0, max(drawn, tested))
+        batches = cases.batches(predictor.models[0])
+        explained = explain_to_disk(
+            predictor, batches, len(cases.images), drawn, settings.target, settings.rule, run.folder
+        )
+    _report(run, page, predictor, explained, kept.private)
+    _assess(run, page, predictor, kept, tested)
 
 
 def _explain_input(run: Run, trained: TrainedModel) -> None:
     settings, predictor = run.config.explain, trained.predictor
-    # Faithfulness is slow, so on the user's own images it is measured only if one of its settings asks for it.
-    is_asked = any(f"explain.{key}" in run.config.given for key in _OF_FAITHFULNESS)
-    tested = _faithfulness_images(run, predictor) if is_asked else 0
     images = InputImages(
         predictor, *predictor.find_samples(run.config.input), target_index(predictor.classes, settings.target)
     )
     trained.calibrate_if_possible()
-    kept = images.first(_kept_images(predictor, tested))
+    images.require_readable()
     trained.start(run)
     drawn = settings.examples or _INPUT_EXAMPLES
-    explained = explain_to_disk(predictor, images, len(images.leads), drawn, settings.target, settings.rule, run.folder)
+    with remembered_features(predictor.models):
+        explained = explain_to_disk(
+            predictor, images, len(images.leads), drawn, settings.target, settings.rule, run.folder
+        )
     problems = list(images.problems.values())
     page = Page(f"Explanations: {trained.predictor.name}", f"{run.metrics['params']:,} parameters.", list(problems))
-    _report(run, page, predictor, explained, kept, tested)
+    _report(run, page, predictor, explained, private=True)
+    tested = _faithfulness_images(run, predictor)
+    if kept := _kept_images(predictor, tested):
+        _assess(run, page, predictor, images.first(kept), tested)
     page.publish(run.folder, run.tracker)
     if problems:
         raise ValueError("\n".join([*problems, f"The other images are explained in {run.folder / 'report.html'}"]))

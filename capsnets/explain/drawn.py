@@ -1,0 +1,150 @@
+"""What a report draws of one decision."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from capsnets.explain.assessment import main_method
+from capsnets.explain.cases import Answering, Cases
+from capsnets.explain.diagnosis import diagnose
+from capsnets.explain.heatmaps import heatmaps_of
+from capsnets.explain.relevance import Level, relevance_path
+from capsnets.explain.surround import field_of_view
+from capsnets.explain.trace import has_capsules
+from capsnets.explain.volumes import Plane, SliceMaps
+from capsnets.models import Classifier
+from datamodules.load.stream import ReadSample, describe_frame
+
+_LISTED = 3
+LEAST_DRAWN = 0.1  # The map of a class that is less probable shows only the least bad place.
+_PATTERNS = 6
+
+
+@dataclass
+class Capsules:
+    """What only a capsule network can say of a decision."""
+
+    measures: dict[int, tuple[float, float, float, str]]  # by class: likelihood, presence, agreement, verdict
+    levels: dict[str, Level]
+
+
+@dataclass
+class Case:
+    name: str
+    image: Tensor
+    original: Tensor
+    mask: Tensor | None
+    label: str | None
+    answer: str  # in words
+    doubt: str  # why it is referred, if it is
+    frame: str  # which one is shown, where the sample has several
+    target: int
+    is_ood: bool
+    probabilities: dict[int, float]  # of the leading classes and the target
+    method: str
+    heatmaps: dict[int, Tensor]  # the target's first
+    planes: Sequence[Plane]  # through the peak of a volume
+    features: dict[str, Tensor]
+    capsules: Capsules | None
+
+
+def _main_patterns(maps: Tensor, image: Tensor) -> Tensor:
+    """From [height, width, channels] to their principal components over the field of view.
+
+    A single channel of a wide layer looks like noise, since each pattern is spread over many.
+    """
+    in_view = torch.nn.functional.adaptive_max_pool2d(field_of_view(image).float(), maps.shape[:2])[0] > 0
+    cells = maps[in_view].float() - maps[in_view].float().mean(0)
+    axes = torch.linalg.svd(cells, full_matrices=False).Vh[:_PATTERNS]
+    patterns = torch.full((*in_view.shape, len(axes)), torch.nan)
+    patterns[in_view] = cells @ axes.T
+    return patterns
+
+
+@torch.no_grad()
+def _feature_maps(model: Classifier, image: Tensor) -> dict[str, Tensor]:
+    """The main patterns in convolutions' channels, and in the capsule types' activations."""
+    maps = {}
+    features = model.encode(image)
+    layers = model.classify(features).layers
+    if "stem" not in layers:  # a vector network's stem ends in its primary capsules, so show what comes before
+        for name, module in model.stem.named_modules():
+            if isinstance(module, torch.nn.ReLU):
+                hook = module.register_forward_hook(
+                    lambda _, __, out, name=name: maps.update({f"stem {name}": out[0].permute(1, 2, 0)})
+                )
+                model.encode(image)
+                hook.remove()
+    for name, parts in layers.items():
+        is_matrix = len(parts) == 2
+        is_vector = parts[0].ndim == 5
+        maps[name] = (parts[1].sigmoid() if is_matrix else parts[0].norm(dim=-1) if is_vector else parts[0])[0]
+    grids = {name: value.cpu() for name, value in maps.items() if value.ndim == 3 and min(value.shape[:2]) > 1}
+    return {name: _main_patterns(value, image.cpu()) for name, value in grids.items()}
+
+
+def _capsules(model: Classifier, image: Tensor, listed: Sequence[int], target: int, rule: str) -> Capsules:
+    diagnosis = diagnose(model, image)
+    with torch.no_grad():
+        likelihoods = model.run(image).activations[0]
+    presence, agreement = diagnosis.presence[0], diagnosis.agreement[0]
+    measures = {
+        k: (float(likelihoods[k]), float(presence[k]), float(agreement[k]), diagnosis.verdict(0, k)) for k in listed
+    }
+    levels = relevance_path(model, image, target, rule).levels
+    return Capsules(measures, {name: level._replace(relevance=level.relevance.cpu()) for name, level in levels.items()})
+
+
+def _title(sample: ReadSample) -> str:
+    """A sample is called by its own name and its patient's, and not after the one slice that is shown."""
+    manifest, name = sample.manifest, Path(sample.name).name
+    patient = manifest.groups[sample.lead] if manifest.groups else None
+    return f"{name} (patient {patient})" if patient and patient not in name else name
+
+
+def _shown_frame(sample: ReadSample, place: int, row: dict) -> str:
+    if not (said := describe_frame(row)):
+        return ""
+    manifest, file = sample.manifest, Path(row["path"]).name
+    sequences = manifest.sequences_of(np.array([sample.origins[place][0]]))
+    of_sequence = "" if sequences is None else f", of the sequence {manifest.sequences[sequences[0]]}"
+    return f"{said}. It is in {file}{of_sequence}"
+
+
+def study_case(
+    predictor: Answering, cases: Cases, index: int, arrays: dict[str, Tensor], rule: str, slices: SliceMaps | None
+) -> Case:
+    """Of an ensemble, the capsules and the feature maps are the first member's."""
+    models, model, row = predictor.models, predictor.models[0], cases.answers.iloc[index].to_dict()
+    sample, place, outline = cases.samples[index], cases.places[index], cases.outlines.get(index)
+    image = cases.images[index : index + 1]
+    probabilities = arrays["probabilities"][index]
+    target = int(arrays["targets"][index])
+    listed = list(dict.fromkeys([*probabilities.argsort(descending=True)[:_LISTED].tolist(), target]))
+    heatmaps = {target: arrays["heatmaps"][index]}
+    if rivals := [k for k in listed if k != target and probabilities[k] >= LEAST_DRAWN]:
+        maps = heatmaps_of(models, image.expand(len(rivals), -1, -1, -1), torch.tensor(rivals), rule=rule)
+        heatmaps |= zip(rivals, maps, strict=True)
+    original, box = cases.original(index)
+    return Case(
+        name=_title(sample),
+        image=image[0].cpu(),
+        original=original,
+        mask=outline.inside[box] if outline else None,
+        label=None if cases.labels is None else predictor.target.describe_label(cases.labels[index]),
+        answer=predictor.target.describe_answer(row),
+        doubt=predictor.target.describe_doubt(row) if row["refer"] else "",
+        frame=_shown_frame(sample, place, row),
+        target=target,
+        is_ood=bool(arrays["ood"][index]),
+        probabilities={k: float(probabilities[k]) for k in listed},
+        method=main_method(model),
+        heatmaps={k: heatmap[box].cpu() for k, heatmap in heatmaps.items()},
+        planes=slices.planes(sample.origins[place][0], outline is not None) if slices else (),
+        features=_feature_maps(model, image),
+        capsules=_capsules(model, image, listed, target, rule) if has_capsules(model) else None,
+    )

@@ -1,0 +1,18 @@
+"""The black surround of a scan: padding, and the corners outside a round or fan-shaped field of view."""
+
+from torch import Tensor
+
+_BLACK = 8 / 255  # JPEG leaves a few grey levels in a black area.
+
+
+def _is_between_lit(is_lit: Tensor, axis: int) -> Tensor:
+    return (is_lit.cumsum(axis) > 0) & (is_lit.flip(axis).cumsum(axis).flip(axis) > 0)
+
+
+def field_of_view(images: Tensor) -> Tensor:
+    """Returns [batch, height, width], false where black reaches the edge along both the row and the column.
+
+    A black cyst or shadow has tissue on two sides, and so belongs to the field. So does all of a black image.
+    """
+    is_lit = images.amax(1) > _BLACK
+    return _is_between_lit(is_lit, 1) | _is_between_lit(is_lit, 2) | ~is_lit.flatten(1).any(1)[:, None, None]
