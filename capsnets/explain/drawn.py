@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -109,10 +108,8 @@ def _title(sample: ReadSample) -> str:
 def _shown_frame(sample: ReadSample, place: int, row: dict) -> str:
     if not (said := describe_frame(row)):
         return ""
-    manifest, file = sample.manifest, Path(row["path"]).name
-    sequences = manifest.sequences_of(np.array([sample.origins[place][0]]))
-    of_sequence = "" if sequences is None else f", of the sequence {manifest.sequences[sequences[0]]}"
-    return f"{said}. It is in {file}{of_sequence}"
+    sequence = sample.manifest.sequence_name(sample.origins[place][0])
+    return f"{said}. It is in {Path(row['path']).name}" + f", of the sequence {sequence}" * bool(sequence)
 
 
 def study_case(

@@ -26,7 +26,7 @@ _MOST_FRAMES = 2000
 
 def samples_with_masks(manifest: Manifest, leads: np.ndarray, predictor: Predictor) -> np.ndarray:
     """Returns the places among `leads` of those to measure: the same random few each time, where there are many."""
-    rows = [row for row, path in enumerate(manifest.paths or ()) if manifest.masks.get(path)]
+    rows = [row for row in range(len(manifest)) if manifest.masks_of(row)]
     places = np.flatnonzero(np.isin(leads, manifest.lead_of_row[rows]))
     if not len(places):
         return places

@@ -47,9 +47,8 @@ def file_names(manifest: Manifest) -> dict[int, str]:
     for lead, sample in zip(leads, _short_names([manifest.sample_name(lead) for lead in leads]), strict=True):
         rows = sorted(manifest.members[lead].tolist())
         for row, file in zip(rows, _short_names([manifest.name_of(row) for row in rows]), strict=True):
-            sequences = manifest.sequences_of(np.array([row]))
-            part = file if sequences is None else manifest.sequences[sequences[0]]
-            name = stem = _safe(sample) if len(rows) == 1 and sequences is None else f"{_safe(sample)}_{_safe(part)}"
+            is_alone = len(rows) == 1 and len(manifest.sequences) < 2
+            name = stem = _safe(sample) if is_alone else f"{_safe(sample)}_{_safe(manifest.sequence_name(row) or file)}"
             number = 1
             while name.casefold() in taken:
                 name = f"{stem}-{(number := number + 1)}"

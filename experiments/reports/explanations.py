@@ -77,7 +77,7 @@ def describe_pointing(masks: Focus, unit: str) -> str:
         return f"The masks of these {masks.images:,} {unit} are empty, so no heat map can be compared with one."
     return (
         f"The heat map's peak lies inside the mask in {percent(masks.pointing, 0)} of {masks.marked:,} {unit} with "
-        f"something marked. A random point of the scan would in {percent(masks.chance, 0 if (masks.chance or 0) > 0.01 else 2)}."
+        f"something marked. A random point of the scan would be inside in {percent(masks.chance)}."
     )
 
 

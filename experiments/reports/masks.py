@@ -18,7 +18,7 @@ def add_pointing(
     page: Page, predictions: Predictions, manifest: Manifest, predictor_for: Callable[[dict[str, Any]], Predictor]
 ) -> dict[str, float | None]:
     """Returns the metrics. `predictor_for` gives the model that answered a row, and so did not train on it."""
-    if not manifest.masks:
+    if not (manifest.masks or manifest.boxes):
         return {}
     lead_of = {manifest.sample_name(lead): lead for lead in manifest.leads.tolist()}
     names = predictions.table[SAMPLE if manifest.has_frames else "path"].astype(str)

@@ -35,7 +35,7 @@ _OF_FAITHFULNESS = "images", "methods", "baseline", "steps", "patches"
 
 
 def _faithfulness_images(run: Run, predictor: Predictor) -> int:
-    """The test is slow, so on a backbone or on the user's own images it runs only if one of its settings asks for it."""
+    """The test is slow, so on a backbone or on new images it runs only if one of its settings asks for it."""
     settings, has_grid = run.config.explain, predictor.models[0].has_grid
     is_asked = any(f"explain.{key}" in run.config.given for key in _OF_FAITHFULNESS)
     if not is_asked and (run.config.input is not None or (has_grid and settings.images is None)):
