@@ -16,7 +16,7 @@ from capsnets.layers.pooling import Layout
 from capsnets.models import Classifier
 from capsnets.models.base import stem_owners
 from capsnets.samples import is_pooled, pool_frames
-from capsnets.targets import Target, target_of
+from capsnets.targets import target_of
 from datamodules.discover.covariates import Schema
 
 if TYPE_CHECKING:
@@ -100,7 +100,12 @@ def only_logits(graph: bytes) -> bytes:
 
 
 def serialise(
-    proto: "ModelProto", models: Sequence[Classifier], temperature: float, resize: str, offsets: Sequence[float] = ()
+    proto: "ModelProto",
+    models: Sequence[Classifier],
+    temperature: float,
+    resize: str,
+    offsets: Sequence[float] = (),
+    detail: Sequence[int] = (),
 ) -> bytes:
     model = models[0]
     channels, size = model.input
@@ -110,6 +115,7 @@ def serialise(
         "channels": channels,
         "size": size,
         "resize": resize,
+        "detail": list(detail),
         "normalisation": "pixel / 255; the rest is in the graph",
     }
     if model.sample_head:
@@ -158,9 +164,10 @@ def samples_in_graph(
     return layout, torch.stack(columns, 1)
 
 
-def mean_logits(target: Target, logits: Tensor) -> Tensor:
-    """Of [members, batch, classes]. Their probabilities are the mean of the members'."""
-    return logits[0] if logits.shape[0] == 1 else target.logits(target.probabilities(logits).mean(0))
+def mean_logits(models: Sequence[Classifier], logits: Sequence[Tensor]) -> Tensor:
+    """Takes each member's [batch, classes]."""
+    comparable = [target_of(model).comparable(part) for model, part in zip(models, logits, strict=True)]
+    return target_of(models[0]).mean_logits(torch.stack(comparable))
 
 
 class Averaged(nn.ModuleList):
@@ -175,7 +182,7 @@ class Averaged(nn.ModuleList):
         for model, owner in zip(models, self.owners, strict=True):
             samples = samples_in_graph(model, self.schema, images, covariates)
             logits.append(pool_frames(model, model.classify(encoded[owner]), *samples).output.logits)
-        return mean_logits(target_of(models[0]), torch.stack(logits))
+        return mean_logits(models, logits)
 
 
 def to_onnx(
@@ -183,8 +190,9 @@ def to_onnx(
     temperature: float = 1.0,
     resize: str = "pad",
     offsets: Sequence[float] = (),
+    detail: Sequence[int] = (),
 ) -> bytes:
     """A graph from `images` in [0, 1] to `logits` at the posterior mean, for any batch size."""
     models = [models] if isinstance(models, Classifier) else models
     proto = trace(exportable(Averaged(models)), example_inputs(models), ["logits"])
-    return serialise(proto, models, temperature, resize, offsets)
+    return serialise(proto, models, temperature, resize, offsets, detail)

@@ -18,8 +18,7 @@ from capsnets.provenance import Provenance
 from capsnets.uncertainty.calibrated import CalibratedModel
 from capsnets.uncertainty.calibrating import Batches, fit_calibration
 from capsnets.uncertainty.calibration import Calibration
-from capsnets.uncertainty.cautions import decision_rule
-from capsnets.uncertainty.groups import answer_groups, for_groups
+from capsnets.uncertainty.groups import answer_groups
 from capsnets.uncertainty.new_covariates import require_known_covariates, require_known_in_batches
 from capsnets.uncertainty.options import CalibrationOptions
 from capsnets.uncertainty.predicting import answer_samples, predict_batches
@@ -27,13 +26,15 @@ from capsnets.uncertainty.prediction import Prediction
 from capsnets.uncertainty.shift import ShiftTest
 from datamodules.discover.covariates import with_covariates
 from datamodules.discover.inputs import Precedent, is_path
+from datamodules.discover.measurements import is_measurement
 from datamodules.earlier.readers import reader_for
 from datamodules.load.batch import Batch
 from datamodules.load.stream import ReadSample, as_batch, read_sample
 from datamodules.manifest import Manifest
-from datamodules.options import BY_SERIES, NO_COLUMN, READING_SETTINGS, DataOptions
+from datamodules.options import READING_SETTINGS, DataOptions
 from datamodules.pipeline import build_manifest
 from datamodules.read.image import ImageReader
+from datamodules.sampling import require_sampled_as, sampling_as_stored
 
 if TYPE_CHECKING:
     from capsnets.explain.explanation import Explanation
@@ -90,7 +91,7 @@ class Predictor(CalibratedModel):
 
     def __repr__(self) -> str:
         state = "calibrated" if self.is_calibrated else "not calibrated"
-        names = f"{self.target.wording.plural}: {', '.join(self.classes)}"
+        names = f"{self.target.kind}: {', '.join(self.target.explained)}"
         return f"Predictor({self.name}, {self.input.size} pixels, {state}; {names})"
 
     @property
@@ -99,14 +100,12 @@ class Predictor(CalibratedModel):
 
     def options_alike(self, options: DataOptions) -> DataOptions:
         """Returns options that read and join files as in training, wherever the given ones do not say."""
-        if set(options.covariates) not in (set(), set(self.covariates)):
+        if options.covariates and not all(map(is_measurement, set(options.covariates) ^ set(self.covariates))):
             raise ValueError("A model keeps the covariates that it was trained with. Leave data.covariates out.")
         stored = self._stored_data
-        trained = {key: stored[key] for key in READING_SETTINGS if key in stored} | {"covariates": self.covariates}
-        # A model of volumes takes a DICOM series as one, whatever it was trained on.
-        joined_by = BY_SERIES if stored.get("sample") in (None, NO_COLUMN) else stored["sample"]
-        trained["sample"] = joined_by if self.is_pooled else NO_COLUMN
+        trained = {key: stored[key] for key in READING_SETTINGS if key in stored} | dict(self.target.data_options)
         unsaid: dict[str, Any] = {key: value for key, value in trained.items() if not options.changed([key])}
+        unsaid |= sampling_as_stored(stored, options, self.is_pooled) | {"covariates": self.covariates}
         unsaid |= {"image_size": self.input.size, "channels": self.input.channels}
         return replace(options, **unsaid)
 
@@ -118,6 +117,7 @@ class Predictor(CalibratedModel):
     def find_samples(self, data: Any) -> tuple[Manifest, np.ndarray]:
         """Returns the manifest of anything that `predict` takes, and the leads of the samples to answer for."""
         if hasattr(type(data), "test_dataloader"):  # Importing ImageDataModule would bring in Lightning.
+            require_sampled_as(self._stored_data, data.split())
             split = with_covariates(data.split(), self.covariates)
             require_known_covariates(self.models, self.origin, split, split.leads_in("test"))
             unlabelled = replace(split, is_labelled=False, parts=None, reasons=None, copies=None)
@@ -150,7 +150,7 @@ class Predictor(CalibratedModel):
         return self.interpret(self.draw(Batch.of(images)))
 
     def predict(self, data: Any, per: str = "sample") -> pd.DataFrame:
-        """Classify images, and say which of them a person should look at.
+        """Answer for images, and say which of them a person should look at.
 
         Args:
             data: A file, a folder, a list of those, a table or DataFrame of paths, one image or several in memory,
@@ -226,7 +226,7 @@ class Predictor(CalibratedModel):
 
     @property
     def group_decision_rule(self) -> str:
-        return decision_rule([for_groups(question)[1] for question in self.questions])
+        return self.judge.group_decision_rule
 
     def keep_test(self, metrics: Mapping[str, Any], predictions: Predictions) -> None:
         """Its own test goes into its checkpoint, without names, to set beside another site's."""
