@@ -154,7 +154,7 @@ def explain_samples(
     with_volumes: bool = True,
 ) -> Explanation:
     """See `Predictor.explain`."""
-    index, models = target_index(predictor.target.names, target), predictor.models
+    index, models = target_index(predictor.target.explained, target), predictor.models
     pictures: list[Tensor] = []
     heatmaps: list[Tensor] = []
     slices: list[SliceMaps | None] = []
@@ -182,14 +182,14 @@ def explain_batch(
     leading = torch.tensor(predictor.target.leading(answers)).long()
     classes = leading if target is None else torch.full_like(leading, target)
     arrays = {
-        "probabilities": torch.from_numpy(Predictions(predictor.target, answers).probabilities),
+        "probabilities": torch.tensor(Predictions(predictor.target, answers).probabilities),
         "ood": torch.tensor(answers["ood"].tolist()),
     }
     arrays |= {"predictions": leading, "targets": classes}
     arrays |= {"frames": torch.tensor(answers["frame"].tolist())} if is_pooled(model) else {}
     classes = classes.to(images.device)
-    if not has_capsules(model):
-        return arrays | {"heatmaps": heatmaps_of(predictor.models, images, classes)}
+    if not has_capsules(model) or predictor.target.is_signed:
+        return arrays | {"heatmaps": heatmaps_of(predictor.models, images, classes, rule=rule)}
     path = relevance_path(model, images, classes, rule)
     diagnosis = diagnose(model, images)
     maps = heatmaps_of(predictor.models, images, classes, rule=rule, first=path)

@@ -13,13 +13,12 @@ from capsnets.explain.diagnosis import diagnose
 from capsnets.explain.heatmaps import heatmaps_of
 from capsnets.explain.relevance import Level, relevance_path
 from capsnets.explain.surround import field_of_view
-from capsnets.explain.trace import has_capsules
 from capsnets.explain.volumes import Plane, SliceMaps
 from capsnets.models import Classifier
 from datamodules.load.stream import ReadSample, describe_frame
 
 _LISTED = 3
-LEAST_DRAWN = 0.1  # The map of a class that is less probable shows only the least bad place.
+_LEAST_DRAWN = 0.1  # The map of a class that is less probable shows only the least bad place.
 _PATTERNS = 6
 
 
@@ -119,11 +118,11 @@ def study_case(
     models, model, row = predictor.models, predictor.models[0], cases.answers.iloc[index].to_dict()
     sample, place, outline = cases.samples[index], cases.places[index], cases.outlines.get(index)
     image = cases.images[index : index + 1]
-    probabilities = arrays["probabilities"][index]
+    probabilities = arrays["probabilities"][index, : len(predictor.target.explained)]
     target = int(arrays["targets"][index])
     listed = list(dict.fromkeys([*probabilities.argsort(descending=True)[:_LISTED].tolist(), target]))
     heatmaps = {target: arrays["heatmaps"][index]}
-    if rivals := [k for k in listed if k != target and probabilities[k] >= LEAST_DRAWN]:
+    if rivals := [k for k in listed if k != target and probabilities[k] >= _LEAST_DRAWN]:
         maps = heatmaps_of(models, image.expand(len(rivals), -1, -1, -1), torch.tensor(rivals), rule=rule)
         heatmaps |= zip(rivals, maps, strict=True)
     original, box = cases.original(index)
@@ -143,5 +142,5 @@ def study_case(
         heatmaps={k: heatmap[box].cpu() for k, heatmap in heatmaps.items()},
         planes=slices.planes(sample.origins[place][0], outline is not None) if slices else (),
         features=_feature_maps(model, image),
-        capsules=_capsules(model, image, listed, target, rule) if has_capsules(model) else None,
+        capsules=_capsules(model, image, listed, target, rule) if "presence" in arrays else None,
     )

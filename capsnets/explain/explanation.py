@@ -54,7 +54,7 @@ class Explanation:
         return len(self.heatmaps)
 
     def __repr__(self) -> str:
-        return f"Heat maps by {self.method}:\n{self.predictions[['path', 'prediction', 'confidence']]}"
+        return f"Heat maps by {self.method}:\n{self.predictions.filter(['path', 'prediction', 'confidence'])}"
 
     def figure(self) -> "Figure":
         """The first twelve images, each beside its heat map."""
@@ -66,12 +66,13 @@ class Explanation:
         for index, answer in enumerate(self.predictions.head(count).to_dict("records")):
             plain, marked = (figure.add_subplot(rows, 2 * columns, 2 * index + place) for place in (1, 2))
             plain.imshow(self.pictures[index].expand(3, -1, -1).permute(1, 2, 0).numpy())
-            overlay(marked, self.pictures[index], self.heatmaps[index])
+            overlay(marked, self.pictures[index], self.heatmaps[index], is_signed=self.target.is_signed)
             lines = (
                 line for say in (self.target.describe_answer, describe_frame) for line in textwrap.wrap(say(answer), 32)
             )
             said = "\n".join([Path(answer["path"]).name, *lines])
-            for axes, title in (plain, said), (marked, f"What speaks for\n{self.targets[index]}"):
+            shows = textwrap.fill(self.target.describe_heatmap(self.targets[index]), 32)
+            for axes, title in (plain, said), (marked, shows[0].upper() + shows[1:]):
                 axes.set_title(title, fontsize=10, parse_math=False)
                 axes.axis("off")
         return figure

@@ -9,11 +9,10 @@ from torch import Tensor, nn
 
 from capsnets.checks import require_choice, require_count
 from capsnets.explain.filling import fill_from_neighbours
+from capsnets.explain.methods import explained_values
 from capsnets.explain.trace import device_of
 from capsnets.models import Classifier
 from capsnets.targets import target_of
-from capsnets.targets.base import Target
-from capsnets.targets.classes import Classes
 from datamodules.read.blur import gaussian_blur
 
 DEFAULT_BASELINE = "neighbours"
@@ -57,15 +56,17 @@ def _curve(
 ) -> Tensor:
     require_count("steps", steps)
     device = images.device
-    target: Target = Classes([])
-    if isinstance(model, Classifier):  # the curves also take any function from images to logits
-        target = target_of(model)
+
+    def probabilities(stage: Tensor) -> Tensor:  # The curves also take any function from images to logits.
+        return explained_values(model, stage) if isinstance(model, Classifier) else model(stage).softmax(1)
+
+    if isinstance(model, Classifier):
+        if target_of(model).is_signed:
+            raise ValueError("The curves follow a probability, and this model predicts a number.")
         images, heatmaps, classes = (part.to(device_of(model)) for part in (images, heatmaps, classes))
     keeping, (ranks, count) = _remover(images, baseline), _removal_ranks(heatmaps, patches)
     stages = (keeping((ranks < round(count * step / steps)) == restores) for step in range(steps + 1))
-    return torch.cat([target.probabilities(model(stage)).gather(1, classes[:, None]) for stage in stages], dim=1).to(
-        device
-    )
+    return torch.cat([probabilities(stage).gather(1, classes[:, None]) for stage in stages], dim=1).to(device)
 
 
 def deletion_curve(

@@ -10,6 +10,7 @@ from capsnets.explain.assessment import BATCH, main_method
 from capsnets.explain.methods import attribute, within_view
 from capsnets.explain.relevance import DEFAULT_RULE, RelevancePath
 from capsnets.models import Classifier
+from capsnets.targets import target_of
 from datamodules.load.batch import as_floats
 
 
@@ -51,4 +52,4 @@ def frame_heatmaps(
     """Returns [frames, size, size] for a sample's uint8 frames and their shares in the class that is explained."""
     chunks = (as_floats(pixels[start : start + BATCH]) for start in range(0, len(pixels), BATCH))
     maps = [heatmaps_of(models, chunk, torch.full((len(chunk),), explained), method, rule) for chunk in chunks]
-    return scaled_to_shares(torch.cat(maps), torch.tensor(shares).float(), False)
+    return scaled_to_shares(torch.cat(maps), torch.tensor(shares).float(), target_of(models[0]).is_signed)

@@ -66,7 +66,7 @@ def _through_routing(
     for features in _midpoints(start, end, steps):
         output = model.classify(features)
         parts = [part for _, part in _capsule_parts(model, output)]
-        log_odds = target_of(model).log_odds(output.logits).gather(1, classes[:, None])
+        log_odds = target_of(model).explained_odds(output.logits).gather(1, classes[:, None])
         by_step.append(torch.autograd.grad(log_odds.sum(), [features, *parts]))
     of_features, *of_parts = (torch.stack(slopes).mean(0) for slopes in zip(*by_step, strict=True))
 

@@ -9,7 +9,7 @@ from capsnets.checks import require_choice
 from capsnets.explain.integrated_gradients import blurred_baseline, integrate_effects, smooth_effects
 from capsnets.explain.relevance import DEFAULT_RULE, relevance_path, target_classes
 from capsnets.explain.surround import field_of_view
-from capsnets.explain.trace import device_of
+from capsnets.explain.trace import device_of, require_explainable
 from capsnets.models import Classifier
 from capsnets.models.cnn import ConvNet
 from capsnets.models.wrapped import WrappedModule
@@ -37,12 +37,22 @@ def within_view(model: Classifier, images: Tensor, maps: Tensor) -> Tensor:
     return inside * total / kept.clamp_min(1e-20)
 
 
+def explained_values(model: Classifier, images: Tensor) -> Tensor:
+    """Returns [batch, names]: the probability that each name's map is about, or a number on the model's own scale."""
+    target = target_of(model)
+    odds = target.explained_odds(model(images))
+    return odds if target.is_signed else odds.sigmoid()
+
+
+def _signed_effects(model: Classifier, images: Tensor, classes: Tensor, by_cells: bool) -> Tensor:
+    effects = integrate_effects(model, images, model.encode(images), classes, by_cells)
+    return within_view(model, images, smooth_effects(model, effects.pixels))
+
+
 def _captum(method: str, model: Classifier, images: Tensor, classes: Tensor) -> Tensor:
     from captum.attr import IntegratedGradients, LayerGradCam, Occlusion
 
-    def probabilities(inputs: Tensor) -> Tensor:
-        return target_of(model).probabilities(model(inputs))
-
+    probabilities = partial(explained_values, model)
     channels, size = model.input
     batch = max(64 if size <= 64 else 16, len(images))
     integrate = partial(
@@ -58,8 +68,7 @@ def _captum(method: str, model: Classifier, images: Tensor, classes: Tensor) -> 
     if method == "layer_integrated_gradients":
         if isinstance(model, WrappedModule):
             raise ValueError("A plain module shows no layer's cells. Use integrated_gradients.")
-        effects = integrate_effects(model, images, model.encode(images), classes, by_cells=True)
-        return within_view(model, images, smooth_effects(model, effects.pixels))[:, None]
+        return _signed_effects(model, images, classes, by_cells=True)[:, None]
     if method == "occlusion":
         patch, stride = size // 8, max(1, size // 16)
         return Occlusion(probabilities).attribute(
@@ -68,7 +77,9 @@ def _captum(method: str, model: Classifier, images: Tensor, classes: Tensor) -> 
     last_convolution = model.hidden if isinstance(model, ConvNet) else model.stem
     if isinstance(model, WrappedModule):
         last_convolution = model.last_convolution()
-    coarse = LayerGradCam(model, last_convolution).attribute(images, classes, relu_attributions=True)
+    coarse = LayerGradCam(model, last_convolution).attribute(
+        images, classes, relu_attributions=not target_of(model).is_signed
+    )
     return nn.functional.interpolate(coarse, (size, size), mode="bilinear")
 
 
@@ -90,14 +101,25 @@ def attribute(
         rule: The rule of `relevance_path`.
 
     Returns:
-        Heat maps of shape [batch, size, size], on the images' device.
+        Heat maps of shape [batch, size, size], on the images' device. For a number, positive values raise the answer
+        and negative ones lower it.
     """
     require_choice("method", method, EVERY_METHOD)
-    if method == "relevance_path":
-        return within_view(model, images, relevance_path(model, images, classes, rule).heatmap)
     if method in MODEL_FREE:
         grey = images.mean(1)
         return _edges(images) if method == "edges" else grey if method == "intensity" else torch.rand_like(grey)
+    is_signed = target_of(model).is_signed
+    classes = 0 if is_signed and classes is None else classes
+    if method == "relevance_path" and is_signed:  # The path's own map keeps only what raises the answer.
+        require_explainable(model)
+        if rule != DEFAULT_RULE:
+            raise ValueError(f"The rule {rule} cannot show what lowers a number. Leave the rule out.")
+        with torch.no_grad():
+            pixels = images.to(device_of(model))
+            maps = _signed_effects(model, pixels, target_classes(model, pixels, classes), model.has_grid)
+        return maps.to(images.device)
+    if method == "relevance_path":
+        return within_view(model, images, relevance_path(model, images, classes, rule).heatmap)
     with torch.inference_mode(False):  # as inside Lightning's test_step, where gradients would fail
         pixels = images.detach().to(device_of(model), copy=True)
         maps = _captum(method, model, pixels, target_classes(model, pixels, classes).clone())

@@ -10,7 +10,7 @@ from capsnets.explain.assessment import main_method
 from capsnets.explain.cases import batches_for
 from capsnets.explain.heatmaps import heatmaps_of
 from capsnets.explain.outlines import outline_of
-from capsnets.explain.pointing import Focus, FocusTally
+from capsnets.explain.pointing import Focus, FocusTally, strengths
 from capsnets.explain.remembering import remembered_features
 from capsnets.training.features import cached_features
 from capsnets.uncertainty.predictor import Predictor
@@ -59,6 +59,8 @@ def measure_peaks(manifest: Manifest, tested: Sequence[tuple[Predictor, int, int
                     pixels = np.stack([sample.pixels[place] for sample, place in zip(samples, places, strict=True)])
                     maps = heatmaps_of(predictor.models, as_floats(pixels), torch.tensor(classes))
                     outlines = enumerate(map(outline_of, samples, places))
-                    tally.add(maps, {index: outline for index, outline in outlines if outline})
+                    tally.add(
+                        strengths(maps, predictor.target), {index: outline for index, outline in outlines if outline}
+                    )
                     bar.update(len(samples))
     return tally.result().get("mask")

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from capsnets.explain.outlines import Outline
 from capsnets.models.base import border_mask
+from capsnets.targets.base import Target
 
 
 class Focus(NamedTuple):
@@ -46,6 +47,11 @@ def pointing(maps: Tensor, masks: Tensor) -> Tensor:
     peaks = maps == maps.amax((1, 2), keepdim=True)
     hits = (peaks & inside).sum((1, 2)) / peaks.sum((1, 2))
     return torch.where(inside.flatten(1).any(1), hits, torch.nan)
+
+
+def strengths(maps: Tensor, target: Target) -> Tensor:
+    """What lowers a number counts as much as what raises it."""
+    return maps.abs() if target.is_signed else maps
 
 
 def mean_if_any(values: Tensor) -> float | None:

@@ -12,7 +12,7 @@ import pandas as pd
 
 from capsnets.explain.cases import Answering, Cases, batches_for, explain_batch, target_index
 from capsnets.explain.drawn import Case, study_case
-from capsnets.explain.pointing import FocusTally
+from capsnets.explain.pointing import FocusTally, strengths
 from capsnets.explain.volumes import file_names
 from capsnets.formats.arrays import ArrayStream
 from capsnets.formats.tables import write_table
@@ -81,7 +81,7 @@ def explain_to_disk(
     """
     model = predictor.models[0]
     device = next(model.parameters()).device
-    index = target_index(model.classes, target)
+    index = target_index(predictor.target.explained, target)
     log.info(f"Explaining {total:,} image{'s' * (total != 1)}.")
     result = Explained()
 
@@ -96,7 +96,7 @@ def explain_to_disk(
         arrays = explain_batch(predictor, cases.images, cases.answers, index, rule)
         result.names += cases.names
         stream.append({name: value.cpu().numpy() for name, value in arrays.items()})
-        result.focus.add(arrays["heatmaps"], cases.outlines)
+        result.focus.add(strengths(arrays["heatmaps"], predictor.target), cases.outlines)
         for place, explained in enumerate(arrays["targets"].tolist()):
             if slices := cases.slice_maps(predictor.models, place, explained, None, rule):
                 files = slices.save(folder / VOLUMES, names_in(slices.manifest))

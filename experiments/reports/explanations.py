@@ -119,23 +119,25 @@ def add_decoding(page: Page, decoding: Decoding, classes: Sequence[str], private
 
 def _heatmaps(key: str, case: Case, target: Target, private: bool) -> list[Picture]:
     """A rival class is drawn as much fainter as it is less probable."""
-    shows = f"Colour shows what speaks for {target.names[case.target]}."
+    shows = f"Colour shows {target.describe_heatmap(target.names[case.target])}."
     shows += " The mask is outlined." * (case.mask is not None)
     pictures = []
     if case.planes:
         caption = f"The three planes through the heat map's peak. Slices count from 0, as the file stores them. {shows}"
-        pictures.append(Picture(f"{key}/planes", plots.planes(case.planes, False), caption, private))
+        pictures.append(Picture(f"{key}/planes", plots.planes(case.planes, target.is_signed), caption, private))
     if not case.planes or len(case.heatmaps) > 1:
         most = max(case.probabilities.values())
         strengths = [1.0 if k == case.target else case.probabilities[k] / most for k in case.heatmaps]
-        titles = [f"{short(target.names[k], 22)}: {percent(case.probabilities[k], 0)}" for k in case.heatmaps]
+        titles = [
+            f"{short(target.names[k], 22)}: {target.describe_value(case.probabilities[k])}" for k in case.heatmaps
+        ]
         # Long names may be cut to one title, and the padding keeps them apart.
         maps = {
             title + " " * place: heat
             for place, (title, heat) in enumerate(zip(titles, case.heatmaps.values(), strict=True))
         }
         caption = shows + " A less probable answer is drawn fainter." * (len(maps) > 1)
-        figure = plots.heatmaps(case.original, maps, case.mask, strengths)
+        figure = plots.heatmaps(case.original, maps, case.mask, strengths, target.is_signed)
         pictures.append(Picture(f"{key}/heatmaps", figure, caption, private))
     return pictures
 
@@ -156,7 +158,8 @@ def _details(key: str, case: Case, target: Target, private: bool) -> list[Table 
     if case.features:  # A user's own module names no layers.
         legend = "What each layer tells apart in this image: the principal components of its feature maps."
         pictures.append(Picture(f"{key}/features", plots.feature_maps(case.features), legend, private))
-    return [Table(key, header, rows, caption, private=True), *pictures]
+    tables = [] if target.is_signed else [Table(key, header, rows, caption, private=True)]
+    return [*tables, *pictures]
 
 
 def add_case(page: Page, place: int, case: Case, target: Target, private: bool) -> None:
@@ -167,5 +170,5 @@ def add_case(page: Page, place: int, case: Case, target: Target, private: bool) 
         f"{place}. {case.name}",
         " ".join(f"{sentence}." for sentence in sentences if sentence),
         *_heatmaps(key, case, target, private),
-        Folded("How the network decided", _details(key, case, target, private)),
+        *([Folded("How the network decided", details)] if (details := _details(key, case, target, private)) else []),
     )

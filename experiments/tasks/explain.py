@@ -38,6 +38,10 @@ def _faithfulness_images(run: Run, predictor: Predictor) -> int:
     """The test is slow, so on a backbone or on new images it runs only if one of its settings asks for it."""
     settings, has_grid = run.config.explain, predictor.models[0].has_grid
     is_asked = any(f"explain.{key}" in run.config.given for key in _OF_FAITHFULNESS)
+    if predictor.target.is_signed:
+        if is_asked and settings.images != 0:
+            log.warning("Faithfulness follows a probability, so it is not measured for a number.")
+        return 0
     if not is_asked and (run.config.input is not None or (has_grid and settings.images is None)):
         return 0
     if settings.images is not None:
@@ -83,7 +87,7 @@ def _decode(run: Run, page: Page, predictor: Predictor, cases: Cases) -> None:
 
 def _kept_images(predictor: Predictor, tested: int) -> int:
     """How many are needed all at once."""
-    return max(tested, _DECODER_IMAGES if predictor.models[0].decoder else 0)
+    return max(tested, _DECODER_IMAGES if predictor.models[0].decoder and not predictor.target.is_signed else 0)
 
 
 def _report(run: Run, page: Page, predictor: Predictor, explained: Explained, private: bool) -> None:
@@ -115,7 +119,8 @@ def _assess(run: Run, page: Page, predictor: Predictor, kept: Cases, tested: int
     """The first `tested` of the `kept` cases measure faithfulness."""
     if tested:
         _test_faithfulness(run, page, predictor, kept.part(0, tested))
-    _decode(run, page, predictor, kept)
+    if not predictor.target.is_signed:
+        _decode(run, page, predictor, kept)
 
 
 def add_to(run: Run, page: Page, predictor: Predictor, manifest: Manifest) -> None:
@@ -125,7 +130,7 @@ def add_to(run: Run, page: Page, predictor: Predictor, manifest: Manifest) -> No
     tested = _faithfulness_images(run, predictor)
     subset = Subset.of(manifest, "test").sample(max(drawn, _kept_images(predictor, tested)))
     with remembered_features(predictor.models):
-        kept = Cases.of(predictor, subset, target_index(predictor.classes, settings.target))
+        kept = Cases.of(predictor, subset, target_index(predictor.target.explained, settings.target))
         cases = kept.part(0, max(drawn, tested))
         batches = cases.batches(predictor.models[0])
         explained = explain_to_disk(
@@ -138,7 +143,7 @@ def add_to(run: Run, page: Page, predictor: Predictor, manifest: Manifest) -> No
 def _explain_input(run: Run, trained: TrainedModel) -> None:
     settings, predictor = run.config.explain, trained.predictor
     images = InputImages(
-        predictor, *predictor.find_samples(run.config.input), target_index(predictor.classes, settings.target)
+        predictor, *predictor.find_samples(run.config.input), target_index(predictor.target.explained, settings.target)
     )
     trained.calibrate_if_possible()
     images.require_readable()
@@ -161,7 +166,7 @@ def _explain_input(run: Run, trained: TrainedModel) -> None:
 
 def perform(run: Run) -> None:
     trained = load_trained(run.config)
-    target_index(trained.predictor.classes, run.config.explain.target)
+    target_index(trained.predictor.target.explained, run.config.explain.target)
     if run.config.input is None:
         TestSet.of(manifest := trained.open_data(), trained.predictor.classes)
         require_known_covariates(
