@@ -111,7 +111,7 @@ class EvalSettings:
     )
     compare: Name | None = setting(None, "Another checkpoint, to draw beside this one", facts=_TEXT)
     by: Names = setting(list, "Columns that define subgroups, each with scores of its own")
-    order: Names | None = setting(None, "The classes from lowest grade to highest, for kappa")
+    order: Names | None = setting(None, "The classes from lowest grade to highest; it makes them grades")
     class_map: Annotated[dict[Name, Name], BeforeValidator(_from_pairs)] | None = setting(
         None, "The model's names for the classes of input, as {theirs:ours}"
     )
@@ -208,6 +208,9 @@ class Config:
     def __post_init__(self) -> None:
         if self.runs_csv and self.task != "report":
             raise ValueError("Only task=report writes runs_csv. Run it afterwards, with input= the runs' folder.")
+        # Data of an earlier format keeps its classes, and there the order only adds a score.
+        if self.eval.order and self.ckpt is None and self.started_in is None and not self.data.order:
+            object.__setattr__(self, "data", replace(self.data, order=self.eval.order))
 
     @property
     def whole_recipe(self) -> Recipe:

@@ -45,7 +45,7 @@ def _named_trees(config: Config) -> dict[str, Tree]:
 def model_trees(config: Config) -> dict[str, Tree]:
     """With covariates, a model of them alone comes last. It shares only the data and the calibration's options."""
     trees = _named_trees(config)
-    if config.data.covariates and covariates.NAME not in trees:
+    if config.data.has_covariates and covariates.NAME not in trees:
         typed_tree, default_tree = to_tree(config), defaults()
         values = {key: default_tree[key] for key in ("model", "recipe", "callbacks", "init")}
         values |= {"trainer": default_tree["trainer"] | {"accelerator": "cpu"}, "model.name": covariates.NAME}

@@ -13,7 +13,7 @@ _READS = {
     "train": (*_TRAINING, "metrics", *_TESTING, "init", "then"),
     "search": (*_TRAINING, "metrics", *_TESTING, "init", "then", "search"),
     "study": (*_TRAINING, "metrics", *_SCORING, "init", "study"),
-    "inspect": ("data",),
+    "inspect": ("data", "eval.order"),
     "eval": (*_PREDICTING, "ood", "eval"),
     "calibrate": (*_PREDICTING, "eval.class_map"),
     "predict": _PREDICTING,

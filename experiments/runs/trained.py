@@ -31,6 +31,8 @@ _OF_INPUTS = (
     "csv",
     "columns",
     "sample",
+    "sequences",
+    "masks",
     "covariates",
     "use_tables",
     "find_groups",

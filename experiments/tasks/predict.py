@@ -9,13 +9,12 @@ import pandas as pd
 
 from capsnets.formats.tables import escape, to_csv, write_table
 from capsnets.predictions import Predictions
-from capsnets.questions.answers import parse_set
 from capsnets.uncertainty.groups import answer_groups, has_group_answers
 from capsnets.uncertainty.predicting import predict_batches
 from capsnets.uncertainty.predictor import Predictor
 from capsnets.uncertainty.shift import Shift, ShiftTest
 from experiments.console import print_table
-from experiments.reports.page import Page, number, percent
+from experiments.reports.page import Page
 from experiments.reports.triage import Triage, fill_page
 from experiments.runs.run import Run
 from experiments.runs.trained import load_trained
@@ -30,18 +29,11 @@ def _plain_path(path: str) -> str:
     return path if escape(path) == path else os.path.join(".", path)
 
 
-def _shown(row: dict[str, Any], name: str, predictor: Predictor) -> list[str]:
-    if row["error"]:
-        return [name, "", "", "", "", f"unreadable: {row['error']}"]
-    advice = f"refer: {row['reason']}" if row["refer"] else ""
-    members = ", ".join(parse_set(row["prediction_set"]))
-    is_one_answer = len(predictor.questions) == 1
-    answer = (
-        [row["prediction"], percent(row["confidence"])]
-        if is_one_answer
-        else [predictor.target.describe_answer(row), ""]
-    )
-    return [name, *answer, number(row["epistemic"]), members, advice]
+def _shown(row: dict[str, Any], name: str, predictor: Predictor) -> dict[str, str]:
+    """The advice has no title."""
+    cells = {} if row["error"] else predictor.target.shown_cells(row)
+    advice = f"unreadable: {row['error']}" if row["error"] else f"refer: {row['reason']}" if row["refer"] else ""
+    return {predictor.unit.capitalize(): name, **cells, "": advice}
 
 
 def _write_page(
@@ -72,7 +64,7 @@ def perform(run: Run) -> None:
     for path in partial, partial_frames:
         path.unlink(missing_ok=True)
     triage, shift_test = Triage(predictor.target, manifest), ShiftTest(predictor.calibration)
-    shown: list[list[str]] = []
+    shown: list[dict[str, str]] = []
     grouped = []
     for of_batch, predictions, frames in predict_batches(predictor, manifest, leads, shift_test):
         rows = (table := predictions.table).head(_ROWS_SHOWN - len(shown)).to_dict("records")
@@ -97,7 +89,8 @@ def perform(run: Run) -> None:
         run.add_metrics({"predict/shifted": int(shift.is_found), "predict/shift_p": shift.p_value})
     _write_page(run, predictor, triage, shift, groups)
 
-    print_table([predictor.unit.capitalize(), "Prediction", "Probability", "Epistemic", "Set", ""], shown)
+    titles = max((list(cells) for cells in shown), key=len)
+    print_table(titles, [[cells.get(title, "") for title in titles] for cells in shown])
     if counts["images"] > len(shown):
         log.info(f"... and {counts['images'] - len(shown):,} more.")
     log.info(predictor.decision_rule)
