@@ -13,7 +13,7 @@ CT, CT_OFFSET, FIXED, PERCENTILES, PET = "ct", "ct_offset", "fixed", "percentile
 OFFSET = 1024  # Some CT is stored with this added, so that no value is negative.
 # Lung, soft tissue and bone in one picture. Soft tissue gets the most grey levels.
 _HOUNSFIELD, _GREY = (-1000, -160, 240, 1000), (0, 60, 215, 255)
-CT_WINDOWS = (0, 80), (-1000, 200)  # Brain and lung are green and blue, beside that curve as red.
+CT_WINDOWS = (0, 80), (-1000, 1000)  # These are green and blue beside that curve, so that soft tissue stays grey.
 _MOST_LABELS = 16
 _VALUES_FOR_A_PERCENTILE = 2**22
 _VALUES_AS_EVIDENCE = 2**16

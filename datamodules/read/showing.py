@@ -85,7 +85,9 @@ class Showing:
         """Returns how the scans of one sequence are shown."""
         if not self.sequence_scales:
             return self
-        scale, *limits = self.sequence_scales.get(name) or [self.grey_scale, *self.grey_range]
+        scale, *limits = self.sequence_scales.get(name) or [None]
+        if not scale or self.grey_scale not in (None, scale):  # A user may overrule what a model has stored.
+            scale, limits = self.grey_scale, list(self.grey_range)
         is_ct = scale in (CT, CT_OFFSET) and not limits
         return replace(
             self, grey_scale=scale, grey_range=limits, sequence_scales={}, ct_colours=self.ct_colours and is_ct
@@ -176,7 +178,8 @@ class Showing:
         return showing._greys(values, measured) if showing.grey_scale else None, evidence
 
     def _colours(self, values: np.ndarray, measured: Values, is_inverse: bool) -> list[np.ndarray]:
-        windows = CT_WINDOWS if self.ct_colours and values.ndim == 3 else ()
+        is_ct = self.grey_scale in (CT, CT_OFFSET) and not self.window
+        windows = CT_WINDOWS if self.ct_colours and is_ct and values.ndim == 3 else ()
         scales = (GreyScale(str(self.grey_scale), window) for window in windows)
         greys = self._greys(values, measured, is_inverse)
         return [greys, *(grey_levels(values, measured, scale, is_inverse) for scale in scales)]
@@ -237,7 +240,7 @@ class Showing:
             if self.grey_range:
                 shown = f"in the window that the scans state, {limits.format(*self.grey_range)}"
             elif self.ct_colours:
-                shown = "in three colours: {}, from {} to {}, and from {:,} to {}".format(shown, *np.ravel(CT_WINDOWS))
+                shown = "in three colours: {}, from {} to {}, and from {:,} to {:,}".format(shown, *np.ravel(CT_WINDOWS))
             return f"Hounsfield units{stored} were shown {shown}."
         if self.grey_scale == FIXED and self.grey_range:
             return f"All scans were shown on one scale, {limits.format(*self.grey_range)}."
