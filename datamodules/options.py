@@ -103,7 +103,9 @@ class DataOptions:
         None, "Whether ids shared with a checkpoint's training data name the same people; by default, the evidence says"
     )
     image_size: Count | None = setting(None, "The side, in pixels, that images are resized to", ge=8, le=2048)
-    resize: Literal["pad", "stretch"] = setting("pad", "How an oblong image becomes square: pad with black, or stretch")
+    resize: Literal["pad", "stretch"] | None = setting(
+        None, "How an oblong image becomes square: pad with black, or stretch; pad, unless the set has no margins"
+    )
     channels: Literal[1, 3] | None = setting(None, "1 or 3; the default is colour only if the images have it")
     bit_depth: Count | None = setting(None, "The bits that deep images use, whatever their files say", le=32)
     guessed_depth: Count | None = setting(None, "The bits of files that state none; found by default", le=64)

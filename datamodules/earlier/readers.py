@@ -54,6 +54,9 @@ class Format6Reader(ImageReader):
     def detail_for(self, shapes: Sequence[tuple[int, int]], size: int) -> Sequence[int]:
         return ()
 
+    def resize_for(self, margins: Sequence[bool | None]) -> str:
+        return self.resize
+
     def scaler(self) -> Scaler:
         return Scaler(self.bit_depth, self.guessed_depth, self.window)
 
@@ -155,4 +158,4 @@ _READERS = {1: Format1Reader, 2: Format2Reader, 3: Format4Reader, 4: Format4Read
 
 def reader_for(options: DataOptions) -> ImageReader:
     settings = {name: getattr(options, name) for name in READING_SETTINGS if name != "read_as"}
-    return _READERS.get(options.read_as or 0, ImageReader)(**settings)
+    return _READERS.get(options.read_as or 0, ImageReader)(**settings | {"resize": options.resize or "pad"})

@@ -21,7 +21,7 @@ from datamodules.read.planes import Geometry
 from datamodules.read.scan import Scan, strips
 from datamodules.read.showing import Evidence
 from datamodules.read.signatures import SIDE, signatures_of, thumbnail
-from datamodules.read.squares import reduction
+from datamodules.read.squares import has_margins, reduction
 
 _COLOUR_NOISE = 6  # lossy formats tint a grey picture by less than this
 _BLOCK = 256
@@ -102,6 +102,7 @@ def _write_as(
     positions: list[float] = []
     spans: dict[str, list[tuple[int, int]]] = {"frame_spans": [], "row_masks": [], "frame_masks": []}
     shapes: list[tuple[int, int]] = []
+    margins: list[bool | None] = []
     sizes: dict[int, tuple[str, list[tuple[int, float]]]] = {}
     evidence: list[Evidence] = []
     left_out: list[tuple[int, int, str]] = []
@@ -129,6 +130,8 @@ def _write_as(
                 pixels = fit_channels(pixels, form.channels)
                 if at == middle:
                     images.write(pixels.tobytes())
+                    is_square = not scan.source and scan.whole_size == picture.size == picture.size[::-1]
+                    margins.append(has_margins(pixels) if is_square else None)
                 if scan.frames:
                     spans["frame_spans"].append(_append(frames, pixels))
             of_masks = [(0, 0)] * max(1, len(scan.frames))
@@ -152,6 +155,8 @@ def _write_as(
     decided = replace(decided, guessed_depth=depth, settled=True)
     if not (is_right and agree) and not reader.conflict(evidence):
         return _Form(form.channels, depth, form.showing if agree else decided)
+    # Square pictures have the same pixels either way.
+    decided = replace(decided, resize=reader.resize if options.resize else reader.resize_for(margins))
     shape = [len(facts), form.channels, options.side, options.side]
     info = {"shape": shape, "errors": errors, "reader": asdict(decided), "checksum": _checksum(folder), "sizes": sizes}
     info |= {"evidence": [scan if scan != Evidence() else 0 for scan in evidence], "left_out": left_out}
@@ -240,7 +245,7 @@ def decode_once(
             return False
         return not any(reads_now(position, decoded.reader) for position in decoded.errors)
 
-    reading = options.side, options.channels, type(reader).__name__, *vars(reader).values()
+    reading = options.side, options.channels, options.resize, type(reader).__name__, *vars(reader).values()
     identity = options.name, str(options.folder.resolve()), *reading
     with cache_entry(options, identity, state, build, is_whole) as folder:
         return _read(folder, reader)

@@ -22,7 +22,7 @@ from datamodules.read.label_maps import Masks, read_labels, region_of, resampled
 from datamodules.read.opening import from_samples, open_picture, plain_reasons, quiet_decoders, sniff
 from datamodules.read.scan import Scan, flatten, picture_of, with_size
 from datamodules.read.showing import Evidence, Showing
-from datamodules.read.squares import choose_detail, content_box, reduction, resize, square_of
+from datamodules.read.squares import are_squashed, choose_detail, content_box, reduction, resize, square_of
 from datamodules.read.stacks import hidden_pages, read_animation, read_tiff_pages, require_one_image
 from datamodules.read.storage import has_suffix
 from datamodules.read.volumes import ARRAY, is_volume_file, read_array, read_volume
@@ -57,6 +57,10 @@ class ImageReader(Showing):
     def detail_for(self, shapes: Sequence[tuple[int, int]], size: int) -> Sequence[int]:
         """Returns the detail of a set whose pictures have these widths and heights, for squares of this size."""
         return self.detail if self.detail or self.settled else choose_detail(shapes, size, self.resize)
+
+    def resize_for(self, margins: Sequence[bool | None]) -> str:
+        """Returns how new images become square for a set, by what `are_squashed` takes."""
+        return "stretch" if not self.settled and are_squashed(margins) else self.resize
 
     def scaler(self) -> Scaler:
         return Scaler(self.bit_depth, self.guessed_depth, self.window, in_suv=True)

@@ -240,7 +240,9 @@ class Showing:
             if self.grey_range:
                 shown = f"in the window that the scans state, {limits.format(*self.grey_range)}"
             elif self.ct_colours:
-                shown = "in three colours: {}, from {} to {}, and from {:,} to {:,}".format(shown, *np.ravel(CT_WINDOWS))
+                shown = "in three colours: {}, from {} to {}, and from {:,} to {:,}".format(
+                    shown, *np.ravel(CT_WINDOWS)
+                )
             return f"Hounsfield units{stored} were shown {shown}."
         if self.grey_scale == FIXED and self.grey_range:
             return f"All scans were shown on one scale, {limits.format(*self.grey_range)}."

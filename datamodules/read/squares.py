@@ -8,6 +8,8 @@ from PIL import Image
 _MOST = 0.9  # of a set's pictures
 _ALIKE = 1.25  # A picture that is larger than most by more than this is an exception.
 _SHARP = 1.5  # Pictures so many times as large as the square look the same in it, whatever their size.
+_BLACK, _MOSTLY = 16, 0.7
+_FEWEST = 20  # Fewer pictures may all be square by chance.
 _ROUNDING = 0.5  # grey levels
 
 
@@ -43,6 +45,21 @@ def choose_detail(shapes: Sequence[tuple[int, int]], size: int, mode: str) -> li
     sides = np.array(shapes).T if mode == "stretch" else [np.max(shapes, 1)] * 2
     detail = [int(largest_usual(along)) for along in sides]
     return detail if min(detail) < _SHARP * size else []
+
+
+def has_margins(square: np.ndarray) -> bool:
+    """Whether two opposite edges of uint8 [channels, size, size] are mostly black."""
+    edges = square[:, [0, -1]], square[:, :, [0, -1]]
+    return any((lines.max(0) < _BLACK).mean() > _MOSTLY for lines in edges)
+
+
+def are_squashed(margins: Sequence[bool | None]) -> bool:
+    """Whether a set was made square without padding, so that black margins would be new to its model.
+
+    Args:
+        margins: Whether each scan has margins, or None if it is not a square picture.
+    """
+    return len(margins) >= _FEWEST and None not in margins and 2 * sum(map(bool, margins)) < len(margins)
 
 
 def reduction(shape: tuple[int, int], detail: Sequence[int], mode: str) -> np.ndarray:

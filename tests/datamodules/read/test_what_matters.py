@@ -42,6 +42,20 @@ def test_a_sharper_export_looks_as_its_small_copy_does(tmp_path, mode, stored):
     assert square(reader, noise(48, 48)).std() < 0.5 * np.std(noise(48, 48))
 
 
+def test_a_set_that_was_squashed_to_squares_gets_no_margins_in_new_images(tmp_path):
+    manifest = read(write_pictures(tmp_path, [(16, 16)] * 20), image_size=48)
+    sharp = noise(64, 48)
+    expected = square(ImageReader(), sharp.resize((16, 16), Image.Resampling.LANCZOS))
+    np.testing.assert_array_equal(square(stored_reader(manifest), sharp), expected)
+    for options in {"resize": "pad"}, {"read_as": 6}:
+        padded = read(tmp_path, image_size=48, **options)
+        assert padded.reader.resize == "pad"
+        np.testing.assert_array_equal(padded.pictures.images, manifest.pictures.images)
+    for number in range(20):
+        noise(16, 10, number).crop((0, -3, 16, 13)).save(place(tmp_path, number, ".png"))
+    assert read(tmp_path).reader.resize == "pad"
+
+
 def test_training_pictures_keep_their_pixels_but_for_a_few_far_sharper_ones(tmp_path):
     write_pictures(tmp_path, [(14 + number % 4, 12) for number in range(19)] + [(68, 48)])
     manifest, earlier = (read(tmp_path, image_size=48, read_as=version) for version in (None, 6))
