@@ -10,11 +10,13 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
+from datamodules.channels import channel_of
 from datamodules.columns import CALIBRATION, FITTED, SPLIT_NAMES, VAL
 from datamodules.labels import Labels, label_keys
-from datamodules.options import DataOptions
+from datamodules.options import CROP, GUIDE, DataOptions
 from datamodules.read.frames import PLANES, Frame
 from datamodules.read.image import ImageReader, Scan
+from datamodules.read.label_maps import Box
 from datamodules.read.pictures import Pictures
 from datamodules.read.unread import UnreadScan, as_picture
 from datamodules.remarks import Remarks
@@ -29,6 +31,11 @@ def joined_cell(cells: Iterable[str]) -> str:
     distinct = set(cells)
     parts = {part for cell in distinct for part in cell.split("|") if part}
     return distinct.pop() if len(distinct) == 1 else "|".join(sorted(parts))
+
+
+def known_positions(positions: np.ndarray) -> np.ndarray | None:
+    """A picture among stacks counts as the middle of its own."""
+    return None if np.isnan(positions).all() else np.nan_to_num(positions, nan=0.5).astype(np.float32)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -46,7 +53,11 @@ class Manifest:
     paths: Sequence[Path] | None = None
     series: Mapping[Path, Sequence[Path]] = field(default_factory=dict)  # the files that a path stands for
     masks: Mapping[Path, Sequence[Path]] = field(default_factory=dict)  # the label maps of a path
+    boxes: Mapping[Path, Sequence[Box]] = field(default_factory=dict)  # those that a table draws on a path
     samples: Sequence[str | None] | None = None  # each row's sample, where a sample may have several frames
+    sequences: Sequence[str] = ()  # the names of the sequences in use; a model stores them
+    row_sequences: np.ndarray | None = None  # each row's place in `sequences`
+    row_positions: np.ndarray | None = None  # from 0 to 1 for a picture that is a slice of a stack, and else NaN
     groups: Sequence[str | None] | None = None
     grouped_by: Sequence[str] = ()  # where the groups were found, as in `the column 'patient'`
     patients: Sequence[str | None] | None = None  # Digests of DICOM's ids tie images as groups do.
@@ -76,6 +87,11 @@ class Manifest:
     @property
     def has_frames(self) -> bool:
         return self.samples is not None
+
+    @property
+    def offers_masks(self) -> bool:
+        """Then the masks of its training rows may guide a model."""
+        return self.options.masks in (None, GUIDE) and self.parts is not None and any(self.pictures.sizes)
 
     @property
     def unit(self) -> str:
@@ -126,8 +142,9 @@ class Manifest:
 
     @cached_property
     def members(self) -> dict[int, np.ndarray]:
-        """Each lead's rows come in an order that renaming leaves alone."""
-        order = np.lexsort([self.pictures.digests, self.lead_of_row])
+        """Each lead's rows come by sequence and position, and then in an order that renaming leaves alone."""
+        known = [key for key in (self.row_positions, self.row_sequences) if key is not None]
+        order = np.lexsort([self.pictures.digests, *known, self.lead_of_row])
         rows = np.split(order, np.flatnonzero(np.diff(self.lead_of_row[order])) + 1)
         return dict(zip(self.leads.tolist(), rows, strict=False))
 
@@ -145,6 +162,23 @@ class Manifest:
     def frame_counts(self) -> np.ndarray:
         return self.sample_totals(self.pictures.frame_counts)
 
+    @cached_property
+    def frame_rows(self) -> np.ndarray:
+        """This gives the row of each frame's id."""
+        rows, frames = np.arange(len(self)), self.pictures.frames
+        return rows if frames is None else np.append(rows, rows.repeat(np.diff(frames.starts)))
+
+    def sequences_of(self, rows: np.ndarray) -> np.ndarray | None:
+        """Returns None unless there are several sequences to tell apart."""
+        return self.row_sequences[rows] if self.row_sequences is not None and len(self.sequences) > 1 else None
+
+    def positions_of(self, ids: np.ndarray) -> np.ndarray:
+        """Returns how far along its stack each frame lies. A picture that is no slice has NaN."""
+        positions = self.pictures.positions(ids)
+        if self.row_positions is None:
+            return positions
+        return np.where(np.isnan(positions), self.row_positions[self.frame_rows[ids]], positions)
+
     def rows_of(self, leads: np.ndarray) -> np.ndarray:
         return np.flatnonzero(np.isin(self.lead_of_row, leads))
 
@@ -153,6 +187,12 @@ class Manifest:
 
     def sample_name(self, row: int) -> str:
         return str(self.samples[row]) if self.samples else self.name_of(row)
+
+    def sequence_name(self, row: int) -> str:
+        return "" if self.row_sequences is None else self.sequences[self.row_sequences[row]]
+
+    def masks_of(self, row: int) -> tuple[Path | Box, ...]:
+        return (*self.masks.get(self.paths[row], ()), *self.boxes.get(self.paths[row], ())) if self.paths else ()
 
     def sample_cells(self, columns: Cells, leads: Iterable[int]) -> dict[str, list[str]]:
         if not self.has_frames:
@@ -168,8 +208,9 @@ class Manifest:
     def scan_at(self, row: int) -> UnreadScan:
         name, pictures = self.name_of(row), self.pictures
         if self.paths:
-            path = self.paths[row]
-            return UnreadScan(name, path, self.series.get(path, ()), self.masks.get(path, ()))
+            path, sequence, crop = self.paths[row], self.sequence_name(row), self.options.masks == CROP
+            series, channel = self.series.get(path, ()), channel_of(path, sequence)
+            return UnreadScan(name, path, series, self.masks_of(row), crop, sequence, channel)
         if pictures.in_memory is not None:
             image = pictures.in_memory[row]
             return UnreadScan(name, image[0] if isinstance(image, tuple) else image)

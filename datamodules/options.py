@@ -16,6 +16,7 @@ ARRAYS = "arrays"  # the `name` of images in memory
 DEFAULT_IMAGE_SIZE = 32
 DEFAULT_BATCH_SIZE = 32
 BY_GROUP, BY_SERIES = "group", "series"  # what `sample` may be, beside a column
+GUIDE, CROP, MEASURE = "guide", "crop", "measure"  # what `masks` may be, beside none
 TABLE_SETTINGS = "columns", "finding", "findings", "uncertain", "blank", "skip_unlabelled"
 FOLDER_SETTINGS = "use_tables", "class_level", "find_groups", "group_level", "group_pattern"
 # A model needs new images read alike.
@@ -86,6 +87,12 @@ class DataOptions:
     sample: str | StrictInt | None = setting(
         None, "The files that share this column's value are one sample; or group, series, none", facts=_TEXT
     )
+    sequences: OneOrMore[Name] = setting(
+        list, "The sequences to use, by a part of their names; by default those that most samples share", facts=_TEXTS
+    )
+    masks: Literal["guide", "crop", "measure", "none"] | None = setting(
+        None, "Masks guide the training, crop each scan, or measure each label's size; with none they are not used"
+    )
     covariates: OneOrMore[Name] = setting(list, "Columns that the model sees beside the images", facts=_TEXTS)
     skip_unlabelled: Flag = setting(False, "Go on without the table's rows that have no label")
     use_tables: Flag = setting(True, "If false, the folders are the classes, whatever tables are beside them")
@@ -131,6 +138,7 @@ class DataOptions:
     augment: Augmentation | None = setting(None, "Random changes to the training images")
     # Reading a set decides these, and a model keeps them. See `datamodules.read.showing`.
     grey_range: OneOrMore[FiniteFloat] = setting(list, None)
+    stacked: Flag | None = setting(None, None)  # whether numbered pictures are the slices of a scan
     centred: Flag | None = setting(None, None)
     detail: OneOrMore[Count] = setting(list, None)
     field_of_view: Number | None = setting(None, None)
@@ -171,6 +179,14 @@ class DataOptions:
     def joins_files(self) -> bool:
         """Whether `sample` asks for samples of several files."""
         return self.sample not in (None, NO_COLUMN)
+
+    @property
+    def predicts_with_masks(self) -> bool:
+        return self.masks in (CROP, MEASURE)
+
+    @property
+    def has_covariates(self) -> bool:
+        return bool(self.covariates) or self.masks == MEASURE
 
     @property
     def folder(self) -> Path:
