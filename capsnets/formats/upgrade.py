@@ -71,6 +71,7 @@ def earlier_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
     model = config.get("model", {}).get("name")
     if started_in <= 6:
         values |= {"data.read_as": started_in, "data.split_as": started_in}
+        values["eval.robustness_images"] = None
     if started_in <= 5:
         values |= {"uncertainty.fitted_as": started_in}
         values |= {f"model.{name}": value for name, value in _FORMAT5_MODELS.get(model, {}).items()}
