@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from capsnets.layers.parts_head import Heads
 from capsnets.layers.pooling import Layout
 from capsnets.models import Classifier, Output
 from datamodules.discover.covariates import encode_covariates
@@ -43,16 +44,18 @@ def layout_and_covariates(model: Classifier, batch: Batch, device: torch.device)
         )
     terms = model.sample_head and model.sample_head.covariates
     covariates = encode_covariates(terms.schema, batch.covariates).to(device) if terms and batch.covariates else None
-    return Layout.of(batch.counts, device), covariates
+    sequences, positions = (
+        None if values is None else torch.tensor(values, device=device) for values in (batch.sequences, batch.positions)
+    )
+    return Layout.of(batch.counts, device)._replace(sequences=sequences, positions=positions), covariates
 
 
 def pool_frames(model: Classifier, frames: Output, layout: Layout, covariates: Tensor | None) -> Pooled:
-    if (head := model.sample_head) is None:
-        return Pooled(frames, torch.zeros_like(frames.logits)[:, None], layout.places[:, 0])
-    log_weights = head.log_weights(frames.logits, frames.poses, layout)
+    logits, log_weights = model.pooled(frames, layout, covariates)
+    if model.sample_head is None:
+        return Pooled(frames, log_weights, layout.places[:, 0])
     heaviest = layout.places.gather(1, log_weights.amax(2).argmax(1, keepdim=True))[:, 0]
-    logits = head(frames.logits, log_weights, layout, covariates)
-    activations = (log_weights.exp() * frames.activations[layout.places]).sum(1)
+    activations = layout.weighted(frames.activations, log_weights)
     poses = None if frames.poses is None else frames.poses[heaviest]
     return Pooled(Output(logits, activations, poses, {}), log_weights, heaviest)
 
@@ -64,8 +67,9 @@ def pool(model: Classifier, frames: Output, batch: Batch) -> Pooled:
 
 def joined(outputs: Iterable[Output]) -> Output:
     """Leaves out the hidden layers, which are let go chunk by chunk."""
-    logits, activations, poses = zip(*(output[:3] for output in outputs), strict=True)
-    return Output(torch.cat(logits), torch.cat(activations), None if poses[0] is None else torch.cat(poses), {})
+    logits, activations, poses, heads = zip(*((*output[:3], output.heads) for output in outputs), strict=True)
+    both = None if heads[0] is None else Heads(*map(torch.cat, zip(*heads, strict=True)))
+    return Output(torch.cat(logits), torch.cat(activations), None if poses[0] is None else torch.cat(poses), {}, both)
 
 
 def sample_logits(model: Classifier, batch: Batch, run: RunFrames | None = None) -> Tensor:

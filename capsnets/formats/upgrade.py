@@ -33,6 +33,7 @@ _FORMAT5_MODELS: dict[str, dict[str, Any]] = {
     "vmg": {"noise": 0.0, "stem_kernel": 2},
     "cnn": {"noise": 0.0, "whiten": False},
 }
+_FORMAT6_MODELS: dict[str, dict[str, Any]] = {"vmg_pretrained": {"parts": 0}, "pretrained": {"regression": False}}
 _FORMAT5_CNN_RECIPE = {"recipe.muon": 0.0, "recipe.schedule": "cosine"}
 _FLAGS = (
     *(("read_as", 1, "format1_pixels"), ("read_as", 2, "format2_depth"), ("read_as", 4, "format4_frames")),
@@ -72,6 +73,8 @@ def earlier_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
     if started_in <= 6:
         values |= {"data.read_as": started_in, "data.split_as": started_in}
         values["eval.robustness_images"] = None
+        values |= {"recipe.views": 0, "recipe.guide": 0.0, "explain.baseline": "black", "data.resize": "pad"}
+        values |= {f"model.{name}": value for name, value in _FORMAT6_MODELS.get(model, {}).items()}
     if started_in <= 5:
         values |= {"uncertainty.fitted_as": started_in}
         values |= {f"model.{name}": value for name, value in _FORMAT5_MODELS.get(model, {}).items()}
@@ -176,6 +179,8 @@ def upgrade_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
     if checkpoint["format_version"] == FORMAT_VERSION:
         return checkpoint
     version = checkpoint["format_version"]
+    for member in checkpoint, *checkpoint.get("other_members", ()):
+        member["model"] = _FORMAT6_MODELS.get(member["model"].get("name"), {}) | member["model"]
     if version == 6:
         checkpoint["data"] = {"read_as": version, "split_as": version} | {
             name: value for name, value in checkpoint.get("data", {}).items() if value is not None or name[-3:] != "_as"

@@ -6,20 +6,27 @@ from torch import Tensor, nn
 from capsnets.checks import require_number
 from capsnets.layers.backbone import has_fast_bfloat16
 from capsnets.layers.matrix import Capsules
+from capsnets.layers.shortcuts import fast_linear_layers
 
 TRAINING_CELLS = 96
 _FIRST_POSES = 0.06  # small, so that the classes start level
 _LOG_LARGEST_SHARE = -1e-3  # a share of one would have no logit
 
 
+def training_cells(images: int, cells: int, device: torch.device) -> Tensor:
+    """Returns the numbers of a few random cells for each image."""
+    return torch.rand(images, cells, device=device).argsort(1)[:, :TRAINING_CELLS]
+
+
 def _thinned(cells: Tensor, dtype: torch.dtype) -> Tensor:
     """From [batch, height, width, channels] to [batch, fewer, 1, channels], with half of the channels dropped."""
     batch, height, width, channels = cells.shape
-    chosen = torch.rand(batch, height * width, device=cells.device).argsort(1)[:, :TRAINING_CELLS]
-    rows = chosen + height * width * torch.arange(batch, device=cells.device)[:, None]
+    if width > 1:  # A single column was drawn already, from the cache.
+        rows = training_cells(batch, height * width, cells.device)
+        rows = rows + height * width * torch.arange(batch, device=cells.device)[:, None]
+        cells = cells.flatten(0, 2).index_select(0, rows.flatten()).view(batch, -1, 1, channels)
     kept = torch.rand(batch, 1, 1, channels, device=cells.device) < 0.5
-    few = cells.flatten(0, 2).index_select(0, rows.flatten()).view(batch, -1, 1, channels)
-    return few.to(dtype).mul_(2 * kept.to(dtype))
+    return cells.to(dtype, copy=width == 1).mul_(2 * kept.to(dtype))
 
 
 class Attention(nn.Module):
@@ -47,7 +54,8 @@ class Attention(nn.Module):
             cells = _thinned(cells, torch.bfloat16 if may_round else weight.dtype)
             hidden = nn.functional.linear(cells, weight.to(cells.dtype), bias.to(cells.dtype)).to(weight.dtype)
         else:
-            hidden = self.hidden(cells.to(weight.dtype))
+            with fast_linear_layers(cells := cells.to(weight.dtype)):
+                hidden = self.hidden(cells)
         if self.contrast:
             hidden = hidden - self.contrast * (hidden.mean((1, 2), keepdim=True) - bias)
         hidden = nn.functional.gelu(hidden)

@@ -197,7 +197,8 @@ class Backbone(nn.Module):
         self._stages = tuple(sorted({*self.read, *[self.frozen - 1] * bool(self.frozen)}))
         layout = self.source, self._stages, self.side, self.frozen
         self.network = _partly_frozen(*layout) if weights == RANDOM else copy.deepcopy(_template(*layout))
-        self.channels = sum(self._of_read_stages(self.network.feature_info.channels()))
+        self.channels_of_depths = self._of_read_stages(self.network.feature_info.channels())
+        self.channels = sum(self.channels_of_depths)
         for statistic in "mean", "std":
             self.register_buffer(statistic, torch.tensor(self.network.pretrained_cfg[statistic]).view(1, -1, 1, 1))
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]

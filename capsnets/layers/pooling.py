@@ -28,6 +28,8 @@ class Layout(NamedTuple):
 
     places: Tensor  # [b, f]
     mask: Tensor  # [b, f]
+    sequences: Tensor | None = None  # for each frame of the batch, the number of its sequence
+    positions: Tensor | None = None  # for each frame of the batch, from 0 to 1 along its stack
 
     @classmethod
     def of(cls, counts: Sequence[int], device: torch.device) -> "Layout":
@@ -41,7 +43,19 @@ class Layout(NamedTuple):
 
     @classmethod
     def one_sample(cls, frames: Tensor) -> "Layout":
-        return cls(*(part.T for part in cls.singles(frames)))
+        singles = cls.singles(frames)
+        return cls(singles.places.T, singles.mask.T)
+
+    def members(self, sequences: int) -> Tensor:
+        """Returns [b, f, sequences]. A frame whose sequence is not known stands in for each."""
+        if self.sequences is None or sequences == 1:
+            return self.mask[..., None].expand(-1, -1, sequences)
+        numbers = torch.arange(sequences, device=self.mask.device)
+        return self.mask[..., None] & (self.sequences[self.places][..., None] == numbers)
+
+    def weighted(self, logits: Tensor, log_weights: Tensor) -> Tensor:
+        """From [..., frames, k] to [..., b, k], with log weights [b, f, k]."""
+        return (log_weights.exp() * logits[..., self.places, :]).sum(-2)
 
     def mean(self, values: Tensor) -> Tensor:
         """From [frames, features] to [b, features]."""

@@ -7,10 +7,11 @@ from torch import Tensor, nn
 
 from capsnets.layers.covariates import CovariateTerms
 from capsnets.layers.pooling import Layout, Pooling
+from capsnets.layers.sequences import SequenceComparison
 
 
 class SampleHead(nn.Module):
-    """A sample's logit is a weighted mean of its frames' logits, plus its covariates' term.
+    """A sample's logit is a weighted mean of its frames' logits, plus the terms of its sequences and covariates.
 
     The weights come from the network's mean weights, and serve every draw of them.
     """
@@ -19,10 +20,17 @@ class SampleHead(nn.Module):
     is_fitted: Tensor
 
     def __init__(
-        self, classes: int, pooling: Pooling | None, covariates: Mapping[str, Sequence[str] | None], findings: bool
+        self,
+        classes: int,
+        pooling: Pooling | None,
+        covariates: Mapping[str, Sequence[str] | None],
+        findings: bool,
+        comparison: SequenceComparison | None = None,
+        is_stacked: bool = False,
     ) -> None:
         super().__init__()
-        self.pooling = pooling
+        self.pooling, self.comparison, self.is_stacked = pooling, comparison, is_stacked
+        self.sequences = comparison.sequences if comparison else 1
         self.covariates = CovariateTerms(covariates, classes) if covariates else None
         self.bias = nn.Parameter(torch.zeros(classes)) if findings else None
         self.register_buffer("base_rates", torch.zeros(classes) if findings else None)
@@ -40,17 +48,28 @@ class SampleHead(nn.Module):
             return torch.zeros_like(arranged)
         return self.pooling(arranged, None if poses is None else poses.to(dtype)[layout.places], layout.mask)
 
+    def design(self, like: Tensor, covariates: Tensor | None) -> Tensor | None:
+        """Returns the columns that the covariates' term is linear in. Without `covariates`, they count as missing."""
+        if self.covariates is None:
+            return None
+        missing = torch.full_like(like[:, :1], torch.nan).expand(-1, len(self.covariates.schema))
+        return self.covariates.design(missing if covariates is None else covariates.to(like))
+
     def offsets(self, like: Tensor, covariates: Tensor | None) -> Tensor:
-        """What does not come from the frames. Without `covariates`, they count as missing."""
+        """Returns what does not come from the frames."""
         offsets = torch.zeros_like(like)
         if self.base_rates is not None and self.bias is not None:
             offsets = offsets + self.base_rates + self.bias
         if self.covariates is not None:
-            missing = torch.full_like(like[:, :1], torch.nan).expand(-1, len(self.covariates.schema))
-            offsets = offsets + self.covariates(missing if covariates is None else covariates.to(like))
+            offsets = offsets + self.covariates.linear(self.design(like, covariates))
         return offsets
 
-    def forward(self, logits: Tensor, log_weights: Tensor, layout: Layout, covariates: Tensor | None = None) -> Tensor:
-        """From logits [..., frames, classes] to [..., samples, classes]."""
-        pooled = (log_weights.exp() * logits[..., layout.places, :]).sum(-2)
-        return pooled + self.offsets(log_weights[:, 0], covariates)
+    def forward(
+        self, logits: Tensor, poses: Tensor | None, layout: Layout, covariates: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the samples' logits, and the `log_weights` of their frames."""
+        log_weights = self.log_weights(logits, poses, layout)
+        pooled = layout.weighted(logits, log_weights) + self.offsets(log_weights[:, 0], covariates)
+        if self.comparison is not None:
+            pooled = pooled + self.comparison(logits, poses, log_weights, layout)
+        return pooled, log_weights

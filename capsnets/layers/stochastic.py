@@ -17,6 +17,10 @@ class Stochastic(nn.Module):
     """Random while training, and at its mean in evaluation unless inside `sampling`."""
 
     generator: torch.Generator | None = None
+    zero_is_mean = False  # whether a draw with noise of zero is the layer at its mean
+
+    def draw_from(self, generator: torch.Generator | None) -> None:
+        self.generator = generator
 
     @property
     def varies(self) -> bool:
@@ -33,12 +37,12 @@ def sampling(model: nn.Module, seed: int) -> Iterator[None]:
     generator = torch.Generator().manual_seed(seed)
     layers = [module for module in model.modules() if isinstance(module, Stochastic)]
     for layer in layers:
-        layer.generator = generator
+        layer.draw_from(generator)
     try:
         yield
     finally:
         for layer in layers:
-            layer.generator = None
+            layer.draw_from(None)
 
 
 class Matrices(Stochastic):
@@ -47,6 +51,8 @@ class Matrices(Stochastic):
     The scale is learned relative to the root mean square of the layer's means, and the prior is the zero-mean
     Gaussian with the posterior's second moment. The KL therefore has no say in the size of the votes.
     """
+
+    zero_is_mean = True
 
     def __init__(self, children: int, parents: int, init_scale: float, posterior_scale: float | None) -> None:
         super().__init__()

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from capsnets.checks import require_choice
 from capsnets.layers.decoder import Decoder
+from capsnets.layers.parts_head import Heads
 from capsnets.layers.pooling import Layout
 from capsnets.layers.sample_head import SampleHead
 from capsnets.layers.stochastic import sampling
@@ -25,6 +26,7 @@ class Output(NamedTuple):
     activations: Tensor  # [batch, classes]: how present each class is, for the spread and margin losses
     poses: Tensor | None  # [batch, classes, dimensions], if the model has class capsules
     layers: dict[str, tuple[Tensor, ...]]  # hidden layers in order, as tensors [batch, height, width, ...]
+    heads: Heads | None = None  # what `logits` are mixed from, if the model has two heads
 
 
 def border_mask(size: int) -> Tensor:
@@ -66,6 +68,9 @@ class Classifier(nn.Module):
     def separate_classes(self) -> None:
         """Called where the classes are findings, of which an image may have several."""
 
+    def suit_samples(self) -> None:
+        """Called once the model has its `sample_head`."""
+
     def mask(self, images: Tensor) -> Tensor:
         return images if self.visible is None else images * self.visible
 
@@ -88,16 +93,19 @@ class Classifier(nn.Module):
         with sampling(self, seed):
             return torch.stack([self.classify(features).logits for _ in range(samples)])
 
+    def pooled(self, frames: Output, layout: Layout, covariates: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Returns the logits of the samples, and the log weights [samples, frames, classes] of their frames."""
+        if self.sample_head is None:
+            return frames.logits, torch.zeros_like(frames.logits)[:, None]
+        return self.sample_head(frames.logits, frames.poses, layout, covariates)
+
     def run(self, images: Tensor) -> Output:
         return self.classify(self.encode(images))
 
     def forward(self, images: Tensor) -> Tensor:
         """Each image is a sample of its own, with no covariates."""
         output = self.run(images)
-        if self.sample_head is None:
-            return output.logits
-        layout = Layout.singles(images)
-        return self.sample_head(output.logits, torch.zeros_like(output.logits)[:, None], layout)
+        return output.logits if self.sample_head is None else self.pooled(output, Layout.singles(images), None)[0]
 
     def count_parameters(self) -> int:
         return sum(parameter.numel() for parameter in self.parameters())

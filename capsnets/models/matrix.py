@@ -16,6 +16,7 @@ from capsnets.layers.stem import NoisyStem, downsampler, first_block, reduced_si
 from capsnets.layers.stochastic import draw_matrices, is_stochastic, rows_at_once
 from capsnets.layers.whitening import whiten_first
 from capsnets.models.base import Classifier, Input, Output
+from capsnets.models.with_parts import WithParts
 from capsnets.routing import Routing
 
 _ROWS_IN_LANES = 256  # images times draws; more would leave the cache
@@ -94,7 +95,7 @@ class StemCapsNet(Classifier):
 
     def sample(self, features: Tensor, samples: int, seed: int) -> Tensor:
         layers: list[Any] = [*self.hidden, self.head]
-        is_plain = type(self).classify is StemCapsNet.classify and not is_stochastic(self.primary)
+        is_plain = type(self).classify in (StemCapsNet.classify, WithParts.classify) and not is_stochastic(self.primary)
         if torch.is_grad_enabled() or not is_plain or {type(layer) for layer in layers} - {ConvCapsules, ClassCapsules}:
             return super().sample(features, samples, seed)
         primary = self.primary(features)

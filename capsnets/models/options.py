@@ -20,7 +20,7 @@ PosteriorScale = Annotated[float, "That posterior's width at the start"]
 HasDecoder = Annotated[bool, "Also learn to reconstruct the image from the class capsules"]
 DropoutRate = Annotated[float, "The share of features that is dropped, in training and in each draw"]
 ClassDim = Annotated[int, "The dimensions of a class capsule"]
-BackboneName = Annotated[str, "Any name in timm.list_models()"]
+BackboneName = Annotated[str, "A name in timm.list_models(), or hf-hub:OWNER/NAME"]
 Weights = Annotated[str, "published, to download them once; a file of timm's weights; or random"]
 Stage = Annotated[
     int | None, "Where the backbone is cut; by default at a stride of 16, or at two thirds of a transformer"
@@ -31,6 +31,7 @@ Grid = Annotated[
 ]
 Frozen = Annotated[int | str | None, "How many stages never learn, or all; auto leaves it to recipe.finetune"]
 Hidden = Annotated[int, "The width of the head's hidden layer; with 0 it has neither that nor attention"]
+Parts = Annotated[int, "The learned parts that cells are routed to, for a second head; 0 leaves that head out"]
 Contrast = Annotated[
     float | None, "The share of a frame's mean that the head takes from each cell; by default 0.9 if samples have many"
 ]

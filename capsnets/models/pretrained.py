@@ -1,4 +1,4 @@
-"""Two heads on a pretrained backbone: VMG capsules, and the attention pooling that they are compared with."""
+"""Two models on a pretrained backbone: one that routes, and the same with plain pooling, to compare it with."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any
@@ -11,6 +11,7 @@ from capsnets.layers import PrimaryCapsules
 from capsnets.layers.attention import AttendingCapsules, Attention
 from capsnets.layers.backbone import AUTO, Backbone
 from capsnets.layers.backbone_weights import PUBLISHED
+from capsnets.layers.parts_head import PartsHead
 from capsnets.layers.readout import PoseReadout
 from capsnets.layers.stochastic import Dropout
 from capsnets.models.base import Classifier, Input, Output
@@ -18,15 +19,18 @@ from capsnets.models.matrix import StemCapsNet
 from capsnets.models.registry import register_model
 from capsnets.models.vmg import PRIORS, vmg_routing_for
 from capsnets.models.vmg_plus import class_capsules
+from capsnets.models.with_parts import WithParts
 
 BACKBONE = "vit_small_patch14_dinov2.lvd142m"
 _DEPTHS = 3
 _GRID = 16
 _HIDDEN = 128
 _HEADS = 8
+_PARTS = 48
 _RECIPE = {
     **{"lr": 0.002, "weight_decay": 0.05, "schedule": "linear", "kl": 1.0, "imbalance": 5.0},
     **{"image_size": 224, "thumbnail_size": 196, "volume_size": 112, "epochs": "auto"},
+    **{"views": "auto", "guide": 0.5},
     "augment": {"flip": False},  # none, so that each image's features are computed once
     # A few dozen validation images cannot tell the best epoch, and by the last one the rate has fallen to nothing.
     "monitor": "last",
@@ -52,6 +56,15 @@ def _checked_contrast(hidden: int, contrast: float | None) -> float:
     return contrast or 0.0
 
 
+def _parts_head(stem: Backbone, count: int, classes: int) -> PartsHead | None:
+    return PartsHead(stem.channels_of_depths, count, classes) if count else None
+
+
+class CapsulesAndParts(WithParts, StemCapsNet):
+    def attention_shares(self, output: Output) -> Tensor:
+        return output.layers["primary"][1].sigmoid().flatten(1, 2)
+
+
 @register_model("vmg_pretrained", _RECIPE, _for_frames)
 def vmg_pretrained(
     input: Input,
@@ -66,6 +79,7 @@ def vmg_pretrained(
     bfloat16: options.Bfloat16 = True,
     hidden: options.Hidden = _HIDDEN,
     contrast: options.Contrast = None,
+    parts: options.Parts = _PARTS,
     types: Annotated[int, "Types of primary capsules"] = _HEADS,
     readout: options.Readout = True,
     iterations: options.Iterations = 3,
@@ -78,6 +92,7 @@ def vmg_pretrained(
     backend: str = "auto",
 ) -> StemCapsNet:
     require_count("types", types)
+    require_count("parts", parts, least=0)
     contrast = _checked_contrast(hidden, contrast)
     stem = Backbone(backbone, *input, stage, depths, grid, frozen, weights, mirror, bfloat16)
     scale = posterior_scale if posterior else None
@@ -88,7 +103,9 @@ def vmg_pretrained(
         AttendingCapsules(channels, hidden, types, bfloat16, contrast) if hidden else PrimaryCapsules(channels, types)
     )
     head.coordinate_addition = not hidden  # attention trains on cells that are drawn at random
-    model = StemCapsNet(input, stem, primary, [], head, decoder=False)
+    model = CapsulesAndParts(input, stem, primary, [], head, decoder=False)
+    # Under uniform coupling all parts would have the same pose.
+    model.parts = _parts_head(stem, min(parts, 1) if uniform_coupling else parts, num_classes)
     model.takes_half_precision = bool(hidden)
     if readout:
         model.readout = PoseReadout(num_classes, _FIRST_READOUT if hidden else 0.0)
@@ -96,31 +113,13 @@ def vmg_pretrained(
     return model
 
 
-@register_model("pretrained", _RECIPE, _for_frames)
-class PoolingOnBackbone(Classifier):
-    def __init__(
-        self,
-        input: Input,
-        num_classes: int,
-        backbone: options.BackboneName = BACKBONE,
-        weights: options.Weights = PUBLISHED,
-        stage: options.Stage = None,
-        depths: options.Depths = _DEPTHS,
-        grid: options.Grid = _GRID,
-        frozen: options.Frozen = AUTO,
-        mirror: options.Mirror = False,
-        bfloat16: options.Bfloat16 = True,
-        hidden: options.Hidden = _HIDDEN,
-        contrast: options.Contrast = None,
-        dropout: options.DropoutRate = 0.0,
-    ) -> None:
-        super().__init__(input, num_classes)
-        contrast = _checked_contrast(hidden, contrast)
-        self.stem = stem = Backbone(backbone, *input, stage, depths, grid, frozen, weights, mirror, bfloat16)
-        self.attention = Attention(stem.channels, hidden, _HEADS, bfloat16, contrast) if hidden else None
-        self.takes_half_precision = bool(hidden)
-        self.head = nn.Sequential(Dropout(dropout), nn.Linear(_HEADS * hidden or stem.channels, num_classes))
-        if hidden:
+class _PoolingNetwork(Classifier):
+    def __init__(self, input: Input, classes: int, stem: Backbone, attention: Attention | None, dropout: float) -> None:
+        super().__init__(input, classes)
+        self.stem, self.attention, self.takes_half_precision = stem, attention, bool(attention)
+        width = _HEADS * attention.hidden.out_features if attention else stem.channels
+        self.head = nn.Sequential(Dropout(dropout), nn.Linear(width, classes))
+        if attention:
             nn.init.normal_(self.head.get_parameter("1.weight"), std=1e-3)
 
     def classify(self, features: Tensor) -> Output:
@@ -130,6 +129,36 @@ class PoolingOnBackbone(Classifier):
         else:
             hidden, log_shares = self.attention(features)
             pooled = (log_shares.exp().flatten(1, 2).mT @ hidden.flatten(1, 2)).flatten(1)
-            layers["hidden"] = (hidden,)
+            layers |= {"attention": (log_shares,), "hidden": (hidden,)}
         logits = self.head(pooled)
         return Output(logits, logits.softmax(-1), None, layers)
+
+
+class PoolingOnBackbone(WithParts, _PoolingNetwork):
+    def attention_shares(self, output: Output) -> Tensor:
+        return output.layers["attention"][0].exp().flatten(1, 2)
+
+
+@register_model("pretrained", _RECIPE, _for_frames)
+def pretrained(
+    input: Input,
+    num_classes: int,
+    backbone: options.BackboneName = BACKBONE,
+    weights: options.Weights = PUBLISHED,
+    stage: options.Stage = None,
+    depths: options.Depths = _DEPTHS,
+    grid: options.Grid = _GRID,
+    frozen: options.Frozen = AUTO,
+    mirror: options.Mirror = False,
+    bfloat16: options.Bfloat16 = True,
+    hidden: options.Hidden = _HIDDEN,
+    contrast: options.Contrast = None,
+    regression: Annotated[bool, "A second head reads the mean of the cells, in closed form"] = True,
+    dropout: options.DropoutRate = 0.0,
+) -> PoolingOnBackbone:
+    contrast = _checked_contrast(hidden, contrast)
+    stem = Backbone(backbone, *input, stage, depths, grid, frozen, weights, mirror, bfloat16)
+    attention = Attention(stem.channels, hidden, _HEADS, bfloat16, contrast) if hidden else None
+    model = PoolingOnBackbone(input, num_classes, stem, attention, dropout)
+    model.parts = _parts_head(stem, int(regression), num_classes)
+    return model

@@ -14,6 +14,7 @@ from capsnets.layers.backbone import Backbone
 from capsnets.layers.backbone_weights import PUBLISHED, RANDOM
 from capsnets.layers.pooling import Pooling
 from capsnets.layers.sample_head import SampleHead
+from capsnets.layers.sequences import SequenceComparison
 from capsnets.models.base import Classifier, Input
 from capsnets.models.wrapped import WrappedModule
 from capsnets.routing.base import Routing
@@ -21,7 +22,7 @@ from capsnets.routing.base import Routing
 Builder = TypeVar("Builder", bound=Callable[..., nn.Module])
 ForFrames = Callable[[Mapping[str, Any], float], dict[str, Any]]
 
-OF_SAMPLES = "pooling", "covariates", "findings"  # what any model can be given, beside its own options
+OF_SAMPLES = "pooling", "covariates", "findings", "sequences", "stacked"  # Any model can be given these.
 AUTO = "auto"
 DEFAULT_POOLING = "attention"
 
@@ -114,19 +115,29 @@ def _separate_classes(model: Classifier) -> None:
 
 
 def _add_sample_head(
-    model: Classifier, pooling: str | None = None, covariates: Any = None, findings: bool = False
+    model: Classifier,
+    pooling: str | None = None,
+    covariates: Any = None,
+    findings: bool = False,
+    sequences: Sequence[str] | None = None,
+    stacked: bool = False,
 ) -> None:
     require_flag("findings", findings)
     if not isinstance(covariates, Mapping | None):
         raise ValueError("covariates is a dict from each name to its categories, or to None for a number.")
     if findings:
         _separate_classes(model)
-    layer = None
+    layer = comparison = None
+    if pooling is None and (sequences or stacked):
+        raise ValueError("sequences and stacked are for samples of several frames. Add pooling='auto'.")
     if pooling is not None:
         dimensions = _pose_dimensions(model)
         layer = Pooling(DEFAULT_POOLING if pooling == AUTO else pooling, model.num_classes, dimensions)
-    model.sample_head = SampleHead(model.num_classes, layer, _plain(covariates or {}), findings)
+        comparison = SequenceComparison(len(sequences), model.num_classes, dimensions) if sequences else None
+    model.sample_head = SampleHead(model.num_classes, layer, _plain(covariates or {}), findings, comparison, stacked)
     model.spec |= _plain({"pooling": layer and layer.kind, "covariates": covariates or None, "findings": findings})
+    model.spec |= _plain({name: value for name, value in (("sequences", sequences), ("stacked", stacked)) if value})
+    model.suit_samples()
 
 
 def as_classifier(
@@ -194,7 +205,8 @@ def create_model(name: str, in_channels: int = 1, num_classes: int = 10, **optio
         num_classes: The number of classes.
         **options: `image_size`, `backend`, `region`, and those that `capsnets --help model=NAME` lists. `pooling`
             makes it take samples of several frames. With `findings=True`, each class is a finding. `covariates` is a
-            dict from each name to its categories, or to None for a number. `fit` sets these three from the data.
+            dict from each name to its categories, or to None for a number. `sequences` names those that a sample
+            has, and `stacked=True` says that its frames are slices. `fit` sets these five from the data.
 
     Returns:
         A module that maps floats [batch, in_channels, image_size, image_size] in [0, 1] to logits.

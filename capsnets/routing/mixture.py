@@ -55,13 +55,18 @@ def half_steps(nu: Tensor, dimensions: int) -> Tensor:
     return (nu[..., None] - torch.arange(dimensions, dtype=nu.dtype, device=nu.device)) / 2
 
 
+def posterior_mean(total: Tensor, mass: Tensor, priors: Priors) -> Tensor:
+    """Equation 25's m, from the weighted sum of a parent's votes [b, k, d] and their weight [b, k]."""
+    return (priors.beta0 * priors.m0 + total) / (priors.beta0 + mass)[..., None]
+
+
 def update_parameters(x: Tensor, w: Tensor, priors: Priors, covariance: str) -> tuple[Parents, Tensor]:
     """Equations 23 and 25, for votes x [b, n, k, d] with weights w [b, n, k].
 
     alpha, beta and nu are their priors plus the mass y. Also returns Psi, the paper's inverse W: [b, k, d(, e)].
     """
     y = w.sum(1)
-    m = (priors.beta0 * priors.m0 + (w[..., None] * x).sum(1)) / (priors.beta0 + y)[..., None]
+    m = posterior_mean((w[..., None] * x).sum(1), y, priors)
     # The scatter is taken about m, where it is a sum of squares and so cannot cancel.
     offset, drift = x - m[:, None], m - priors.m0
     if covariance == "diag":

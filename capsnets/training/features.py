@@ -20,12 +20,13 @@ import torch
 from torch import Tensor
 
 from capsnets.devices import full_precision, without_tf32
-from capsnets.layers.backbone import Backbone
+from capsnets.layers.backbone import Backbone, has_fast_bfloat16
 from capsnets.models import Classifier
 from capsnets.samples import chunks_of
 from datamodules.load.batch import Batch
 from datamodules.load.memory import can_stay_on
 from datamodules.load.subset import Subset
+from datamodules.load.views import views_of
 from datamodules.options import DataOptions
 from datamodules.progress import progress
 from datamodules.read.cache import cache_folder
@@ -35,6 +36,7 @@ log = logging.getLogger(__name__)
 
 Read = Callable[[list[int]], Tensor]  # the images at these places of a batch
 _FORMAT = 1  # raise it when the same weights and layout give other features
+_VIEW = "-view"  # Change it when `views_of` gives other views.
 _MOST_BYTES_IN_MEMORY = 2**30
 _LEAST_FREE_BYTES = 2**31  # of the disk, which the run's own files need more
 
@@ -65,6 +67,12 @@ def _keys(images: Tensor) -> list[str] | None:
             return None
         keys += _digests(levels)
     return keys
+
+
+def _seed(key: str) -> int:
+    """It depends on the pixels alone, so all folds and seeds share an image's views."""
+    digest, _, view = key.partition(_VIEW)
+    return int(digest[:15], 16) + int(view.removesuffix("b"))
 
 
 @lru_cache(maxsize=1)
@@ -124,6 +132,9 @@ class FeatureCache:
         self._stays_on_device: bool | None = None
         self._on_device: dict[str, Tensor] = {}
         self._can_write = True
+        self._rounds_views = backbone.learns_in_bfloat16 and has_fast_bfloat16(backbone.mean.device)
+        self._filled = 0
+        self.cells_a_side = 0
 
     def __enter__(self) -> None:
         self.backbone.lookup = self
@@ -138,45 +149,66 @@ class FeatureCache:
         keys = _keys(images) if len(images) and images.dtype == torch.float32 else None
         if keys is None:
             return self.backbone.compute(images)
-        return self._stacked(images.__getitem__, keys).to(images.device).float().permute(0, 3, 1, 2)
+        return torch.stack(self._found(images.__getitem__, keys)).to(images.device).float().permute(0, 3, 1, 2)
 
-    def of_filled(self, model: Classifier, batch: Batch) -> Tensor:
+    def _key(self, frame: int, view: int) -> str:
+        """A view may be computed in bfloat16, since no prediction rests on it."""
+        return self._keys_by_id[frame] + (f"{_VIEW}{view}{'b' * self._rounds_views}" if view else "")
+
+    def seed_of_view(self, frame: int, view: int) -> int:
+        return _seed(self._key(frame, view))
+
+    def of_filled(self, model: Classifier, batch: Batch, views: np.ndarray, cells: Tensor | None = None) -> Tensor:
         """Returns the features of frames that `fill` has seen, by their ids and in their stored precision.
 
-        Reading the pixels, or widening all the cells, would take longer than a step of the head.
+        Each frame has the number of a view, or 0. With `cells` [frames, count], only those come, as one column.
+        Reading the pixels, or copying all the cells, would take longer than a step of the head.
         """
-        keys = [self._keys_by_id[frame] for frame in batch.ids.tolist()]
+        keys, device = list(map(self._key, batch.ids.tolist(), views.tolist())), self.backbone.mean.device
         if all(key in self._on_device for key in keys):
-            return torch.stack([self._on_device[key] for key in keys]).permute(0, 3, 1, 2)
-        device = self.backbone.mean.device
-        features = self._stacked(lambda places: model.mask(batch.frames(places).pixels), keys).to(device)
-        if self._fits_on_device(features[0].nbytes):
-            # Each is a copy, since a view would keep its whole batch alive.
-            new = ((key, frame) for key, frame in zip(keys, features, strict=True) if key not in self._on_device)
-            self._on_device |= {key: frame.clone() for key, frame in new}
+            frames = [self._on_device[key] for key in keys]
+        else:
+            frames = self._found(lambda places: model.mask(batch.frames(places).pixels.to(device)), keys)
+            if self._fits_on_device(frames[0].nbytes):
+                frames = [frame.to(device) for frame in frames]
+                self._on_device.update(zip(keys, frames, strict=True))
+        if cells is not None and device.type == "cpu":
+            column = frames[0].new_empty(*cells.shape, frames[0].shape[-1])
+            for frame, chosen, rows in zip(frames, cells, column, strict=True):
+                torch.index_select(frame.flatten(0, 1), 0, chosen, out=rows)
+            return column[:, :, None].permute(0, 3, 1, 2)
+        features = torch.stack(frames).to(device)
+        if cells is not None:  # A GPU would pay for a call for each frame.
+            features = features.flatten(1, 2).take_along_dim(cells[..., None], 1)[:, :, None]
         return features.permute(0, 3, 1, 2)
 
     def _fits_on_device(self, bytes_a_frame: int) -> bool:
         """It is decided once, since asking the device for its free memory makes the host wait."""
         if self._stays_on_device is None:
-            self._stays_on_device = can_stay_on(self.backbone.mean.device, len(self._keys_by_id) * bytes_a_frame)
+            self._stays_on_device = can_stay_on(self.backbone.mean.device, self._filled * bytes_a_frame)
         return self._stays_on_device
 
     def _compute(self, read: Read, places: dict[str, int]) -> dict[str, Tensor]:
-        images = read(list(places.values()))
-        with full_precision(images.device), without_tf32():  # Predictions use these features too.
-            computed = self.backbone.compute(images)
-        stored = computed.permute(0, 2, 3, 1).contiguous().to("cpu", torch.half if self.backbone.has_grid else None)
-        for key, features in zip(places, stored, strict=True):
+        found = {}
+        for are_views in False, True:
+            if not (keys := [key for key in places if (_VIEW in key) == are_views]):
+                continue
+            images = read([places[key] for key in keys])
+            with full_precision(images.device), without_tf32():  # Predictions use these features too.
+                images = views_of(images, list(map(_seed, keys))) if are_views else images
+                computed = self.backbone.compute(images, are_views and self._rounds_views)
+            stored = computed.permute(0, 2, 3, 1).contiguous().to("cpu", torch.half if self.backbone.has_grid else None)
+            found |= dict(zip(keys, stored, strict=True))
+        for key, features in found.items():
             self._write(key, self._remember(key, features))
-        return dict(zip(places, stored, strict=True))
+        return found
 
     @torch.autocast("cpu", enabled=False)
-    def _stacked(self, read: Read, keys: list[str]) -> Tensor:
+    def _found(self, read: Read, keys: list[str]) -> list[Tensor]:
         found = {key: features for key in keys if (features := self._read(key)) is not None}
         if missing := {key: place for place, key in enumerate(keys) if key not in found}:
             found |= self._compute(read, missing)
-        return torch.stack([found[key] for key in keys])
+        return [found[key] for key in keys]
 
     def _path(self, key: str) -> Path:
         return self.folder / key[:2] / f"{key}.npz"
@@ -228,7 +260,7 @@ class FeatureCache:
             log.warning(f"No more features are kept in {self.folder}: {error.strerror}. Set data.cache_dir for speed.")
 
     @torch.no_grad()
-    def fill(self, model: Classifier, subset: Subset) -> None:
+    def fill(self, model: Classifier, subset: Subset, views: int = 0) -> None:
         """Computes the features that the subset lacks, in a random order so that parallel jobs share the work."""
 
         def chunks(start: int) -> Iterator[tuple[list[int], Tensor]]:
@@ -236,8 +268,8 @@ class FeatureCache:
                 yield chunk.ids.tolist(), model.mask(chunk.pixels.to(self.backbone.mean.device))
 
         def missing(ids: list[int]) -> dict[str, int]:
-            keys = (self._keys_by_id[frame] for frame in ids)
-            return {key: place for place, key in enumerate(keys) if not self._has(key)}
+            keys = ((self._key(frame, view), place) for view in range(1 + views) for place, frame in enumerate(ids))
+            return {key: place for key, place in keys if not self._has(key)}
 
         # All that is there is marked as used first, so that none of it is dropped for the rest.
         incomplete = set()
@@ -251,6 +283,8 @@ class FeatureCache:
             for ids, images in chunks(start):
                 if places := missing(ids):
                     self._compute(images.__getitem__, places)
+        self._filled = len(self._keys_by_id) * (1 + views)
+        self.cells_a_side = self.of_filled(model, subset.take(slice(1)).frames([0]), np.zeros(1, int)).shape[-1]
 
 
 def frozen_backbone(model: Classifier) -> Backbone | None:

@@ -14,10 +14,14 @@ from lightning import Callback
 from capsnets.formats.checkpoint import Checkpoint, load_weights, origin_of, read_checkpoint
 from capsnets.leaks import find_leaks
 from capsnets.models.base import Classifier
+from capsnets.models.with_parts import WithParts
 from capsnets.provenance import Provenance, data_origin, merged_digests
 from capsnets.questions.scorer import prefixed
 from capsnets.training.calibrating import divided, evidence_of_test, fit_on_parts
+from capsnets.training.features import cached_features
+from capsnets.training.frozen import require_used
 from capsnets.training.inner_folds import inner_folds, is_cross_validated, training_on_calibration
+from capsnets.training.mixing import heads_on, mix_heads
 from capsnets.training.module import ClassifierModule
 from capsnets.training.progress import BestWeights
 from capsnets.training.spec import Choices, FitSpec
@@ -74,6 +78,7 @@ class Training:
         self.model = model or spec.create_model(resumes)
         self.has_inner_folds = is_cross_validated(spec, self.model, manifest)
         spec.adopt(self.model)
+        require_used(self.model, spec.recipe, manifest.options)
         self._untrained = _copy_of_head(model) if model and self.has_inner_folds else None
         initial = None if choices.init is None or resumes else Predictor.load(choices.init)
         if initial is not None:
@@ -104,9 +109,9 @@ class Training:
         data = ImageDataModule.of(self.fitted, seed)
         self.device = run_trainer(module, data, self.tracked, callbacks, spec.epochs, **arguments).strategy.root_device
 
-    def _inner_evidence(self, predictor: Predictor) -> list[Labelled]:
-        """Trains a new head for each inner fold, on the same backbone, and returns what each says of its fold."""
-        spec, seed, folds, found = self.spec, self.spec.choices.seed, list(inner_folds(self.fitted)), []
+    def _inner_models(self, folds: Sequence[Manifest]) -> list[Classifier]:
+        """Trains a new head for each inner fold, on the same backbone."""
+        spec, seed, models = self.spec, self.spec.choices.seed, []
         untrained = self._untrained or spec.create_model(blank=True)
         untrained.stem, untrained.target = self.model.stem, self.model.target
         arguments = {name: value for name, value in spec.choices.trainer.items() if name in _OF_INNER_FITS}
@@ -120,9 +125,19 @@ class Training:
             )
             data, epochs = ImageDataModule.of(fold, seed), spec.recipe.epochs_for(len(fold.leads_in("train")))
             run_trainer(module, data, BestWeights("last"), (), epochs, **arguments)
-            inner = Predictor(module.model.to(self.device), predictor.samples, seed)
-            found.append(evidence_of_test(inner, fold, spec.calibration.layers))
-        return found
+            models.append(module.model.to(self.device).eval())
+        return models
+
+    def _inner_evidence(self, predictor: Predictor) -> list[Labelled]:
+        """Returns what each inner model says of its fold. All of them, and the model, mix their heads by that."""
+        spec, folds = self.spec, list(inner_folds(self.fitted))
+        models = self._inner_models(folds)
+        if mixed := [model for model in (*models, self.model) if isinstance(model, WithParts) and model.parts]:
+            with cached_features([self.model], self.fitted.options):
+                held_out = [heads_on(model, Subset.of(fold, "test")) for model, fold in zip(mixed, folds, strict=False)]
+            mix_heads(mixed, held_out, spec.class_weights)
+        inner = (Predictor(model, predictor.samples, spec.choices.seed) for model in models)
+        return [evidence_of_test(*pair, spec.calibration.layers) for pair in zip(inner, folds, strict=True)]
 
     def _calibrate(self, predictor: Predictor) -> Labelled:
         """Returns the evidence of the validation images."""
@@ -130,9 +145,9 @@ class Training:
         train, val, held_out = (Subset.of(self.fitted, part) for part in FITTED)
         if not (held_out.size or self.has_inner_folds or spec.calibration.is_earlier or spec.calibration.awaits_folds):
             val, held_out = divided(val)
+        folds = self._inner_evidence(predictor) if self.has_inner_folds else []
         validated = fit_on_parts(predictor, train, val, held_out, spec.calibration)
         if self.has_inner_folds:
-            folds = self._inner_evidence(predictor)
             if spec.recipe.monitor == "last" and spec.choices.search is None:  # Then they have chosen nothing.
                 folds.append(validated._replace(groups=torch.from_numpy(val.units).long()))
             predictor.calibration = fit_out_of_fold(predictor.calibration, spec.target, joined_labelled(folds))
@@ -161,6 +176,9 @@ class Training:
         self.metrics["class_weight_ratio"] = 1.0 if weights is None else float(weights.max() / weights.min())
         self.metrics |= {f"{part}/images": len(self.fitted.leads_in(part)) for part in FITTED}
         self.metrics |= {"excluded_as_leaks": manifest.leaks, "batch_size": spec.batch_size}
+        if isinstance(self.model, WithParts) and (head := self.model.parts):
+            network, parts = head.mix[:, 0].tolist()
+            self.metrics |= {"parts/share": parts / (network + parts), "parts/views": int(head.views)}
         if self.finetuned_share:
             self.metrics["finetuned_share"] = self.finetuned_share
         self.metrics["images_seen"] = reached.batches * spec.batch_size

@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from dataclasses import asdict, replace
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,25 +18,30 @@ from capsnets.formats.checkpoint import describe, read_checkpoint, restore_model
 from capsnets.layers.backbone import Backbone
 from capsnets.models import Classifier, Output
 from capsnets.models.registry import registered_name
+from capsnets.models.with_parts import WithParts, network_alone
 from capsnets.questions.scorer import prefixed
 from capsnets.samples import frames_to_learn, is_pooled, pool, sample_logits
 from capsnets.targets import require_target, target_for, target_of
 from capsnets.training.diagnostics import RoutingDiagnostics
-from capsnets.training.features import FeatureCache, frozen_backbone
+from capsnets.training.features import frozen_backbone
+from capsnets.training.frozen import FrozenSteps, frozen_steps
 from capsnets.training.metrics import TargetScores, TrainingMeans, count_once
+from capsnets.training.mixing import heads_on, mix_heads
+from capsnets.training.parts import Encode, fit_parts
 from capsnets.training.recipe import Recipe, total_kl
 from capsnets.training.sample_head import fit_sample_head
 from capsnets.training.seeding import seeded
-from capsnets.training.statistics import StatisticsRefresher
+from capsnets.training.statistics import StatisticsRefresher, evaluating
 from capsnets.uncertainty.calibration import Calibration
 from capsnets.uncertainty.predictor import Predictor
 from datamodules.load.batch import Batch
 from datamodules.load.batches import TrainingBatches
 from datamodules.load.module import ImageDataModule
 from datamodules.load.subset import Subset
-from datamodules.options import Augmentation
 
 log = logging.getLogger(__name__)
+
+_MOST_TO_MIX_BY = 1000  # validation samples, for two weights
 
 
 def _count_images(loader: Any) -> int:
@@ -84,7 +90,8 @@ class ClassifierModule(LightningModule):
         self._statistics = StatisticsRefresher()
         self._counts_images = train_size is None
         self._recipes_optimizer: torch.optim.Optimizer | None = None
-        self._cache: FeatureCache | None = None
+        self._frozen: FrozenSteps | None = None
+        self._parts_are_stale = False
         self._finetuned_share = 0.0
 
     @classmethod
@@ -129,6 +136,8 @@ class ClassifierModule(LightningModule):
         self._finetuned_share = self.recipe.finetuned_share(self.model, train.size if train else self.train_size or 0)
         self._hold_backbone(not self._finetuned_share)
         if train is None:
+            if self._with_parts:
+                log.info("The closed-form head is fitted on an ImageDataModule. With this loader, it is not fitted.")
             if self.recipe.imbalance and self.class_weights is None:
                 log.info(
                     "recipe.imbalance cannot count the classes in this loader. If one is rare, pass class_weights."
@@ -171,18 +180,31 @@ class ClassifierModule(LightningModule):
         self._statistics = StatisticsRefresher(self.trainer.train_dataloader, self.train_size)
         self.calibration = None  # it was fitted to other weights
         self._follow_schedule()
-        self._cache = self._cache_features()
+        self._frozen = frozen_steps(self.model, self.recipe, self._train_subset)
+        if (model := self._with_parts) and model.parts and self._train_subset:
+            is_new = not (self.global_step and model.parts.is_fitted)
+            self._parts_are_stale = is_new or self._frozen is None
+            if self._frozen and is_new:  # The parts come first, since they tell whether the views help.
+                self._fit_parts(model, self._frozen.features, self._frozen.views)
+            if self._frozen:
+                self._frozen.views = int(model.parts.views)
 
-    def _cache_features(self) -> FeatureCache | None:
-        """There is a cache if the backbone is frozen, and the datamodule's images come again in each epoch."""
-        if (backbone := frozen_backbone(self.model)) is None or (train := self._train_subset) is None:
-            return None
-        if replace(train.manifest.options.augment or Augmentation(), flip=False) != Augmentation():
-            log.warning("Augmented images need new features at each step. Without data.augment they are computed once.")
-            return None
-        cache = FeatureCache(backbone, train.manifest.options)
-        cache.fill(self.model, train)
-        return cache
+    @property
+    def _with_parts(self) -> WithParts | None:
+        return self.model if isinstance(self.model, WithParts) and self.model.parts else None
+
+    def _fit_parts(self, model: WithParts, encode: Encode, views: int = 0) -> None:
+        if (train := self._train_subset) is not None:
+            with evaluating(model):
+                fit_parts(model, train, encode, views, self.class_weights, self.seed)
+        self._parts_are_stale = False
+
+    def _refresh(self) -> None:
+        """Brings all that is not learned by steps up to date with the weights."""
+        with network_alone(self.model):
+            self._statistics.refresh(self.model, partial(sample_logits, self.model, run=self._run_frames))
+        if (model := self._with_parts) and self._parts_are_stale:
+            self._fit_parts(model, lambda frames, _: model.encode(frames.pixels.to(self.device)))
 
     @property
     def progress(self) -> float:
@@ -195,7 +217,7 @@ class ClassifierModule(LightningModule):
         finetunes = self._finetuned_share > 0 and self.progress >= start
         self._hold_backbone(not finetunes)
         if finetunes:
-            self._cache = None
+            self._frozen = None
         self._set_rates((self.progress - start) / self._finetuned_share if finetunes else self.progress / start)
 
     def _set_rates(self, progress: float) -> None:
@@ -207,24 +229,36 @@ class ClassifierModule(LightningModule):
         for group in optimizer.param_groups:
             group["lr"] = rate * (group.setdefault("peak_lr", group["lr"]) / self.recipe.lr)
 
+    @property
+    def _cache(self) -> AbstractContextManager[object]:
+        return self._frozen.cache if self._frozen else nullcontext()
+
+    def _is_cached(self, batch: Batch) -> bool:
+        return batch.is_original and torch.get_default_dtype() == torch.float32
+
     def _run_frames(self, batch: Batch) -> Output:
-        if self._cache and batch.is_original and torch.get_default_dtype() == torch.float32:
-            features = self._cache.of_filled(self.model, batch)
-            return self.model.classify(features if self.model.takes_half_precision else features.float())
+        """It takes frames of training samples."""
+        if self._frozen and self._is_cached(batch):
+            return self.model.classify(self._frozen.features(batch))
         # A compiled network would be compiled again for each number of frames.
-        run = self.model.run if self._cache or is_pooled(self.model) else self.run_network
-        with self._cache or nullcontext():
-            return run(batch.pixels)
+        is_compiled = self.model.training and not (self._frozen or is_pooled(self.model))
+        with self._cache:
+            return (self.run_network if is_compiled else self.model.run)(batch.pixels)
 
     def loss(self, batch: Batch, progress: float) -> tuple[Tensor, Tensor]:
         """Returns the training objective, and the logits."""
-        batch = frames_to_learn(self.model, batch, self._run_frames)
-        output, shown = self._run_frames(batch), batch
+        with network_alone(self.model):
+            shown = batch = frames_to_learn(self.model, batch, self._run_frames)
+        if self._frozen and self._is_cached(batch):
+            output, straying = self._frozen.step(batch)
+        else:
+            output, straying = self._run_frames(batch), None
         if self.model.sample_head or not batch.has_single_frames:
             output, _, heaviest = pool(self.model, output, batch)
             shown = batch.frames(heaviest.cpu().numpy()) if self.model.decoder else batch
         pictures = shown.pixels if self.model.decoder else None
         loss = self.recipe.data_loss(self.model, output, pictures, batch.labels, progress, self.class_weights).mean()
+        loss = loss if straying is None else loss + straying
         kl = total_kl(self.model)
         if kl is None:
             return loss, output.logits
@@ -242,10 +276,11 @@ class ClassifierModule(LightningModule):
             loss, logits = self.loss(batch, self.progress)
         self.training_means.update(target_of(self.model), loss, logits, batch.labels)
         self._statistics.see(batch)
+        self._parts_are_stale |= frozen_backbone(self.model) is None
         return loss
 
     def _logits(self, batch: Batch) -> Tensor:
-        with self._cache or nullcontext():
+        with self._cache:
             return sample_logits(self.model, batch)
 
     def _log_training(self) -> None:
@@ -257,15 +292,20 @@ class ClassifierModule(LightningModule):
     def on_train_epoch_end(self) -> None:
         is_last = self.trainer.should_stop or self.progress > 1
         if is_last or not self.trainer.enable_validation:  # before a ModelCheckpoint saves them
-            self._statistics.refresh(self.model, self._logits)
+            self._refresh()
         self._log_training()
 
     def on_train_end(self) -> None:
-        self._statistics.refresh(self.model, self._logits)
-        self._cache = None
+        self._refresh()
+        self._frozen = None
 
     def on_validation_epoch_start(self) -> None:
-        self._statistics.refresh(self.model, self._logits)
+        self._refresh()
+        model, val = self._with_parts, self.trainer.val_dataloaders
+        if self.trainer.state.fn == "fit" and model and self._train_subset and isinstance(val, Subset):
+            with self._cache:
+                held_out = heads_on(model, val.sample(_MOST_TO_MIX_BY))
+            mix_heads([model], [held_out], self.class_weights)
 
     def _evaluate(self, batch: Batch) -> Tensor:
         logits = self._logits(batch).float()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 from pydantic import Field
 
 from datamodules.options import DEFAULT_IMAGE_SIZE, Augmentation, DataOptions
-from datamodules.settings import Count, Number, options, setting
+from datamodules.settings import Count, Number, Whole, options, setting
 
 if TYPE_CHECKING:  # PyTorch is imported late, since the command line reads this before it checks the overrides
     from torch import Tensor, nn
@@ -15,10 +15,13 @@ if TYPE_CHECKING:  # PyTorch is imported late, since the command line reads this
 
     from capsnets.models import Classifier, Output
     from capsnets.targets import Target
+    from datamodules.load.subset import Subset
 
 Monitor = Literal["accuracy", "balanced_accuracy", "auroc", "nll", "last"]
 Epochs = Count | Literal["auto"]
 _AUTO_EPOCHS_ON_ONE_IMAGE = 500
+_MOST_FRAMES_FOR_VIEWS = 400, 1200  # A set gets a view for each of these that it stays under.
+_MOST_FRAMES_A_SAMPLE_FOR_VIEWS = 4  # The slices of a volume are views of each other.
 _AUTO_FINETUNE = 1 / 3
 _FEWEST_TO_FINETUNE = 10_000  # training images; on 6,840 X-rays it gained nothing
 
@@ -66,6 +69,10 @@ class Recipe:
     kl: Number = setting(0.01, "The weight of the posterior's KL")
     kl_warmup: Number = setting(0.2, "The fraction of the run over which the KL's weight rises")
     imbalance: Number = setting(0.0, "Above 0, a rare class is weighted up until no class outweighs it this many times")
+    views: Whole | Literal["auto"] = setting(
+        0, "Cached views of each image as other scanners might show it; auto is 2, 1 or 0 as the set grows"
+    )
+    guide: Number = setting(0.0, "The weight of the loss that draws attention to the training images' masks")
     # The command line has these under `data` and `trainer`.
     image_size: Count | None = setting(None, None)
     thumbnail_size: Count | None = setting(None, None)
@@ -111,6 +118,14 @@ class Recipe:
     def epochs_for(self, images: int) -> int:
         """Under `auto`, a data set four times the size gets twice the steps."""
         return self.epochs if isinstance(self.epochs, int) else max(2, round(_AUTO_EPOCHS_ON_ONE_IMAGE / images**0.5))
+
+    def views_for(self, train: "Subset") -> int:
+        """Under `auto`, the whole set's size decides, so that all folds of a study agree."""
+        if isinstance(self.views, int):
+            return self.views
+        frames = train.manifest.options.train_size or len(train.manifest.leads)
+        is_flat = train.mean_frames <= _MOST_FRAMES_A_SAMPLE_FOR_VIEWS
+        return is_flat * sum(frames * train.mean_frames <= most for most in _MOST_FRAMES_FOR_VIEWS)
 
     def finetuned_share(self, model: "Classifier", images: int) -> float:
         """The fraction of the run, at its end, in which a backbone that was frozen until then learns."""

@@ -88,6 +88,9 @@ def _model_options(choices: Choices, train: Subset, target: Target) -> dict[str,
     if manifest.options.joins_files and not manifest.has_frames:
         raise ValueError(f"data.sample={manifest.options.sample} finds no files to join. Correct it, or leave it out.")
     options: dict[str, Any] = {"pooling": choices.model.get("pooling") or AUTO} if manifest.has_frames else {}
+    if manifest.has_frames and manifest.options.split_as is None and name != covariates.NAME:
+        options |= {"sequences": list(manifest.sequences)} if len(manifest.sequences) > 1 else {}
+        options |= {"stacked": True} if train.take(slice(None)).positions is not None else {}
     if name and (for_frames := registration(name).for_frames):
         options |= for_frames({**default_options(name), **choices.model, **options}, train.mean_frames)
     if manifest.covariate_titles:  # The categories are the training samples'.

@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,17 @@ from datamodules.load.batch import Batch
 from datamodules.load.batches import TrainingBatches
 
 _FEWEST, _MOST = 512, 2048
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    modes = {layer: layer.training for layer in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for layer, mode in modes.items():
+            layer.training = mode
 
 
 class StatisticsRefresher:
@@ -44,9 +56,7 @@ class StatisticsRefresher:
     def refresh(self, model: nn.Module, run: Callable[[Batch], object]) -> None:
         if not self.are_stale:
             return
-        modes = {layer: layer.training for layer in model.modules()}
         device = next(model.parameters()).device
-        refresh_statistics(model.eval(), (batch.to(device) for batch in self._batches()), run)
-        for layer, mode in modes.items():
-            layer.training = mode
+        with evaluating(model):
+            refresh_statistics(model, (batch.to(device) for batch in self._batches()), run)
         self.are_stale = False

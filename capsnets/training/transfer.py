@@ -59,6 +59,7 @@ def start_from(model: Classifier, checkpoint: Mapping[str, Any]) -> None:
         new = _with_their_layers(_weights_that_depend_on(model, num_classes=model.num_classes + 1), weights)
     if new or any(source.spec.get(option) != model.spec.get(option) for option in OF_SAMPLES):
         new |= {key for key in weights if key.startswith("sample_head.")}
+    new |= {key for key in weights if key.startswith("parts.")}  # They are fitted anew in any case.
     if source.input.channels != model.input.channels:
         for key in _weights_that_depend_on(model, in_channels=source.input.channels):
             if key.startswith("decoder."):

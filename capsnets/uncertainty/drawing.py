@@ -38,7 +38,8 @@ def of_samples(model: Classifier, frames: FrameDraws, layout: Layout, covariates
         return frames
     pooled = pool_frames(model, frames.mean, layout, covariates)
     features = torch.cat([layout.mean(frames.features), pooled.output.logits], 1)
-    return FrameDraws(pooled.output, features, model.sample_head(frames.logits, pooled.log_weights, layout, covariates))
+    deviations = layout.weighted(frames.logits - frames.mean.logits, pooled.log_weights)
+    return FrameDraws(pooled.output, features, pooled.output.logits + deviations)
 
 
 def as_draws(members: Sequence[FrameDraws]) -> Draws:

@@ -23,7 +23,7 @@ from capsnets.formats.onnx import (
     trace,
     without_unused,
 )
-from capsnets.layers.stochastic import Matrices, Stochastic, is_stochastic, sampling
+from capsnets.layers.stochastic import Stochastic, is_stochastic, sampling
 from capsnets.models import Classifier, Output
 from capsnets.models.base import stem_owners
 from capsnets.questions.estimates import HIGH, LOW, SPREAD
@@ -90,7 +90,7 @@ class _Traced(nn.Module):
         self.owners = stem_owners(predictor.models)
         self.schema = shared_schema(predictor.models)
         varying = [layer for layer in self.models.modules() if isinstance(layer, Stochastic) and layer.varies]
-        self.zero_is_mean = all(type(layer) is Matrices for layer in varying)
+        self.zero_is_mean = all(layer.zero_is_mean for layer in varying)
         self.layers, self.judge = predictor.calibration.options.layers, predictor.judge
 
     def forward(self, images: Tensor, *more: Tensor) -> tuple[Tensor, ...]:

@@ -52,7 +52,8 @@ class TrainingBatches:
         order = order[: len(self) * self.processes * self.batch_size].reshape(len(self), self.processes, -1)[
             :, self.rank
         ]
-        if self.are_plain_images and (self.augmentation != Augmentation() or self.resident is not None):
+        is_resident = self.resident is not None and not self.subset.manifest.offers_masks
+        if self.are_plain_images and (self.augmentation != Augmentation() or is_resident):
             return self._augmented_together(order, epoch, first)
         return (self._batch(order[step], epoch, step) for step in range(first, len(self)))
 
