@@ -62,6 +62,7 @@ def score(run: Run, page: Page, predictor: Predictor, test: TestSet, ood: Mappin
                 write_table(run.folder / f"{name}.csv", table)
         return result
     evaluation.add_scores(page, result, run.folder)
+    run.add_metrics(result.metrics)  # The page has added how often the heat maps point into the masks.
     uncertainty.add_ood(
         page, known.table, {name: answers.table for name, answers in strange.items()}, run.metrics, predictor
     )

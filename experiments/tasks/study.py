@@ -157,9 +157,10 @@ def perform(run: Run) -> None:
 
     for (model, place), fit in () if study.options.is_earlier else study.results.items():
         fit.predictor.save(_folder(run, model, plan.file_names[place]) / _BEST)
-    run.add_metrics(study.metrics)
     hardware = read_record(_folder(run, first, plan.file_names[0])).get("hardware")
-    write_study(study, run.folder, hardware).publish(run.folder, run.tracker)
+    page = write_study(study, run.folder, hardware)
+    run.add_metrics(study.metrics)
+    page.publish(run.folder, run.tracker)
     run.tracker.checkpoint(best := run.folder / _BEST)
     if not study.options.is_earlier:
         fits = [(model, plan.file_names) for model in models] + [(first, [REFIT])] * (config.study.final == "refit")
