@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from datamodules.discover.exams import Named, name_scans
+from datamodules.discover.exams import Named, may_name_sequences, name_scans
 from datamodules.discover.listing import FileRow
 from datamodules.discover.sequence_names import usual_name
+from datamodules.discover.words import PATIENT_WORDS, words_of
 from datamodules.options import BY_GROUP, BY_SERIES, NO_COLUMN, DataOptions
 from datamodules.remarks import FoundSequence, Remarks, some
 
@@ -23,22 +24,28 @@ def sequences_override(names: Iterable[str]) -> str:
     return shlex.quote(f"data.sequences=[{','.join(names)}]")
 
 
+def _level(of_exams: Sequence[set[tuple[str, ...]]]) -> int:
+    """Returns the place in `Naming.names` for the scans of one usual name.
+
+    A finer name is taken where it keeps different scans apart, unless the set spells it in many ways.
+    """
+    level = 0
+    for finer in 1, 2:
+        told_apart = sum(
+            len({names[finer] for names in scans}) > len({names[level] for names in scans}) for scans in of_exams
+        )
+        holders = Counter(name for scans in of_exams for name in {names[finer] for names in scans})
+        if told_apart > _FEW * len(of_exams) and max(holders.values()) >= (1 - _FEW) * len(of_exams):
+            level = finer
+    return level
+
+
 def _levels(exams: Exams) -> dict[str, int]:
-    """Returns for each usual name the coarsest of `Naming.names` that keeps an exam's different scans apart."""
-    holders, clashes = Counter[str](), Counter[tuple[str, int]]()
-    for scans in exams.values():
-        alike = defaultdict(set)
-        for scan in scans:
-            alike[scan.naming.names[0]].add(scan.naming.names)
-        holders.update(alike.keys())
-        for usual, namings in alike.items():
-            clashes.update(
-                (usual, level) for level in (0, 1) if len({names[level] for names in namings}) < len(namings)
-            )
-    return {
-        usual: next((level for level in (0, 1) if clashes[usual, level] <= _FEW * count), 2)
-        for usual, count in holders.items()
-    }
+    alike: dict[str, dict[str, set[tuple[str, ...]]]] = defaultdict(lambda: defaultdict(set))
+    for exam, scans in exams.items():
+        for names in (scan.naming.names for scan in scans):
+            alike[names[0]][exam].add(names)
+    return {usual: _level(list(of_exams.values())) for usual, of_exams in alike.items()}
 
 
 def _found(exams: Exams) -> list[FoundSequence]:
@@ -90,13 +97,28 @@ def _repeats(chosen: Chosen) -> int:
     )
 
 
+def _identity(row: FileRow) -> tuple[object, ...]:
+    """Scans that differ in any of this cannot be one sample."""
+    patients = (cell for title, cell in row.cells.items() if set(PATIENT_WORDS) & set(words_of(title)))
+    return row.label, str(row.marks), row.split, row.group, *patients
+
+
+def _across_classes(exams: Exams) -> list[list[Named]]:
+    """Returns the exams whose sequences may have been sorted into different class folders."""
+    namesakes: dict[tuple[str, ...], list[Named]] = defaultdict(list)
+    for exam, scans in exams.items():
+        namesakes[tuple(part for part in Path(exam).parts if part != scans[0].row.label)] += scans
+    named = (scans for scans in namesakes.values() if all(scan.naming.usual and not scan.row.series for scan in scans))
+    return [scans for scans in named if len({scan.naming.usual for scan in scans}) == len(scans)]
+
+
 def _shared_by_most(exams: Exams, found: Sequence[FoundSequence], remarks: Remarks) -> list[str]:
     """Returns nothing where each scan is to be a sample of its own."""
     several = [scans for scans in exams.values() if len({scan.naming.names for scan in scans}) > 1]
     if not several:
         return []
-    if any(len({(scan.row.label, str(scan.row.marks), scan.row.split) for scan in scans}) > 1 for scans in several):
-        remarks.note("The sequences of an exam differ in their labels or splits, so each scan is a sample of its own.")
+    if any(len({_identity(scan.row) for scan in scans}) > 1 for scans in (*several, *_across_classes(exams))):
+        remarks.note("The sequences of an exam differ in label, patient or split, so each scan is a sample of its own.")
         return []
     shared = [sequence.name for sequence in found if 2 * sequence.exams > len(exams)]
     chosen = _choose(exams, shared) if shared else {}
@@ -158,13 +180,32 @@ def _report(chosen: Chosen, exams: Exams, wanted: Sequence[str], remarks: Remark
         remarks.warn(f"{len(lacking):,} exams lack a sequence, and are used without it.", lacking, most=3)
 
 
+def _kept(chosen: Chosen, named: Sequence[Named], keeps_apart: bool, remarks: Remarks) -> dict[int, str]:
+    """Returns the sequence of each scan that is used, by its identity. The remarks account for the others."""
+    sequence_of: dict[int, str] = {}
+    repeats: set[int] = set()
+    for name, scans in (pair for of_exam in chosen.values() for pair in of_exam.items()):
+        kept = scans if keeps_apart or scans[0].row.sample else scans[:1]
+        sequence_of |= {id(scan): name for scan in kept}
+        repeats |= set(map(id, scans[len(kept) :]))
+    used_files = {scan.row.path for scan in named if id(scan) in sequence_of}
+    others = [scan for scan in named if scan.row.path not in used_files]
+    for scan in others:
+        why = "its exam has a larger or later scan of this sequence" if id(scan) in repeats else "it is not in use"
+        detail = f"{scan.naming.description or scan.naming.names[0] or 'no name'}: {why}"
+        remarks.leave_out(scan.row.series or [scan.row.path], "other sequence", detail)
+    if others:
+        remarks.note(f"Scans that are repeats or of other sequences are left out: {len(others):,}.")
+    return sequence_of
+
+
 def with_sequences(
     rows: Sequence[FileRow], root: Path, options: DataOptions, remarks: Remarks, is_stored: bool
 ) -> list[FileRow]:
     """Keeps the scans of the sequences in use, and joins those of an exam. The list may be one that `is_stored`."""
     wanted = sorted(options.sequences if is_stored else set(map(usual_name, options.sequences)))
     keeps_apart = options.sample in (NO_COLUMN, BY_SERIES)
-    if not wanted and (is_stored or keeps_apart):
+    if not wanted and (is_stored or keeps_apart or not may_name_sequences(rows)):
         return list(rows)
     named = name_scans(rows, root, wanted, by_patient=options.sample == BY_GROUP)
     exams = defaultdict(list)
@@ -177,6 +218,7 @@ def with_sequences(
         remarks.sequences = found
     if not wanted:
         return list(rows)
+    remarks.note(f"The sequences that were found, with their exams: {_listed(found)}.")
     chosen = _choose(exams, wanted)
     if is_stored and len(wanted) == 1:
         _with_unnamed(chosen, exams, wanted[0])
@@ -184,21 +226,7 @@ def with_sequences(
     if not keeps_apart:
         _require_few_repeats(chosen)
         _report(chosen, exams, wanted, remarks)
-    sequence_of, repeats = {}, set()
-    for name, scans in (pair for of_exam in chosen.values() for pair in of_exam.items()):
-        kept = scans if keeps_apart or scans[0].row.sample else scans[:1]
-        sequence_of |= {id(scan): name for scan in kept}
-        repeats |= set(map(id, scans[len(kept) :]))
-    used_files = {scan.row.path for scan in named if id(scan) in sequence_of}
-    others = [scan for scan in named if scan.row.path not in used_files]
-    for scan in others:
-        why = "its exam has a larger or later scan of this sequence" if id(scan) in repeats else "it is not in use"
-        detail = f"{scan.naming.description or scan.naming.names[0] or 'no name'}: {why}"
-        remarks.leave_out(scan.row.series or [scan.row.path], "other sequence", detail)
-    if others:
-        remarks.note(
-            f"{len(others):,} scans are repeats or of other sequences, and are left out. All have: {_listed(found)}."
-        )
+    sequence_of = _kept(chosen, named, keeps_apart, remarks)
     joins = not (keeps_apart or options.joins_files)
     return [
         replace(

@@ -105,7 +105,10 @@ class LoggerSettings:
 class EvalSettings:
     images: Count | None = setting(None, "Score at most this many test images")
     ood_images: Count | None = setting(2000, "At most this many of each data set in ood")
-    robustness_images: Whole | None = setting(None, "Images for robustness: 500, or 100 on a backbone; 0 leaves it out")
+    # Earlier releases stored null for auto.
+    robustness_images: Whole | Literal["auto"] | None = setting(
+        0, "Images for a slow test under noise, blur and other distortions; auto is 500, or 100 on a backbone"
+    )
     compare: Name | None = setting(None, "Another checkpoint, to draw beside this one", facts=_TEXT)
     by: Names = setting(list, "Columns that define subgroups, each with scores of its own")
     order: Names | None = setting(None, "The classes from lowest grade to highest, for kappa")
@@ -117,7 +120,7 @@ class EvalSettings:
 @options()
 class ExplainSettings:
     examples: Count | None = setting(None, "Images drawn: 6 test images, or up to 32 of input")
-    images: Whole | None = setting(None, "Images for faithfulness: 500, 50 for a large model, 8 on a backbone, or 0")
+    images: Whole | None = setting(None, "Images for faithfulness: 500, 50 for a large model, none on a backbone")
     target: Name | None = setting(None, "The class to explain; the default is the predicted one")
     rule: Annotated[str, _among("capsnets.explain.relevance:EVERY_RULE", "explain.rule")] = setting(
         "weights", "How relevance is shared: weights, or without the stem's weights contribution, agreement or coupling"
@@ -126,7 +129,9 @@ class ExplainSettings:
         ("relevance_path", "random", "edges", "intensity", "integrated_gradients", "grad_cam", "occlusion"),
         "The methods whose faithfulness is measured",
     )
-    baseline: Literal["black", "blur"] = setting("black", "What a deleted pixel becomes: black or blur")
+    baseline: Literal["neighbours", "black", "blur"] = setting(
+        "neighbours", "What a deleted pixel becomes: the mean of its neighbours, black or blur"
+    )
     steps: Count = setting(16, "Steps of a deletion or insertion curve")
     patches: Count = setting(8, "Patches along each side, for the curves that remove whole patches", ge=2)
 
