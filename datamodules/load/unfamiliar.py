@@ -47,6 +47,7 @@ def _load(name: str, known: Manifest, test_images: int) -> tuple[str, Subset]:
     alike = options.for_other_images(root=None if options.name == "folder" else options.root, channels=known.channels)
     if name in list_sets() and name != "folder":
         named = replace(alike, name=name, bit_depth=None, guessed_depth=None, near_copies=options.near_copies and None)
+        named = replace(named, resize="pad" if known.reader.resize == "pad" else "stretch", detail=known.reader.detail)
         return name, Subset.of(build_split_manifest(named), "test")
     folder = Path(name).expanduser().absolute()
     if not folder.is_dir() or not (paths := list_samples(survey(folder))):

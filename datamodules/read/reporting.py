@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from datamodules.read.cutting import shown_width
 from datamodules.read.decoded import Decoded
 from datamodules.read.depth import darkness_fault
 from datamodules.read.greys import CT
 from datamodules.read.image import ImageReader
-from datamodules.read.planes import ACQUIRED
+from datamodules.read.planes import ACQUIRED, frame_widths
 from datamodules.read.showing import Evidence
 from datamodules.remarks import Remarks
 
@@ -32,12 +33,24 @@ def _alternatives(asked: ImageReader, decided: ImageReader) -> str:
     options = []
     if decided.planes and not (asked.planes or asked.plane):
         options += ["data.planes", *(["data.plane"] if decided.plane else [])]
-    if decided.grey_scale and not asked.grey_scale:
+    if (decided.grey_scale or decided.sequence_scales) and not asked.grey_scale:
         options += ["data.grey_scale", "data.window"]
     text = f" To decide otherwise, see {', '.join(options)}." if options else ""
     if decided.grey_scale == CT and decided.grey_range and not asked.grey_scale:
         text += " With data.grey_scale=ct, lung, soft tissue and bone all show."
     return text
+
+
+def _report_sizes(asked: ImageReader, decoded: Decoded, remarks: Remarks) -> None:
+    reader, volumes = decoded.reader, [scan.geometry for scan in decoded.evidence if scan.geometry]
+    if reader.resize != asked.resize:
+        remarks.note("All images are square and few have black margins, so new images will be stretched to a square.")
+    field, widths = reader.field_of_view, frame_widths(volumes, reader.plane)
+    if field and (count := sum(shown_width(width, field) != field for width in widths)):
+        remarks.warn(
+            f"{count:,} of {len(widths):,} volumes are far from the set's width of {field:g} mm, and are not shown to "
+            "scale. Check the voxel sizes in their headers."
+        )
 
 
 def report_reading(asked: ImageReader, decoded: Decoded, remarks: Remarks, name_of: Callable[[int], object]) -> None:
@@ -55,6 +68,7 @@ def report_reading(asked: ImageReader, decoded: Decoded, remarks: Remarks, name_
     if len(evidence):
         refuse_unused(asked, evidence, bool(is_deep.any()))
     _check_depth(decoded, remarks)
+    _report_sizes(asked, decoded, remarks)
     if reader.description and not asked.settled:
         remarks.note(reader.description + _alternatives(asked, reader))
         plain = sum(not (deep or scan.values) for deep, scan in zip(is_deep, evidence, strict=True))

@@ -162,8 +162,10 @@ def test_a_millimetre_is_as_many_pixels_in_every_scan_and_a_larger_scan_loses_no
 
 
 def test_one_very_large_scan_does_not_shrink_the_others(tmp_path):
-    write_set(tmp_path, [ball(24, 1)] * 19 + [ball(60, 1)])
-    assert read(tmp_path).reader.field_of_view == 24
+    write_set(tmp_path, [ball(24, 1)] * 19 + [ball(80, 1)])
+    manifest = read(tmp_path)
+    assert manifest.reader.field_of_view == 24
+    assert any("not shown to scale" in warning for warning in manifest.remarks.warnings)
 
 
 @pytest.mark.parametrize("kind", ["nifti", "vector"])
