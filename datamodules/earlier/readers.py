@@ -158,4 +158,5 @@ _READERS = {1: Format1Reader, 2: Format2Reader, 3: Format4Reader, 4: Format4Read
 
 def reader_for(options: DataOptions) -> ImageReader:
     settings = {name: getattr(options, name) for name in READING_SETTINGS if name != "read_as"}
-    return _READERS.get(options.read_as or 0, ImageReader)(**settings | {"resize": options.resize or "pad"})
+    settings["resize"] = options.resize or "pad"
+    return _READERS.get(options.read_as or 0, ImageReader)(**settings)

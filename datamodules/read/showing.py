@@ -228,7 +228,7 @@ class Showing:
             names: dict[str, list[str]] = {}
             for name in self.sequence_scales:
                 names.setdefault(self.for_sequence(name)._grey_sentence(), []).append(name)
-            return " ".join(f"In {', '.join(alike)}: {sentence}" for sentence, alike in names.items())
+            return " ".join(f"{sentence[:-1]} (in {' and '.join(alike)})." for sentence, alike in names.items())
         if self.grey_scale == PET and self.grey_range:
             return (
                 "Uptake was shown on one logarithmic scale for all scans, with ordinary tissue at {:g} and white at "
