@@ -178,7 +178,7 @@ def fit(
             `batch_size` is 32 by default, or about 128 frames in all.
             `seed` is by default the datamodule's, or 0. `recipe` is a `Recipe`, and `monitor` the validation
             score that picks the best weights. `init` is a checkpoint to start from. `samples` is the number of weight
-            draws in a prediction. `calibration` is a dict of the options that `--help` lists under `uncertainty`.
+            draws in a prediction. `calibration` is a dict of the options that `--help all` lists under `uncertainty`.
             `search` is a dict of those under `search`, such as `{"trials": 10}`, to tune on validation images.
             `pooling` says how a sample's frames are combined.
             The rest, such as `max_epochs`, `max_steps` and `accelerator`, goes to Lightning's Trainer.

@@ -64,7 +64,7 @@ class Columns:
 
 @options("data.")
 class DataOptions:
-    """Which images to use, and how to read, split and batch them. `capsnets --help` explains each, under `data`."""
+    """Which images to use, and how to read, split and batch them. `capsnets --help all` explains each."""
 
     name: str = setting("digits", "A registered data set; choose it with data=")
     root: str | Path | None = setting(None, "Where the images are; by default $CAPSNETS_DATA or ./data", facts=_TEXT)
@@ -144,6 +144,7 @@ class DataOptions:
     ct_colours: Flag = setting(False, None)
     sequence_scales: dict[str, list[str | float]] = setting(dict, None)
     settled: Flag = setting(False, None)  # The reading options come from other images, and may be idle for these.
+    only_classes: Flag = setting(False, None)  # Labels that are written as numbers are no grades and no number.
     # A stored run's pixels and split are those of its format. Only `datamodules.earlier` looks at these two.
     read_as: Count | None = setting(None, None)
     split_as: Count | None = setting(None, None)

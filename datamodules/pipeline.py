@@ -17,8 +17,9 @@ from datamodules.discover.samples import with_samples
 from datamodules.discover.sequence_names import usual_name
 from datamodules.discover.sequences import with_sequences
 from datamodules.discover.series import are_volumes, join_series, with_headers, with_series_names
+from datamodules.earlier.labels import labelled_as_stored
 from datamodules.earlier.readers import reader_for
-from datamodules.earlier.samples import finds_volumes
+from datamodules.earlier.samples import finds_volumes, sampled_as_stored
 from datamodules.earlier.splits import split_as_stored
 from datamodules.labels import Labels
 from datamodules.manifest import Manifest
@@ -88,6 +89,7 @@ def build_manifest(options: DataOptions, data: Any = None, precedent: Precedent 
         data: For training, `Arrays` or nothing. With a precedent, anything that `Predictor.predict` takes.
         precedent: How a model's training images were understood. With it, no label is needed and no pixel is cached.
     """
+    options = sampled_as_stored(labelled_as_stored(options))
     given = new_input(data, options) if precedent else data or load_set(options)
     if isinstance(given, Files):
         manifest = _of_files(given, options, precedent)
@@ -96,7 +98,7 @@ def build_manifest(options: DataOptions, data: Any = None, precedent: Precedent 
     if precedent is None:
         manifest.remarks.note(describe_groups(manifest, with_example=True))
     _require_used(manifest)
-    if finds_volumes(options) and options.sample != NO_COLUMN:
+    if options.sample != NO_COLUMN:
         is_joined = manifest.samples and len(manifest.sequences) < 2
         manifest = with_stacks(manifest, isinstance(given, Files) and options.sample is None and not is_joined)
     manifest = with_samples(manifest, bool(precedent and precedent.takes_frames))

@@ -60,7 +60,9 @@ def _answer(calibration: Calibration, target: Target, evidence: Evidence) -> Pre
 
 def _scaled(start: Calibration, target: Target, samples: Labelled, background: Background) -> Calibration:
     """Fits the scales and the flattening."""
-    temperature, scales = target.fit_scales(samples.evidence.logits, samples.labels, background._replace(groups=samples.groups))
+    temperature, scales = target.fit_scales(
+        samples.evidence.logits, samples.labels, background._replace(groups=samples.groups)
+    )
     fitted = replace(start, temperature=temperature, scales=scales)
     if not start.options.flatten:
         return fitted

@@ -10,7 +10,6 @@ import numpy as np
 
 from datamodules.channels import channel_of
 from datamodules.discover.listing import FileRow, manifest_of
-from datamodules.earlier.samples import finds_volumes
 from datamodules.manifest import Manifest
 from datamodules.options import CROP, MEASURE, NO_COLUMN, DataOptions
 from datamodules.read.cache import state_of
@@ -50,7 +49,7 @@ def patient_keys(ids: np.ndarray) -> list[str | None] | None:
 
 
 def _masks_to_read(row: FileRow, options: DataOptions) -> list[Path | Box]:
-    return [*row.masks, *row.boxes] if options.masks != NO_COLUMN and finds_volumes(options) else []
+    return [*row.masks, *row.boxes] if options.masks != NO_COLUMN else []
 
 
 def _scan(

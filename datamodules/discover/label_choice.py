@@ -34,7 +34,6 @@ from datamodules.discover.titles import (
     suggests_attribute,
 )
 from datamodules.discover.words import label_key, means_unlabelled, spelling, squeezed, words_of
-from datamodules.earlier.labels import keeps_classes
 from datamodules.options import NO_COLUMN, DataOptions
 from datamodules.settings import as_list
 
@@ -221,9 +220,7 @@ def _measurements(table: Table, free: Sequence[str], options: DataOptions) -> li
         return len(values) > 1 and not (is_id or is_covariate or holds_attribute(table.columns[title]))
 
     return (
-        []
-        if keeps_classes(options) or wants_findings(options)
-        else _likeliest_first(table, list(filter(could_be, free)))
+        [] if options.only_classes or wants_findings(options) else _likeliest_first(table, list(filter(could_be, free)))
     )
 
 

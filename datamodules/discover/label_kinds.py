@@ -7,7 +7,6 @@ import numpy as np
 
 from datamodules.discover.cells import SMALLEST_CLASS
 from datamodules.discover.covariate_cells import number_in
-from datamodules.earlier.labels import keeps_classes
 from datamodules.labels import GradeLabels, Labels, NumberLabels
 from datamodules.options import DataOptions
 from datamodules.remarks import Remarks, some
@@ -65,7 +64,7 @@ def typed_labels(
     `quantity` is the title of a table's column that was read as a number. Otherwise the values decide that only if
     they `may_be_number`, which the names of folders may not.
     """
-    if labels.form != Labels.form or keeps_classes(options) or remarks.is_quiet or not len(labels.values):
+    if labels.form != Labels.form or options.only_classes or remarks.is_quiet or not len(labels.values):
         return labels
     sizes = dict(zip(labels.names, np.bincount(labels.values, minlength=len(labels.names)).tolist(), strict=True))
     used = {name: size for name, size in sizes.items() if name not in options.exclude_classes}

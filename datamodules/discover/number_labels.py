@@ -12,7 +12,6 @@ from datamodules.discover.label_kinds import CLASSES, GRADES, NUMBER, count_numb
 from datamodules.discover.table import Table, override
 from datamodules.discover.titles import label_rank
 from datamodules.discover.words import spelling
-from datamodules.earlier.labels import keeps_classes
 from datamodules.labels import number_text
 from datamodules.options import DataOptions
 
@@ -52,7 +51,7 @@ def _kind_of(title: str, cells: Sequence[str]) -> str | None:
 
 def holds_number(table: Table, title: str, options: DataOptions) -> bool:
     """Tells whether the column of labels is a number. It stops where codes, grades and a number would look alike."""
-    if keeps_classes(options) or options.names_findings:
+    if options.only_classes or options.names_findings:
         return False
     if options.target or options.order or options.exclude_classes:
         return options.target == NUMBER

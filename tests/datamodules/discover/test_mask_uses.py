@@ -47,7 +47,8 @@ def test_only_training_masks_can_be_read_and_no_other_changes_anything(tmp_path)
     train, test = whole(before, "train"), whole(before, "test")
     train_masks, test_pixels = train.masks, test.pixels
     assert train_masks.shape == (len(train.ids), 24, 24)
-    assert set(train_masks.sum((1, 2)).tolist()) <= {0, *(side**2 for side in range(3, 11))} and train_masks.any()
+    assert set(train_masks.sum((1, 2)).tolist()) <= {0, *(side**2 for side in range(3, 11))}
+    assert train_masks.any()
     assert all(whole(before, part).masks.isnan().all() for part in ("val", "calibration", "test"))
     assert whole(split(tmp_path, masks="none"), "train").masks is None
 
@@ -72,7 +73,7 @@ def test_a_study_of_measurements_adds_their_own_model_and_predicts_with_masks(tm
 
     data = ImageDataModule(DataOptions(image_size=16), data=root)
     study = capsnets.cross_validate("cnn", data, folds=2, masks="measure", max_steps=1)
-    assert study.metrics["models/covariates/test/auroc"] > 0.95
+    assert study.metrics["models/covariates/test/macro_auroc"] > 0.95
     study.predictor.save(tmp_path / "model.ckpt")
     predictor, folder = capsnets.Predictor.load(tmp_path / "model.ckpt"), root / "ill/P01"
     (answer,) = predictor.predict(folder)["p_ill"]
@@ -80,7 +81,7 @@ def test_a_study_of_measurements_adds_their_own_model_and_predicts_with_masks(tm
     nifti(folder / "P01_ES_seg.nii.gz", lesion(4))
     assert predictor.predict(folder)["p_ill"][0] < answer
     (folder / "P01_ES_seg.nii.gz").unlink()
-    with pytest.raises(ValueError, match="in es, has no mask, and data.masks=measure needs one"):
+    with pytest.raises(ValueError, match=r"in es, has no mask, and data.masks=measure needs one"):
         predictor.predict(folder)
 
 
@@ -95,7 +96,7 @@ def test_a_model_of_crops_sees_nothing_far_from_the_mask_and_needs_one(tmp_path)
     for mask in folder.glob("*_seg.nii.gz"):
         mask.unlink()
     assert predictor.predict(root / "ill")["error"].dropna().str.contains("no mask").tolist() == [True]
-    with pytest.raises(ValueError, match="data.masks=crop needs masks"):
+    with pytest.raises(ValueError, match=r"data.masks=crop needs masks"):
         predictor.predict(folder)
 
 

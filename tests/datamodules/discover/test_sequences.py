@@ -113,7 +113,7 @@ def test_sequences_are_chosen_by_name_and_other_words_need_asking_for(tmp_path):
     root = write_volumes(tmp_path / "other", "{id}_{name}", ["rest", "stress"])
     assert len(read(root).leads) == 12
     assert samples_of(read(root, sequences=["rest", "stress"])) == [["rest", "stress"]] * 6
-    with pytest.raises(ValueError, match="Leave data.sequences out"):
+    with pytest.raises(ValueError, match=r"Leave data.sequences out"):
         ImageDataModule(DataOptions(sequences=["t1"])).read()
 
 
@@ -193,6 +193,7 @@ def test_numbered_pictures_are_a_stack_only_if_neighbours_look_alike(tmp_path):
         assert [manifest.paths[row].stem for row in rows] == [f"scan_{number}" for number in range(1, 13)]
     assert np.allclose(Subset.of(manifest, None).take(slice(1)).positions, (np.arange(12) + 0.5) / 12)
     assert not read(tmp_path / "slices", sample="none").has_frames
+    assert not read(tmp_path / "slices", read_as=6).has_frames
     assert not read(write_slices(tmp_path / "photographs", is_continuous=False)).has_frames
 
 
