@@ -16,6 +16,7 @@ from datamodules.read.volumes import is_volume_file
 
 _NNUNET = re.compile(r"(.+)_000(\d)")
 _BIDS = re.compile(r"(sub-[^\W_]+(?:_ses-[^\W_]+)?)((?:_[a-z]+-[^\W_]+)*_[^\W_]+)")
+_DATATYPES = {"anat", "dwi", "func", "perf", "pet", "fmap"}
 _WORD = re.compile(r"[^\W_]+")
 _MODALITIES = {"CT": "ct", "PT": "pet"}
 
@@ -77,18 +78,29 @@ def _several(named: Sequence[Named]) -> int:
     return sum(count for count in Counter(scan.exam for scan in named).values() if count > 1)
 
 
+def _with_one_spelling(named: Sequence[Named]) -> list[Named]:
+    """P7_t1 and P007_t2 are one exam, unless each of the two has the same sequence."""
+    keys = [re.sub(r"(?<!\d)0+(?=\d)", "", scan.exam) for scan in named]
+    spellings, namings = defaultdict(set), defaultdict(list)
+    for key, scan in zip(keys, named, strict=True):
+        spellings[key].add(scan.exam)
+        namings[key].append(scan.naming.names[0])
+    joined = {key: min(spellings[key]) for key, names in namings.items() if len(set(names) - {""}) == len(names)}
+    return [scan._replace(exam=joined.get(key, scan.exam)) for key, scan in zip(keys, named, strict=True)]
+
+
 def _of_paths(rows: Sequence[FileRow], root: Path, wanted: Sequence[str], is_volume: bool) -> list[Named]:
     names, places = PathNames(wanted, is_volume), [_split(row.path, root) for row in rows]
     channels = [_NNUNET.fullmatch(parts[-1]) for _, parts in places]
     are_channels = is_volume and all(channels) and any(found and found[2] == "0" for found in channels)
     named, by_start = [], []
     for row, (top, parts), channel in zip(rows, places, channels, strict=True):
+        bids, is_in_datatype = _BIDS.fullmatch(parts[-1]), not _DATATYPES.isdisjoint(parts[-2:-1])
         if are_channels and channel:
             naming, rest = Naming(CHANNEL.format(channel[2])), [*parts[:-1], channel[1]]
             start = rest
-        elif is_volume and (bids := _BIDS.fullmatch(parts[-1])):
+        elif is_volume and bids and (is_in_datatype or naming_of(bids[2], True).usual):
             naming = naming_of(bids[2][1:], True)
-            is_in_datatype = parts[-2:-1] in (["anat"], ["dwi"], ["func"], ["perf"], ["pet"], ["fmap"])
             rest = start = [*parts[: -1 - is_in_datatype], bids[1]]
         elif (naming := names.naming(parts)) == Naming():
             rest = start = [*parts[:-1], row.path.name]
@@ -96,7 +108,9 @@ def _of_paths(rows: Sequence[FileRow], root: Path, wanted: Sequence[str], is_vol
             rest, start = names.without_names(parts), names.before_name(parts)
         named.append(Named(row, naming, _exam_name(top, rest), is_volume))
         by_start.append(Named(row, naming, _exam_name(top, start), is_volume))
-    is_unambiguous = len({(scan.exam, scan.naming.names) for scan in by_start}) == len(by_start)
+    named, by_start = _with_one_spelling(named), _with_one_spelling(by_start)
+    kinds = {(scan.exam, scan.naming.names[1]) for scan in by_start}
+    is_unambiguous = len(kinds) >= 0.9 * len(by_start)  # Otherwise the patient's id follows the sequence's name.
     return by_start if is_volume and is_unambiguous and _several(by_start) > _several(named) else named
 
 

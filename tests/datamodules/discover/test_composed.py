@@ -105,6 +105,15 @@ def test_a_coincidence_does_not_mislead(seed, tmp_path):
     assert try_seed(tmp_path, seed)[:2] == ("right", "")
 
 
+@pytest.mark.parametrize(
+    "seed",
+    [4200084, 4200137, 4200161, 4200275, 4200338],
+    ids=["padding varies", "padding varies in pictures", "sub with a word", "sub with a number", "sequence before id"],
+)
+def test_only_a_patients_own_sequences_are_joined(seed, tmp_path):
+    assert try_seed(tmp_path, seed)[:2] == ("right", "")
+
+
 def test_composed_inputs_are_read_rightly_or_stop_with_their_cause(tmp_path):
     counts, faults = Counter(), []
     for seed in range(FIRST_SEED, FIRST_SEED + CASES):
