@@ -17,6 +17,7 @@ QUANTITY = "quantity"  # In a manifest's table, this column says what a number i
 _RANGES = 5  # of a number, in a split and in reports
 _RANGES_IN_FOLDS = 20
 _FEWEST_IN_A_RANGE = 10
+_ROWS_IN_A_FINE_RANGE = 100
 
 
 def shared_label(labels: Collection[str], sample: str, options: DataOptions) -> str:
@@ -185,7 +186,9 @@ class NumberLabels(Labels):
         return np.searchsorted(_edges(self.values, _RANGES), self.values, "right")
 
     def fold_strata(self, rows: np.ndarray) -> np.ndarray:
-        return np.searchsorted(_edges(self.values[rows], _RANGES_IN_FOLDS), self.values[rows], "right")
+        """Finer ranges need more rows each, or their remainders would make the folds unequal."""
+        count = int(np.clip(len(rows) // _ROWS_IN_A_FINE_RANGE, _RANGES, _RANGES_IN_FOLDS))
+        return np.searchsorted(_edges(self.values[rows], count), self.values[rows], "right")
 
     def texts(self) -> list[str]:
         return list(map(number_text, self.values))

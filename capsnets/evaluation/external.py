@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -10,11 +9,12 @@ import numpy as np
 
 from capsnets.evaluation.result import TestSet
 from capsnets.provenance import SeenImages, digests_of, merged_digests
+from capsnets.targets import target_for
 from capsnets.training.calibrating import halves_of
 from capsnets.uncertainty.predictor import Predictor
 from datamodules.columns import CALIBRATION, EXCLUDED, TEST, UNUSED, VAL
 from datamodules.discover.inputs import Arrays
-from datamodules.discover.label_tables import UnclearLabel
+from datamodules.discover.number_labels import BadNumber, UnclearLabel
 from datamodules.labels import FindingLabels
 from datamodules.load.subset import Subset
 from datamodules.manifest import Manifest
@@ -54,8 +54,12 @@ def _read_for(predictor: Predictor, options: DataOptions, arrays: Arrays | None)
     """A table that gives another kind of labels than the model's is read again, for the model's findings."""
     finding, form = predictor.origin.get("data", {}).get("finding"), predictor.target.label_kind
     if predictor.target.data_options and options.columns.label is None and arrays is None:
-        with suppress(ValueError):  # The model knows the title of its own column, which another site may share.
+        try:  # The model knows the title of its own column, which another site may share.
             return build_manifest(replace(options, columns=replace(options.columns, label=predictor.classes[0])))
+        except BadNumber:
+            raise
+        except ValueError:
+            log.info(f"No table has the column {predictor.classes[0]!r}, so the labels are looked for.")
     try:
         manifest = build_manifest(options, arrays)
     except UnclearLabel:
@@ -85,6 +89,10 @@ def open_external(
         raise ValueError(f"{title} has no labelled image to score. Check input= and data.exclude_classes.")
     theirs = manifest.labels.labelled_names(is_used)
     names = _class_names(theirs, ours, class_map or {})
+    if not theirs and manifest.paths and (column := target_for(manifest).names[0]) != ours[0]:
+        manifest.remarks.warn(
+            f"The column {column!r} is taken for the model's {ours[0]!r}. It must have the same unit."
+        )
     labels = manifest.labels.renamed(names, ours)
     manifest = replace(manifest, labels=labels, parts=np.where(is_used, TEST, UNUSED), reasons=None)
     if unseen := sorted(set(names.values()) - set(ours)):

@@ -138,7 +138,11 @@ class Study(ShowsItself):
         metrics = {name: value for name, value in result.metrics.items() if not name.startswith(_OF_THE_ANSWERS)}
         metrics |= result.predictor.facts()
         metrics |= score(Predictions(self.target.for_parts_of(pooled.predictions.questions), fold.table), order=order)
-        if groups is not None and pooled.groups is not None and (groups.labels >= 0).any():
+        if (
+            groups is not None
+            and pooled.groups is not None
+            and any(len(answers.table) for answers in groups.questions.values())
+        ):
             metrics |= score_groups(Predictions(self.target.for_parts_of(pooled.groups.questions), groups.table), order)
         for name, answers in fold.answers.items():
             if "threshold" in answers.table:

@@ -90,10 +90,10 @@ class Number(Target):
             "agreement are the mean error plus and minus 1.96 standard deviations."
         ),
         calibration=(
-            "Each fold was calibrated on the predictions of the other folds. A slope and a shift of the estimates, and "
-            "a scale and a power of their spreads, were fitted on them. So were the threshold for unfamiliar images "
-            "and conformal intervals for {:.0%} coverage, whose width is proportional to the spread and which count "
-            "each patient once."
+            "Each fold was calibrated on the predictions of the other folds. A scale and a power of the spreads were "
+            "fitted on them, and a line through the estimates where that clearly helped. So were the threshold for "
+            "unfamiliar images and conformal intervals for {:.0%} coverage, whose width is proportional to the spread "
+            "and which count each patient once."
         ),
         further_calibration=" The interval of an unfamiliar image was widened.",
         pooling=(
@@ -392,9 +392,10 @@ class Number(Target):
         )
 
     def describe_head(self) -> str:
-        logged = ", whose scale the training samples chose; positive covariates entered by their logarithms too"
-        what = f"logarithm of the outcome{logged}" if self.is_logged else "outcome"
-        return f". Its two outputs were the centre and the spread of a logistic distribution of the standardised {what}"
+        text = ". Its two outputs were the centre and the spread of a logistic distribution of the standardised "
+        logged = "logarithm of the outcome. Positive covariates entered by their logarithms too"
+        chosen = ". Each fit chose between the plain and the logarithmic scale on its training samples"
+        return text + (logged if self.is_logged else "outcome") + chosen
 
     def describe_result(self, metrics: Row, say: SayScore, table: pd.DataFrame, disease: str | None, unit: str) -> str:
         coverage = Estimates(self.names, table, np.arange(len(table))).is_covered.mean()

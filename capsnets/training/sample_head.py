@@ -11,7 +11,8 @@ from datamodules.load.subset import Subset
 
 def fit_sample_head(model: Classifier, train: Subset, class_weights: Tensor | None) -> None:
     """A network soon fits its few images, and would leave the covariates no gradient."""
-    model.target = model.target or target_for(train.manifest).stored  # A user's own Trainer has chosen none.
+    if model.target is None or target_of(model).label_kind != train.manifest.labels.form:
+        model.target = target_for(train.manifest).stored  # Under a user's own Trainer, nothing else chooses it.
     head, target = model.sample_head, target_of(model)
     target.prepare(model)
     if head is None or head.is_fitted:

@@ -204,7 +204,7 @@ class Predictor(CalibratedModel):
             val: Batches for the temperature and the flattening.
             held_out: Batches that have chosen nothing else, for the prediction sets and a risk. The threshold for
                 unfamiliar images and an operating point use these and `val`.
-            **settings: The options that `capsnets --help` lists under `uncertainty`.
+            **settings: The options that `capsnets --help all` lists under `uncertainty`.
 
         Returns:
             The prediction on `val`, and its labels.

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from capsnets.amounts import decimals_of
 from experiments.reports import paper
 from experiments.reports.page import Table
 from experiments.reports.paired import paired_differences
@@ -124,7 +125,7 @@ def _paired(runs: Sequence[Result]) -> Comparison:
     cells = []
     for pair in paired_differences(runs):
         is_share = pair.score.endswith("accuracy")
-        scale, style = (100, "+.2f") if is_share else (1, "+.3f")
+        scale, style = (100, "+.2f") if is_share else (1, f"+.{max(3, decimals_of(pair.high - pair.low) - 1)}f")
         measure = f"{pair.score.replace('_', ' ')}{' %' * is_share}, minus that of {pair.first}"
         mean, low, high = (scale * value for value in (pair.difference, pair.low, pair.high))
         cells.append(Cell(pair.label, pair.column, measure, mean, None, pair.seeds, "", style, low, high))

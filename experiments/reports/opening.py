@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from capsnets.amounts import decimals_of
 from capsnets.evaluation.result import Evaluation, rare_findings_note
 from capsnets.evaluation.review import describe_review
 from capsnets.evaluation.study import Study
@@ -11,7 +12,7 @@ from capsnets.predictions import Predictions
 from capsnets.uncertainty.predictor import Predictor
 from experiments.reports.leading import disease_of
 from experiments.reports.networks import listed
-from experiments.reports.page import with_interval
+from experiments.reports.page import quantity, with_interval
 from experiments.reports.scores import of_groups, style_of
 
 Metrics = Mapping[str, Any]
@@ -89,7 +90,8 @@ def _against_others(study: Study) -> list[str]:
             if row["p_corrected"] < 0.05
             else "not clearly better or worse than"
         )
-        sentences.append(f"By {title}, it was {verdict} {other} ({row['difference']:+.3f}).")
+        digits = decimals_of(row["difference"]) if style_of(score) is quantity else 3
+        sentences.append(f"By {title}, it was {verdict} {other} ({row['difference']:+.{digits}f}).")
     return sentences
 
 

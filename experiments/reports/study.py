@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 
+from capsnets.amounts import decimals_of
 from capsnets.evaluation.curves import reliability
 from capsnets.evaluation.mistakes import confident_mistakes, likely_wrong_labels
 from capsnets.evaluation.study import Pooled, Study
@@ -66,8 +67,10 @@ def _difference_table(comparisons: pd.DataFrame) -> Table:
         title, style = HEADLINE[row["score"].removeprefix("group/")]
         title += ", by patient" * row["score"].startswith("group/")
         scale, digits, unit = (100, 1, " (points)") if style is percent else (1, 3, "")
-        form = "+.3g" if style is quantity else f"+.{digits}f"
-        value, low, high = (format(scale * row[key], form) for key in ("difference", "low", "high"))
+        digits = (
+            decimals_of(max(abs(row[key]) for key in ("difference", "low", "high"))) if style is quantity else digits
+        )
+        value, low, high = (f"{scale * row[key]:+.{digits}f}" for key in ("difference", "low", "high"))
         pair = f"{row['first']} minus {row['second']}"
         rows.append(
             [title + unit, pair, f"{value} ({low} to {high})", _p_value(row["p"]), _p_value(row["p_corrected"])]

@@ -134,7 +134,7 @@ def test_negative_grades_are_in_the_order_of_their_values(root):
 def test_folds_are_stratified_by_the_value_and_a_runs_table_gives_it_back(root, tmp_path):
     manifest = build_split_manifest(options_for(root, {"volume (ml)": VALUES}))
     for fold in plan_folds(manifest, 5).folds:
-        assert np.bincount(VALUES.argsort().argsort()[fold.split == "test"] // 20).tolist() == [4, 4, 4]
+        assert set(np.bincount(VALUES.argsort().argsort()[fold.split == "test"] // 12, minlength=5)) <= {2, 3}
     splits_table(manifest).to_csv(tmp_path / "splits.csv", index=False)
     again = build_split_manifest(manifest.options.with_splits_file(tmp_path / "splits.csv"))
     assert (again.fingerprint, again.labels.title, again.classes) == (
