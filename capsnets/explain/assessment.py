@@ -46,7 +46,7 @@ class Faithfulness(NamedTuple):
 def main_method(model: Classifier) -> str:
     if has_capsules(model):
         return "relevance_path"
-    return "layer_integrated_gradients" if model.has_grid else "integrated_gradients"
+    return "layer_integrated_gradients" if model.has_grid else "integrated_gradients_blur"
 
 
 def methods_for(model: Classifier, methods: Iterable[str]) -> list[str]:

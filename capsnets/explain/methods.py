@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from capsnets.checks import require_choice
-from capsnets.explain.integrated_gradients import blurred_baseline, integrate_effects, smooth_effects
+from capsnets.explain.integrated_gradients import integrate_effects, smooth_effects
 from capsnets.explain.relevance import DEFAULT_RULE, relevance_path, target_classes
 from capsnets.explain.surround import field_of_view
 from capsnets.explain.trace import device_of, require_explainable
@@ -44,9 +44,14 @@ def explained_values(model: Classifier, images: Tensor) -> Tensor:
     return odds if target.is_signed else odds.sigmoid()
 
 
-def _signed_effects(model: Classifier, images: Tensor, classes: Tensor, by_cells: bool) -> Tensor:
-    effects = integrate_effects(model, images, model.encode(images), classes, by_cells)
-    return within_view(model, images, smooth_effects(model, effects.pixels))
+@torch.no_grad()
+def _signed_effects(model: Classifier, images: Tensor, classes: Tensor | int | None, by_cells: bool) -> Tensor:
+    """These have the relevance path's own baseline and smoothing, and need no capsules."""
+    if by_cells and isinstance(model, WrappedModule):
+        raise ValueError("A plain module shows no layer's cells. Use integrated_gradients.")
+    pixels = images.to(device_of(model))
+    effects = integrate_effects(model, pixels, model.encode(pixels), target_classes(model, pixels, classes), by_cells)
+    return within_view(model, pixels, smooth_effects(model, effects.pixels)).to(images.device, torch.float32)
 
 
 def _captum(method: str, model: Classifier, images: Tensor, classes: Tensor) -> Tensor:
@@ -55,20 +60,10 @@ def _captum(method: str, model: Classifier, images: Tensor, classes: Tensor) -> 
     probabilities = partial(explained_values, model)
     channels, size = model.input
     batch = max(64 if size <= 64 else 16, len(images))
-    integrate = partial(
-        IntegratedGradients(probabilities).attribute,
-        target=classes,
-        n_steps=_INTEGRATION_STEPS,
-        internal_batch_size=batch,
-    )
     if method == "integrated_gradients":
-        return integrate(images)
-    if method == "integrated_gradients_blur":  # with the relevance path's own reference and smoothing
-        return smooth_effects(model, integrate(images, blurred_baseline(model, images)).sum(1))[:, None]
-    if method == "layer_integrated_gradients":
-        if isinstance(model, WrappedModule):
-            raise ValueError("A plain module shows no layer's cells. Use integrated_gradients.")
-        return _signed_effects(model, images, classes, by_cells=True)[:, None]
+        return IntegratedGradients(probabilities).attribute(
+            images, target=classes, n_steps=_INTEGRATION_STEPS, internal_batch_size=batch
+        )
     if method == "occlusion":
         patch, stride = size // 8, max(1, size // 16)
         return Occlusion(probabilities).attribute(
@@ -114,10 +109,9 @@ def attribute(
         require_explainable(model)
         if rule != DEFAULT_RULE:
             raise ValueError(f"The rule {rule} cannot show what lowers a number. Leave the rule out.")
-        with torch.no_grad():
-            pixels = images.to(device_of(model))
-            maps = _signed_effects(model, pixels, target_classes(model, pixels, classes), model.has_grid)
-        return maps.to(images.device)
+        return _signed_effects(model, images, classes, model.has_grid)
+    if method in ("integrated_gradients_blur", "layer_integrated_gradients"):
+        return _signed_effects(model, images, classes, by_cells=method == "layer_integrated_gradients")
     if method == "relevance_path":
         return within_view(model, images, relevance_path(model, images, classes, rule).heatmap)
     with torch.inference_mode(False):  # as inside Lightning's test_step, where gradients would fail

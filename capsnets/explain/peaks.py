@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from capsnets.explain.assessment import main_method
 from capsnets.explain.cases import batches_for
 from capsnets.explain.heatmaps import heatmaps_of
 from capsnets.explain.outlines import outline_of
@@ -24,15 +23,13 @@ _FEWEST_SAMPLES = 25
 _MOST_FRAMES = 2000
 
 
-def samples_with_masks(manifest: Manifest, leads: np.ndarray, predictor: Predictor) -> np.ndarray:
+def samples_with_masks(manifest: Manifest, leads: np.ndarray) -> np.ndarray:
     """Returns the places among `leads` of those to measure: the same random few each time, where there are many."""
     rows = [row for row in range(len(manifest)) if manifest.masks_of(row)]
     places = np.flatnonzero(np.isin(leads, manifest.lead_of_row[rows]))
     if not len(places):
         return places
     affordable = math.ceil(_MOST_FRAMES / manifest.frame_counts[leads[places]].mean())
-    if main_method(predictor.models[0]) == "integrated_gradients":  # It takes fifty passes for an image.
-        affordable = 0
     return np.random.default_rng(0).permutation(places)[: np.clip(affordable, _FEWEST_SAMPLES, _MOST_SAMPLES)]
 
 

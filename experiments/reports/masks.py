@@ -26,7 +26,7 @@ def add_pointing(
     if not (rows := table.to_dict("records")):
         return {}
     leads, classes = np.array(names[table.index].map(lead_of)), predictions.target.leading(table)
-    chosen = samples_with_masks(manifest, leads, predictor_for(rows[0]))
+    chosen = samples_with_masks(manifest, leads)
     found = measure_peaks(manifest, [(predictor_for(rows[at]), int(leads[at]), int(classes[at])) for at in chosen])
     if found is None:
         return {}

@@ -163,10 +163,10 @@ def test_curves_on_a_model_whose_answer_is_known():
         return torch.stack([ink, 1 - ink], dim=1).clamp_min(1e-12).log()
 
     images, first = torch.tensor([[[[1.0, 2], [3, 4]]]]), torch.tensor([0])
-    assert deletion_curve(share_of_ink, images, images[0], first, 4)[0].tolist() == pytest.approx(
+    assert deletion_curve(share_of_ink, images, images[0], first, 4, "black")[0].tolist() == pytest.approx(
         [1, 0.6, 0.3, 0.1, 0], abs=1e-6
     )
-    insertion = insertion_curve(share_of_ink, images, images[0], first, 2)
+    insertion = insertion_curve(share_of_ink, images, images[0], first, 2, "black")
     assert area(insertion).item() == pytest.approx(0.6)
     assert deletion_curve(share_of_ink, torch.full((1, 1, 2, 2), 2.0), images[0], first, 2, "blur")[
         0
@@ -181,7 +181,7 @@ def test_patches_go_whole_and_in_the_order_of_their_means():
         return torch.zeros(1, 2)
 
     heatmap = torch.tensor([[5.0, 0, 2, 2], [0, 0, 2, 2], [0, 0, 1, 1], [0, 0, 1, 1]])
-    deletion_curve(record, torch.ones(1, 1, 4, 4), heatmap[None], torch.tensor([0]), 4, patches=2)
+    deletion_curve(record, torch.ones(1, 1, 4, 4), heatmap[None], torch.tensor([0]), 4, "black", patches=2)
     left = [[1, 1, 1, 1], [1, 0, 1, 1], [0, 0, 1, 1], [0, 0, 1, 0], [0, 0, 0, 0]]
     assert torch.equal(torch.stack(seen), torch.tensor(left).view(5, 2, 2).kron(torch.ones(1, 2, 2)))
 

@@ -30,7 +30,7 @@ def best(trained):
 
 def test_explain_on_test_images(best, pictures, tmp_path):
     options = "explain.images=4", "explain.examples=1", "explain.target=left", "explain.steps=2", "explain.patches=2"
-    capsnets_cli("task=explain", f"ckpt={best}", *options, f"out={tmp_path}")
+    capsnets_cli("task=explain", f"ckpt={best}", *options, "explain.baseline=black", f"out={tmp_path}")
     metrics = read_json(tmp_path / "metrics.json")
     arrays = np.load(tmp_path / "explanations.npz")
     assert arrays["heatmaps"].sum((1, 2)) == pytest.approx(np.ones(4), abs=1e-4)
@@ -89,6 +89,18 @@ def test_the_peak_is_in_the_mask_of_the_deciding_square(best, pictures, tmp_path
     metrics = read_json(tmp_path / "out/metrics.json")
     assert metrics["explain/mask_pointing"] == 1
     assert metrics["explain/mask_share"] > 5 * metrics["explain/mask_area"]
+    assert metrics["explain/mask_chance"] == pytest.approx(square.mean() / 255, rel=0.2)
+
+
+def test_an_unlikely_class_gets_no_map_and_the_details_are_folded(best, pictures, tmp_path, monkeypatch):
+    drawn = []
+    monkeypatch.setattr(
+        "experiments.reports.explanation_plots.heatmaps", lambda _, maps, *__: drawn.extend(maps) or b""
+    )
+    page = experiments.explain(best, pictures / "left/patient-0.png", out=tmp_path).read_text()
+    assert np.sort(np.load(tmp_path / "explanations.npz")["probabilities"][0])[1] < 0.1
+    assert [title.split(":")[0] for title in drawn] == ["left"]
+    assert page.index("case1/heatmaps") < page.index("<details>") < page.index("case1/features")
 
 
 @pytest.fixture
@@ -112,8 +124,8 @@ def test_a_folder_is_streamed_with_progress(best, folder, tmp_path, monkeypatch,
     monkeypatch.setattr("datamodules.progress._SECONDS_BETWEEN_LOGGED_BARS", 0)
     with pytest.raises(ValueError, match=r"patient-20\.png cannot be"):
         experiments.explain(best, folder, out=tmp_path / "out", examples=1)
-    assert alive == [0, 1, 1, 1]
-    assert "2/4" in capsys.readouterr().err
+    assert alive == [0, 0, 0, 0]
+    assert "33/60" in capsys.readouterr().err
     arrays = np.load(tmp_path / "out/explanations.npz")
     assert arrays["names"].tolist() == [str(folder / f"patient-{n}.png") for n in range(60) if n != 20]
     last = relevance_path(capsnets.load(best), read_image(folder / "patient-59.png")[None] / 255)
@@ -121,11 +133,11 @@ def test_a_folder_is_streamed_with_progress(best, folder, tmp_path, monkeypatch,
 
 
 def test_a_stopped_run_keeps_what_it_explained(best, folder, tmp_path, monkeypatch):
-    def stopped(batches, *_, **__):
-        yield next(iter(batches))
+    def stopped(images, batches=explanation_stream.InputImages.__iter__):
+        yield next(batches(images))
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(explanation_stream, "progress", stopped)
+    monkeypatch.setattr(explanation_stream.InputImages, "__iter__", stopped)
     with pytest.raises(KeyboardInterrupt):
         experiments.explain(best, folder, out=tmp_path / "out", examples=1)
     assert [path.name for path in (tmp_path / "out").glob("*.npz*")] == ["explanations.partial.npz"]
