@@ -25,7 +25,8 @@ def _overlay(axes: Any, picture: Tensor, heatmap: Tensor, title: str, **style: A
 def _outline(axes: Any, picture: Tensor, mask: Tensor | None) -> None:
     if mask is not None and mask.any() and not mask.all():
         extent = -0.5, picture.shape[2] - 0.5, -0.5, picture.shape[1] - 0.5
-        axes.contour(mask.float().numpy(), [0.5], colors="cyan", linewidths=0.8, origin="lower", extent=extent)
+        fine = mask.float().contiguous().kron(torch.ones(3, 3))  # Its line then follows the edges of thick slices.
+        axes.contour(fine.numpy(), [0.5], colors="cyan", linewidths=0.8, origin="lower", extent=extent)
 
 
 @as_png

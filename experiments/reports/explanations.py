@@ -76,8 +76,9 @@ def describe_pointing(masks: Focus, unit: str) -> str:
     if masks.pointing is None:
         return f"The masks of these {masks.images:,} {unit} are empty, so no heat map can be compared with one."
     return (
-        f"The heat map's peak lies inside the mask in {percent(masks.pointing, 0)} of {masks.marked:,} {unit} with "
-        f"something marked. A random point of the scan would be inside in {percent(masks.chance)}."
+        f"The heat map's peak lies inside the mask in {percent(masks.pointing, 0)} of the {unit} with something "
+        f"marked ({round(masks.pointing * masks.marked):,} of {masks.marked:,}). A random point of the scan "
+        f"would be inside in {percent(masks.chance)}."
     )
 
 

@@ -31,6 +31,6 @@ def add_pointing(
     if found is None:
         return {}
     said = describe_pointing(found, f"test {manifest.unit}")
-    said += f" These are from a random {len(chosen)} that have a mask." * (len(chosen) < len(leads))
+    said += f" It was measured on {found.images:,} of the {len(leads):,}." * (found.images < len(leads))
     page.add(FOCUS, f"{said} Each map is for the model's own answer. task=explain draws the maps.")
     return found.metrics("mask")

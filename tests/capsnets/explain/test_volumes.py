@@ -25,14 +25,16 @@ AFFINE = np.array([[1.0, 0, 0, 7], [0, -1, 0, 3], [0, 0, -6, 1], [0, 0, 0, 1]])
 SMALL = "model=cnn", "model.widths=[8,8,8,16]", "data=folder", "data.image_size=32", "uncertainty.samples=2"
 
 
-def write_exam(folder, name, seed, is_bright):
+def write_exam(folder, name, seed, has_lesion):
     """Returns the mask of the lesion, which only the sequence t2 shows."""
     rng = np.random.default_rng(seed)
-    t1, t2 = rng.integers(400, 600, (2, *SHAPE)).astype(np.int16)
+    t1, t2 = rng.integers(450, 550, (2, *SHAPE)).astype(np.int16)
     x, y, z = rng.integers(2, 22), rng.integers(2, 14), rng.integers(SHAPE[2])
     mask = np.zeros(SHAPE, np.uint8)
-    mask[x : x + 8, y : y + 8, z] = 1
-    t2[mask > 0] += 400 if is_bright else -390
+    mask[x : x + 8, y : y + 8, z] = has_lesion
+    t2[mask > 0] += 400
+    for scan in t1, t2:  # With one grey scale for all scans, only the lesion tells the class.
+        scan[0, :2], scan[-1, -2:] = 0, 1000
     for part, voxels in ("t1", t1), ("t2", t2), ("seg", mask):
         nifti(folder / name / f"{name}_{part}.nii.gz", voxels, affine=AFFINE)
     return mask > 0
@@ -42,7 +44,7 @@ def write_exam(folder, name, seed, is_bright):
 def run(tmp_path_factory):
     root = tmp_path_factory.mktemp("exams")
     for number in range(48):
-        write_exam(root / "scans" / ("dark", "bright")[number % 2], f"exam{number:02}", number, number % 2)
+        write_exam(root / "scans" / ("healthy", "ill")[number % 2], f"exam{number:02}", number, number % 2)
     capsnets_cli(*SMALL, f"data.root={root}/scans", "trainer.max_steps=80", "data.batch_size=4", f"out={root}/run")
     return root / "run"
 
@@ -75,14 +77,14 @@ def test_a_volumes_map_lies_on_its_own_grid_with_the_peak_on_the_lesion(run, tmp
     assert [plane.aspect for plane in planes] == [1, 6, 6]
     for plane in planes:
         assert plane.mask.flatten()[plane.heatmap.argmax()]
-        assert plane.picture[plane.mask].min() > plane.picture[~plane.mask].max()
+        assert plane.picture[plane.mask].min() > 1.5 * plane.picture[~plane.mask].median()
 
 
 def test_a_runs_report_counts_the_peaks_in_masks(run):
     metrics = read_json(run / "metrics.json")
-    assert metrics["explain/mask_images"] == metrics["test/images"]
+    assert metrics["explain/mask_images"] == metrics["test/images"] / 2
     assert metrics["explain/mask_chance"] == pytest.approx(64 / np.prod(SHAPE), rel=0.1)
-    assert metrics["explain/mask_pointing"] > 0.4
+    assert metrics["explain/mask_pointing"] > 0.7
     assert f"lies inside the mask in {metrics['explain/mask_pointing']:.0%}" in (run / "report.html").read_text()
 
 
