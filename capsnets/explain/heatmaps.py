@@ -13,6 +13,8 @@ from capsnets.models import Classifier
 from capsnets.targets import target_of
 from datamodules.load.batch import as_floats
 
+_SHARE_POWER = 0.25  # Shares follow the odds, and those of a sure model would leave all slices but one dark.
+
 
 def heatmaps_of(
     models: Sequence[Classifier],
@@ -31,14 +33,14 @@ def heatmaps_of(
 
 
 def scaled_to_shares(maps: Tensor, shares: Tensor, is_signed: bool) -> Tensor:
-    """Each frame's peak becomes its share, relative to the largest, so a sample's peak is in the frame that decided.
+    """Each frame's peak rises with its share, so a sample's peak is in the frame that decided.
 
     An even map says that nothing in its frame speaks for the class, and stays dark.
     """
     maps = maps if is_signed else maps.relu()
     peaks = maps.abs().amax((1, 2))
     is_even = maps.abs().masked_fill(maps == 0, torch.inf).amin((1, 2)) >= peaks
-    return maps * torch.where(is_even, 0, shares / shares.max() / peaks)[:, None, None]
+    return maps * torch.where(is_even, 0, (shares / shares.max()) ** _SHARE_POWER / peaks)[:, None, None]
 
 
 def frame_heatmaps(

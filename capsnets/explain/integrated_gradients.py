@@ -6,6 +6,7 @@ There the baseline is the image's mean cell, which needs no second pass of the b
 """
 
 import copy
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -44,8 +45,14 @@ def blurred_baseline(model: Classifier, images: Tensor) -> Tensor:
 
 
 def smooth_effects(model: Classifier, effects: Tensor) -> Tensor:
-    """Blur signed effects [batch, height, width]."""
-    return model.mask(gaussian_blur(effects[:, None], _SMOOTHING * effects.shape[-1])[:, 0])
+    """Blur signed effects [batch, height, width].
+
+    Zeros lie beyond the image. A mean over the pixels inside would double an effect at an edge, and again in a corner.
+    """
+    sigma = _SMOOTHING * effects.shape[-1]
+    margin = math.ceil(3 * sigma)
+    blurred = gaussian_blur(nn.functional.pad(effects, (margin,) * 4)[:, None], sigma)
+    return model.mask(blurred[:, 0, margin:-margin, margin:-margin])
 
 
 def _midpoints(start: Tensor, end: Tensor, steps: int) -> Iterator[Tensor]:

@@ -6,7 +6,7 @@ import torch
 from capsnets.explain import attribute, deletion_curve, insertion_curve
 from capsnets.explain.filling import fill_from_neighbours
 from capsnets.explain.heatmaps import heatmaps_of, scaled_to_shares
-from capsnets.explain.integrated_gradients import integrate_effects
+from capsnets.explain.integrated_gradients import integrate_effects, smooth_effects
 from capsnets.explain.remembering import remembered_features
 from capsnets.explain.surround import field_of_view
 from tests.capsnets.models.test_models import settled, small
@@ -40,6 +40,13 @@ def test_a_backbones_map_leaves_the_black_corners_dark(name):
     maps = heatmaps_of([model], images, classes)
     assert not maps[:, ~DISC].any()
     assert maps[:, DISC].abs().sum(1).min() > 0
+
+
+def test_an_effect_in_a_corner_is_no_brighter_than_in_the_middle():
+    effects = torch.zeros(1, 32, 32)
+    effects[0, 0, 0] = effects[0, 16, 16] = 1
+    smooth = smooth_effects(small("cnn"), effects)[0]
+    assert float(smooth[0, 0]) == pytest.approx(float(smooth[16, 16]), rel=0.01)
 
 
 def test_an_ensembles_maps_of_several_classes_take_one_pass_of_the_backbone(monkeypatch):
@@ -79,8 +86,8 @@ def test_the_default_test_removes_a_dark_spot_as_it_does_a_bright_one(spot):
     assert inserted.tolist() == pytest.approx([0, 0] + [1] * 15, abs=1e-3)
 
 
-def test_a_slices_peak_is_its_share_and_an_even_map_stays_dark():
+def test_a_slices_peak_rises_with_its_share_and_an_even_map_stays_dark():
     maps = torch.tensor([[[9.0, -18]], [[1, 2]], [[3, 3]]])
-    shares = torch.tensor([0.2, 0.4, 0.4])
+    shares = torch.tensor([0.025, 0.4, 0.4])
     assert scaled_to_shares(maps, shares, True)[:, 0].tolist() == [[0.25, -0.5], [0.5, 1], [0, 0]]
     assert scaled_to_shares(torch.tensor([[[4.0, 1, -9]]]), shares[:1], False).tolist() == [[[1, 0.25, 0]]]
