@@ -189,6 +189,7 @@ class Predictor(CalibratedModel):
 
         Returns:
             The `heatmaps`, `pictures` and `predictions`. It shows itself in a notebook, and `save` writes that figure.
+            For volumes, `save_volumes` writes each heat map as NIfTI on its scan's grid.
         """
         from capsnets.explain.cases import explain_samples
 

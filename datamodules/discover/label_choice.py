@@ -24,6 +24,7 @@ from datamodules.discover.cells import (
 from datamodules.discover.covariates import is_title_of
 from datamodules.discover.label_columns import FINDINGS, Form, Reading, is_one_hot, wants_classes, wants_findings
 from datamodules.discover.label_kinds import NUMBER
+from datamodules.discover.number_labels import looks_measured
 from datamodules.discover.table import Table
 from datamodules.discover.titles import (
     group_rank,
@@ -211,7 +212,7 @@ def _measurements(table: Table, free: Sequence[str], options: DataOptions) -> li
 
     def could_be(title: str) -> bool:
         values = value_counts(table.columns[title])
-        if not (holds_measurements(table.columns[title]) or (options.target == NUMBER and are_numbers(values))):
+        if not (looks_measured(table.columns[title]) or (options.target == NUMBER and are_numbers(values))):
             return False
         is_whole = all(map(str.isdecimal, values))
         counts_rows = is_whole and len(values) == values.total() == max(map(int, values), default=0) + ("0" in values)

@@ -49,7 +49,7 @@ def count_numbers(counts: Mapping[str, int]) -> Counter[float] | None:
 def _require_order(order: Sequence[str], names: Collection[str], options: DataOptions) -> None:
     wanted = [name for name in names if name not in options.exclude_classes]
     if len(set(order)) < len(order) or not set(wanted) <= set(order) <= set(names):
-        raise ValueError(f"The order of the grades must name each class once: {', '.join(wanted)}.")
+        raise ValueError(f"The order of the grades must name each class once: {some(wanted, most=_MANY)}.")
 
 
 def _in_numeric_order(names: Sequence[str]) -> list[str]:
@@ -64,6 +64,8 @@ def typed_labels(
     `quantity` is the title of a table's column that was read as a number. Otherwise the values decide that only if
     they `may_be_number`, which the names of folders may not.
     """
+    if options.order and labels.form != Labels.form:
+        raise ValueError("Findings are not grades, so they have no order. Leave eval.order out.")
     if labels.form != Labels.form or options.only_classes or remarks.is_quiet or not len(labels.values):
         return labels
     sizes = dict(zip(labels.names, np.bincount(labels.values, minlength=len(labels.names)).tolist(), strict=True))
@@ -90,7 +92,9 @@ def typed_labels(
             )
         return labels
     if not (options.order or numbers):
-        raise ValueError(f"Grades need an order. Give it from the lowest, as in 'eval.order=[{','.join(used)}]'.")
+        raise ValueError(
+            f"Grades need an order. Give it from the lowest, as in 'eval.order=[{','.join(list(used)[:_MANY])}]'."
+        )
     if len(used) < _GRADES.start:
         raise ValueError("Two grades are two classes. Leave data.target out.")
     order = list(options.order or _in_numeric_order(list(used)))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from datamodules.discover.cells import value_counts
+from datamodules.discover.cells import holds_measurements, value_counts
 from datamodules.discover.covariate_cells import is_unknown, number_in, without_separators
 from datamodules.discover.label_kinds import CLASSES, GRADES, NUMBER, count_numbers, kind_of_numbers
 from datamodules.discover.table import Table, override
@@ -17,6 +17,7 @@ from datamodules.options import DataOptions
 
 _WITH_UNIT = re.compile(r"([-+]?[\d.,]*\d) ?([^\d\s.,|]{1,8}[23]?)")
 _THOUSANDS_OR_DECIMALS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_THOUSANDS_MARK = re.compile(r"(?<=\d)[,.'\u2019 ](?=\d{3}(\D|$))")
 _MISSING_CODE = re.compile(r"-1|-?9{2,}(\.9+)?|-9")
 _MOST_TEXTS = 0.1  # of the different values. A column with more is no column of numbers with a few slips.
 _NAMING_CLASSES = range((label_rank("findings") or 0) + 1)  # These titles go before `target`, `grade` and `outcome`.
@@ -26,6 +27,10 @@ class UnclearLabel(ValueError):
     """Several columns could be the label, or its column could be read in several ways."""
 
 
+class BadNumber(ValueError):
+    """A cell of the number to predict would be misread."""
+
+
 def _plain(cells: Sequence[str]) -> list[str]:
     """Returns the cells without a unit that all numbers share, and with a true minus sign as a hyphen."""
     texts = {cell: spelling(cell).replace("\N{MINUS SIGN}", "-") for cell in set(cells)}
@@ -33,6 +38,15 @@ def _plain(cells: Sequence[str]) -> list[str]:
     if len({match[2] for match in matches.values()}) == 1 and 2 * len(matches) > len(texts):
         return [matches[cell][1] if cell in matches else cell for cell in cells]
     return [cell.replace("\N{MINUS SIGN}", "-") for cell in cells]
+
+
+def looks_measured(cells: Sequence[str]) -> bool:
+    """Is `holds_measurements` for a column that may also have thousands separators or a unit."""
+    if holds_measurements(cells):
+        return True
+    if 2 * sum(cell[:1].isdecimal() for cell in cells[:100]) < len(cells[:100]):
+        return False
+    return holds_measurements([_THOUSANDS_MARK.sub("", cell) for cell in _plain(cells)])
 
 
 def _kind_of(title: str, cells: Sequence[str]) -> str | None:
@@ -77,7 +91,7 @@ def _require_no_code(table: Table, title: str, numbers: np.ndarray) -> None:
         (numbers < low - span) | (numbers > high + 2 * span) | ((numbers < 0) & (low > 0) & (numbers < low - span / 4))
     )
     for row in np.flatnonzero(is_code & is_far)[:1].tolist():
-        raise ValueError(
+        raise BadNumber(
             f"{table.where(row)}: {title!r} is {numbers[row]:g}, and otherwise between {low:g} and {high:g}. If that "
             "stands for a missing value, empty such cells."
         )
@@ -89,14 +103,14 @@ def read_numbers(table: Table, title: str) -> list[str | None]:
     if (known := [cell for cell in cells if not is_unknown(cell)]) and all(
         map(_THOUSANDS_OR_DECIMALS.fullmatch, known)
     ):
-        raise ValueError(
+        raise BadNumber(
             f"In the column {title!r} of {table}, it is not clear whether the comma in {known[0]!r} sets off thousands "
             "or decimals. Write the numbers with a decimal point, and with no thousands separator."
         )
     numbers = [None if "|" in cell else number_in(cell) for cell in without_separators(title, cells)]
     if None in numbers:
         row = numbers.index(None)
-        raise ValueError(
+        raise BadNumber(
             f"{table.where(row)}: {title!r} is {table.columns[title][row]!r}, which is no number. Write a number "
             "there, or nothing."
         )

@@ -12,7 +12,7 @@ from capsnets.formats.tables import write_table
 from capsnets.uncertainty.predictor import Predictor
 from datamodules.load.subset import Subset
 from datamodules.tables import splits_table
-from experiments.reports import gallery, opening, scores, uncertainty
+from experiments.reports import gallery, masks, opening, scores, uncertainty
 from experiments.reports.characteristics import SPLITS, add_characteristics
 from experiments.reports.headings import page_about
 from experiments.reports.leading import described_classes
@@ -44,6 +44,7 @@ def add_scores(page: Page, result: Evaluation, folder: Path) -> None:
     if result.test.is_external:
         scores.add_external(page, result)
     scores.add_scores(page, result)
+    result.metrics.update(masks.add_pointing(page, result.by_sample, manifest, lambda _: result.predictor))
     classes = described_classes(manifest, result.by_sample, result.predictor.calibration.options.positive)
     add_characteristics(
         page, manifest, classes, {title: manifest.split_names == name for name, title in SPLITS.items()}

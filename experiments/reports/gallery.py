@@ -34,15 +34,15 @@ def _pictures(
             is_named = all(predictor.target.questions)  # A row is then about one of several questions.
             explained = predictor.target.describe_heatmap_of_answer()
             with cached_features(predictor.models, manifest.options):
-                maps = explain_samples(
-                    predictor, manifest, np.array([leads[row["path"]]]), predictor.target.explained_in(row, target)
-                )
+                name = predictor.target.explained_in(row, target)
+                maps = explain_samples(predictor, manifest, np.array([leads[row["path"]]]), name, with_volumes=False)
             shown = maps.predictions.iloc[0].to_dict()
             said = f"{row['finding']}. {say(row)}" if is_named else say(row)
             caption = "\n".join(
                 filter(None, [os.sep.join(shown["path"].split(os.sep)[-2:]), said, describe_frame(shown)])
             )
-            pictures.append(Picture(target, exhibit(maps.pictures[0], maps.heatmaps[0]), caption, private=True))
+            figure = exhibit(maps.pictures[0], maps.heatmaps[0], predictor.target.is_signed)
+            pictures.append(Picture(target, figure, caption, private=True))
             method = maps.method.replace("_", " ")
     return pictures, f"Each heat map shows {explained}, by {method}."
 

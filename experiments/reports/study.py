@@ -14,7 +14,7 @@ from capsnets.evaluation.study import Pooled, Study
 from capsnets.formats.tables import write_table
 from capsnets.predictions import Predictions
 from capsnets.questions.scores import risk_curve
-from experiments.reports import agreement, gallery, opening, score_plots, scores
+from experiments.reports import agreement, gallery, masks, opening, score_plots, scores
 from experiments.reports.characteristics import add_characteristics
 from experiments.reports.flow import Flow, flow_chart, flow_of, flow_table
 from experiments.reports.headings import data_warnings
@@ -222,5 +222,6 @@ def write_study(study: Study, folder: Path, hardware: str | None = None) -> Page
     _add_scores(page, study)
     _add_data(page, study, flow)
     write_for_paper(page, folder, methods_text(study, flow, hardware), is_external=False)
+    study.metrics.update(masks.add_pointing(page, study.main.predictions, plan.manifest, study.predictor_for))
     _add_errors(page, study, folder)
     return page
