@@ -189,6 +189,7 @@ class Predictor(CalibratedModel):
 
         Returns:
             The `heatmaps`, `pictures` and `predictions`. It shows itself in a notebook, and `save` writes that figure.
+            For volumes, `save_volumes` writes each heat map as NIfTI on its scan's grid.
         """
         from capsnets.explain.cases import explain_samples
 
@@ -204,7 +205,7 @@ class Predictor(CalibratedModel):
             val: Batches for the temperature and the flattening.
             held_out: Batches that have chosen nothing else, for the prediction sets and a risk. The threshold for
                 unfamiliar images and an operating point use these and `val`.
-            **settings: The options that `capsnets --help` lists under `uncertainty`.
+            **settings: The options that `capsnets --help all` lists under `uncertainty`.
 
         Returns:
             The prediction on `val`, and its labels.

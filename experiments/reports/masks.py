@@ -26,11 +26,11 @@ def add_pointing(
     if not (rows := table.to_dict("records")):
         return {}
     leads, classes = np.array(names[table.index].map(lead_of)), predictions.target.leading(table)
-    chosen = samples_with_masks(manifest, leads, predictor_for(rows[0]))
+    chosen = samples_with_masks(manifest, leads)
     found = measure_peaks(manifest, [(predictor_for(rows[at]), int(leads[at]), int(classes[at])) for at in chosen])
     if found is None:
         return {}
     said = describe_pointing(found, f"test {manifest.unit}")
-    said += f" These are from a random {len(chosen)} that have a mask." * (len(chosen) < len(leads))
+    said += f" It was measured on {found.images:,} of the {len(leads):,}." * (found.images < len(leads))
     page.add(FOCUS, f"{said} Each map is for the model's own answer. task=explain draws the maps.")
     return found.metrics("mask")
