@@ -67,13 +67,13 @@ def _masks(files: Files, contents: Contents) -> list[Path]:
     return masks_in(contents)
 
 
-def _expanded(path: Path, precedent: Precedent) -> list[Path]:
+def _expanded(path: Path, precedent: Precedent) -> list[FileRow]:
     if not (path.is_dir() or is_table(path)):
-        return [path]
+        return [FileRow(path)]
     options = DataOptions(use_tables=False)
     files = new_input(path, options)
     assert isinstance(files, Files)
-    return [row.path for row in new_files(files, options, precedent)]
+    return new_files(files, options, precedent)
 
 
 def _class_hints(rows: Sequence[FileRow], classes: Collection[str]) -> list[str]:
@@ -87,11 +87,13 @@ def _class_hints(rows: Sequence[FileRow], classes: Collection[str]) -> list[str]
 def new_files(files: Files, options: DataOptions, precedent: Precedent) -> list[FileRow]:
     """Returns rows in the input's order, with their paths as the user wrote them."""
     root, contents = files.root, Contents(files.root, [], {}, [])
-    if options.predicts_with_masks and (files.named is not None or files.follows_table):
+    if options.predicts_with_masks and (files.follows_table or not all(map(Path.is_dir, files.named or ()))):
         contents = survey(root)._replace(tables=[])
     if files.named is not None:
-        written = (
-            files.named if files.follows_table else [p for path in files.named for p in _expanded(path, precedent)]
+        found = [] if files.follows_table else [row for path in files.named for row in _expanded(path, precedent)]
+        written = files.named if files.follows_table else [row.path for row in found]
+        contents = contents._replace(
+            masks={**contents.masks, **{row.path.absolute(): row.masks for row in found if row.masks}}
         )
     elif not files.follows_table:
         if not (written := list_samples(contents := survey(root))):

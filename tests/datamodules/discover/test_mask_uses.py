@@ -78,6 +78,7 @@ def test_a_study_of_measurements_adds_their_own_model_and_predicts_with_masks(tm
     predictor, folder = capsnets.Predictor.load(tmp_path / "model.ckpt"), root / "ill/P01"
     (answer,) = predictor.predict(folder)["p_ill"]
     assert predictor.predict(sorted(folder.iterdir()))["p_ill"].tolist() == [answer]
+    assert predictor.predict([folder, root / "well/P02"])["p_ill"][0] == pytest.approx(answer, abs=1e-5)
     nifti(folder / "P01_ES_seg.nii.gz", lesion(4))
     assert predictor.predict(folder)["p_ill"][0] < answer
     (folder / "P01_ES_seg.nii.gz").unlink()
