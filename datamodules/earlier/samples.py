@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from datamodules.options import NO_COLUMN, DataOptions
+from datamodules.options import DataOptions
 
 
 def finds_volumes(options: DataOptions) -> bool:
@@ -13,7 +13,7 @@ def finds_volumes(options: DataOptions) -> bool:
 
 
 def sampled_as_stored(options: DataOptions) -> DataOptions:
-    return options if finds_volumes(options) else replace(options, masks=options.masks or NO_COLUMN, stacked=False)
+    return options if finds_volumes(options) else replace(options, masks=options.masks or "none", stacked=False)
 
 
 def found_volumes(stored: Mapping[str, Any]) -> bool:
