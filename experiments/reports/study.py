@@ -7,13 +7,14 @@ from typing import Any
 
 import pandas as pd
 
+from capsnets.amounts import decimals_of
 from capsnets.evaluation.curves import reliability
 from capsnets.evaluation.mistakes import confident_mistakes, likely_wrong_labels
 from capsnets.evaluation.study import Pooled, Study
 from capsnets.formats.tables import write_table
 from capsnets.predictions import Predictions
 from capsnets.questions.scores import risk_curve
-from experiments.reports import agreement, gallery, opening, score_plots, scores
+from experiments.reports import agreement, gallery, masks, opening, score_plots, scores
 from experiments.reports.characteristics import add_characteristics
 from experiments.reports.flow import Flow, flow_chart, flow_of, flow_table
 from experiments.reports.headings import data_warnings
@@ -66,8 +67,10 @@ def _difference_table(comparisons: pd.DataFrame) -> Table:
         title, style = HEADLINE[row["score"].removeprefix("group/")]
         title += ", by patient" * row["score"].startswith("group/")
         scale, digits, unit = (100, 1, " (points)") if style is percent else (1, 3, "")
-        form = "+.3g" if style is quantity else f"+.{digits}f"
-        value, low, high = (format(scale * row[key], form) for key in ("difference", "low", "high"))
+        digits = (
+            decimals_of(max(abs(row[key]) for key in ("difference", "low", "high"))) if style is quantity else digits
+        )
+        value, low, high = (f"{scale * row[key]:+.{digits}f}" for key in ("difference", "low", "high"))
         pair = f"{row['first']} minus {row['second']}"
         rows.append(
             [title + unit, pair, f"{value} ({low} to {high})", _p_value(row["p"]), _p_value(row["p_corrected"])]
@@ -219,5 +222,6 @@ def write_study(study: Study, folder: Path, hardware: str | None = None) -> Page
     _add_scores(page, study)
     _add_data(page, study, flow)
     write_for_paper(page, folder, methods_text(study, flow, hardware), is_external=False)
+    study.metrics.update(masks.add_pointing(page, study.main.predictions, plan.manifest, study.predictor_for))
     _add_errors(page, study, folder)
     return page
