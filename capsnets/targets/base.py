@@ -122,8 +122,8 @@ class Target(ABC):
     def require_model(self, model: Classifier) -> None:
         if getattr(model, "has_one_output", False):
             raise ValueError(
-                f"{model.spec['name']} gives one number for each image. Make it give a tensor [2, {len(self.names)}] "
-                f"for 2 images, with a logit for each {self.wording.noun}."
+                f"{model.spec['name']} gives [2, 1] for 2 images. Make it give a tensor [2, {len(self.names)}], with "
+                f"a logit for each {self.wording.noun}."
             )
 
     def prepare(self, model: Classifier) -> None:  # noqa: B027

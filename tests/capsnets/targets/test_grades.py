@@ -19,6 +19,7 @@ from capsnets.uncertainty.export import predictor_to_onnx
 from capsnets.uncertainty.options import CalibrationOptions
 from capsnets.uncertainty.ranges import RangeJudge
 from tests.capsnets.targets.outcomes import bar, saved, write_bars
+from tests.experiments.runs.test_lightning import assert_same_weights, stop_at
 from tests.helpers import capsnets_cli, read_json, refusal
 
 WORDS = ["none", "slight", "mild", "severe"]
@@ -133,3 +134,14 @@ def test_common_grades_alone_are_no_evidence_of_an_order():
     labels = torch.tensor(rng.choice(5, 2000, p=shares.double() / shares.double().sum()))
     blind = (shares.log() + 0.3 * torch.randn(2000, 5)).softmax(1)
     assert order_evidence(blind, labels) < CLEAR_ORDER
+
+
+def test_a_resumed_run_goes_on_using_the_order(graded, tmp_path):
+    options = "model=cnn", "data=folder", f"data.root={graded}", f"eval.order=[{','.join(WORDS)}]"
+    options += "trainer.max_steps=30", "trainer.sparse_validation=false", "uncertainty.samples=2"
+    capsnets_cli(*options, f"out={tmp_path}/whole")
+    with pytest.raises(SystemExit, match="143"):
+        capsnets_cli(*options, *stop_at(22), f"out={tmp_path}/broken")
+    assert target_of(capsnets.load(tmp_path / "broken/checkpoints/last.ckpt")).uses_order
+    capsnets_cli(f"resume={tmp_path}/broken")
+    assert_same_weights(tmp_path / "whole", tmp_path / "broken")

@@ -36,6 +36,10 @@ def against_rest(table, name):
     if has_findings(table):
         table = table[table[f"label_{name}"].notna()]
         return table[f"label_{name}"] == 1, table[f"prediction_{name}"] == 1, table[f"p_{name}"]
+    if name.endswith(" or worse"):
+        worse = names_in(table)[names_in(table).index(name.removesuffix(" or worse")) :]
+        p = table[[f"p_{grade}" for grade in worse]].sum(axis=1)
+        return table["label"].isin(worse), table["prediction"].isin(worse), p
     return table["label"] == name, table["prediction"] == name, table[f"p_{name}"]
 
 
@@ -77,7 +81,7 @@ def of_name(table, name, title):
         "Referred": lambda: table[f"refer_{name}"][true.index].mean(),
         "Errors that were referred": lambda: table[f"refer_{name}"][true.index][true != called].mean(),
     }
-    return scores[title]() if name in scored_names(table) else math.nan
+    return scores[title]() if name.removesuffix(" or worse") in scored_names(table) else math.nan
 
 
 def questions(table, prefix="p_", sets="prediction_set"):
@@ -129,12 +133,15 @@ def of_all(table, title, prefix="p_", sets="prediction_set"):
             "Balanced accuracy": lambda: metrics.balanced_accuracy_score(true, called),
             "Macro F1": lambda: metrics.f1_score(true, called, average="binary" if has_findings(table) else "macro"),
             "Quadratic kappa": lambda: metrics.cohen_kappa_score(true, called, weights="quadratic"),
+            "Mean error in grades": lambda: metrics.mean_absolute_error(true, called),
+            "Within one grade": lambda: (abs(true - called) <= 1).mean(),
             "NLL": lambda: metrics.log_loss(true, p, labels=answers),
             "Brier": lambda: brier,
             "Brier score": lambda: brier,
             "ECE": lambda: _ece(true, p),
             "Coverage": covered.mean,
             "Coverage of sets": covered.mean,
+            "Coverage of ranges": covered.mean,
             "Worst class": lambda: pd.Series(covered).groupby(true).mean().min(),
             "Single class": lambda: (members.sum(1) == 1).mean(),
             "Mean size": lambda: members.sum(1).mean(),

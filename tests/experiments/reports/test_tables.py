@@ -98,7 +98,8 @@ def reports(request, tmp_path_factory):
 
 
 def by_name(report, row, title, by_patient=False):
-    rows, name = report.rows(row.get("Model"), by_patient), row.get("Class") or row.get("Finding") or row["For"]
+    rows = report.rows(row.get("Model"), by_patient)
+    name = row.get("Class") or row.get("Finding") or row.get("Grade") or row["For"]
     if title in ("Images", "Samples", "Patients"):
         return again.against_rest(rows, name)[0].sum()
     if title == "Threshold":  # A study shows those of its final model, which made no row.
@@ -197,7 +198,7 @@ def characteristics(report, row, title, by_split=False):
         rows = members(rows, title)
     once = rows[~again.patients(rows).duplicated()]
     kind, _, value = row[""].partition(": ")
-    if kind in ("Class", "Finding"):
+    if kind in ("Class", "Finding", "Grade"):
         return len(members(rows, value)), len(members(rows, value)) / len(rows)
     if kind in ("age", "sex"):
         chosen = once[kind].isna() if value == "missing" else once[kind] == value
@@ -210,7 +211,7 @@ def flow(report, row, title):
     rows, step = report.rows(), row.get("Images") or row["Samples"]
     counts = {"Found": len(rows), "Included": len(rows), "Patients": rows["group"].nunique()}
     for name in again.names_in(rows):
-        counts |= dict.fromkeys([f"Class {name}", f"Finding {name}"], len(members(rows, name)))
+        counts |= dict.fromkeys([f"Class {name}", f"Finding {name}", f"Grade {name}"], len(members(rows, name)))
     sizes = {"Test": rows["fold"].value_counts()}
     parts = {"Training": "train/images", "Validation": "val/images", "Calibration": "calibration/images"}
     sizes |= {part: report.folds[key] for part, key in parts.items() if key in report.folds}
@@ -230,7 +231,7 @@ TABLES = {
     **{table.__name__: table for table in (folds, differences, flow)},
 }
 TITLES_OF_ROWS = {"", "Model", "Models", "Class", "Finding", "For", "Subgroup", "Score", "Fold", "Reason", "Sets"}
-TITLES_OF_ROWS |= {"Probabilities", "Unseen class", "Answers for"}
+TITLES_OF_ROWS |= {"Probabilities", "Unseen class", "Answers for", "Grade"}
 
 
 def numbers_in(cell):
