@@ -67,6 +67,10 @@ class Plane(NamedTuple):
     aspect: float  # a pixel's height over its width
 
 
+def _upright(image: Any) -> Upright:
+    return Upright.of(Volume(np.asarray(image.dataobj), image.affine))
+
+
 def _peak_of(heat: np.ndarray) -> np.ndarray:
     """A slab gives its slices one map, so the middle one of equal peaks is taken."""
     peaks = np.argwhere((strength := np.abs(heat)) == strength.max())
@@ -113,10 +117,8 @@ class SliceMaps(NamedTuple):
         scan = with_masks(self.manifest, row).read(reader) if has_mask else self.manifest.scan_at(row).read(reader)
         if row not in self.by_row or (heat := heat_volume(scan, self.by_row[row], reader.resize)) is None:
             return []
-        images = grey_volume(scan), heat, mask_volume(scan) if has_mask else None
-        greys, heats, labels = (
-            image and Upright.of(Volume(np.asarray(image.dataobj), heat.affine)) for image in images
-        )
+        greys, heats = _upright(grey_volume(scan)), _upright(heat)
+        labels = _upright(mask_volume(scan)) if has_mask else None
         peak = _peak_of(heats.voxels)
 
         def cut(upright: Upright, axis: int) -> Tensor:
@@ -127,6 +129,6 @@ class SliceMaps(NamedTuple):
             number = np.arange(heats.voxels.shape[axis])[:: heats.direction[axis]][peak[axis]]
             width, height = np.delete(heats.spacing, axis)
             name = f"{PLANES[axis + 1].capitalize()} slice {number}"
-            mask = labels and cut(labels, axis) > 0
+            mask = cut(labels, axis) > 0 if labels else None
             planes.append(Plane(name, cut(greys, axis) / 255, cut(heats, axis), mask, float(height / width)))
         return planes

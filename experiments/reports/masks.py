@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from capsnets.explain.peaks import measure_peaks, samples_with_masks
+from capsnets.evaluation.peaks import measure_peaks, samples_with_masks
+from capsnets.models.covariates import CovariatesAlone
 from capsnets.predictions import Predictions
 from capsnets.uncertainty.predictor import Predictor
 from datamodules.columns import SAMPLE
@@ -23,7 +24,7 @@ def add_pointing(
     lead_of = {manifest.sample_name(lead): lead for lead in manifest.leads.tolist()}
     names = predictions.table[SAMPLE if manifest.has_frames else "path"].astype(str)
     table = predictions.table[names.isin(lead_of) & ~names.duplicated() & predictions.table["error"].isna()]
-    if not (rows := table.to_dict("records")):
+    if not (rows := table.to_dict("records")) or isinstance(predictor_for(rows[0]).models[0], CovariatesAlone):
         return {}
     leads, classes = np.array(names[table.index].map(lead_of)), predictions.target.leading(table)
     chosen = samples_with_masks(manifest, leads)

@@ -174,3 +174,11 @@ def test_the_new_default_rule_still_finds_the_first_releases_jobs():
     assert differences(composed("explain.rule=contribution"), now, []) == ["explain.rule"]
     rules = "weights", "contribution", "coupling"
     assert len({identity(composed(f"explain.rule={rule}")) for rule in rules}) == 3
+
+
+def test_a_mask_that_cannot_be_read_costs_only_its_own_comparison(best, pictures, tmp_path, caplog):
+    shutil.copy(pictures / "left/patient-0.png", tmp_path / "a.png")
+    (tmp_path / "a_mask.png").write_bytes(b"no picture")
+    experiments.explain(best, tmp_path / "a.png", out=tmp_path / "out")
+    assert "No heat map is compared with the mask of" in caplog.text
+    assert "explain/mask_pointing" not in read_json(tmp_path / "out/metrics.json")
