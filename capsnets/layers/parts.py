@@ -24,7 +24,7 @@ _MIXTURE_CELLS = 3000
 _MIXTURE_ITERATIONS = 2
 _K_MEANS_ITERATIONS = 8
 _LEAST_VARIANCE = 0.01
-_SHARPNESS = 1.0
+_TEMPER = 0.25  # Untempered, a cell would belong to one part alone, and a small change would move it.
 
 
 class Routed(NamedTuple):
@@ -104,8 +104,8 @@ class Parts(nn.Module):
         )
         bias, slope = (term[0] for term in log_density(parts, _MIXTURE_PRIORS, balanced=False))
         precisions, means = slope[:, None] / psi[0], parts.mean[0]
-        self.slopes.copy_(_SHARPNESS * torch.cat([2 * precisions * means, -precisions], 1))
-        self.biases.copy_(_SHARPNESS * (bias - (precisions * means.square()).sum(1)))
+        self.slopes.copy_(_TEMPER * torch.cat([2 * precisions * means, -precisions], 1))
+        self.biases.copy_(_TEMPER * (bias - (precisions * means.square()).sum(1)))
 
     @torch.no_grad()
     def fit(self, cells: Tensor, places: Tensor) -> None:

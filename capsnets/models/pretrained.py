@@ -30,7 +30,7 @@ _PARTS = 48
 _RECIPE = {
     **{"lr": 0.002, "weight_decay": 0.05, "schedule": "linear", "kl": 1.0, "imbalance": 5.0},
     **{"image_size": 224, "thumbnail_size": 196, "volume_size": 112, "epochs": "auto"},
-    **{"views": "auto", "guide": 0.5},
+    **{"views": "auto", "guide": 0.25},
     "augment": {"flip": False},  # none, so that each image's features are computed once
     # A few dozen validation images cannot tell the best epoch, and by the last one the rate has fallen to nothing.
     "monitor": "last",

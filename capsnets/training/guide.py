@@ -12,7 +12,7 @@ _LEAST_CELLS = 0.3  # A step that drew less of the mask than this has nothing to
 
 
 class Guide:
-    """Half of the heads are drawn to the mask. The others stay free, since what surrounds a lesion counts too."""
+    """A quarter of the heads are drawn to the mask. The others stay free, since what surrounds a lesion counts too."""
 
     def __init__(self, cache: FeatureCache) -> None:
         self._cache = cache
@@ -34,6 +34,6 @@ class Guide:
             masks = batch.read_masks(np.array([frame for frame, _ in new]))
             self._known |= {key: self._on_cells(mask, *key) for key, mask in zip(new, masks, strict=True)}
         inside = torch.stack([self._known[key] for key in keys]).to(shares).gather(1, cells)
-        found = (shares[..., : max(1, shares.shape[-1] // 2)] * inside[..., None]).sum(1)
+        found = (shares[..., : max(1, shares.shape[-1] // 4)] * inside[..., None]).sum(1)
         counts = (inside.sum(1) > _LEAST_CELLS).to(shares)
         return -(counts * (found + 1e-3).log().mean(1)).sum() / counts.sum().clamp_min(1)

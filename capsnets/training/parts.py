@@ -12,8 +12,8 @@ from capsnets.layers.parts_head import PartsHead
 from capsnets.models.with_parts import WithParts
 from capsnets.samples import chunks_of, layout_and_covariates
 from capsnets.targets import Target, target_of
-from capsnets.training.mixing import USUAL_MIX
-from capsnets.training.regression import fit_regression, gram
+from capsnets.training.mixing import USUAL_SHARE, mix_with
+from capsnets.training.regression import Regression, fit_regression, gram
 from capsnets.training.small_fits import minimise, total_loss
 from datamodules.load.batch import Batch
 from datamodules.load.subset import Subset
@@ -25,6 +25,8 @@ _MOST_ROWS = 8000  # The regression's time grows with their cube.
 _MOST_ENTRIES = 2**29  # of all rows together
 _COVARIATE_VARIANCE = 0.3  # of a standardised covariate's effect, where that of the whole image is one
 _VIEWS_MAY_COST = 0.04  # of the left-out error. They pay at other hospitals, which left-out patients cannot show.
+# The prior variance of what differs between a sample's sequences, against that of what they share. The anatomy is shared.
+_CONTRASTS = 1.0, 6.0, 36.0
 _LOG_SCALE_DEVIATIONS = 2.0, 0.25  # of all logits together, and of each beside the others
 
 
@@ -79,6 +81,28 @@ def _centre(rows: _Rows) -> Tensor:
     return means
 
 
+def _best_fit(rows: _Rows, sequences: int, codes: Tensor, units: np.ndarray) -> tuple[Regression, float, float]:
+    """Also returns how much the sequences' differences were weighted, and the kernel's size before it was scaled.
+
+    The views are left out if they make the left-out patients' answers worse, as where size is the answer.
+    """
+    count, copies = len(codes), len(rows.poses) // len(codes)
+    whole = common = gram(rows.poses.flatten(1))
+    if sequences > 1:
+        common = sequences * gram(rows.poses.unflatten(1, (-1, sequences)).mean(2).flatten(1))
+    fits = []
+    for contrast in _CONTRASTS if sequences > 1 else (1.0,):
+        kernel = common.lerp(whole, contrast)
+        size = float(kernel.diagonal().mean()) + 1e-9
+        kernel = kernel.div_(size).add_(1).addmm_(rows.design, rows.design.T, alpha=_COVARIATE_VARIANCE)
+        fit = fit_regression(kernel[:count, :count], codes, units, count)
+        if copies > 1:
+            with_views = fit_regression(kernel, codes.repeat(copies, 1), np.tile(units, copies), count)
+            fit = with_views if with_views.unexplained < (1 + _VIEWS_MAY_COST) * fit.unexplained else fit
+        fits.append((fit, contrast, size))
+    return min(fits, key=lambda candidate: candidate[0].unexplained)
+
+
 def _as_logits(
     target: Target, left_out: Tensor, design: Tensor, labels: Tensor, class_weights: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -107,35 +131,28 @@ def _as_logits(
 def fit_parts(
     model: WithParts, train: Subset, encode: Encode, views: int, class_weights: Tensor | None, seed: int
 ) -> None:
-    """The views are left out if they make the left-out patients' answers worse, as where size is the answer."""
+    """The model is in evaluation mode."""
     head, target = model.parts, target_of(model)
     assert head is not None
     _learn_parts(model, head, train, encode, seed)
     train = train.sample(min(_MOST_ROWS, _MOST_ENTRIES // head.weights[:, 0].numel()) // (1 + views))
     rows, count = _rows(model, head, train, encode, views), train.size
     means = _centre(rows)
-    kernel = gram(rows.poses.flatten(1))
-    size = float(kernel.diagonal().mean()) + 1e-9
-    kernel = kernel.div_(size).add_(1).addmm_(rows.design, rows.design.T, alpha=_COVARIATE_VARIANCE)
-
     codes = target.regressands(train.labels).double()
     codes = torch.nn.functional.pad(codes, (0, model.num_classes - codes.shape[1]))
     has_code = ~codes.isnan().all(0)
     codes = (codes - codes.nanmean(0)).nan_to_num()
-    fit = fit_regression(kernel[:count, :count], codes, train.units, count)
-    if views:
-        with_views = fit_regression(kernel, codes.repeat(1 + views, 1), np.tile(train.units, 1 + views), count)
-        fit = with_views if with_views.unexplained < (1 + _VIEWS_MAY_COST) * fit.unexplained else fit
-
+    fit, contrast, size = _best_fit(rows, head.sequences, codes, train.units)
     scales, terms, biases = _as_logits(target, fit.left_out[:count], rows.design[:count], train.labels, class_weights)
     dual = scales * fit.dual
     chunks = zip(dual.float().split(256), rows.poses[: len(dual)].flatten(1).split(256), strict=True)
     weights = torch.stack([part.T @ poses.float() for part, poses in chunks]).sum(0) / size
-    weights = weights.unflatten(1, means.shape).transpose(0, 1).half()
+    weights = weights.view(len(weights), -1, head.sequences, head.parts.width)
+    weights = weights.mean(2, keepdim=True).lerp(weights, contrast).flatten(1, 2).transpose(0, 1).half()
     head.weights.copy_(weights)
     head.block_biases.copy_(-(weights * means[:, None]).sum(-1))
     head.covariates.copy_(terms + _COVARIATE_VARIANCE * dual.T @ rows.design[: len(dual)])
     head.biases.copy_(biases + dual.sum(0))
-    head.mix.copy_(torch.where(has_code, torch.tensor(USUAL_MIX)[:, None], torch.tensor([[1.0], [0.0]])))
+    head.mix.copy_(mix_with(torch.tensor(USUAL_SHARE), has_code))
     head.views.fill_(len(dual) // count - 1)
     head.is_fitted.fill_(True)
