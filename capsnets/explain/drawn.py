@@ -15,6 +15,7 @@ from capsnets.explain.relevance import Level, relevance_path
 from capsnets.explain.surround import field_of_view
 from capsnets.explain.volumes import Plane, SliceMaps
 from capsnets.models import Classifier
+from capsnets.targets.base import Target
 from datamodules.load.stream import ReadSample, describe_frame
 
 _LISTED = 3
@@ -111,6 +112,13 @@ def _shown_frame(sample: ReadSample, place: int, row: dict) -> str:
     return f"{said}. It is in {Path(row['path']).name}" + f", of the sequence {sequence}" * bool(sequence)
 
 
+def _answer(target: Target, row: dict, probability: float) -> str:
+    """A class is given with the probability that stands over its map. Its confidence may be lower."""
+    if target.is_signed or len(target.questions) > 1:
+        return target.describe_answer(row)
+    return f"{row['prediction']}, {target.describe_value(probability)}"
+
+
 def study_case(
     predictor: Answering, cases: Cases, index: int, arrays: dict[str, Tensor], rule: str, slices: SliceMaps | None
 ) -> Case:
@@ -132,8 +140,8 @@ def study_case(
         original=original,
         mask=outline.inside[box] if outline else None,
         label=None if cases.labels is None else predictor.target.describe_label(cases.labels[index]),
-        answer=predictor.target.describe_answer(row),
-        doubt=predictor.target.describe_doubt(row) if row["refer"] else "",
+        answer=_answer(predictor.target, row, float(probabilities[int(arrays["predictions"][index])])),
+        doubt=predictor.target.describe_doubt(row) if row["refer"] and not row["ood"] else "",
         frame=_shown_frame(sample, place, row),
         target=target,
         is_ood=bool(arrays["ood"][index]),

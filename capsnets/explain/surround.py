@@ -1,8 +1,9 @@
 """The black surround of a scan: padding, and the corners outside a round or fan-shaped field of view."""
 
-from torch import Tensor
+from torch import Tensor, nn
 
-_BLACK = 8 / 255  # JPEG leaves a few grey levels in a black area.
+_BLACK = 12 / 255  # A sensor and JPEG leave a few grey levels in a black area.
+_SPECK = 5  # pixels
 
 
 def _is_between_lit(is_lit: Tensor, axis: int) -> Tensor:
@@ -14,5 +15,7 @@ def field_of_view(images: Tensor) -> Tensor:
 
     A black cyst or shadow has tissue on two sides, and so belongs to the field. So does all of a black image.
     """
-    is_lit = images.amax(1) > _BLACK
+    brightness = images.amax(1)
+    around = nn.functional.avg_pool2d(brightness, _SPECK, 1, _SPECK // 2, count_include_pad=False)
+    is_lit = brightness.minimum(around) > _BLACK
     return _is_between_lit(is_lit, 1) | _is_between_lit(is_lit, 2) | ~is_lit.flatten(1).any(1)[:, None, None]

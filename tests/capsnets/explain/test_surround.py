@@ -25,6 +25,7 @@ def test_corners_are_outside_the_field_of_view_and_a_black_cyst_or_shadow_is_ins
     images = fundus(3)
     images[1, :, 50:70, 50:70] = 0
     images[1, :, 90:, 60:66] = 0
+    images[0, :, 3, [3, -3]] = 0.1
     images[2] = 0
     field = field_of_view(images)
     assert torch.equal(field[0], DISC)

@@ -12,9 +12,11 @@ import capsnets
 import experiments
 from capsnets.explain import attribute
 from capsnets.explain.integrated_gradients import blurred_baseline
+from capsnets.explain.methods import explained_values
 from capsnets.explain.outlines import Outline
 from capsnets.explain.pointing import FocusTally
 from capsnets.explain.volumes import file_names
+from tests.capsnets.models.test_models import settled, small
 from tests.capsnets.targets.outcomes import TITLE, bar, saved, write_bars
 from tests.datamodules.read.scans import nifti
 from tests.helpers import SMALL_VMG, capsnets_cli, read_csv, read_json
@@ -125,3 +127,14 @@ def test_a_numbers_map_shows_what_raises_and_what_lowers_it(tmp_path):
     maps = attribute(model, images)
     assert maps.min() < 0 < maps.max()
     assert torch.corrcoef(torch.stack([maps.sum((1, 2)), change]))[0, 1] > 0.9
+
+
+def test_a_grades_map_explains_that_grade_or_a_worse_one():
+    model = settled(small("cnn", classes=4))
+    model.target, images = "grades", torch.rand(2, 1, 32, 32)
+    worse = model(images).softmax(1)[:, 2:].sum(1)
+    torch.testing.assert_close(explained_values(model, images)[:, 2], worse)
+    torch.testing.assert_close(
+        attribute(model, images, 0, "integrated_gradients_blur"),
+        -attribute(model, images, 1, "integrated_gradients_blur"),
+    )

@@ -43,10 +43,11 @@ def test_a_picture_is_centred_on_black_or_stretched_if_asked(tmp_path):
 
 def test_a_heat_map_has_the_pictures_shape_and_lies_on_the_nodule(predictor):
     image = nodule(np.random.default_rng(2), is_tall=False)
-    (heatmap,) = predictor.explain([image]).heatmaps
+    (heatmap,) = predictor.explain([image], method="integrated_gradients").heatmaps  # It is not smoothed.
     assert heatmap.shape == (16, 32)
     is_near = np.asarray(Image.fromarray(image).resize((32, 16))) > 10
     assert heatmap.abs()[is_near].sum() > 0.9 * heatmap.abs().sum()
+    assert is_near.flat[int(predictor.explain([image]).heatmaps[0].argmax())]
 
 
 def test_onnx_says_how_to_resize(predictor):
