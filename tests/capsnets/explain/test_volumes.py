@@ -90,6 +90,13 @@ def test_a_runs_report_counts_the_peaks_in_masks(run):
     assert f"lies inside the mask in {metrics['explain/mask_pointing']:.0%}" in (run / "report.html").read_text()
 
 
+def test_a_study_counts_each_marked_exam_once(run, tmp_path):
+    options = "task=study", "study.models=[cnn]", "study.folds=2", "trainer.max_steps=2"
+    capsnets_cli(*options, *SMALL[2:], f"data.root={run.parent}/scans", f"out={tmp_path}")
+    assert read_json(tmp_path / "metrics.json")["explain/mask_images"] == 24
+    assert " of 24). A random point" in (tmp_path / "report.html").read_text()
+
+
 def test_a_peak_in_an_unmarked_slice_is_a_miss_unless_the_whole_scan_is_unmarked():
     maps, tally = torch.eye(16)[0].view(1, 4, 4).repeat(3, 1, 1), FocusTally()
     nothing = torch.zeros(4, 4, dtype=torch.bool)
