@@ -12,9 +12,11 @@ import capsnets
 import experiments
 from capsnets.explain import attribute
 from capsnets.explain.integrated_gradients import blurred_baseline
+from capsnets.explain.methods import explained_values
 from capsnets.explain.outlines import Outline
 from capsnets.explain.pointing import FocusTally
 from capsnets.explain.volumes import file_names
+from tests.capsnets.models.test_models import settled, small
 from tests.capsnets.targets.outcomes import TITLE, bar, saved, write_bars
 from tests.datamodules.read.scans import nifti
 from tests.helpers import SMALL_VMG, capsnets_cli, read_csv, read_json
@@ -88,6 +90,13 @@ def test_a_runs_report_counts_the_peaks_in_masks(run):
     assert f"lies inside the mask in {metrics['explain/mask_pointing']:.0%}" in (run / "report.html").read_text()
 
 
+def test_a_study_counts_each_marked_exam_once(run, tmp_path):
+    options = "task=study", "study.models=[cnn]", "study.folds=2", "trainer.max_steps=2"
+    capsnets_cli(*options, *SMALL[2:], f"data.root={run.parent}/scans", f"out={tmp_path}")
+    assert read_json(tmp_path / "metrics.json")["explain/mask_images"] == 24
+    assert " of 24). A random point" in (tmp_path / "report.html").read_text()
+
+
 def test_a_peak_in_an_unmarked_slice_is_a_miss_unless_the_whole_scan_is_unmarked():
     maps, tally = torch.eye(16)[0].view(1, 4, 4).repeat(3, 1, 1), FocusTally()
     nothing = torch.zeros(4, 4, dtype=torch.bool)
@@ -125,3 +134,14 @@ def test_a_numbers_map_shows_what_raises_and_what_lowers_it(tmp_path):
     maps = attribute(model, images)
     assert maps.min() < 0 < maps.max()
     assert torch.corrcoef(torch.stack([maps.sum((1, 2)), change]))[0, 1] > 0.9
+
+
+def test_a_grades_map_explains_that_grade_or_a_worse_one():
+    model = settled(small("cnn", classes=4))
+    model.target, images = "grades", torch.rand(2, 1, 32, 32)
+    worse = model(images).softmax(1)[:, 2:].sum(1)
+    torch.testing.assert_close(explained_values(model, images)[:, 2], worse)
+    torch.testing.assert_close(
+        attribute(model, images, 0, "integrated_gradients_blur"),
+        -attribute(model, images, 1, "integrated_gradients_blur"),
+    )
