@@ -21,12 +21,12 @@ def training_cells(images: int, cells: int, device: torch.device) -> Tensor:
 def _thinned(cells: Tensor, dtype: torch.dtype) -> Tensor:
     """From [batch, height, width, channels] to [batch, fewer, 1, channels], with half of the channels dropped."""
     batch, height, width, channels = cells.shape
-    if width > 1:  # A single column was drawn already, from the cache.
+    if not height > width == 1:  # Such a column is a copy that was drawn from the cache.
         rows = training_cells(batch, height * width, cells.device)
         rows = rows + height * width * torch.arange(batch, device=cells.device)[:, None]
         cells = cells.flatten(0, 2).index_select(0, rows.flatten()).view(batch, -1, 1, channels)
     kept = torch.rand(batch, 1, 1, channels, device=cells.device) < 0.5
-    return cells.to(dtype, copy=width == 1).mul_(2 * kept.to(dtype))
+    return cells.to(dtype).mul_(2 * kept.to(dtype))
 
 
 class Attention(nn.Module):
@@ -46,12 +46,17 @@ class Attention(nn.Module):
         self.hidden = nn.Linear(channels, hidden)
         self.scores = nn.Linear(hidden, heads, bias=False)
 
+    @property
+    def training_dtype(self) -> torch.dtype:
+        weight = self.hidden.weight
+        may_round = self.learns_in_bfloat16 and weight.dtype == torch.float32 and has_fast_bfloat16(weight.device)
+        return torch.bfloat16 if may_round else weight.dtype
+
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         cells = features.permute(0, 2, 3, 1)
         weight, bias = self.hidden.weight, self.hidden.bias
         if self.training:
-            may_round = self.learns_in_bfloat16 and weight.dtype == torch.float32 and has_fast_bfloat16(cells.device)
-            cells = _thinned(cells, torch.bfloat16 if may_round else weight.dtype)
+            cells = _thinned(cells, self.training_dtype)
             hidden = nn.functional.linear(cells, weight.to(cells.dtype), bias.to(cells.dtype)).to(weight.dtype)
         else:
             with fast_linear_layers(cells := cells.to(weight.dtype)):

@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 Read = Callable[[list[int]], Tensor]  # the images at these places of a batch
 _FORMAT = 1  # raise it when the same weights and layout give other features
 _VIEW = "-view"  # Change it when `views_of` gives other views.
-_MOST_BYTES_IN_MEMORY = 2**30
+_MOST_BYTES_IN_MEMORY = 2**31
 _LEAST_FREE_BYTES = 2**31  # of the disk, which the run's own files need more
 
 
@@ -73,6 +73,11 @@ def _seed(key: str) -> int:
     """It depends on the pixels alone, so all folds and seeds share an image's views."""
     digest, _, view = key.partition(_VIEW)
     return int(digest[:15], 16) + int(view.removesuffix("b"))
+
+
+@torch.autocast("cpu", enabled=False)
+def _stacked(frames: list[Tensor], device: torch.device) -> Tensor:
+    return torch.stack(frames).to(device).permute(0, 3, 1, 2)
 
 
 @lru_cache(maxsize=1)
@@ -149,7 +154,7 @@ class FeatureCache:
         keys = _keys(images) if len(images) and images.dtype == torch.float32 else None
         if keys is None:
             return self.backbone.compute(images)
-        return torch.stack(self._found(images.__getitem__, keys)).to(images.device).float().permute(0, 3, 1, 2)
+        return _stacked(self._found(images.__getitem__, keys), images.device).float()
 
     def _key(self, frame: int, view: int) -> str:
         """A view may be computed in bfloat16, since no prediction rests on it."""
@@ -158,12 +163,7 @@ class FeatureCache:
     def seed_of_view(self, frame: int, view: int) -> int:
         return _seed(self._key(frame, view))
 
-    def of_filled(self, model: Classifier, batch: Batch, views: np.ndarray, cells: Tensor | None = None) -> Tensor:
-        """Returns the features of frames that `fill` has seen, by their ids and in their stored precision.
-
-        Each frame has the number of a view, or 0. With `cells` [frames, count], only those come, as one column.
-        Reading the pixels, or copying all the cells, would take longer than a step of the head.
-        """
+    def _of_filled(self, model: Classifier, batch: Batch, views: np.ndarray) -> list[Tensor]:
         keys, device = list(map(self._key, batch.ids.tolist(), views.tolist())), self.backbone.mean.device
         if all(key in self._on_device for key in keys):
             frames = [self._on_device[key] for key in keys]
@@ -172,15 +172,23 @@ class FeatureCache:
             if self._fits_on_device(frames[0].nbytes):
                 frames = [frame.to(device) for frame in frames]
                 self._on_device.update(zip(keys, frames, strict=True))
-        if cells is not None and device.type == "cpu":
-            column = frames[0].new_empty(*cells.shape, frames[0].shape[-1])
-            for frame, chosen, rows in zip(frames, cells, column, strict=True):
-                torch.index_select(frame.flatten(0, 1), 0, chosen, out=rows)
-            return column[:, :, None].permute(0, 3, 1, 2)
-        features = torch.stack(frames).to(device)
-        if cells is not None:  # A GPU would pay for a call for each frame.
-            features = features.flatten(1, 2).take_along_dim(cells[..., None], 1)[:, :, None]
-        return features.permute(0, 3, 1, 2)
+        return frames
+
+    def of_filled(self, model: Classifier, batch: Batch, views: np.ndarray) -> Tensor:
+        """Returns the features of frames that `fill` has seen, by their ids and in their stored precision.
+
+        Each frame has the number of a view, or 0. Reading the pixels would take longer than a step of the head.
+        """
+        return _stacked(self._of_filled(model, batch, views), self.backbone.mean.device)
+
+    def of_cells(self, model: Classifier, batch: Batch, views: np.ndarray, cells: Tensor, dtype: torch.dtype) -> Tensor:
+        """The same for these cells [frames, count] alone, as one column."""
+        if cells.device.type != "cpu":  # A GPU would pay for a call for each frame.
+            return self.of_filled(model, batch, views).flatten(2).take_along_dim(cells[:, None], 2)[..., None]
+        column = torch.empty(*cells.shape, self.backbone.channels, dtype=dtype)
+        for frame, chosen, rows in zip(self._of_filled(model, batch, views), cells, column, strict=True):
+            rows.copy_(frame.flatten(0, 1).index_select(0, chosen))  # One frame stays in the processor's cache.
+        return column[:, :, None].permute(0, 3, 1, 2)
 
     def _fits_on_device(self, bytes_a_frame: int) -> bool:
         """It is decided once, since asking the device for its free memory makes the host wait."""
@@ -203,7 +211,6 @@ class FeatureCache:
             self._write(key, self._remember(key, features))
         return found
 
-    @torch.autocast("cpu", enabled=False)
     def _found(self, read: Read, keys: list[str]) -> list[Tensor]:
         found = {key: features for key in keys if (features := self._read(key)) is not None}
         if missing := {key: place for place, key in enumerate(keys) if key not in found}:

@@ -26,8 +26,9 @@ class FrozenSteps:
     def __init__(self, model: Classifier, cache: FeatureCache, recipe: Recipe, train: Subset) -> None:
         self.model, self.cache = model, cache
         self.views = recipe.views_for(train)
-        self.draws_cells = isinstance(model, WithParts) and any(isinstance(part, Attention) for part in model.modules())
-        is_guided = self.draws_cells and recipe.guide and train.manifest.offers_masks
+        layers = model.modules() if isinstance(model, WithParts) else ()
+        self.attention = next((layer for layer in layers if isinstance(layer, Attention)), None)
+        is_guided = self.attention and recipe.guide and train.manifest.offers_masks
         self.guide, self._guide_weight = Guide(cache) if is_guided else None, recipe.guide
         cache.fill(model, train, self.views)
 
@@ -41,10 +42,10 @@ class FrozenSteps:
         if self.views:
             is_view = torch.rand(count, device="cpu") < _SHARE_OF_VIEWS
             views = (is_view * torch.randint(1, 1 + self.views, (count,), device="cpu")).numpy()
-        if not self.draws_cells:
+        if self.attention is None:
             return model.classify(self.cache.of_filled(model, batch, views).float()), None
         cells = training_cells(count, self.cache.cells_a_side**2, batch.device)
-        output = model.classify(self.cache.of_filled(model, batch, views, cells))
+        output = model.classify(self.cache.of_cells(model, batch, views, cells, self.attention.training_dtype))
         if self.guide is None or batch.read_masks is None:
             return output, None
         assert isinstance(model, WithParts)

@@ -13,7 +13,7 @@ from capsnets.models.with_parts import WithParts
 from capsnets.samples import chunks_of, layout_and_covariates
 from capsnets.targets import Target, target_of
 from capsnets.training.mixing import USUAL_SHARE, mix_with
-from capsnets.training.regression import Regression, fit_regression, gram
+from capsnets.training.regression import Regression, fit_regression, gram, unexplained
 from capsnets.training.small_fits import minimise, total_loss
 from datamodules.load.batch import Batch
 from datamodules.load.subset import Subset
@@ -25,6 +25,7 @@ _MOST_ROWS = 8000  # The regression's time grows with their cube.
 _MOST_ENTRIES = 2**29  # of all rows together
 _COVARIATE_VARIANCE = 0.3  # of a standardised covariate's effect, where that of the whole image is one
 _VIEWS_MAY_COST = 0.04  # of the left-out error. They pay at other hospitals, which left-out patients cannot show.
+_VIEWS_MAY_BE_HARDER = 2.5  # times. Beyond that, a view has changed the answer.
 # The prior variance of what differs between a sample's sequences, against that of what they share. The anatomy is shared.
 _CONTRASTS = 1.0, 6.0, 36.0
 _LOG_SCALE_DEVIATIONS = 2.0, 0.25  # of all logits together, and of each beside the others
@@ -84,7 +85,7 @@ def _centre(rows: _Rows) -> Tensor:
 def _best_fit(rows: _Rows, sequences: int, codes: Tensor, units: np.ndarray) -> tuple[Regression, float, float]:
     """Also returns how much the sequences' differences were weighted, and the kernel's size before it was scaled.
 
-    The views are left out if they make the left-out patients' answers worse, as where size is the answer.
+    The views are left out if left-out patients show that they harm, as where size is the answer.
     """
     count, copies = len(codes), len(rows.poses) // len(codes)
     whole = common = gram(rows.poses.flatten(1))
@@ -98,7 +99,9 @@ def _best_fit(rows: _Rows, sequences: int, codes: Tensor, units: np.ndarray) -> 
         fit = fit_regression(kernel[:count, :count], codes, units, count)
         if copies > 1:
             with_views = fit_regression(kernel, codes.repeat(copies, 1), np.tile(units, copies), count)
-            fit = with_views if with_views.unexplained < (1 + _VIEWS_MAY_COST) * fit.unexplained else fit
+            of_views = unexplained(with_views.left_out[count:], codes.repeat(copies - 1, 1))
+            is_harmless = with_views.unexplained < (1 + _VIEWS_MAY_COST) * fit.unexplained
+            fit = with_views if is_harmless and of_views < _VIEWS_MAY_BE_HARDER * fit.unexplained else fit
         fits.append((fit, contrast, size))
     return min(fits, key=lambda candidate: candidate[0].unexplained)
 

@@ -15,7 +15,7 @@ _ROWS_AT_ONCE = 512
 class Regression(NamedTuple):
     dual: Tensor  # [rows, columns]; the weights are the rows' features, summed with these
     left_out: Tensor  # [rows, columns]: each row's prediction from the other groups alone
-    unexplained: float  # the share of the scored rows' variance that those predictions leave, at their best scale
+    unexplained: float  # of the scored rows, by those predictions
 
 
 def gram(rows: Tensor) -> Tensor:
@@ -38,7 +38,8 @@ def _groups_by_size(groups: np.ndarray) -> list[Tensor]:
     return [torch.from_numpy(order[starts[sizes == size, None] + np.arange(size)]) for size in np.unique(sizes)]
 
 
-def _unexplained(predicted: Tensor, codes: Tensor) -> float:
+def unexplained(predicted: Tensor, codes: Tensor) -> float:
+    """Returns the share of the codes' variance that the predictions leave, at their best scale."""
     predicted, codes = (values - values.mean(0) for values in (predicted, codes))
     correlation = float(nn.functional.cosine_similarity(predicted.flatten(), codes.flatten(), dim=0))
     return 1 - correlation * abs(correlation)
@@ -54,5 +55,5 @@ def fit_regression(kernel: Tensor, codes: Tensor, groups: np.ndarray, scored: in
         dual, left_out = precision @ codes, codes.clone()
         for rows in members:
             left_out[rows] -= torch.linalg.solve(precision[rows[:, :, None], rows[:, None]], dual[rows])
-        fits.append(Regression(dual, left_out, _unexplained(left_out[:scored], codes[:scored])))
+        fits.append(Regression(dual, left_out, unexplained(left_out[:scored], codes[:scored])))
     return min(fits, key=lambda fit: fit.unexplained)

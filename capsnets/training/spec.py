@@ -145,7 +145,9 @@ class FitSpec:
     def adopt(self, model: Classifier) -> None:
         """Checks that a model fits the data, since the caller may have created it, and gives it the target."""
         require_target(model, self.target)
+        sequences = self.model_options.get("sequences")
         needs = {
+            f"sequences={sequences}": model.spec.get("sequences", sequences) != sequences,
             f"num_classes={len(self.target.names)}": model.num_classes != len(self.target.names),
             "a pooling, such as pooling='auto'": "pooling" in self.model_options and not is_pooled(model),
             "the covariates of data.covariates": set(self.model_options.get("covariates", ()))

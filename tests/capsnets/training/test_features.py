@@ -43,7 +43,7 @@ def test_each_image_is_computed_once_for_all_models_seeds_and_splits(tmp_path, c
     file = str(weights_file(tmp_path)[1])
     data = digits(cache_dir=tmp_path / "cache")
     capsnets.fit(small("vmg_pretrained", weights=file), data, max_epochs=2, **QUIET)
-    assert sum(computed) == len(data.split().leads_in(*FITTED, "test"))
+    assert sum(computed) == len(data.split().leads_in(*FITTED, "test")) + 2 * 64  # with two views of each in training
     computed.clear()
     halved = digits(cache_dir=tmp_path / "cache", calibration_fraction=0.25)
     capsnets.fit(small("pretrained", weights=file), halved, max_epochs=2, seed=1, **QUIET)
@@ -53,13 +53,16 @@ def test_each_image_is_computed_once_for_all_models_seeds_and_splits(tmp_path, c
 def test_a_fit_ends_alike_with_the_cache_and_without_it(tmp_path, monkeypatch, computed):
     def fit():
         torch.manual_seed(0)
-        predictor = capsnets.fit(small("vmg_pretrained", frozen="all"), data, max_epochs=2, **QUIET)
+        predictor = capsnets.fit(small("vmg_pretrained", frozen="all"), data, recipe=recipe, max_epochs=2, **QUIET)
         return predictor(data.subset("test").take(slice(8))[0])
 
-    data = digits(cache_dir=tmp_path)
+    def uncached(_, model, batch, views):
+        return list(model.encode(batch.read(batch.ids)).permute(0, 2, 3, 1))
+
+    data, recipe = digits(cache_dir=tmp_path), Recipe.for_model("vmg_pretrained", views=0)
     cached, once = fit(), sum(computed)
     monkeypatch.setattr("capsnets.training.features._keys", lambda _: None)
-    monkeypatch.setattr(FeatureCache, "of_filled", lambda _, model, batch: model.encode(batch.pixels))
+    monkeypatch.setattr(FeatureCache, "_of_filled", uncached)
     expected = fit()
     assert sum(computed) >= 2 * once + 2 * 64
     torch.testing.assert_close(cached.probabilities, expected.probabilities, atol=0.01, rtol=0)
@@ -72,7 +75,7 @@ def test_a_batch_that_a_callback_alters_is_trained_on_as_altered(tmp_path, compu
             batch[0].mul_(0.37)
 
     data = digits(cache_dir=tmp_path)
-    capsnets.fit(frozen(), data, max_steps=2, callbacks=[Darken()], **QUIET)
+    capsnets.fit(frozen(), data, recipe=Recipe(), max_steps=2, callbacks=[Darken()], **QUIET)
     assert sum(computed) == len(data.split().leads_in(*FITTED, "test")) + 2 * 32
 
 
