@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 Fit = TypeVar("Fit", bound=Training)
 _RANDOM_TRIALS = 5  # before the sampler and the pruner trust what they have seen
+_SCORE = "score"
 _ENDED = TrialState.COMPLETE, TrialState.PRUNED
 
 
@@ -112,7 +113,7 @@ class _Search:
         else:
             self.study.tell(trial, progress.best[0])
 
-    def run(self, train: Callable[[Values, Callback], object], monitor: str) -> tuple[Values, pd.DataFrame]:
+    def run(self, train: Callable[[Values, Callback], object]) -> tuple[Values, pd.DataFrame]:
         """`train` fits with these values and this callback. Returns the best values, and the ranked trials."""
         while (done := len(self.study.get_trials(states=_ENDED))) < self.space.options.trials:
             if (trial := self._ask(done + 1)) is None:
@@ -132,9 +133,7 @@ class _Search:
         for number, facts in ended:
             score, tie = facts.get("rank", [float("nan")] * 2)
             row = {"trial": number, "outcome": facts["outcome"], "steps": facts.get("steps")}
-            rows.append(
-                row | {f"val/{'nll' if monitor == 'last' else monitor}": score, "val/nll": -tie} | facts["settings"]
-            )
+            rows.append(row | {_SCORE: score, "val/nll": -tie} | facts["settings"])
         return ended[0][1]["settings"], pd.DataFrame(rows)
 
 
@@ -162,10 +161,12 @@ def tune(
         return trainings[key]
 
     search = _Search(SearchSpace(choices.search, choices.recipe.lr), choices.seed, journal)
-    best, trials = search.run(
-        lambda values, pruning: run_trial(training_for(values), pruning), str(choices.recipe.monitor)
-    )
+    best, trials = search.run(lambda values, pruning: run_trial(training_for(values), pruning))
     training = training_for(best)
+    monitor = training.spec.recipe.monitor  # A target may have put another score in the place of the accuracy.
+    trials = (
+        trials.drop(columns=_SCORE) if monitor in ("nll", "last") else trials.rename(columns={_SCORE: f"val/{monitor}"})
+    )
     training.origin["tuned"] = best
     training.metrics |= {"search/trials": len(trials), "search/pruned": int((trials["outcome"] == "pruned").sum())}
     return training, trials

@@ -161,6 +161,14 @@ def test_a_sweep_is_ranked_by_the_error(bars, tmp_path):
     assert cells[cells["table"] == "paired"]["measure"].str.startswith("mae").tolist() == [True]
 
 
+def test_a_search_ranks_its_trials_by_the_error(bars, tmp_path):
+    data = "data=folder", f"data.root={bars}", f"data.columns.label={TITLE}", "uncertainty.samples=2"
+    capsnets_cli("task=search", "search.trials=2", "model=cnn", "trainer.max_steps=4", *data, f"out={tmp_path}")
+    trials = pd.read_csv(tmp_path / "trials.csv")
+    assert [title for title in trials if title.startswith("val/")] == ["val/nll"]
+    assert trials["val/nll"].is_monotonic_increasing
+
+
 def simulated(rng, patients, views):
     """The model knows which patients are hard, but is three times too sure. A patient's images share their error."""
     spread = np.exp(rng.normal(0, 0.7, patients))
