@@ -12,6 +12,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
+import torch
 from torch import Tensor
 
 from capsnets.models import Classifier
@@ -143,6 +144,10 @@ class Target(ABC):
     @abstractmethod
     def regressands(self, labels: Tensor) -> Tensor:
         """Returns [samples, names]: what each logit should rise with, for a linear regression. NaN is for none."""
+
+    def recoding(self, left_out: Tensor, labels: Tensor) -> Tensor:
+        """Returns a matrix that turns the regressands into better ones, from what they give for left-out patients."""
+        return torch.eye(left_out.shape[1]).to(left_out)
 
     @abstractmethod
     def class_weights(self, labels: Tensor, imbalance: float, by_frequency: bool) -> Tensor:

@@ -76,6 +76,14 @@ class Grades(Classes):
         others = {**weights, "nll": weight * (1 - _CUTS_WEIGHT)}
         return super().losses(others, logits, activations, labels, margin) + weight * _CUTS_WEIGHT * of_cuts
 
+    def recoding(self, left_out: Tensor, labels: Tensor) -> Tensor:
+        """Where the order shows, a code falls with its distance from the label, so that all grades teach it."""
+        if order_evidence(left_out.softmax(1), labels) <= CLEAR_ORDER:
+            return super().recoding(left_out, labels)
+        grades = torch.arange(left_out.shape[1]).to(left_out)
+        nearness = -(grades - grades[:, None]).abs() / 2
+        return nearness - nearness.mean(1, keepdim=True)
+
     def validation_scores(self, probabilities: Tensor, labels: Tensor) -> Metrics:
         p, true = probabilities.detach().cpu().float().numpy(), labels.cpu().numpy()
         kappa = Scorer(p, true, self.names, ranks=self.ranks(None)).scores()["quadratic_kappa"]

@@ -101,6 +101,13 @@ def test_the_ordered_loss_costs_more_for_a_far_miss():
     assert ordered[1] > 2 * ordered[0]
 
 
+def test_a_regression_is_recoded_only_where_left_out_patients_show_the_order():
+    known = simulated(np.random.default_rng(0), 300)
+    left_out, codes = known.evidence.logits[0].softmax(1), torch.tensor([2, 0, 4, 1, 3])
+    assert FIVE.recoding(left_out, known.labels)[0].diff().tolist() == pytest.approx([-0.5] * 4)
+    assert torch.equal(FIVE.recoding(left_out[:, codes.argsort()], codes[known.labels]), torch.eye(5))
+
+
 def simulated(rng, count):
     """The grades cut up one quantity, which the model sees with noise."""
     seen = rng.normal(2, 1.1, count)
