@@ -71,6 +71,12 @@ class Judge:
         overall, by_class = zip(*least, strict=True)
         return {"conformal/least_coverage": min(overall), "conformal/least_class_coverage": min(map(min, by_class))}
 
+    @property
+    def basis(self) -> str:
+        """The sets rest on these."""
+        source = "out-of-fold answers" if self.calibration.out_of_fold else "images that chose nothing else"
+        return f"{len(self.calibration.conformal.scores):,} {source}"
+
     def own_cautions(self) -> list[str]:
         """Returns what qualifies the sets and an operating point."""
         return cautions.of_sets_and_points(self.questions, self.calibration.options)

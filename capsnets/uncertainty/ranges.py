@@ -30,6 +30,7 @@ from capsnets.uncertainty.thresholds import (
     choose_point,
     confidence_in,
     decision_factors,
+    least_coverages,
     ood_threshold,
     threshold_of,
     with_risk,
@@ -39,13 +40,19 @@ _WIDEST_ACCEPTED = 2  # grades
 _MOST_STRETCH = 1.25
 
 
+def _on_all_held_out(calibration: Calibration) -> Calibration:
+    """Each grade needs patients of its own, so the validation patients count too, as for an operating point."""
+    known = calibration.known
+    return replace(calibration, conformal=ConformalScores.of(known)) if len(known.labels) else calibration
+
+
 def _bounds(calibration: Calibration, grades: int, kind: str | None = None) -> Tensor:
     """The bounds of classes serve, with one minus a grade's score in the place of its probability.
 
     A grade with too few patients for a bound would stretch every range to itself. Under `both` it gets the bound of
     all grades together, or its own largest score if that is more.
     """
-    held = calibration.conformal.answers
+    held = calibration.known
     if not len(held.labels):
         return bounds_of_sets(calibration, grades, kind)
     conformity = 1 - range_scores(held.probabilities, calibration.options.coverage)
@@ -134,9 +141,19 @@ class RangeJudge(Judge):
         bounds, ood = _bounds(calibration, len(answers)), ood_threshold(calibration)
         return with_risk(RangeThresholds(bounds, ood, point, factors=factors, line=line), calibration)
 
+    def coverage_facts(self) -> dict[str, float]:
+        overall, by_grade = least_coverages(_on_all_held_out(self.calibration), self.questions[0].thresholds.set_bounds)
+        return {"conformal/least_coverage": overall, "conformal/least_class_coverage": min(by_grade)}
+
+    @property
+    def basis(self) -> str:
+        if self.calibration.out_of_fold:
+            return super().basis
+        return f"{len(self.calibration.known.labels):,} validation and calibration images"
+
     def own_cautions(self) -> list[str]:
         (question,) = self.questions
-        of_sets = cautions.of_sets(self.calibration, question.answers, question.thresholds.set_bounds)
+        of_sets = cautions.of_sets(_on_all_held_out(self.calibration), question.answers, question.thresholds.set_bounds)
         return [*of_sets, *cautions.of_point(self.calibration, _point_at_cut(self.calibration, question.answers))]
 
     def describe_decisions(self, questions: Sequence[Question]) -> str:

@@ -257,8 +257,8 @@ def _add_calibration(page: Page, answers: Answers, metrics: Metrics, calibration
     page.add("Calibration", scores, Picture.of("reliability", figure, caption))
 
 
-def _add_sets(page: Page, metrics: Metrics, calibration: Calibration) -> None:
-    options = calibration.options
+def _add_sets(page: Page, metrics: Metrics, predictor: Predictor) -> None:
+    options = predictor.calibration.options
     kinds = {f"In use: {options.sets}": "conformal/"}
     kinds |= {kind: f"conformal/{kind}/" for kind in ("marginal", "per_class") if kind != options.sets}
     rows = [
@@ -269,10 +269,9 @@ def _add_sets(page: Page, metrics: Metrics, calibration: Calibration) -> None:
         ]
         for name, prefix in kinds.items()
     ]
-    source = "out-of-fold answers" if calibration.out_of_fold else "images that chose nothing else"
     caption = (
         f"Sets are built to hold the true class {options.coverage:.0%} of the time: over all images "
-        f"(marginal), within each class, or both. They rest on {len(calibration.conformal.scores):,} {source}."
+        f"(marginal), within each class, or both. They rest on {predictor.judge.basis}."
     )
     if "conformal/least_coverage" in metrics:
         caption += f" By the luck of those, coverage may be as low as {metrics['conformal/least_coverage']:.0%}"
@@ -340,7 +339,7 @@ def add_scores(page: Page, result: Evaluation) -> None:
     if "reliability" in sections:
         _add_calibration(page, table.questions[""], metrics, predictor.calibration)
     if "sets" in sections:
-        _add_sets(page, metrics, predictor.calibration)
+        _add_sets(page, metrics, predictor)
     page.add("Referral", review_table(predictor.target, metrics, predictor.unit))
     if "agreement" in sections:
         page.add("Referral", agreement.referral_table(table, predictor))
