@@ -99,6 +99,7 @@ class Resumable(Callback):
         self._resumed = trainer.strategy.broadcast(self._resumed)
         if self._resumed:
             load_weights(module.model, self._resumed)
+            module.on_load_checkpoint(self._resumed)
 
     def on_fit_start(self, trainer: Trainer, module: Any) -> None:
         _require_plain(_callback_states(trainer))
