@@ -120,6 +120,8 @@ def serialise(
     }
     if model.sample_head:
         facts["input"] |= {"frames_of_one_sample": is_pooled(model), "covariates": shared_schema(models)}
+    if sequences := model.spec.get("sequences"):
+        facts["input"]["sequences"] = sequences
     for key, value in facts.items():
         proto.metadata_props.add(key=key, value=json.dumps(value))
     return bytes(proto.SerializeToString())
@@ -145,22 +147,28 @@ def example_inputs(models: Sequence[Classifier]) -> dict[str, tuple[Tensor, int 
     inputs: dict[str, tuple[Tensor, int | None]] = {"images": (example_images(models[0]), 0)}
     if count := len(shared_schema(models)):
         inputs["covariates"] = (torch.zeros(1, count), None) if is_pooled(models[0]) else (torch.zeros(2, count), 0)
+    if models[0].spec.get("sequences"):
+        inputs["sequences"] = torch.zeros(2, dtype=torch.long), 0
+    if models[0].spec.get("stacked"):
+        inputs["positions"] = torch.zeros(2), 0
     return inputs
 
 
-def samples_in_graph(
-    model: Classifier, schema: Schema, images: Tensor, covariates: Tensor | None
-) -> tuple[Layout, Tensor | None]:
-    """A model that pools frames gets one sample in a call. `covariates` are numbered as in the graph's `schema`."""
-    layout = Layout.one_sample(images) if is_pooled(model) else Layout.singles(images)
-    if covariates is None:
+def samples_in_graph(model: Classifier, schema: Schema, given: Mapping[str, Tensor]) -> tuple[Layout, Tensor | None]:
+    """Takes the graph's inputs. A model that pools frames gets one sample in a call.
+
+    The covariates are numbered as in the graph's `schema`.
+    """
+    layout = Layout.one_sample(given["images"]) if is_pooled(model) else Layout.singles(given["images"])
+    layout = layout._replace(sequences=given.get("sequences"), positions=given.get("positions"))
+    if (covariates := given.get("covariates")) is None:
         return layout, None
     columns = list(covariates.unbind(1))
     for at, (name, categories) in enumerate(model.spec["covariates"].items()):
         if categories is not None and categories != (every := list(schema[name] or ())):
-            given, columns[at] = columns[at], torch.full_like(columns[at], torch.nan)
+            places, columns[at] = columns[at], torch.full_like(columns[at], torch.nan)
             for place, value in enumerate(categories):
-                columns[at] = torch.where(given == every.index(value), place, columns[at])
+                columns[at] = torch.where(places == every.index(value), place, columns[at])
     return layout, torch.stack(columns, 1)
 
 
@@ -174,13 +182,15 @@ class Averaged(nn.ModuleList):
     def __init__(self, models: Sequence[Classifier]) -> None:
         super().__init__(models)
         self.owners, self.schema = stem_owners(models), shared_schema(models)
+        self.inputs = list(example_inputs(models))
 
-    def forward(self, images: Tensor, covariates: Tensor | None = None) -> Tensor:
+    def forward(self, images: Tensor, *more: Tensor) -> Tensor:
+        given = dict(zip(self.inputs, (images, *more), strict=True))
         models: list[Any] = list(self)
         encoded = {owner: models[owner].encode(images) for owner in set(self.owners)}
         logits = []
         for model, owner in zip(models, self.owners, strict=True):
-            samples = samples_in_graph(model, self.schema, images, covariates)
+            samples = samples_in_graph(model, self.schema, given)
             logits.append(pool_frames(model, model.classify(encoded[owner]), *samples).output.logits)
         return mean_logits(models, logits)
 

@@ -1,10 +1,10 @@
 """The part of a model that is fitted before the first step: base rates, and the terms of covariates."""
 
-import torch
 from torch import Tensor
 
 from capsnets.models import Classifier
 from capsnets.targets import target_for, target_of
+from capsnets.training.small_fits import minimise, total_loss
 from datamodules.discover.covariates import encode_covariates
 from datamodules.load.subset import Subset
 
@@ -25,20 +25,12 @@ def fit_sample_head(model: Classifier, train: Subset, class_weights: Tensor | No
             raise ValueError(f"The model takes the covariates {', '.join(terms.schema)}. Name them in data.covariates.")
         values = encode_covariates(terms.schema, train.manifest.covariates(train.leads)).to(terms.centre)
         terms.standardise_as(values, target.multiplies_covariates)
-        optimizer = torch.optim.LBFGS(terms.parameters(), max_iter=200, line_search_fn="strong_wolfe")
 
         def objective() -> Tensor:
-            head.zero_grad()
             logits = head.offsets(values.new_zeros(len(values), model.num_classes), values)
-            logits, weights = target.weighted(
-                None if class_weights is None else class_weights.to(values), logits, labels
-            )
-            losses = target.losses({"nll": 1}, logits, logits, labels, 0)
             penalty = terms.linear.weight.square().sum() / 2 + terms.linear.bias.square().sum() / 200
-            loss = ((losses if weights is None else losses * weights).sum() + penalty) / len(values)
-            loss.backward()
-            return loss.detach()
+            return (total_loss(target, logits, labels, class_weights) + penalty) / len(values)
 
-        optimizer.step(objective)
+        minimise(objective, terms.parameters(), 200)
         head.zero_grad()
     head.is_fitted.fill_(True)

@@ -88,14 +88,14 @@ class _Traced(nn.Module):
         super().__init__()
         self.models = exportable(nn.ModuleList(predictor.models))
         self.owners = stem_owners(predictor.models)
-        self.schema = shared_schema(predictor.models)
+        self.schema, self.inputs = shared_schema(predictor.models), list(example_inputs(predictor.models))
         varying = [layer for layer in self.models.modules() if isinstance(layer, Stochastic) and layer.varies]
         self.zero_is_mean = all(layer.zero_is_mean for layer in varying)
         self.layers, self.judge = predictor.calibration.options.layers, predictor.judge
 
     def forward(self, images: Tensor, *more: Tensor) -> tuple[Tensor, ...]:
-        """After any covariates come, if a model is stochastic, the logits [draws, members, ...] and a draw's noise."""
-        covariates, sampled = (more[0], more[1:]) if self.schema else (None, more)
+        """After the inputs come, if a model is stochastic, the logits [draws, members, ...] and a draw's noise."""
+        given, sampled = dict(zip(self.inputs, (images, *more), strict=False)), more[len(self.inputs) - 1 :]
         models: list[Any] = list(self.models)
         encoded = encode_for_all(models, self.owners, images, self.layers)
         stems = [stem for stem, _ in encoded]
@@ -113,7 +113,7 @@ class _Traced(nn.Module):
             frames = FrameDraws(
                 mean, features_of(mean, statistics), sampled[0][:, at] if sampled else mean.logits[None]
             )
-            members.append(of_samples(model, frames, *samples_in_graph(model, self.schema, images, covariates)))
+            members.append(of_samples(model, frames, *samples_in_graph(model, self.schema, given)))
         draws = as_draws(members)
         prediction = self.judge.interpret(draws._replace(logits=comparable_draws(models, draws.logits)))
         logits = mean_logits(models, [member.mean.logits for member in members])

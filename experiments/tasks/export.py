@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from capsnets.formats.atomic import write_atomically
-from capsnets.formats.onnx import mean_logits, only_logits, shared_schema, to_onnx
+from capsnets.formats.onnx import example_inputs, mean_logits, only_logits, shared_schema, to_onnx
 from capsnets.questions.estimates import HIGH, LOW
 from capsnets.samples import sample_logits
 from capsnets.uncertainty import Predictor
@@ -38,8 +39,11 @@ def _checked(graph: bytes, predictor: Predictor, expect: Callable[[Batch], dict[
         pixels = torch.randint(256, (batch, channels, size, size), generator=generator, dtype=torch.uint8).numpy()
         frames = [pixels] if predictor.is_pooled else np.split(pixels, batch)
         cells = {name: [categories[-1] if categories else "1"] * len(frames) for name, categories in schema.items()}
-        outputs = expect(samples := Batch.of_frames(frames, cells))
-        given = {"images": samples.pixels.numpy()}
+        sequences = np.arange(batch) % len(predictor.models[0].spec.get("sequences") or [""])
+        layout = {"sequences": sequences, "positions": np.linspace(0, 1, batch, dtype=np.float32)}
+        given: dict[str, Any] = {name: layout[name] for name in example_inputs(predictor.models) if name in layout}
+        outputs = expect(samples := Batch.of_frames(frames, cells, **given))
+        given["images"] = samples.pixels.numpy()
         given |= {"covariates": encode_covariates(schema, cells).numpy()} if schema else {}
         for actual, expected in zip(session.run(list(outputs), given), outputs.values(), strict=True):
             gap = gap.maximum((torch.from_numpy(actual) - expected).abs().max() / expected.abs().max().clamp_min(1))
