@@ -36,7 +36,7 @@ def test_it_answers_as_pytorch_does():
     assert json.loads(whole.get_modelmeta().custom_metadata_map["input"])["sequences"] == ["t1", "t2"]
 
     found = []
-    for changes in {}, {"sequences": 1 - batch.sequences}, {"positions": batch.positions / 3}:
+    for changes in {}, {"sequences": 0 * batch.sequences}, {"positions": batch.positions / 3}:
         changed = replace(batch, **changes)
         given = {"images": changed.pixels.numpy(), "sequences": changed.sequences, "positions": changed.positions}
         found += plain.run(["logits"], given)
