@@ -18,6 +18,7 @@ _POSE_WHITENING = 0.75
 _ROUTING_AXES = 48  # of the deepest depth
 _ROUTING_WHITENING = 0.5
 _PLACE = 0.35  # how much a cell's place counts in routing, where its features have a length of one
+_PRESENCE = 3.0  # how much it counts that a part is there at all, beside how it looks
 _POSE_PRIORS = Priors(beta0=2.0)  # A part that few cells reach keeps its usual look.
 _MIXTURE_PRIORS = Priors(beta0=0.01, psi0=0.5)
 _MIXTURE_CELLS = 3000
@@ -29,7 +30,7 @@ _TEMPER = 0.25  # Untempered, a cell would belong to one part alone, and a small
 
 class Routed(NamedTuple):
     couplings: Tensor  # [b, n, k]
-    poses: Tensor  # [b, k, d]; those of an image have a length of one together
+    poses: Tensor  # [b, k, d], ending in the part's presence. Those of an image have a length of one together.
 
 
 def _principal_axes(cells: Tensor, count: int, whitening: float) -> Tensor:
@@ -52,9 +53,10 @@ def _k_means(points: Tensor, count: int) -> Tensor:
     return centres
 
 
-def cell_places(height: int, width: int, like: Tensor) -> Tensor:
+def cell_places(grid: Sequence[int], like: Tensor) -> Tensor:
     """Returns [n, 2], from -1 to 1."""
-    down, across = ((2 * torch.arange(side, device=like.device) + 1) / side - 1 for side in (height, width))
+    height, width = grid
+    down, across = ((2 * torch.arange(side, device=like.device) + 1) / side - 1 for side in grid)
     return torch.stack([down[:, None].expand(-1, width), across.expand(height, -1)], -1).flatten(0, 1).to(like.dtype)
 
 
@@ -70,19 +72,21 @@ class Parts(nn.Module):
     slopes: Tensor
     biases: Tensor
     means: Tensor
+    shares: Tensor
     to_poses: Tensor
 
     def __init__(self, depths: Sequence[int], count: int) -> None:
         super().__init__()
         self.depths, self.count = list(depths), count
         self.axes = min(_POSE_AXES, *depths)
-        self.width = count * len(depths) * self.axes
+        self.width = count * (len(depths) * self.axes + 1)
         routing_axes = min(_ROUTING_AXES, depths[-1])
         self.register_buffer("centre", torch.zeros(depths[-1]))
         self.register_buffer("to_routing", torch.zeros(routing_axes, depths[-1]))
         self.register_buffer("slopes", torch.zeros(count, 2 * (routing_axes + 2)))
         self.register_buffer("biases", torch.zeros(count))
         self.register_buffer("means", torch.zeros(count, sum(depths)))
+        self.register_buffer("shares", torch.zeros(count))
         self.register_buffer("to_poses", torch.zeros(self.axes, sum(depths)))
 
     def _points(self, cells: Tensor, places: Tensor) -> Tensor:
@@ -119,14 +123,17 @@ class Parts(nn.Module):
         self._fit_mixture(points := self._points(cells, places))
         couplings = self._couplings(points)
         self.means.copy_((couplings.T @ cells + centre) / (couplings.sum(0)[:, None] + 1))
+        self.shares.copy_(couplings.mean(0))
 
     def forward(self, features: Tensor) -> Routed:
         cells = features.permute(0, 2, 3, 1).flatten(1, 2).to(self.means.dtype)
         with fast_linear_layers(cells):
-            couplings = self._couplings(self._points(cells, cell_places(*features.shape[2:], cells)))
+            couplings = self._couplings(self._points(cells, cell_places(features.shape[2:], cells)))
             mass = couplings.sum(1)
             # A cell's vote is its offset from the part's mean. Summing first spares a vote for each cell and part.
             offsets = posterior_mean(couplings.mT @ cells - mass[..., None] * self.means, mass, _POSE_PRIORS)
             of_depths = zip(offsets.split(self.depths, -1), self.to_poses.split(self.depths, 1), strict=True)
-            poses = torch.cat([nn.functional.linear(part, axes) for part, axes in of_depths], -1)
+            looks = [nn.functional.linear(part, axes) for part, axes in of_depths]
+        presence = _PRESENCE * ((mass / cells.shape[1] + 1e-4).sqrt() - (self.shares + 1e-4).sqrt())
+        poses = torch.cat([*looks, presence[..., None]], -1)
         return Routed(couplings, poses * (poses.square().sum((1, 2), keepdim=True) + 1e-12).rsqrt())

@@ -197,7 +197,7 @@ class FeatureCache:
         return self._stays_on_device
 
     def _compute(self, read: Read, places: dict[str, int]) -> dict[str, Tensor]:
-        found = {}
+        found: dict[str, Tensor] = {}
         for are_views in False, True:
             if not (keys := [key for key in places if (_VIEW in key) == are_views]):
                 continue

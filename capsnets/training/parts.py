@@ -26,7 +26,7 @@ _MOST_ENTRIES = 2**29  # of all rows together
 _COVARIATE_VARIANCE = 0.3  # of a standardised covariate's effect, where that of the whole image is one
 _VIEWS_MAY_COST = 0.04  # of the left-out error. They pay at other hospitals, which left-out patients cannot show.
 _VIEWS_MAY_BE_HARDER = 2.5  # times. Beyond that, a view has changed the answer.
-# The prior variance of what differs between a sample's sequences, against that of what they share. The anatomy is shared.
+# The prior variance of what differs between a sample's sequences, against that of the anatomy that they share.
 _CONTRASTS = 1.0, 6.0, 36.0
 _LOG_SCALE_DEVIATIONS = 2.0, 0.25  # of all logits together, and of each beside the others
 
@@ -46,7 +46,7 @@ def _learn_parts(model: WithParts, head: PartsHead, train: Subset, encode: Encod
         every = features.permute(0, 2, 3, 1).flatten(0, 2)
         drawn = torch.from_numpy(random.permutation(len(every))[: _CELLS * len(frames) // len(chosen)]).to(every.device)
         cells.append(every[drawn].float())
-        places.append(cell_places(*features.shape[2:], cells[-1]).repeat(len(frames), 1)[drawn])
+        places.append(cell_places(features.shape[2:], cells[-1]).repeat(len(frames), 1)[drawn])
     order = torch.from_numpy(random.permutation(sum(map(len, cells)))).to(cells[0].device)
     head.parts.fit(torch.cat(cells)[order], torch.cat(places)[order])
 
@@ -146,6 +146,8 @@ def fit_parts(
     has_code = ~codes.isnan().all(0)
     codes = (codes - codes.nanmean(0)).nan_to_num()
     fit, contrast, size = _best_fit(rows, head.sequences, codes, train.units)
+    recoding = target.recoding(fit.left_out[:count], train.labels)
+    fit = fit._replace(dual=fit.dual @ recoding, left_out=fit.left_out @ recoding)
     scales, terms, biases = _as_logits(target, fit.left_out[:count], rows.design[:count], train.labels, class_weights)
     dual = scales * fit.dual
     chunks = zip(dual.float().split(256), rows.poses[: len(dual)].flatten(1).split(256), strict=True)

@@ -15,7 +15,7 @@ from capsnets.uncertainty.calibration import Calibration, HeldOut, Novelty, requ
 from capsnets.uncertainty.density import fit_gaussian
 from capsnets.uncertainty.judge import Judge
 from capsnets.uncertainty.judges import judge_for
-from capsnets.uncertainty.neighbours import fit_neighbours, with_far
+from capsnets.uncertainty.neighbours import blending, fit_neighbours, with_far
 from capsnets.uncertainty.options import CalibrationOptions, OodScore
 from capsnets.uncertainty.prediction import Prediction, evidence_of
 from capsnets.uncertainty.shift import MOST_IMAGES
@@ -92,7 +92,11 @@ def fit_novelty(model: CalibratedModel, train: Batches, layers: str) -> tuple[No
     """Returns the model of familiar images, and the labels of the images that it was fitted on."""
     draws, labels = model.draw_all(train, sample=False, layers=layers)
     density = [fit_gaussian(features, model.target.clusters(labels)) for features in draws.features]
-    return Novelty(density, list(map(fit_neighbours, density, draws.features))), labels
+    neighbours = list(map(fit_neighbours, density, draws.features))
+    if all(getattr(member, "parts", None) for member in model.models):  # It was measured for these models alone.
+        has_best_class = model.target.has_probabilities and len(model.target.questions) == 1
+        neighbours = [blending(of_model, has_best_class) for of_model in neighbours]
+    return Novelty(density, neighbours), labels
 
 
 def fit_calibration(
@@ -107,7 +111,8 @@ def fit_calibration(
         novelty, *train_labels = fit_novelty(model, train, options.layers)
     parts = [first := _labelled(model, val, novelty, options.layers, 0)]
     if train is not None:
-        novelty = replace(novelty, neighbours=list(map(with_far, novelty.neighbours, first.evidence.distances)))
+        pairs = zip(novelty.neighbours, first.evidence.distances, strict=True)
+        novelty = replace(novelty, neighbours=[with_far(*pair, first.evidence) for pair in pairs])
     if batches := held_out if isinstance(held_out, Sized) else list(held_out):
         parts.append(_labelled(model, batches, novelty, options.layers, len(first.labels)))
     weights = before.class_weights
@@ -126,7 +131,8 @@ def fit_out_of_fold(before: Calibration, target: Target, folds: Labelled) -> Cal
     The model keeps its options, its class weights and its density. All that labels have a part in is fitted anew.
     """
     folds = folds._replace(groups=folds.groups.unique(return_inverse=True)[1])
-    neighbours = [with_far(of_model, folds.evidence.distances.mean(0)) for of_model in before.novelty.neighbours]
+    distances = folds.evidence.distances.mean(0)
+    neighbours = [with_far(of_model, distances, folds.evidence) for of_model in before.novelty.neighbours]
     novelty = Novelty(before.novelty.density, neighbours, signatures=before.novelty.signatures)
     start = Calibration(options=before.options, seed=before.seed, novelty=novelty, class_weights=before.class_weights)
     fitted = _scaled(start, target, folds, Background(folds.labels, before.class_weights))

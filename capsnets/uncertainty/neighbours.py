@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from capsnets.questions.evidence import Evidence
 from capsnets.uncertainty.density import Gaussian
 from capsnets.uncertainty.flattening import median_and_deviation
 
@@ -17,6 +18,9 @@ _MOST_IMAGES = 2048
 _WHITENING = 0.25  # half way: the main axes would hide the others, and the least ones are noise
 _LOCAL = 0.5  # how far a distance is set against those that are usual there
 _FAR = 3  # deviations of the density's distance. An angle misses images that are only far out, such as photographs
+
+_BLEND = 0.5, 0.4  # how much the density's distance and a low best logit count, where the gap counts one
+_MOST_DEVIATIONS = 3
 
 Neighbours = dict[str, Tensor]
 
@@ -41,10 +45,33 @@ def fit_neighbours(gaussian: Gaussian, train: Tensor) -> Neighbours:
     return {"known": known, "usual": spacing}
 
 
-def with_far(neighbours: Neighbours, distances: Tensor) -> Neighbours:
-    """The distances of held-out images from the density say what is far."""
+def blending(neighbours: Neighbours, has_best_class: bool) -> Neighbours:
+    """Marks a model whose score adds two other signs to the gap. Each finds diseases that the others miss."""
+    return neighbours | {"blend": torch.tensor([_BLEND[0], -_BLEND[1] * has_best_class])}
+
+
+def _signs(evidence: Evidence) -> Tensor:
+    return torch.stack([evidence.distances.mean(0), evidence.best_logit[0]], 1)
+
+
+def with_far(neighbours: Neighbours, distances: Tensor, evidence: Evidence | None = None) -> Neighbours:
+    """The distances of held-out images from the density say what is far, and their `evidence` what is usual."""
     median, deviation = median_and_deviation(distances)
-    return neighbours | {"far": torch.tensor([median + _FAR * deviation, deviation])}
+    neighbours = neighbours | {"far": torch.tensor([median + _FAR * deviation, deviation])}
+    if evidence is None or "blend" not in neighbours:
+        return neighbours
+    deviations, means = torch.std_mean(_signs(evidence), 0, correction=0)
+    return neighbours | {"signs": torch.stack([means, deviations + 0.01]), "gap": evidence.gaps.std(correction=0)}
+
+
+def blended_signs(neighbours: Sequence[Neighbours], evidence: Evidence) -> Tensor:
+    """Returns what is added to `isolation`, in its unit."""
+    terms = [torch.zeros_like(evidence.best_logit[0])]
+    for of_model in neighbours:
+        if "signs" in of_model:
+            standard = (_signs(evidence) - of_model["signs"][0]) / of_model["signs"][1]
+            terms.append(of_model["gap"] * standard.clamp(-_MOST_DEVIATIONS, _MOST_DEVIATIONS) @ of_model["blend"])
+    return torch.stack(terms).sum(0) / len(neighbours)
 
 
 def gap(gaussian: Gaussian, neighbours: Neighbours, features: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from capsnets.uncertainty.density import log_distance, main_axes
 from capsnets.uncertainty.drawing import Draws
 from capsnets.uncertainty.flattening import familiarity_at, flatten, flatten_uncertainty
 from capsnets.uncertainty.measures import Uncertainty, measure_uncertainty
-from capsnets.uncertainty.neighbours import gap, isolation
+from capsnets.uncertainty.neighbours import blended_signs, gap, isolation
 from capsnets.uncertainty.questions import Question
 from capsnets.uncertainty.thresholds import confidence_in
 
@@ -140,6 +140,7 @@ def interpret(
         scores["density"] = distance
     if novelty.neighbours:
         scores["neighbours"] = isolation(novelty.neighbours, evidence.gaps, evidence.distances)
+        scores["neighbours"] = scores["neighbours"] + blended_signs(novelty.neighbours, evidence)
     scores["default"] = scores.get(options.ood_score, distance)
     parts = [part._replace(ood_scores=scores, ood=scores["default"] > questions[0].thresholds.ood) for part in parts]
     return _joined(target, parts) if len(parts) > 1 else parts[0]

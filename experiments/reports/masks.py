@@ -17,7 +17,7 @@ from experiments.reports.page import Page
 
 def add_pointing(
     page: Page, predictions: Predictions, manifest: Manifest, predictor_for: Callable[[dict[str, Any]], Predictor]
-) -> dict[str, float | None]:
+) -> dict[str, float]:
     """Returns the metrics. `predictor_for` gives the model that answered a row, and so did not train on it."""
     if not (manifest.masks or manifest.boxes):
         return {}
@@ -34,4 +34,4 @@ def add_pointing(
     said = describe_pointing(found, f"test {manifest.unit}")
     said += f" It was measured on {found.images:,} of the {len(leads):,}." * (found.images < len(leads))
     page.add(FOCUS, f"{said} Each map is for the model's own answer. task=explain draws the maps.")
-    return found.metrics("mask")
+    return {name: value for name, value in found.metrics("mask").items() if value is not None}

@@ -10,6 +10,7 @@ from capsnets.layers.backbone_weights import RANDOM
 from capsnets.layers.matrix import RoutedCapsules
 from capsnets.layers.vector import VectorClassCapsules
 from capsnets.models.base import Classifier
+from capsnets.models.with_parts import WithParts
 from capsnets.models.wrapped import WrappedModule
 from capsnets.targets import target_of
 
@@ -41,10 +42,30 @@ def _stem(model: Classifier, finetuned: float) -> str:
     return text + ", with features averaged over each image and its mirror image at prediction" * stem.mirror
 
 
+def _of_parts(model: Classifier) -> str:
+    if not (isinstance(model, WithParts) and (head := model.parts) and head.is_fitted):
+        return ""
+    poses = "the mean of the cells"
+    if (count := head.parts.count) > 1:
+        poses = (
+            f"the poses of {count} parts (a variational mixture of Gaussians, fitted to training cells without labels, "
+            "to which each image's cells were routed)"
+        )
+    text = f". A second head was a Bayesian linear regression on {poses}"
+    text += ", for each sequence" * (head.sequences > 1) + ", weighted along the stack of slices" * bool(head.waves)
+    return (
+        f"{text}. Its noise and scale were chosen by leaving out one training patient at a time, and the two heads' "
+        "logits were averaged with a weight that held-out patients chose"
+    )
+
+
 def _of_samples(model: Classifier) -> str:
     head, text = model.sample_head, ""
     if head and head.pooling:
         text += f". The logits of a sample's frames were combined by {_POOLINGS[head.pooling.kind]}"
+    if head and head.comparison:
+        sequences = listed(model.spec["sequences"])
+        text += f", and a hidden layer compared what the frames of each sequence ({sequences}) said"
     if head and head.covariates:
         text += (
             f". Linear terms of {listed(list(head.covariates.schema))} were added to the logits; numbers were "
@@ -84,4 +105,4 @@ def describe_network(model: Classifier, finetuned: float) -> str:
                 + f"{layer.scores.out_features} heads of attention over the cells, and {head}"
             )
     shown = "" if model.visible is None else f", and sees only the images' {spec['region']}"
-    return f"{_stem(model, finetuned)}, followed by {head}{shown}{_of_samples(model)}"
+    return f"{_stem(model, finetuned)}, followed by {head}{shown}{_of_parts(model)}{_of_samples(model)}"

@@ -43,12 +43,16 @@ def on_digits(tmp_path_factory):
 def test_poses_are_the_posterior_means_of_the_mixture():
     torch.manual_seed(0)
     parts, features = Parts([6, 10], 4), torch.randn(3, 16, 5, 5)
-    parts.fit(torch.randn(500, 16), cell_places(5, 5, features).repeat(20, 1))
+    parts.fit(torch.randn(500, 16), cell_places((5, 5), features).repeat(20, 1))
     couplings, poses = parts(features)
     votes = features.flatten(2).mT[:, :, None] - parts.means
     means = update_parameters(votes, couplings, parts_layer._POSE_PRIORS, "diag")[0].mean
     expected = torch.cat([means[..., :6] @ parts.to_poses[:, :6].T, means[..., 6:] @ parts.to_poses[:, 6:].T], -1)
-    torch.testing.assert_close(poses, expected / expected.flatten(1).norm(dim=1)[:, None, None])
+    looks = poses[..., :-1].flatten(1)
+    torch.testing.assert_close(
+        looks / looks.norm(dim=1, keepdim=True), torch.nn.functional.normalize(expected.flatten(1))
+    )
+    assert torch.equal(poses[..., -1] > 0, couplings.mean(1) > parts.shares)
     torch.testing.assert_close(couplings.sum(-1), torch.ones(3, 25))
 
 
@@ -200,9 +204,9 @@ def test_masks_teach_attention_where_to_look_and_test_masks_change_nothing(name,
 
 def test_views_and_a_guide_that_cannot_be_used_are_refused(tmp_path):
     root = write_lesions(tmp_path)
-    with pytest.raises(ValueError, match="data.masks=guide teaches the attention"):
+    with pytest.raises(ValueError, match="guide teaches the attention"):
         capsnets.fit("cnn", lesions(root, masks="guide"), **QUIET)
-    with pytest.raises(ValueError, match="recipe.views is for"):
+    with pytest.raises(ValueError, match="views is for"):
         capsnets.fit("cnn", lesions(root), recipe=Recipe(views=1), **QUIET)
 
 
