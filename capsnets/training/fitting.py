@@ -19,7 +19,7 @@ from capsnets.provenance import Provenance, data_origin, merged_digests
 from capsnets.questions.scorer import prefixed
 from capsnets.training.calibrating import divided, evidence_of_test, fit_on_parts
 from capsnets.training.features import cached_features
-from capsnets.training.frozen import require_used
+from capsnets.training.frozen import aids_for
 from capsnets.training.inner_folds import inner_folds, is_cross_validated, training_on_calibration
 from capsnets.training.mixing import heads_on, mix_heads
 from capsnets.training.module import ClassifierModule
@@ -78,7 +78,6 @@ class Training:
         self.model = model or spec.create_model(resumes)
         self.has_inner_folds = is_cross_validated(spec, self.model, manifest)
         spec.adopt(self.model)
-        require_used(self.model, spec.recipe, manifest.options)
         self._untrained = _copy_of_head(model) if model and self.has_inner_folds else None
         initial = None if choices.init is None or resumes else Predictor.load(choices.init)
         if initial is not None:
@@ -89,6 +88,7 @@ class Training:
             self.fitted = training_on_calibration(manifest)
             self.spec = spec = replace(FitSpec.resolve(choices, self.fitted), model_options=spec.model_options)
         self.finetuned_share = spec.recipe.finetuned_share(self.model, len(manifest.leads_in("train")))
+        self.aids = aids_for(self.model, spec.recipe, Subset.of(self.fitted, "train"))
         self.origin, self.provenance = data_origin(self.fitted), Provenance.of(self.fitted)
         self.origin["data"]["fingerprint"] = manifest.fingerprint
         if initial is not None:
@@ -176,9 +176,12 @@ class Training:
         self.metrics["class_weight_ratio"] = 1.0 if weights is None else float(weights.max() / weights.min())
         self.metrics |= {f"{part}/images": len(self.fitted.leads_in(part)) for part in FITTED}
         self.metrics |= {"excluded_as_leaks": manifest.leaks, "batch_size": spec.batch_size}
+        views = self.aids.views
         if isinstance(self.model, WithParts) and (head := self.model.parts):
-            network, parts = head.mix[:, 0].tolist()
-            self.metrics |= {"parts/share": parts / (network + parts), "parts/views": int(head.views)}
+            self.metrics["parts/share"], views = float(head.mix[1, 0]), int(head.views)
+        self.metrics |= {
+            name: value for name, value in (("views", views), ("guided", int(self.aids.is_guided))) if value
+        }
         if self.finetuned_share:
             self.metrics["finetuned_share"] = self.finetuned_share
         self.metrics["images_seen"] = reached.batches * spec.batch_size

@@ -8,7 +8,7 @@ import pandas as pd
 import capsnets
 from capsnets.evaluation.methods import statistics_text
 from capsnets.evaluation.result import Evaluation, rare_findings_note
-from capsnets.evaluation.study import Study
+from capsnets.evaluation.study import FoldResult, Study
 from capsnets.layers.stochastic import Dropout, Matrices
 from capsnets.models import covariates
 from capsnets.models.base import Classifier
@@ -36,6 +36,10 @@ _AUGMENTATIONS = {
     "contrast": "contrast changes by a fraction of up to {}",
     "noise": "Gaussian noise with a standard deviation of up to {} of the grey scale",
 }
+_GUIDED = (
+    "A further loss drew a quarter of the heads of attention to the masks of the training images. Predictions used no "
+    "mask."
+)
 _MASKS = {
     "crop": "Each scan was cut to the region of its mask",
     "measure": "The logarithm of each label's size in the masks was a covariate",
@@ -141,6 +145,17 @@ def _loss(recipes: Sequence[Recipe], model: Classifier, is_weighted: bool, spec:
     return f"{text} {spec.target.describe_weights(imbalance, spec.weights_by_frequency)}"
 
 
+def _views(fits: Sequence[FoldResult]) -> str:
+    if not (counts := [fit.metrics["views"] for fit in fits if "views" in fit.metrics]):
+        return "without augmentation."
+    return (
+        f"with {span(counts)} fixed view{'s' * (max(counts) > 1)} of each image, changed in zoom, rotation, gamma, "
+        "contrast, resolution and noise"
+        + f", in the {len(counts)} fits where left-out training patients showed no harm" * (len(counts) < len(fits))
+        + "."
+    )
+
+
 def _model(study: Study, name: str) -> str:
     spec = study.specs[name]
     fits = [result for (model, _), result in study.results.items() if model == name]
@@ -164,8 +179,9 @@ def _model(study: Study, name: str) -> str:
         f"(peak learning rate {_range(used.lr for used in recipes)}, "
         f"{listed(sorted({used.schedule for used in recipes}))} schedule, weight decay "
         f"{_range(used.weight_decay for used in recipes)}), "
-        + (f"with random {listed(changes)}." if changes else "without augmentation."),
+        + (f"with random {listed(changes)}." if changes else _views(fits)),
         _loss(recipes, model, any(weighted), spec),
+        *[_GUIDED] * any("guided" in fit.metrics for fit in fits),
         f"The {'last weights' if recipe.monitor == 'last' else f'weights with {best} on validation images'} were kept.",
     ]
     if spec.choices.search:
