@@ -1,0 +1,1 @@
+"""Every measurement that the docs quote. This package is not installed."""
