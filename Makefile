@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: setup run test results test-gpu test-gpu-kernels
+.PHONY: setup run test benchmarks results test-gpu test-gpu-kernels
 
 setup: $(INSTALLED)
 
@@ -20,6 +20,10 @@ test: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+benchmarks: setup
+	$(BIN)/python -m benchmarks run $(ARGS)
+	$(BIN)/python -m benchmarks tables
 
 results: setup
 	$(BIN)/python -m tools.publish

@@ -17,8 +17,12 @@ from benchmarks.peer import fits_of, names_of, write_predictions
 from benchmarks.settings import config_of
 from datamodules.load.subset import Subset
 
-# These are the defaults but for the backbone and the length, with which a set would take an hour.
-SETTINGS = {"model.timm_image.checkpoint_name": "resnet18.a1_in1k", "optim.max_epochs": 6}
+# Its default backbone and length would take hours. So short a run needs more steps and a higher rate than its defaults.
+SETTINGS = {
+    "model.timm_image.checkpoint_name": "resnet18.a1_in1k",
+    **{"optim.max_epochs": 8, "optim.lr": 0.001, "env.batch_size": 32, "env.per_gpu_batch_size": 32},
+    **{"env.num_workers": 0, "env.num_workers_inference": 0},
+}
 _MOST_VALIDATION_IMAGES = 200  # It validates twice an epoch, and more would take longer than the training.
 
 

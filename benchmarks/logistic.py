@@ -23,7 +23,7 @@ from datamodules.load.subset import Subset
 from experiments.runs.trained import load_trained
 from experiments.runs.training import choices_of
 
-SETTINGS: dict[str, Any] = {"penalties": [10 ** (power / 2) for power in range(8, -3, -1)], "folds": 3}
+SETTINGS: dict[str, Any] = {"penalties": [10 ** (power / 2) for power in range(8, -1, -1)], "folds": 3}
 
 
 class Features:

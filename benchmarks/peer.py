@@ -27,7 +27,7 @@ def fits_of(run: Path, asked: Config) -> Iterator[tuple[Config, Manifest]]:
 
 
 def names_of(samples: Subset) -> list[str]:
-    return [samples.manifest.sample_name(lead) for lead in samples.leads]
+    return [samples.manifest.name_of(lead) for lead in samples.leads]
 
 
 def write_predictions(folder: Path, ours: Path, answers: pd.DataFrame) -> None:
