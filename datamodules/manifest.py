@@ -15,6 +15,7 @@ from datamodules.columns import CALIBRATION, FITTED, SPLIT_NAMES, VAL
 from datamodules.labels import Labels, label_keys
 from datamodules.options import CROP, GUIDE, DataOptions
 from datamodules.read.frames import PLANES, Frame
+from datamodules.read.guiding_masks import GuidingMasks, decode_masks
 from datamodules.read.image import ImageReader, Scan
 from datamodules.read.label_maps import Box
 from datamodules.read.pictures import Pictures
@@ -91,7 +92,18 @@ class Manifest:
     @property
     def offers_masks(self) -> bool:
         """Then the masks of its training rows may guide a model."""
-        return self.options.masks in (None, GUIDE) and self.parts is not None and any(self.pictures.sizes)
+        return self.options.masks in (None, GUIDE) and self.parts is not None and bool(self.masks or self.boxes)
+
+    @cached_property
+    def guiding_masks(self) -> GuidingMasks:
+        """A mask that does not fit is dropped, and its scan is kept."""
+        scans = {row: self.scan_at(row) for row in range(len(self)) if self.masks_of(row)}
+        masks = decode_masks(scans, self.pictures, self.reader, self.options)
+        if names := list(map(self.name_of, masks.unusable)):
+            self.remarks.warn(
+                f"The masks of {len(names):,} scans do not fit them or cannot be read, and guide nothing.", names, 3
+            )
+        return masks
 
     @property
     def unit(self) -> str:

@@ -23,7 +23,7 @@ FOLDER_SETTINGS = "use_tables", "class_level", "find_groups", "group_level", "gr
 READING_SETTINGS = (
     *("bit_depth", "guessed_depth", "resize", "window", "grey_scale", "grey_range"),
     *("planes", "plane", "centred", "settled", "read_as"),
-    *("detail", "field_of_view", "ct_colours", "sequence_scales"),
+    *("detail", "field_of_view", "ct_colours", "sequence_scales", "guessed_resize"),
 )
 _TEXT = ("text",)
 _TEXTS = "text", "list"
@@ -140,8 +140,10 @@ class DataOptions:
     # Reading a set decides these, and a model keeps them. See `datamodules.read.showing`.
     grey_range: OneOrMore[FiniteFloat] = setting(list, None)
     stacked: Flag | None = setting(None, None)  # whether numbered pictures are the slices of a scan
+    longest_stack: Count | None = setting(None, None)
     centred: Flag | None = setting(None, None)
     detail: OneOrMore[Count] = setting(list, None)
+    guessed_resize: Flag = setting(False, None)
     field_of_view: Number | None = setting(None, None)
     ct_colours: Flag = setting(False, None)
     sequence_scales: dict[str, list[str | float]] = setting(dict, None)

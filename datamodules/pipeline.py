@@ -100,7 +100,8 @@ def build_manifest(options: DataOptions, data: Any = None, precedent: Precedent 
     _require_used(manifest)
     if options.sample != NO_COLUMN:
         is_joined = manifest.samples and len(manifest.sequences) < 2
-        manifest = with_stacks(manifest, isinstance(given, Files) and options.sample is None and not is_joined)
+        may_join = isinstance(given, Files) and options.sample is None and not is_joined
+        manifest = with_stacks(manifest, may_join, precedent.classes if precedent else ())
     manifest = with_samples(manifest, bool(precedent and precedent.takes_frames))
     manifest, measured = with_measurements(manifest) if options.masks == MEASURE else (manifest, [])
     manifest = with_covariates(

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from datamodules.discover.sequence_names import usual_name
 from datamodules.earlier.samples import found_volumes
 from datamodules.manifest import Manifest
@@ -13,7 +15,13 @@ from datamodules.remarks import some
 def sampling_of(manifest: Manifest) -> dict[str, Any]:
     """Returns the options that repeat what was decided for this set."""
     stacked = manifest.row_positions is not None
-    return {"sequences": list(manifest.sequences), "masks": manifest.options.masks, "stacked": stacked}
+    longest = int(np.bincount(manifest.lead_of_row).max()) if stacked else None
+    return {
+        "sequences": list(manifest.sequences),
+        "masks": manifest.options.masks,
+        "stacked": stacked,
+        "longest_stack": longest,
+    }
 
 
 def _need_of_masks(masks: str | None) -> str | None:
@@ -40,6 +48,7 @@ def sampling_as_stored(stored: Mapping[str, Any], given: DataOptions, takes_fram
         "sequences": sequences,
         "masks": masks or given.masks,
         "stacked": stored.get("stacked", False),
+        "longest_stack": stored.get("longest_stack"),
     }
 
 

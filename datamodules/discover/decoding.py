@@ -1,25 +1,21 @@
 """From a list of files to a manifest with their pixels."""
 
-import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
 from datamodules.channels import channel_of
 from datamodules.discover.listing import FileRow, manifest_of
 from datamodules.manifest import Manifest
-from datamodules.options import CROP, MEASURE, NO_COLUMN, DataOptions
-from datamodules.read.cache import state_of
+from datamodules.options import CROP, DataOptions
 from datamodules.read.decoded import Decoded, decode_once, digests_of_ids
 from datamodules.read.headers import read_header
 from datamodules.read.image import ImageReader, Scan, UnreadableImage
-from datamodules.read.label_maps import Box
 from datamodules.read.pictures import Pictures
 from datamodules.read.reporting import report_reading
-from datamodules.read.storage import companions
+from datamodules.read.unread import UnreadScan, state_of_scans
 from datamodules.read.volumes import is_volume_file
 from datamodules.remarks import Remarks
 
@@ -48,19 +44,18 @@ def patient_keys(ids: np.ndarray) -> list[str | None] | None:
     return keys if any(keys) else None
 
 
-def _masks_to_read(row: FileRow, options: DataOptions) -> list[Path | Box]:
-    return [*row.masks, *row.boxes] if options.masks != NO_COLUMN else []
+def _unread(row: FileRow, options: DataOptions) -> UnreadScan:
+    """Masks are read with their scans only if the answers depend on them."""
+    masks = (*row.masks, *row.boxes) if options.predicts_with_masks else ()
+    channel = channel_of(row.path, row.sequence)
+    return UnreadScan(str(row.path), row.path, row.series, masks, options.masks == CROP, row.sequence, channel)
 
 
-def _scan(
-    row: FileRow, reader: ImageReader, masks: Sequence[Path | Box] = (), use: str | None = None
-) -> Scan | UnreadableImage:
-    """Unless the answers depend on masks, one that does not fit is dropped, and its scan is kept."""
+def _scan(unread: UnreadScan, reader: ImageReader) -> Scan | UnreadableImage:
     try:
-        channel = channel_of(row.path, row.sequence)
-        return reader.scan(row.path, row.series, masks=masks, crop=use == CROP, sequence=row.sequence, channel=channel)
+        return unread.read(reader).without_voxels()
     except UnreadableImage as error:
-        return _scan(row, reader) if masks and use not in (CROP, MEASURE) else error
+        return error
 
 
 def _with_borrowed_masks(rows: Sequence[FileRow]) -> list[FileRow]:
@@ -70,14 +65,6 @@ def _with_borrowed_masks(rows: Sequence[FileRow]) -> list[FileRow]:
         replace(row, masks=drawn.get(row.sample or "", ())) if row.sequence and not (row.masks or row.boxes) else row
         for row in rows
     ]
-
-
-def _report_unused_masks(manifest: Manifest) -> None:
-    sizes = manifest.pictures.sizes
-    if unused := [manifest.name_of(row) for row in range(len(manifest)) if manifest.masks_of(row) and not sizes[row]]:
-        manifest.remarks.warn(
-            f"The masks of {len(unused):,} scans do not fit them or cannot be read, and guide nothing.", unused, most=3
-        )
 
 
 def _with_patients(manifest: Manifest, dicom_ids: np.ndarray) -> Manifest:
@@ -122,26 +109,14 @@ def decode_files(
 ) -> Manifest:
     """Reads every file into the cache, for training. Those that cannot be read get no row."""
     rows = _with_borrowed_masks(rows) if options.masks == CROP else list(rows)
-    masks = [_masks_to_read(row, options) for row in rows]
-    files = [file for row in rows for file in (row.path, *row.series, *companions(row.path))]
-    drawn = [
-        file for of_row in masks for mask in of_row if isinstance(mask, Path) for file in (mask, *companions(mask))
-    ]
-    state = state_of(files + drawn)
-    if any(masks) or any(row.sequence for row in rows):
-        uses = options.masks == CROP, options.predicts_with_masks, [row.sequence for row in rows], masks
-        state = hashlib.sha256(ascii((state, uses)).encode()).hexdigest()
-
-    def scan_at(at: int, settled: ImageReader) -> Scan | UnreadableImage:
-        return _scan(rows[at], settled, masks[at], options.masks)
-
+    scans = [_unread(row, options) for row in rows]
     decoded = decode_once(
         options,
         reader,
-        state,
-        lambda settled: ((scan_at(at, settled), 0) for at in range(len(rows))),
+        state_of_scans(scans),
+        lambda settled: ((_scan(scan, settled), 0) for scan in scans),
         len(rows),
-        lambda at, settled: isinstance(scan_at(at, settled), Scan),  # The fault may have been the machine's.
+        lambda at, settled: isinstance(_scan(scans[at], settled), Scan),  # The fault may have been the machine's.
     )
     remarks = remarks or Remarks()
     if decoded.errors:
@@ -150,8 +125,6 @@ def decode_files(
     report_reading(reader, decoded, remarks, lambda image: rows[readable[image]].path)
     _leave_out_of_series(rows, readable, decoded, remarks)
     manifest = manifest_of(rows, options, decoded.reader, decoded.pictures, remarks, without=decoded.errors)
-    if any(masks):
-        _report_unused_masks(manifest)
     return _with_patients(manifest, decoded.facts["ids"])
 
 
@@ -162,7 +135,7 @@ class _Thumbnails:
         self.rows, self.reader = rows, reader
 
     def __getitem__(self, at: int) -> np.ndarray:
-        if isinstance(scan := _scan(self.rows[at], self.reader), Scan):
+        if isinstance(scan := _scan(_unread(self.rows[at], DataOptions()), self.reader), Scan):
             return self.reader.fit(scan.picture, _EVIDENCE_SIDE, 1).numpy()
         return np.zeros((1, _EVIDENCE_SIDE, _EVIDENCE_SIDE), np.uint8)
 

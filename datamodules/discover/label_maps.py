@@ -117,7 +117,14 @@ def _see_picture(path: Path) -> Sight:
     grey = np.asarray(picture.convert("L"))
     if path.suffix.casefold() in (".jpg", ".jpeg") and np.ptp(grey) < _FAINT // 4:
         return Sight(Look.BLANK, shape)
-    return Sight(_look_of(_numbers(np.asarray(picture)), grey), shape)
+    look = _look_of(_numbers(np.asarray(picture)), grey)
+    if look in LABEL_LOOKS and scan.stored_size and picture.mode == "L":  # A window or PET's scale may flatten tissue.
+        from datamodules.read.dicom import open_single_frame, stored_values
+
+        stored = stored_values(open_single_frame(path))
+        if stored.itemsize > 1 and (as_stored := _look_of(stored)) not in LABEL_LOOKS:
+            look = as_stored
+    return Sight(look, shape)
 
 
 def see(path: Path) -> Sight:

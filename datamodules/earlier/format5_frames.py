@@ -53,7 +53,7 @@ class Cutting(NamedTuple):
             planes = self.planes or (3 if upright.is_small_cube else 1)
             axes = range(3) if planes == 3 else [_main_axis(upright)]
             greys = _grey_levels(upright.voxels, self.window)
-            return cut(upright.with_greys([greys]), axes, self.centres_crops and upright.is_small_cube, MEAN_SLABS)
+            return cut(upright.with_greys(greys), axes, self.centres_crops and upright.is_small_cube, MEAN_SLABS)
         pages = scan.pages
         is_volume = self.planes == 3 or (self.planes is None and is_small_cube(pages.shape))
         if is_volume and pages.ndim == 3 and not scan.is_clip:

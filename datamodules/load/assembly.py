@@ -14,7 +14,7 @@ from datamodules.manifest import Manifest, known_positions
 def _training_masks(manifest: Manifest, ids: np.ndarray) -> Tensor:
     """A mask that could be read for a held-out sample could change its answer."""
     assert manifest.parts is not None
-    masks = manifest.pictures.masks(ids)
+    masks = manifest.guiding_masks.of_frames(ids)
     masks[manifest.parts[manifest.frame_rows[ids]] != TRAIN] = np.nan
     return torch.from_numpy(masks).to(torch.get_default_dtype())
 

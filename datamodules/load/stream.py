@@ -11,6 +11,7 @@ from datamodules.read.depth import check_size
 from datamodules.read.frames import MOST_FRAMES
 from datamodules.read.image import UnreadableImage, fit_channels, picture_of
 from datamodules.read.pictures import facts_of
+from datamodules.read.reporting import warn_of_stretching
 from datamodules.read.unread import UnreadScan
 
 _FRAMES_IN_A_BATCH = 64
@@ -49,6 +50,7 @@ def _read_row(
     unread = manifest.scan_at(row)
     scan = (unread if unread.crop else unread._replace(masks=())).read(manifest.reader)
     check_size(1, 1, 1 if manifest.has_frames else len(scan.frames))
+    warn_of_stretching(manifest.reader, [scan.picture.size], manifest.remarks)
     frames = [fit_channels(frame, channels) for frame in manifest.reader.squares(scan, size)]
     return (
         frames,

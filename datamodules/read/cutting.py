@@ -78,21 +78,18 @@ def _colour_runs(positions: np.ndarray, is_centred: bool) -> list[list[np.ndarra
 
 
 def _slabs(
-    colours: Sequence[np.ndarray], positions: np.ndarray, spacing: float, slabbing: Slabbing
-) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Returns the slices and the pixels of each frame of one plane."""
-    count = len(positions)
-    if count <= MOST_SLABS:
-        runs, slabs = list(np.arange(count)[:, None]), [list(slices) for slices in colours]
-    else:
-        runs = runs_of(positions, int(np.clip(count * spacing / slabbing.thickness, _FEWEST_SLABS, MOST_SLABS)))
-        slabs = [slabbing.project(slices, runs) for slices in colours]
-    pixels = [np.stack(parts, -1) if len(parts) > 1 else parts[0].copy() for parts in zip(*slabs, strict=True)]
-    frames = list(zip(runs, pixels, strict=True))
-    if count <= MOST_SLABS or slabbing.keeps_blanks:
-        return frames
-    filled = [(run, frame) for run, frame in frames if (frame != frame[0, 0]).any()]
-    return filled if len(filled) > 1 else frames
+    slices: np.ndarray, positions: np.ndarray, spacing: float, slabbing: Slabbing
+) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """Returns the slices and the pixels of each frame of one plane, in one colour."""
+    if (count := len(positions)) <= MOST_SLABS:
+        return list(np.arange(count)[:, None]), list(slices)
+    runs = runs_of(positions, int(np.clip(count * spacing / slabbing.thickness, _FEWEST_SLABS, MOST_SLABS)))
+    return runs, slabbing.project(slices, runs)
+
+
+def _without_blanks(slabs: list[tuple[np.ndarray, np.ndarray]]) -> list[tuple[np.ndarray, np.ndarray]]:
+    filled = [(run, pixels) for run, pixels in slabs if (pixels != pixels[0, 0]).any()]
+    return filled if len(filled) > 1 else slabs
 
 
 def _spans(is_filled: np.ndarray, width: int) -> list[range]:
@@ -157,19 +154,27 @@ def cut(
     """
     volume, region, frames = upright.volume, region or upright.whole, []
     for axis in axes:
-        colours = [slices_across(greys[region], axis) for greys in upright.greys]
         spacing, is_k = np.delete(upright.spacing, axis)[::-1], upright.stored_axis[axis] == 2
         numbers = np.arange(upright.voxels.shape[axis])[:: upright.direction[axis]][region[axis]]
         positions = np.arange(len(numbers), dtype=float)
         if is_k and volume.positions is not None:
             positions = np.abs(volume.positions[numbers] - volume.positions[numbers[0]])
+        colours = (slices_across(colour()[region], axis) for colour in upright.colours)
+        windows, depth = _windows(slices := next(colours), spacing, field), upright.spacing[axis]
         if len(axes) == 3:
             triples = _colour_runs(positions, is_centred)
-            slabs = [(np.concatenate(runs), np.stack(mean_slabs(colours[0], runs), -1)) for runs in triples]
+            slabs = [(np.concatenate(runs), np.stack(mean_slabs(slices, runs), -1)) for runs in triples]
         else:
-            slabs = _slabs(colours, positions, upright.spacing[axis], slabbing)
+            runs, first = _slabs(slices, positions, depth, slabbing)
+            del slices  # Each colour is freed before the next is made.
+            others = [_slabs(next(colours), positions, depth, slabbing)[1] for _ in upright.colours[1:]]
+            slabs = [
+                (run, np.stack(parts, -1) if others else parts[0].copy())
+                for run, *parts in zip(runs, first, *others, strict=True)
+            ]
+            slabs = slabs if len(positions) <= MOST_SLABS or slabbing.keeps_blanks else _without_blanks(slabs)
         aspect = round(float(spacing[0] / spacing[1]), 3)
-        for (run, pixels), window in itertools.product(slabs, _windows(colours[0], spacing, field)):
+        for (run, pixels), window in itertools.product(slabs, windows):
             shown = numbers[run[0] : run[-1] + 1]
             number = int(np.sort(shown)[len(shown) // 2])
             file = number if is_k else volume.voxels.shape[2] // 2
@@ -185,7 +190,7 @@ def cut(
 def cut_pages(upright: Upright, region: Region | None = None) -> list[Frame]:
     """Makes a frame of each page of a stack."""
     region = region or upright.whole
-    colours = [slices_across(greys[region], 2) for greys in upright.greys]
+    colours = [slices_across(colour()[region], 2) for colour in upright.colours]
     window, aspect = (range(colours[0].shape[1]), range(colours[0].shape[2])), float(upright.spacing[1])
     return [
         Frame(
@@ -204,4 +209,5 @@ def frames_of_pages(stack: Stack, greys: np.ndarray) -> list[Frame]:
     colours = list(greys.T) if greys.ndim == 4 else [greys.T]
     volume = replace(stack, pages=colours[0].T).as_volume()
     spacing = np.array([1, stack.aspect, 1])
-    return cut_pages(Upright(volume, colours[0], spacing, np.arange(3), np.ones(3, int), colours))
+    upright = Upright(volume, colours[0], spacing, np.arange(3), np.ones(3, int), [part.view for part in colours])
+    return cut_pages(upright)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from datamodules.progress import progress
 from datamodules.read.cache import cache_entry
 from datamodules.read.greys import Values
 from datamodules.read.image import ImageReader, UnreadableImage, fit_channels
-from datamodules.read.pictures import FRAME_FACTS, FrameStore, Packed, Pictures, facts_of, pack
+from datamodules.read.pictures import FRAME_FACTS, FrameStore, Packed, Pictures, append_packed, facts_of
 from datamodules.read.planes import Geometry
 from datamodules.read.scan import Scan, strips
 from datamodules.read.showing import Evidence
@@ -25,7 +25,7 @@ from datamodules.read.squares import has_margins, reduction
 
 _COLOUR_NOISE = 6  # lossy formats tint a grey picture by less than this
 _BLOCK = 256
-_FILES = _IMAGES, _THUMBNAILS, _FRAMES, _MASKS = "images.u8", "thumbnails.u8", "frames.zst", "masks.zst"
+_FILES = _IMAGES, _THUMBNAILS, _FRAMES = "images.u8", "thumbnails.u8", "frames.zst"
 _FACTS = np.dtype(
     [
         ("digest", "<u8"),
@@ -73,9 +73,9 @@ def digests_of_ids(ids: Iterable[str]) -> list[int]:
     return [int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) if text else 0 for text in ids]
 
 
-def _append(file: BinaryIO, pixels: np.ndarray) -> tuple[int, int]:
-    start = file.tell()
-    return start, start + file.write(pack(pixels))
+def _may_be_squashed(scan: Scan) -> bool:
+    """A DICOM file and a volume keep their proportions, even if they are square."""
+    return not (scan.source or scan.stored_size) and scan.whole_size == scan.picture.size == scan.picture.size[::-1]
 
 
 def _decide(
@@ -100,7 +100,7 @@ def _write_as(
     facts: list[tuple[Any, ...]] = []
     of_frames: list[tuple[int, ...]] = []
     positions: list[float] = []
-    spans: dict[str, list[tuple[int, int]]] = {"frame_spans": [], "row_masks": [], "frame_masks": []}
+    spans: list[tuple[int, int]] = []
     shapes: list[tuple[int, int]] = []
     margins: list[bool | None] = []
     sizes: dict[int, tuple[str, list[tuple[int, float]]]] = {}
@@ -117,7 +117,7 @@ def _write_as(
 
     # Plain writes: on a full disk, a writable memory map would kill the process without a message.
     with ExitStack() as files:
-        images, thumbnails, frames, masks = (files.enter_context((folder / name).open("wb")) for name in _FILES)
+        images, thumbnails, frames = (files.enter_context((folder / name).open("wb")) for name in _FILES)
         for position, (scan, label) in enumerate(progress(scans(showing), "Reading images", count)):
             if isinstance(scan, UnreadableImage):
                 errors[position] = str(scan)
@@ -130,16 +130,11 @@ def _write_as(
                 pixels = fit_channels(pixels, form.channels)
                 if at == middle:
                     images.write(pixels.tobytes())
-                    is_square = not scan.source and scan.whole_size == picture.size == picture.size[::-1]
-                    margins.append(has_margins(pixels) if is_square else None)
+                    margins.append(has_margins(pixels) if _may_be_squashed(scan) else None)
                 if scan.frames:
-                    spans["frame_spans"].append(_append(frames, pixels))
-            of_masks = [(0, 0)] * max(1, len(scan.frames))
-            if (inside := showing.mask_squares(scan, options.side)) is not None:
-                of_masks = [_append(masks, mask) for mask in inside]
-                sizes[len(facts)] = scan.unit, list((scan.sizes or {}).items())
-            spans["row_masks"].append(of_masks[middle])
-            spans["frame_masks"] += of_masks[: len(scan.frames)]
+                    spans.append(append_packed(frames, pixels))
+            if scan.sizes is not None:
+                sizes[len(facts)] = scan.unit, list(scan.sizes.items())
             of_frames += facts_of(scan)
             positions += scan.positions
             shapes += [scan.whole_size] if scan.whole_size else []
@@ -156,7 +151,8 @@ def _write_as(
     if not (is_right and agree) and not reader.conflict(evidence):
         return _Form(form.channels, depth, form.showing if agree else decided)
     # Square pictures have the same pixels either way.
-    decided = replace(decided, resize=reader.resize if options.resize else reader.resize_for(margins))
+    if not options.resize and (mode := reader.resize_for(margins)) != reader.resize:
+        decided = replace(decided, resize=mode, guessed_resize=True)
     shape = [len(facts), form.channels, options.side, options.side]
     info = {"shape": shape, "errors": errors, "reader": asdict(decided), "checksum": _checksum(folder), "sizes": sizes}
     info |= {"evidence": [scan if scan != Evidence() else 0 for scan in evidence], "left_out": left_out}
@@ -167,8 +163,7 @@ def _write_as(
         facts=np.array(facts, _FACTS),
         frames=np.array(of_frames, FRAME_FACTS),
         positions=np.array(positions, np.float32),
-        frame_spans=np.array(spans["frame_spans"], np.int64).reshape(-1, 2),
-        mask_spans=np.array(spans["row_masks"] + spans["frame_masks"] if sizes else [], np.int64).reshape(-1, 2),
+        frame_spans=np.array(spans, np.int64).reshape(-1, 2),
         signatures=np.concatenate([signatures_of(block) for block in blocks]),
         info=np.frombuffer(json.dumps(info).encode(), np.uint8),
     )
@@ -188,10 +183,6 @@ def _mapped(path: Path, shape: tuple[int, ...]) -> np.ndarray:
     return np.memmap(path, np.uint8, "r", shape=shape) if shape[0] else np.empty(shape, np.uint8)
 
 
-def _packed(path: Path, spans: np.ndarray, shape: tuple[int, ...]) -> Packed:
-    return Packed(_mapped(path, (int(spans.max(initial=0)),)), spans, shape)
-
-
 def _evidence(values: list[Any] | None, geometry: list[Any] | None, *others: Any) -> Evidence:
     return Evidence(Values(*values) if values else None, Geometry(*geometry) if geometry else None, *others)
 
@@ -201,22 +192,19 @@ def _read(folder: Path, reader: ImageReader, verify: bool = False) -> Decoded:
         info = json.loads(index["info"].tobytes())
         signatures = index["signatures"]
         facts, of_frames = index["facts"], index["frames"]
-        positions, frame_spans, mask_spans = index["positions"], index["frame_spans"], index["mask_spans"]
+        positions, frame_spans = index["positions"], index["frame_spans"]
     if verify and _checksum(folder) != info["checksum"]:
         raise ValueError("The cached images are damaged.")
     images = _mapped(folder / _IMAGES, tuple(info["shape"]))
     thumbnails = _mapped(folder / _THUMBNAILS, (len(facts), SIDE, SIDE))
     errors = {int(position): reason for position, reason in info["errors"].items()}
-    pixels = _packed(folder / _FRAMES, frame_spans, images.shape[1:])
+    pixels = Packed.of_file(folder / _FRAMES, frame_spans, images.shape[1:])
     frames = FrameStore(pixels, of_frames, np.append(0, facts["frames"].cumsum()), positions) if len(pixels) else None
     pictures = Pictures(
         images, facts["digest"].copy(), thumbnails, signatures, facts[["width", "height", "bits"]], frames
     )
-    if sizes := {int(row): (unit, dict(labels)) for row, (unit, labels) in info["sizes"].items()}:
-        mask_store = _packed(folder / _MASKS, mask_spans, images.shape[2:])
-        pictures = replace(pictures, mask_store=mask_store, sizes=list(map(sizes.get, range(len(facts)))))
-    else:
-        pictures = replace(pictures, sizes=[None] * len(facts))
+    sizes = {int(row): (unit, dict(labels)) for row, (unit, labels) in info["sizes"].items()}
+    pictures = replace(pictures, sizes=list(map(sizes.get, range(len(facts)))))
     evidence = [_evidence(*stored) if stored else Evidence() for stored in info["evidence"]]
     return Decoded(pictures, facts, errors, replace(reader, **info["reader"]), evidence, info["left_out"])
 

@@ -1,6 +1,6 @@
 """Volumes and stacks, and the 2-D frames that show a part of them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -79,7 +79,7 @@ class Upright(NamedTuple):
     spacing: np.ndarray
     stored_axis: np.ndarray  # of each upright axis
     direction: np.ndarray  # 1 or -1 for each upright axis: whether the stored indices rise along it
-    greys: Sequence[np.ndarray] = ()  # uint8 voxels, in one colour or in three
+    colours: Sequence[Callable[[], np.ndarray]] = ()  # One or three give uint8 voxels. A large CT holds one at a time.
 
     @classmethod
     def of(cls, volume: Volume) -> "Upright":
@@ -99,9 +99,10 @@ class Upright(NamedTuple):
     def as_stored(self, upright: np.ndarray) -> np.ndarray:
         return np.flip(upright, tuple(np.flatnonzero(self.direction < 0))).transpose(self.stored_axis.argsort())
 
-    def with_greys(self, greys: Sequence[np.ndarray]) -> "Upright":
-        """Returns a copy whose voxels are the first of the greys, so that the values can be freed."""
-        return self._replace(volume=replace(self.volume, voxels=self.as_stored(greys[0])), voxels=greys[0], greys=greys)
+    def with_greys(self, greys: np.ndarray) -> "Upright":
+        """Returns a copy of one colour whose voxels are the greys, so that the values can be freed."""
+        volume = replace(self.volume, voxels=self.as_stored(greys))
+        return self._replace(volume=volume, voxels=greys, colours=[greys.view])
 
     @property
     def whole(self) -> Region:

@@ -49,6 +49,7 @@ class ImageReader(Showing):
     guessed_depth: int | None = None
     resize: str = "pad"
     detail: Sequence[int] = ()  # the width and the height that a larger picture is first reduced to fit
+    guessed_resize: bool = False  # whether `resize` was chosen for a set that had only squares
 
     @property
     def _keeps_sizes(self) -> bool:

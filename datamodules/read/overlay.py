@@ -69,7 +69,7 @@ def heat_volume(scan: Scan, heatmaps: np.ndarray, resize: str = "pad") -> Any:
 def grey_volume(scan: Scan) -> Any:
     """Returns the greys of all of a volume's slices as uint8, or None for a picture or a clip."""
     upright = _upright(scan)
-    return upright and _image(upright.volume.voxels, upright.volume)
+    return upright and _image(upright.as_stored(upright.colours[0]()), upright.volume)
 
 
 def mask_volume(scan: Scan) -> Any:

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -11,19 +12,26 @@ from datamodules.read.scan import Scan
 FRAME_FACTS = np.dtype([("number", "<i4"), ("slices", "<i4"), ("plane", "u1"), ("file", "<i4")])
 
 
-def pack(pixels: np.ndarray) -> bytes:
+def append_packed(file: BinaryIO, pixels: np.ndarray) -> tuple[int, int]:
+    """Returns the span of this item of a `Packed`."""
     import imagecodecs
 
-    return bytes(imagecodecs.zstd_encode(pixels.tobytes(), level=1))
+    start = file.tell()
+    return start, start + file.write(imagecodecs.zstd_encode(pixels.tobytes(), level=1))
 
 
 @dataclass(frozen=True, eq=False)
 class Packed:
     """This stands for a uint8 array whose items are compressed one by one. Scans are mostly black."""
 
-    content: np.ndarray  # the bytes that `pack` gave
+    content: np.ndarray  # the bytes that `append_packed` wrote
     spans: np.ndarray  # [items, 2]: where each begins and ends; an item with no bytes is black
     item_shape: tuple[int, ...]
+
+    @classmethod
+    def of_file(cls, path: Path, spans: np.ndarray, item_shape: tuple[int, ...]) -> "Packed":
+        size = int(spans.max(initial=0))
+        return cls(np.memmap(path, np.uint8, "r", shape=(size,)) if size else np.empty(0, np.uint8), spans, item_shape)
 
     def __len__(self) -> int:
         return len(self.spans)
@@ -59,8 +67,7 @@ class Pictures:
     stored_as: np.ndarray | None = None  # a record for each row: `width`, `height` and `bits`
     frames: FrameStore | None = None
     in_memory: Any = None  # a caller's own images by row, where they are read only as they are needed
-    mask_store: Packed | None = None  # uint8 [size, size] for each frame id
-    sizes: Sequence[tuple[str, dict[int, float]] | None] = ()  # for each row with a mask, a unit and its labels' sizes
+    sizes: Sequence[tuple[str, dict[int, float]] | None] = ()  # a unit and each label's size, where masks were read
 
     @classmethod
     def unidentified(cls, images: Any, count: int, in_memory: Any = None) -> "Pictures":
@@ -92,14 +99,6 @@ class Pictures:
         if self.frames is not None:
             positions[is_frame] = self.frames.positions[ids[is_frame] - len(self.digests)]
         return positions
-
-    def masks(self, ids: np.ndarray) -> np.ndarray:
-        """Returns float32 [frames, size, size], with 1 inside any label, and NaN where the scan has no mask."""
-        if self.mask_store is None:
-            return np.full((len(ids), *self.images.shape[2:]), np.nan, np.float32)
-        masks = self.mask_store[ids] / np.float32(255)
-        masks[np.ptp(self.mask_store.spans[ids], axis=1) == 0] = np.nan
-        return masks
 
     def frame_facts(self, row: int) -> list[tuple[int, int, int, int]]:
         """Returns nothing for a row that is one picture."""

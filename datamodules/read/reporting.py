@@ -1,7 +1,7 @@
 """What a user is told about how a set was read, and the sets that are refused."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from datamodules.read.image import ImageReader
 from datamodules.read.planes import ACQUIRED, frame_widths
 from datamodules.read.showing import Evidence
 from datamodules.remarks import Remarks
+
+_OBLONG = 1.05
 
 
 def refuse_unused(reader: ImageReader, evidence: Sequence[Evidence] = (), has_deep_pictures: bool = False) -> None:
@@ -41,10 +43,24 @@ def _alternatives(asked: ImageReader, decided: ImageReader) -> str:
     return text
 
 
+def warn_of_stretching(reader: ImageReader, shapes: Iterable[Sequence[int]], remarks: Remarks) -> None:
+    """Nothing tells squashed squares from cropped ones, so the user must hear of it when it first matters."""
+    if (
+        reader.guessed_resize
+        and reader.resize == "stretch"
+        and any(max(shape) > _OBLONG * min(shape) for shape in shapes)
+    ):
+        remarks.warn(
+            "Oblong images are stretched to a square, because the training images were squares without black margins. "
+            "If those kept their true proportions, crop the new images to squares alike, or pass data.resize=pad."
+        )
+
+
 def _report_sizes(asked: ImageReader, decoded: Decoded, remarks: Remarks) -> None:
     reader, volumes = decoded.reader, [scan.geometry for scan in decoded.evidence if scan.geometry]
     if reader.resize != asked.resize:
         remarks.note("All images are square and few have black margins, so new images will be stretched to a square.")
+    warn_of_stretching(asked, decoded.facts[["width", "height"]].tolist(), remarks)
     field, widths = reader.field_of_view, frame_widths(volumes, reader.plane)
     if field and (count := sum(shown_width(width, field) != field for width in widths)):
         remarks.warn(

@@ -92,6 +92,16 @@ class Scan(NamedTuple):
         """Each slice along the third axis of a series has this place among its files."""
         return self.source.upright.volume.files if self.source else ()
 
+    def without_voxels(self) -> "Scan":
+        """Returns a copy that keeps only its frames, so that its volume is freed before the next is read."""
+        if not self.source:
+            return self
+        nothing = self.source.upright.with_greys(np.empty((0, 0, 0), np.uint8))
+        frames = [
+            frame._replace(source=frame.source and frame.source._replace(upright=nothing)) for frame in self.frames
+        ]
+        return self._replace(frames=frames, source=self.source._replace(upright=nothing), labels=None)
+
     def pictures(self) -> Iterator[Image.Image]:
         return map(picture_of, self.frames) if self.frames else iter([self.picture])
 

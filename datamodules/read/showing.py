@@ -1,7 +1,8 @@
 """How a set's scans are shown to a model. It is decided once, from the evidence of all of them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -177,12 +178,12 @@ class Showing:
         showing = self.decided([evidence])
         return showing._greys(values, measured) if showing.grey_scale else None, evidence
 
-    def _colours(self, values: np.ndarray, measured: Values, is_inverse: bool) -> list[np.ndarray]:
+    def _colours(self, values: np.ndarray, measured: Values, is_inverse: bool) -> list[Callable[[], np.ndarray]]:
         is_ct = self.grey_scale in (CT, CT_OFFSET) and not self.window
         windows = CT_WINDOWS if self.ct_colours and is_ct and values.ndim == 3 else ()
         scales = (GreyScale(str(self.grey_scale), window) for window in windows)
-        greys = self._greys(values, measured, is_inverse)
-        return [greys, *(grey_levels(values, measured, scale, is_inverse) for scale in scales)]
+        others = (partial(grey_levels, values, measured, scale, is_inverse) for scale in scales)
+        return [partial(self._greys, values, measured, is_inverse), *others]
 
     def _cut(self, upright: Upright, geometry: Geometry, region: Region | None = None) -> list[Frame]:
         if self.planes == 3 and not upright.volume.is_parallel:
@@ -196,7 +197,8 @@ class Showing:
         width = float(np.median(upright.spacing * upright.voxels.shape)) if geometry.plane is not None else 0
         evidence = Evidence(measured := measure(upright.voxels, stated, width), geometry)
         showing = self.decided([evidence])
-        upright = upright.with_greys(showing._colours(upright.voxels, measured, stated.is_inverse))
+        colours = showing._colours(upright.voxels, measured, stated.is_inverse)
+        upright = upright._replace(colours=colours) if colours[1:] else upright.with_greys(colours[0]())
         return showing._cut(upright, geometry), evidence
 
     def frames_within(self, upright: Upright, region: Region, evidence: Evidence) -> tuple[list[Frame], Evidence]:
@@ -217,7 +219,7 @@ class Showing:
         if not geometry and scan.pages.dtype == np.uint8 and not self.window:
             return frames_of_pages(scan, scan.pages), Evidence()
         evidence = Evidence(measured := measure(scan.pages, scan.stated), geometry)
-        greys = self.decided([evidence])._colours(scan.pages, measured, scan.stated.is_inverse)
+        greys = [colour() for colour in self.decided([evidence])._colours(scan.pages, measured, scan.stated.is_inverse)]
         return frames_of_pages(scan, np.stack(greys, -1) if len(greys) > 1 else greys[0]), evidence
 
     def _grey_sentence(self) -> str:

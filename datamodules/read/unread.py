@@ -1,5 +1,6 @@
 """A scan that has not been read yet: a file, or an image in memory."""
 
+import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,10 +9,12 @@ import numpy as np
 import torch
 from PIL import Image
 
+from datamodules.read.cache import state_of
 from datamodules.read.depth import Scaler, check_size
 from datamodules.read.frames import Stack
 from datamodules.read.image import ImageReader, Scan, flatten
 from datamodules.read.label_maps import Masks
+from datamodules.read.storage import companions
 
 
 def as_picture(image: Any, scale: Scaler) -> Image.Image:
@@ -76,3 +79,12 @@ class UnreadScan(NamedTuple):
         scan = self.read(reader)
         check_size(1, 1, len(scan.frames))
         return scan.picture
+
+
+def state_of_scans(scans: Sequence[UnreadScan]) -> str:
+    """It changes when any of their files does, or what is to be read of them."""
+    named = (path for scan in scans for path in (scan.content, *scan.masks) if isinstance(path, Path))
+    files = [file for path in named for file in (path, *companions(path))]
+    state = state_of([*files, *(file for scan in scans for file in scan.series)])
+    uses = [(len(scan.series), list(scan.masks), scan.crop, scan.sequence, scan.channel) for scan in scans]
+    return hashlib.sha256(ascii((state, uses)).encode()).hexdigest()

@@ -141,8 +141,8 @@ def with_groups(manifest: Manifest, root: Path, precedent: Precedent | None = No
         attempts.append((replace(options, **precedent.group_rule), root.parent))
     for rule, below in attempts:
         try:
-            if any(groups := _grouped(located, rule, below).groups or ()):
-                return replace(manifest, groups=groups, columns=columns)
+            if any((grouped := _grouped(located, rule, below)).groups or ()):
+                return replace(manifest, groups=grouped.groups, grouped_by=grouped.grouped_by, columns=columns)
         except ValueError:
             if is_named:
                 raise

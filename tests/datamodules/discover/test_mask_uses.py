@@ -12,6 +12,8 @@ from datamodules.load.module import ImageDataModule
 from datamodules.load.subset import Subset
 from datamodules.options import DataOptions
 from datamodules.pipeline import build_split_manifest
+from datamodules.read import image
+from datamodules.read.label_maps import read_labels
 from datamodules.tables import splits_table
 from tests.datamodules.read.scans import head, nifti
 
@@ -133,3 +135,15 @@ def test_the_boxes_of_a_table_are_masks(tmp_path, titles, boxes):
         batch = whole(manifest, "train")
         assert (batch.masks[batch.labels == 1] == expected).all()
         assert batch.masks[batch.labels == 0].isnan().all()
+
+
+def test_masks_are_decoded_only_for_a_model_that_asks_and_then_once(tmp_path, monkeypatch):
+    read = []
+    monkeypatch.setattr(image, "read_labels", lambda masks, scan: read.append(masks) or read_labels(masks, scan))
+    nifti(write_phases(tmp_path) / "ill/P01/P01_ES_seg.nii.gz", lesion(4)[:, :12, :2], (9, 9, 90))
+    capsnets.fit("cnn", ImageDataModule(DataOptions(image_size=24), data=tmp_path), max_steps=1)
+    assert not read
+    for _ in range(2):
+        assert whole(manifest := split(tmp_path), "train").masks.nan_to_num().any()
+        assert len(read) == 40
+        assert "The masks of 1 scans do not fit" in manifest.remarks.warnings[-1]

@@ -1,5 +1,7 @@
 """Series, sequences and stacks of pictures become samples, in training and in prediction alike."""
 
+import shutil
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -227,3 +229,33 @@ def test_a_model_numbers_new_scans_by_its_own_list(tmp_path):
     assert batch.keeping([np.array([0, 3])]).positions.tolist() == [0.125, 0.875]
     with pytest.raises(ValueError, match="The model takes the sequences t1, t2, and these scans have: flair"):
         predictor.predict(root / "ill/P00/P00_flair.nii.gz")
+
+
+def test_numbered_pictures_of_several_patients_never_become_one_sample(tmp_path):
+    root = write_slices(tmp_path / "scans", patients=16)
+    predictor = capsnets.fit("cnn", ImageDataModule(DataOptions(image_size=16), data=root), max_steps=1)
+    patients = [[folder / f"scan_{number}.tif" for number in range(1, 13)] for folder in sorted(root.glob("ill/*"))]
+
+    def export(folder, files):
+        (folder := tmp_path / folder).mkdir(parents=True)
+        for number, file in enumerate(files):
+            shutil.copy(file, folder / f"IMG_{number:04}.tif")
+        return folder
+
+    three = [file for files in patients[:3] for file in files]
+    unrelated = [patients[at][number] for at, number in enumerate([0, 11, 3, 8, 1, 10, 2, 7])]
+    for name, files, why in ("new", three[:14], "id"), ("day2", three, "up to 36"), ("day3", unrelated, "look alike"):
+        with pytest.raises(ValueError, match=f"may be of several patients: .*{why}"):
+            predictor.predict(export(name, files))
+    for name in CLASSES:
+        export(f"site/{name}", three)
+    with pytest.raises(ValueError, match="may be of several patients"):
+        capsnets.evaluate(predictor, tmp_path / "site")
+
+    expected = predictor.predict(root / "ill")["p_ill"][:3].tolist()
+    assert predictor.predict(export("P7", patients[0]))["p_ill"].tolist() == pytest.approx(expected[:1], abs=1e-5)
+    for name, files in zip(["Adams", "Baker", "Clark"], patients, strict=False):
+        export(f"named/{name}", files)
+    table = pd.DataFrame({"file": sorted((tmp_path / "day2").iterdir()), "patient": np.repeat(["a", "b", "c"], 12)})
+    for new in tmp_path / "named", table:
+        assert predictor.predict(new)["p_ill"].tolist() == pytest.approx(expected, abs=1e-5)

@@ -10,9 +10,11 @@ from PIL import Image
 from datamodules import DataOptions
 from datamodules.earlier.readers import reader_for
 from datamodules.read.decoded import decode_once
+from datamodules.read.guiding_masks import decode_masks
 from datamodules.read.image import ImageReader, UnreadableImage
 from datamodules.read.label_maps import Box
 from datamodules.read.overlay import grey_volume, heat_volume, mask_volume
+from datamodules.read.unread import UnreadScan
 from tests.datamodules.read.scans import AXIAL, SAGITTAL, dicom, nifti
 
 SHAPE, SPOT = (40, 28, 12), np.s_[26:32, 6:10, 7:9]
@@ -159,11 +161,12 @@ def test_the_cache_keeps_masks_sizes_and_positions(tmp_path):
     def scans(reader):
         return [(reader.scan(path), 0), (reader.scan(path, masks=masks), 0)]
 
-    pictures = decode_once(DataOptions(root=tmp_path), ImageReader(), "", scans).pictures
+    pictures, _, _, reader, *_ = decode_once(options := DataOptions(root=tmp_path), ImageReader(), "", scans)
+    guiding = decode_masks({1: UnreadScan("", path, masks=masks)}, pictures, reader, options)
     plain, marked = (pictures.frame_ids(np.array([row])) for row in range(2))
     assert pictures.sizes == [None, ("mm3", {3: 480})]
-    assert np.isnan(pictures.masks(plain)).all()
+    assert np.isnan(guiding.of_frames(plain)).all()
     np.testing.assert_allclose(
-        50 + 200 * pictures.masks(marked)[..., 8:24], pictures.pixels(marked)[:, 0, :, 8:24], atol=2
+        50 + 200 * guiding.of_frames(marked)[..., 8:24], pictures.pixels(marked)[:, 0, :, 8:24], atol=2
     )
     np.testing.assert_allclose(pictures.positions(marked), (np.arange(12) + 0.5) / 12)

@@ -1,12 +1,18 @@
 """What a diagnosis rests on survives reading: a set's detail, contrast, uptake and size."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import SimpleITK
 from PIL import Image
 
 from datamodules import DataOptions
+from datamodules.discover.inputs import Precedent
 from datamodules.earlier.readers import reader_for
+from datamodules.load.stream import read_sample
+from datamodules.pipeline import build_manifest
+from datamodules.read import depth, storage
 from datamodules.read.decoded import decode_once
 from datamodules.read.image import ImageReader, UnreadableImage
 from datamodules.read.unread import as_scan
@@ -191,3 +197,38 @@ def test_each_channel_is_a_sequence_with_its_own_grey_scale(tmp_path, kind):
     with pytest.raises(UnreadableImage, match="3 of the 4 channels"):
         reader.scan(path, channel=3)
     assert channel_count(nifti(tmp_path / "time.nii", np.zeros((8, 8, 8, 20)))) == 1
+
+
+def test_a_prediction_says_once_that_it_stretched_by_a_guess(tmp_path, caplog):
+    def warnings(reader, shapes):
+        caplog.clear()
+        new = write_pictures(tmp_path / f"new{len(shapes)}", shapes)
+        manifest = build_manifest(DataOptions(), new, Precedent(reader))
+        assert not any(read_sample(manifest, lead, 1, 16).error for lead in manifest.leads.tolist())
+        return caplog.text.count("data.resize=pad")
+
+    squares = write_pictures(tmp_path / "set", [(16, 16)] * 20)
+    guessed, asked = (stored_reader(read(squares, resize=mode)) for mode in (None, "stretch"))
+    assert [warnings(reader, [(30, 20)] * 3) for reader in (guessed, asked)] == [1, 0]
+    assert warnings(guessed, [(30, 30)] * 2) == 0
+
+
+def test_square_dicom_files_were_never_squashed(tmp_path):
+    for number in range(20):
+        dicom(place(tmp_path, number, ".dcm"), np.asarray(noise(16, 16, number)))
+    assert read(tmp_path).reader.resize == "pad"
+
+
+def test_three_colours_take_no_more_memory_than_one_and_no_scan_outlives_its_turn(tmp_path, monkeypatch):
+    monkeypatch.setattr(depth, "STRIP_PIXELS", 2**14)
+    monkeypatch.setattr(storage, "_BLOCK", 2**14)
+    for number in range(2):
+        nifti(place(tmp_path, number, ".nii"), voxels := ct(number, shape=(96, 96, 640)), (1, 1, 0.2))
+    read(tmp_path, image_size=8)  # This imports all that is needed.
+    tracemalloc.start()
+    try:
+        assert read(tmp_path, image_size=9).reader.ct_colours
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 4.5 * voxels.size  # two bytes for a value, one for a grey, and the frames
