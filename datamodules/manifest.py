@@ -221,7 +221,7 @@ class Manifest:
         name, pictures = self.name_of(row), self.pictures
         if self.paths:
             path, sequence, crop = self.paths[row], self.sequence_name(row), self.options.masks == CROP
-            series, channel = self.series.get(path, ()), channel_of(path, sequence)
+            series, channel = self.series.get(path, ()), channel_of(path, sequence, self.options.channel_names)
             return UnreadScan(name, path, series, self.masks_of(row), crop, sequence, channel)
         if pictures.in_memory is not None:
             image = pictures.in_memory[row]

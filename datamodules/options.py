@@ -141,6 +141,7 @@ class DataOptions:
     grey_range: OneOrMore[FiniteFloat] = setting(list, None)
     stacked: Flag | None = setting(None, None)  # whether numbered pictures are the slices of a scan
     longest_stack: Count | None = setting(None, None)
+    channel_names: OneOrMore[Name] = setting(list, None)  # by number, as nnU-Net's dataset.json gave them
     centred: Flag | None = setting(None, None)
     detail: OneOrMore[Count] = setting(list, None)
     guessed_resize: Flag = setting(False, None)

@@ -14,7 +14,6 @@ from datamodules.discover.measurements import with_measurements
 from datamodules.discover.new_files import new_files
 from datamodules.discover.picture_stacks import with_stacks
 from datamodules.discover.samples import with_samples
-from datamodules.discover.sequence_names import usual_name
 from datamodules.discover.sequences import with_sequences
 from datamodules.discover.series import are_volumes, join_series, with_headers, with_series_names
 from datamodules.earlier.labels import labelled_as_stored
@@ -26,6 +25,7 @@ from datamodules.manifest import Manifest
 from datamodules.options import ARRAYS, MEASURE, NO_COLUMN, DataOptions
 from datamodules.read.pictures import Pictures
 from datamodules.remarks import Remarks, some
+from datamodules.sequence_names import usual_name
 from datamodules.sets import load_set
 from datamodules.sets.arrays import read_arrays
 from datamodules.split.copies import with_copies

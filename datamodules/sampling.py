@@ -5,22 +5,23 @@ from typing import Any
 
 import numpy as np
 
-from datamodules.discover.sequence_names import usual_name
+from datamodules.channels import channel_names
 from datamodules.earlier.samples import found_volumes
 from datamodules.manifest import Manifest
 from datamodules.options import BY_SERIES, CROP, MEASURE, NO_COLUMN, DataOptions
 from datamodules.remarks import some
+from datamodules.sequence_names import usual_name
 
 
 def sampling_of(manifest: Manifest) -> dict[str, Any]:
     """Returns the options that repeat what was decided for this set."""
-    stacked = manifest.row_positions is not None
-    longest = int(np.bincount(manifest.lead_of_row).max()) if stacked else None
+    stacked, paths = manifest.row_positions is not None, manifest.paths if manifest.sequences else None
     return {
         "sequences": list(manifest.sequences),
+        "channel_names": channel_names(paths[0], manifest.options.channel_names) if paths else [],
         "masks": manifest.options.masks,
         "stacked": stacked,
-        "longest_stack": longest,
+        "longest_stack": int(np.bincount(manifest.lead_of_row).max()) if stacked else None,
     }
 
 
@@ -46,6 +47,7 @@ def sampling_as_stored(stored: Mapping[str, Any], given: DataOptions, takes_fram
     return {
         "sample": sample,
         "sequences": sequences,
+        "channel_names": list(stored.get("channel_names", ())),
         "masks": masks or given.masks,
         "stacked": stored.get("stacked", False),
         "longest_stack": stored.get("longest_stack"),

@@ -1,6 +1,7 @@
 """The boxes that a table draws on its images."""
 
 import math
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -8,11 +9,11 @@ from datamodules.discover.table import Table
 from datamodules.discover.words import squeezed
 from datamodules.read.label_maps import Box
 
-_CORNERS = ("xmin", "ymin", "xmax", "ymax"), ("x1", "y1", "x2", "y2"), ("x0", "y0", "x1", "y1")
-_CORNERS += (("left", "top", "right", "bottom"),)  # type: ignore[assignment]
+_CORNERS = list(map(str.split, ["xmin ymin xmax ymax", "x1 y1 x2 y2", "x0 y0 x1 y1", "left top right bottom"]))
+_SIDES = ("imagewidth", "imageheight"), ("imgwidth", "imgheight"), ("width", "height")
 _SIZES = ("x", "y", "width", "height"), ("x", "y", "w", "h"), ("left", "top", "width", "height")
 _DEPTHS = ("zmin", "zmax"), ("z1", "z2"), ("z0", "z1"), ("startslice", "endslice")
-_WRITTEN = "box "
+_WRITTEN = re.compile(r"box((?: -?\d+){4}|(?: -?\d+){6})(?: of (\d+)x(\d+))?")
 
 
 def _titles(table: Table, forms: Iterable[Sequence[str]]) -> list[str]:
@@ -29,6 +30,15 @@ def _numbers(table: Table, titles: Sequence[str], row: int) -> list[float]:
     return numbers if all(map(math.isfinite, numbers)) else []
 
 
+def _with_image_size(box: Box, sides: Sequence[float]) -> Box:
+    """Images are often reduced after their boxes were drawn. Sides that are the box's own say nothing of that."""
+    is_of_box = all(
+        abs(side - span) <= 2 for side, span in zip(sides, (box.right - box.left, box.bottom - box.top), strict=False)
+    )
+    holds_box = all(side + 1 >= end for side, end in zip(sides, (box.right, box.bottom), strict=False))
+    return box._replace(drawn_on=tuple(map(round, sides))) if holds_box and not is_of_box and min(sides) >= 1 else box
+
+
 def boxes_in(table: Table) -> list[Box | None]:
     """Returns each row's box, in pixels. Fractions of the side are no boxes, since they would mark one pixel."""
     corners, depths = _titles(table, _CORNERS), _titles(table, _DEPTHS)
@@ -37,25 +47,31 @@ def boxes_in(table: Table) -> list[Box | None]:
     if max((max(four) for four in numbers if four), default=0) <= 1:
         return [None] * len(numbers)
     boxes: list[Box | None] = []
+    of_image = _titles(table, _SIDES if corners else _SIDES[:-1])
     for row, (left, top, right, bottom) in enumerate(four or [0, 0, 0, 0] for four in numbers):
         right, bottom = (right, bottom) if corners else (left + right, top + bottom)
         sides = math.floor(left), math.floor(top), math.ceil(right), math.ceil(bottom)
-        boxes.append(Box(*sides, *map(round, _numbers(table, depths, row))) if right > left and bottom > top else None)
+        box = Box(*sides, *map(round, _numbers(table, depths, row)))
+        boxes.append(_with_image_size(box, _numbers(table, of_image, row)) if right > left and bottom > top else None)
     return boxes
+
+
+def _written(box: Box) -> str:
+    size = " of {}x{}".format(*box.drawn_on) if box.drawn_on else ""
+    return f"box {' '.join(str(side) for side in box[:6] if side is not None)}{size}"
 
 
 def masks_cell(masks: Iterable[Path], boxes: Iterable[Box]) -> str:
     """Returns the cell of splits.csv."""
-    written = (_WRITTEN + " ".join(str(side) for side in box[:6] if side is not None) for box in boxes)
-    return "|".join([*map(str, masks), *written])
+    return "|".join([*map(str, masks), *map(_written, boxes)])
 
 
 def masks_in_cell(cell: str) -> tuple[list[Path], list[Box]]:
     masks, boxes = [], []
     for part in filter(None, cell.split("|")):
-        sides = part.removeprefix(_WRITTEN).split()
-        if part.startswith(_WRITTEN) and len(sides) in (4, 6) and all(side.lstrip("-").isdecimal() for side in sides):
-            boxes.append(Box(*map(int, sides)))
+        if found := _WRITTEN.fullmatch(part):
+            sides, *size = filter(None, found.groups())
+            boxes.append(Box(*map(int, sides.split()))._replace(drawn_on=tuple(map(int, size))))
         else:
             masks.append(Path(part))
     return masks, boxes

@@ -47,7 +47,7 @@ def patient_keys(ids: np.ndarray) -> list[str | None] | None:
 def _unread(row: FileRow, options: DataOptions) -> UnreadScan:
     """Masks are read with their scans only if the answers depend on them."""
     masks = (*row.masks, *row.boxes) if options.predicts_with_masks else ()
-    channel = channel_of(row.path, row.sequence)
+    channel = channel_of(row.path, row.sequence, options.channel_names)
     return UnreadScan(str(row.path), row.path, row.series, masks, options.masks == CROP, row.sequence, channel)
 
 
@@ -131,11 +131,11 @@ def decode_files(
 class _Thumbnails:
     """Stands in for a set's images. Only the few that the search for patients asks for are read."""
 
-    def __init__(self, rows: Sequence[FileRow], reader: ImageReader) -> None:
-        self.rows, self.reader = rows, reader
+    def __init__(self, rows: Sequence[FileRow], reader: ImageReader, options: DataOptions) -> None:
+        self.rows, self.reader, self.options = rows, reader, replace(options, masks=None)
 
     def __getitem__(self, at: int) -> np.ndarray:
-        if isinstance(scan := _scan(_unread(self.rows[at], DataOptions()), self.reader), Scan):
+        if isinstance(scan := _scan(_unread(self.rows[at], self.options), self.reader), Scan):
             return self.reader.fit(scan.picture, _EVIDENCE_SIDE, 1).numpy()
         return np.zeros((1, _EVIDENCE_SIDE, _EVIDENCE_SIDE), np.uint8)
 
@@ -143,7 +143,7 @@ class _Thumbnails:
 def defer_files(rows: Sequence[FileRow], options: DataOptions, reader: ImageReader, remarks: Remarks) -> Manifest:
     """Reads only headers, for prediction, which holds no image beyond its batch and stores none."""
     rows = _with_borrowed_masks(rows) if options.masks == CROP else rows
-    pictures = Pictures.unidentified(_Thumbnails(rows, reader), len(rows))
+    pictures = Pictures.unidentified(_Thumbnails(rows, reader, options), len(rows))
     ids = [
         digests_of_ids(header.ids if (header := row.header or read_header(row.path)) else ["", "", ""]) for row in rows
     ]

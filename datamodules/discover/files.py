@@ -16,6 +16,7 @@ from datamodules.discover.label_columns import FINDINGS
 from datamodules.discover.labelling import label_images
 from datamodules.discover.listing import ROW, FileRow, file_key
 from datamodules.discover.locator import Locator
+from datamodules.discover.mask_column import without_masks
 from datamodules.discover.non_samples import DETAILS, MASK, NO_IMAGE, count_non_samples
 from datamodules.discover.roles import Roles
 from datamodules.options import NO_COLUMN, TABLE_SETTINGS, DataOptions
@@ -177,9 +178,11 @@ def labelled_files(files: Files, options: DataOptions, remarks: Remarks) -> list
     rows = _without_non_samples(contents, rows)
     if not rows:
         raise ValueError(f"The {len(contents.images):,} images in {root} have no labels. {_LAYOUTS}")
-    for file in rows:
-        file.masks = contents.masks.get(file.path, ())
     join_tables(rows, others, options, remarks)
+    in_tables = dict.fromkeys((mask for file in rows for mask in file.masks), MASK)
+    rows, contents = without_masks(rows), contents._replace(non_samples=contents.non_samples | in_tables)
+    for file in rows:
+        file.masks = file.masks or contents.masks.get(file.path, ())
     if options.columns.split is None and not any(roles.split for roles in [*labelled, *others]):
         _follow_split_folders(root, rows, remarks)
     _account_for_the_rest(

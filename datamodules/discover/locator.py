@@ -81,8 +81,12 @@ class Locator:
     def patients(self) -> HeaderPatients:
         return HeaderPatients(self.images)
 
+    def find_any(self, written: str, beside: Path) -> list[Path]:
+        """Unlike `find`, this also finds the files that are known to be masks."""
+        return (self._with_masks if self._masks else self).find(written, beside)
+
     def is_mask(self, written: str, beside: Path) -> bool:
-        found = self._with_masks.find(written, beside) if self._masks else []
+        found = self.find_any(written, beside) if self._masks else []
         return bool(found) and self._masks.issuperset(found)
 
     @cached_property

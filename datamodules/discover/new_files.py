@@ -12,6 +12,7 @@ from datamodules.discover.files import join_tables, masks_in
 from datamodules.discover.inputs import Files, Precedent, is_table, new_input
 from datamodules.discover.listing import FileRow, file_key
 from datamodules.discover.locator import Locator
+from datamodules.discover.mask_column import without_masks
 from datamodules.discover.roles import Roles
 from datamodules.options import NO_COLUMN, Columns, DataOptions
 from datamodules.read.files import find_images, has_image_suffix
@@ -111,13 +112,14 @@ def new_files(files: Files, options: DataOptions, precedent: Precedent) -> list[
     if not files.follows_table:
         rows = list(map(FileRow, paths))
         join_tables(rows, tables, replace(options, columns=Columns(split=NO_COLUMN)), Remarks(is_quiet=True))
+        rows = without_masks(rows)
     elif tables:
         rows = list(_rows_of_table(tables[0]))
     else:
         raise ValueError(f"No column of {files.table} names images. Give their paths in full, or from its folder.")
     as_written = dict(zip(map(file_key, paths), written, strict=True)) if files.as_written is None else {}
     for row, hint in zip(rows, _class_hints(rows, precedent.classes), strict=True):
-        row.label, row.masks = hint, contents.masks.get(row.path, ())
+        row.label, row.masks = hint, row.masks or contents.masks.get(row.path, ())
         if files.as_written is not None and row.path.is_relative_to(root):
             row.path = files.as_written / row.path.relative_to(root)
         row.path = as_written.get(file_key(row.path), row.path)
@@ -126,5 +128,6 @@ def new_files(files: Files, options: DataOptions, precedent: Precedent) -> list[
     merged: dict[Path, FileRow] = {}
     for row in rows:
         (first := merged.setdefault(row.path, row)).add_cells(row.cells)
+        first.masks = list(dict.fromkeys([*first.masks, *row.masks]))
         first.boxes = list(dict.fromkeys([*first.boxes, *row.boxes]))
     return list(merged.values())

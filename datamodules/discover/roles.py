@@ -11,6 +11,7 @@ from datamodules.discover.cells import value_counts
 from datamodules.discover.label_columns import Labels
 from datamodules.discover.listing import ROW, FileRow
 from datamodules.discover.locator import Locator
+from datamodules.discover.mask_column import masks_in_columns
 from datamodules.discover.path_column import columns_of_files
 from datamodules.discover.row_files import RowFiles
 from datamodules.discover.table import Table
@@ -58,6 +59,10 @@ class Roles:
     def boxes(self) -> list[Box | None]:
         return boxes_in(self.table)
 
+    @cached_property
+    def masks(self) -> list[list[Path]]:
+        return masks_in_columns(self.table, self.others, self.locator)
+
     @property
     def split_by_name(self) -> int | None:
         sheet = self.table.sheet
@@ -94,6 +99,8 @@ class Roles:
         if self.has_rows_of_patients:
             cells[ROW if group_rank(self.path) is None else self.path] = columns[self.path][row]
         file.add_cells(cells)
+        if masks := [mask for mask in self.masks[row] if mask != file.path]:
+            file.masks = list(dict.fromkeys([*file.masks, *masks]))
         if (box := self.boxes[row]) and box not in file.boxes:
             file.boxes = [*file.boxes, box]
 

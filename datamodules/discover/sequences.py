@@ -1,20 +1,22 @@
 """Which sequences are used, and which scans are one sample with them."""
 
+import re
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from datamodules.discover.exams import Named, may_name_sequences, name_scans
+from datamodules.discover.exams import BIDS_COPY, Named, may_name_sequences, name_scans
 from datamodules.discover.listing import FileRow
-from datamodules.discover.sequence_names import usual_name
 from datamodules.discover.words import PATIENT_WORDS, words_of
-from datamodules.options import BY_GROUP, BY_SERIES, NO_COLUMN, DataOptions
+from datamodules.options import BY_SERIES, NO_COLUMN, DataOptions
 from datamodules.remarks import FoundSequence, Remarks, some
+from datamodules.sequence_names import usual_name
 
 _FEW = 0.1  # So small a share of the exams is an exception, and decides nothing for the set.
 _MOST_REPEATS = 4  # More scans of one sequence are no repeats: they are time points, or patients with one id.
+_DERIVED = re.compile(r"DERIVED|REFORMATTED|\b(MPR|MIP|SUB)\b")
 
 Exams = Mapping[str, Sequence[Named]]
 Chosen = dict[str, dict[str, list[Named]]]  # by exam and sequence, the best fitting scan first
@@ -24,36 +26,32 @@ def sequences_override(names: Iterable[str]) -> str:
     return shlex.quote(f"data.sequences=[{','.join(names)}]")
 
 
-def _level(of_exams: Sequence[set[tuple[str, ...]]]) -> int:
-    """Returns the place in `Naming.names` for the scans of one usual name.
+def _tells_more(of_exams: Sequence[set[tuple[str, ...]]], finer: int) -> bool:
+    """A finer one of `Naming.names` is taken where it keeps scans apart, unless the set spells it in many ways."""
+    told_apart = sum(len({names[finer] for names in scans}) > 1 for scans in of_exams)
+    holders = Counter(name for scans in of_exams for name in {names[finer] for names in scans})
+    return told_apart > _FEW * len(of_exams) and max(holders.values()) >= (1 - _FEW) * len(of_exams)
 
-    A finer name is taken where it keeps different scans apart, unless the set spells it in many ways.
-    """
-    level = 0
+
+def _sequence_names(exams: Exams) -> dict[tuple[str, ...], str]:
+    """Chooses among each scan's `Naming.names`. Axial series need no finer names just because coronal ones have one."""
+    chosen = {scan.naming.names: scan.naming.names[0] for scans in exams.values() for scan in scans}
     for finer in 1, 2:
-        told_apart = sum(
-            len({names[finer] for names in scans}) > len({names[level] for names in scans}) for scans in of_exams
-        )
-        holders = Counter(name for scans in of_exams for name in {names[finer] for names in scans})
-        if told_apart > _FEW * len(of_exams) and max(holders.values()) >= (1 - _FEW) * len(of_exams):
-            level = finer
-    return level
-
-
-def _levels(exams: Exams) -> dict[str, int]:
-    alike: dict[str, dict[str, set[tuple[str, ...]]]] = defaultdict(lambda: defaultdict(set))
-    for exam, scans in exams.items():
-        for names in (scan.naming.names for scan in scans):
-            alike[names[0]][exam].add(names)
-    return {usual: _level(list(of_exams.values())) for usual, of_exams in alike.items()}
+        alike: dict[str, dict[str, set[tuple[str, ...]]]] = defaultdict(lambda: defaultdict(set))
+        for exam, scans in exams.items():
+            for names in (scan.naming.names for scan in scans):
+                alike[chosen[names]][exam].add(names)
+        divided = {name for name, of_exams in alike.items() if _tells_more(list(of_exams.values()), finer)}
+        chosen = {names: names[finer] if name in divided else name for names, name in chosen.items()}
+    return chosen
 
 
 def _found(exams: Exams) -> list[FoundSequence]:
-    levels, holders, patients = _levels(exams), defaultdict(set), defaultdict(set)
+    names, holders, patients = _sequence_names(exams), defaultdict(set), defaultdict(set)
     spellings: dict[str, Counter[str]] = defaultdict(Counter)
     for exam, scans in exams.items():
-        for row, naming, _, _ in scans:
-            if name := naming.names[levels[naming.names[0]]]:
+        for row, naming, *_ in scans:
+            if name := names[naming.names]:
                 holders[name].add(exam)
                 patients[name].add((row.header and row.header.ids[0]) or exam)
                 spellings[name][naming.description or name] += 1
@@ -70,20 +68,22 @@ def _listed(found: Sequence[FoundSequence]) -> str:
     return some(f"{sequence.name} ({sequence.exams:,})" for sequence in found) or "none"
 
 
-def _size(scan: Named) -> tuple[int, int]:
-    header = scan.row.header
-    return (len(scan.row.series) or header.frames, header.series_number) if header else (0, 0)
+def _merit(scan: Named) -> tuple[bool, int, int]:
+    if header := scan.row.header:
+        return not _DERIVED.search(header.description), len(scan.row.series) or header.frames, header.series_number
+    run = re.search(r"_run-(\d+)", scan.row.path.name)
+    return True, 0, int(run[1]) if run else 0
 
 
 def _choose(exams: Exams, wanted: Sequence[str]) -> Chosen:
-    """Of two scans that fit equally well, the one with more slices comes first, and then the later one."""
+    """Of scans that fit equally well, an original comes first, then the one with more slices, then the later."""
     chosen: Chosen = {}
     for exam, scans in exams.items():
         fitting = defaultdict(list)
         for scan in scans:
             fit, _, name = max((scan.naming.fit(name), len(name), name) for name in wanted)
             if fit:
-                fitting[name].append(((fit, *_size(scan)), scan))
+                fitting[name].append(((fit, *_merit(scan)), scan))
         chosen[exam] = {
             name: [scan for _, scan in sorted(ranked, key=lambda pair: pair[0], reverse=True)]
             for name, ranked in fitting.items()
@@ -192,11 +192,29 @@ def _kept(chosen: Chosen, named: Sequence[Named], keeps_apart: bool, remarks: Re
     others = [scan for scan in named if scan.row.path not in used_files]
     for scan in others:
         why = "its exam has a larger or later scan of this sequence" if id(scan) in repeats else "it is not in use"
+        why = f"it is {scan.unfit}" if scan.unfit else why
         detail = f"{scan.naming.description or scan.naming.names[0] or 'no name'}: {why}"
         remarks.leave_out(scan.row.series or [scan.row.path], "other sequence", detail)
     if others:
         remarks.note(f"Scans that are repeats or of other sequences are left out: {len(others):,}.")
     return sequence_of
+
+
+def _without(rows: Sequence[FileRow], unfit: Sequence[Named], remarks: Remarks) -> list[FileRow]:
+    for scan in (by_path := {scan.row.path: scan for scan in unfit}).values():
+        remarks.leave_out(scan.row.series or [scan.row.path], "other sequence", f"it is {scan.unfit}")
+    if unfit:
+        remarks.note(f"Scans that are left out, such as one that is {unfit[0].unfit}: {len(by_path):,}.")
+    return [row for row in rows if row.path not in by_path]
+
+
+def _exams_of(named: Sequence[Named]) -> Exams:
+    """A 4-D file that is all that its exam has stays, so that reading it says what is wrong."""
+    exams = defaultdict(list)
+    for scan in named:
+        exams[scan.exam].append(scan)
+    kept = {exam: [scan for scan in scans if not scan.unfit] for exam, scans in exams.items()}
+    return {exam: kept[exam] or scans for exam, scans in exams.items() if kept[exam] or scans[0].unfit != BIDS_COPY}
 
 
 def with_sequences(
@@ -207,17 +225,16 @@ def with_sequences(
     keeps_apart = options.sample in (NO_COLUMN, BY_SERIES)
     if not wanted and (is_stored or keeps_apart or not may_name_sequences(rows)):
         return list(rows)
-    named = name_scans(rows, root, wanted, by_patient=options.sample == BY_GROUP)
-    exams = defaultdict(list)
-    for scan in named:
-        exams[scan.exam].append(scan)
+    named = name_scans(rows, root, options)
+    exams = _exams_of(named)
     found = _found(exams)
     if not wanted:
         wanted = sorted(_shared_by_most(exams, found, remarks))
     if wanted or any(row.series for row in rows):
         remarks.sequences = found
     if not wanted:
-        return list(rows)
+        in_exams = {id(scan) for scans in exams.values() for scan in scans}
+        return _without(rows, [scan for scan in named if id(scan) not in in_exams], remarks)
     remarks.note(f"The sequences that were found, with their exams: {_listed(found)}.")
     chosen = _choose(exams, wanted)
     if is_stored and len(wanted) == 1:

@@ -10,7 +10,7 @@ from datamodules.read.opening import quiet_decoders, sniff
 
 _TAGS = ["SOPClassUID", "ImageType", "SeriesDescription", "StudyInstanceUID", "ImageLaterality", "Laterality"]
 _TAGS += ["PatientID", "SeriesInstanceUID", "ImagePositionPatient", "ImageOrientationPatient", "NumberOfFrames"]
-_TAGS += ["Modality", "SeriesNumber", "ViewPosition"]
+_TAGS += ["Modality", "SeriesNumber", "ViewPosition", "ContrastBolusAgent"]
 _NEVER_DICOM = ".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp"  # so that a large set of these is not opened twice
 
 
@@ -28,6 +28,7 @@ class Header(NamedTuple):
     frames: int
     plane: str  # the nearest to a slice's own
     depth: float  # a slice's position across that plane, in millimetres
+    has_agent: bool  # whether it names a contrast agent
 
 
 def _place(data: Any) -> tuple[str, float]:
@@ -64,6 +65,7 @@ def read_header(path: Path) -> Header | None:
                 str(data.get("ViewPosition") or ""),
                 int(data.get("NumberOfFrames") or 1),
                 *_place(data),
+                str(data.get("ContrastBolusAgent") or "").strip().casefold() not in ("", "no", "none"),
             )
     except Exception:  # pydicom raises all kinds on a damaged header
         return None

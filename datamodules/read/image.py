@@ -1,7 +1,7 @@
 """The one image reader: any stored picture becomes 8-bit grey or RGB, then a square uint8 array."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from datamodules.read.depth import (
     check_size,
     guess_depth,
 )
-from datamodules.read.frames import Stack, Volume, size_in_square_pixels
+from datamodules.read.frames import Stack, Stated, Volume, size_in_square_pixels
 from datamodules.read.label_maps import Masks, read_labels, region_of, resampled, sizes_of
 from datamodules.read.opening import from_samples, open_picture, plain_reasons, quiet_decoders, sniff
 from datamodules.read.scan import Scan, flatten, picture_of, with_size
@@ -27,6 +27,7 @@ from datamodules.read.stacks import hidden_pages, read_animation, read_tiff_page
 from datamodules.read.storage import has_suffix
 from datamodules.read.volumes import ARRAY, is_volume_file, read_array, read_volume
 from datamodules.remarks import Remarks
+from datamodules.sequence_names import OF_MRI
 
 __all__ = ["ImageReader", "Scan", "UnreadableImage", "content_box", "flatten", "picture_of", "read_image", "resize"]
 
@@ -167,11 +168,15 @@ class ImageReader(Showing):
     def _volume(self, path: Path) -> Scan:
         return self.scan_of(read_array(path) if has_suffix(path, ARRAY) else read_volume(path))
 
-    def _whole(self, path: Path, series: Sequence[Path], channel: int | None) -> Scan:
+    def _whole(self, path: Path, series: Sequence[Path], channel: int | None, sequence: str) -> Scan:
         if series:
             return self._series(series)
         if self._is_volume(path):
-            return self._volume(path) if channel is None else self.scan_of(read_volume(path, channel))
+            is_mri = sequence.partition(" ")[0] in OF_MRI  # Its values may look like those of CT or PET by chance.
+            if channel is None and not is_mri:
+                return self._volume(path)
+            content = read_array(path) if has_suffix(path, ARRAY) else read_volume(path, channel)
+            return self.scan_of(replace(content, stated=Stated("MR")) if is_mri else content)
         try:
             if (kind := sniff(path)) == "dicom":
                 return self._dicom(path)
@@ -220,7 +225,7 @@ class ImageReader(Showing):
             raise UnreadableImage("it has no mask, which data.masks=crop needs; add one")
         reader = self.for_sequence(sequence)
         with plain_reasons(path), quiet_decoders():
-            scan = reader._whole(path, series, channel)
+            scan = reader._whole(path, series, channel, sequence)
             scan = reader._with_mask(scan, masks, crop) if masks else scan
         return scan._replace(evidence=scan.evidence._replace(sequence=sequence)) if sequence else scan
 

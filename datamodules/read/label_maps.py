@@ -33,6 +33,7 @@ class Box(NamedTuple):
     first: int | None = None
     last: int | None = None
     label: int = 1
+    drawn_on: tuple[int, ...] = ()  # the width and the height of its picture then, if the table says
 
 
 Masks = Sequence[Path | Box]
@@ -154,7 +155,8 @@ def _on_volume(mask: Volume | np.ndarray, scan: Upright) -> np.ndarray:
 
 def _draw(labels: np.ndarray, box: Box, stored_order: Sequence[int]) -> None:
     """`labels` are [width, height] or [width, height, slices]. DICOM's slices are counted in their `stored_order`."""
-    starts, stops = np.floor([box.left, box.top]).clip(0), np.ceil([box.right, box.bottom]).clip(0)
+    factors = np.divide(labels.shape[:2], box.drawn_on or labels.shape[:2])
+    starts, stops = np.floor(factors * box[:2]).clip(0), np.ceil(factors * box[2:4]).clip(0)
     part = np.atleast_3d(labels)[int(starts[0]) : int(stops[0]), int(starts[1]) : int(stops[1])]
     numbers = np.array(stored_order or range(part.shape[2]))
     is_inside = (numbers >= (box.first or 0)) & (numbers <= (np.inf if box.last is None else box.last))

@@ -195,15 +195,20 @@ def read_volume(path: Path, channel: int | None = None) -> Volume:
     return replace(volume, voxels=volume.voxels[..., 0])
 
 
-def channel_count(path: Path) -> int:
-    """Returns the number of sequences along a file's fourth axis. It is 1 where reading has a fault to report."""
-    if has_suffix(path, ARRAY) or not is_volume_file(path):
-        return 1
+def volume_count(path: Path) -> int:
+    """Returns the length of a file's fourth axis. It is 1 where reading has a fault to report."""
     try:
+        if has_suffix(path, ARRAY) or not is_volume_file(path):
+            return 1
         shape = _nifti(path)[0].shape if has_suffix(path, NIFTI + PAIRS) else _itk_shape(_itk_reader(path))
     except Exception:  # The libraries raise all kinds on a damaged header.
         return 1
-    return count if (count := math.prod(shape[3:])) <= MOST_CHANNELS else 1
+    return math.prod(shape[3:])
+
+
+def channel_count(path: Path) -> int:
+    """Returns the number of sequences along a file's fourth axis."""
+    return count if (count := volume_count(path)) <= MOST_CHANNELS else 1
 
 
 def volume_shape(path: Path) -> tuple[int, ...]:

@@ -9,12 +9,12 @@ from PIL import Image
 
 import capsnets
 from capsnets.formats.tables import write_table
-from datamodules.discover.sequence_names import naming_of
 from datamodules.load.module import ImageDataModule
 from datamodules.load.stream import as_batch, read_sample
 from datamodules.load.subset import Subset
 from datamodules.options import DataOptions
 from datamodules.pipeline import build_split_manifest
+from datamodules.sequence_names import naming_of
 from datamodules.tables import splits_table
 from tests.datamodules.read.scans import SAGITTAL, dicom, head, nifti, series
 

@@ -12,7 +12,6 @@ from datamodules.discover.inputs import Precedent
 from datamodules.earlier.readers import reader_for
 from datamodules.load.stream import read_sample
 from datamodules.pipeline import build_manifest
-from datamodules.read import depth, storage
 from datamodules.read.decoded import decode_once
 from datamodules.read.image import ImageReader, UnreadableImage
 from datamodules.read.unread import as_scan
@@ -219,16 +218,16 @@ def test_square_dicom_files_were_never_squashed(tmp_path):
     assert read(tmp_path).reader.resize == "pad"
 
 
-def test_three_colours_take_no_more_memory_than_one_and_no_scan_outlives_its_turn(tmp_path, monkeypatch):
-    monkeypatch.setattr(depth, "STRIP_PIXELS", 2**14)
-    monkeypatch.setattr(storage, "_BLOCK", 2**14)
-    for number in range(2):
-        nifti(place(tmp_path, number, ".nii"), voxels := ct(number, shape=(96, 96, 640)), (1, 1, 0.2))
-    read(tmp_path, image_size=8)  # This imports all that is needed.
-    tracemalloc.start()
-    try:
-        assert read(tmp_path, image_size=9).reader.ct_colours
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak < 4.5 * voxels.size  # two bytes for a value, one for a grey, and the frames
+def test_three_colours_take_no_more_memory_than_one_and_no_scan_outlives_its_turn(tmp_path):
+    def peak(count, **options):
+        for number in range(count):
+            nifti(place(tmp_path, number), ct(number, shape=shape), (1, 1, 0.2))
+        tracemalloc.start()
+        try:
+            assert read(tmp_path, image_size=8, **options).reader.ct_colours == (not options)
+            return tracemalloc.get_traced_memory()[1] / np.prod(shape)
+        finally:
+            tracemalloc.stop()
+
+    shape = 128, 128, 640
+    assert peak(1, grey_scale="ct") + 0.8 > peak(2)  # Each further volume of greys would add 1.

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from datamodules.channels import CHANNEL
-from datamodules.discover.words import squeezed
-
-_T1 = r"t1 ?(?:wi?)?|mp ?rage|f?spgr|bravo"
+CHANNEL = "channel {}"
+OF_MRI = "t1", "t1ce", "t2", "flair", "stir", "pd", "dwi", "adc", "hbv", "swi"
+_GLUED = r"(?:wi?)?(?:[tf]?se|[tf]fe|fs)?"  # Scanners write T1WI and T2TSE, and Philips puts s or e before them.
+_T1 = rf"[se]?t1 ?{_GLUED}|t1 ?flair|mp ?rage|f?spgr|bravo"
 _AGENT = r"ce|c|gd|gado?|post(?: ?contrast)?|(?:with )?contrast|km"
 # The first that fits is the name, so `T2 FLAIR` is flair and `DWI ADC` is adc.
 _OF_VOLUMES = {
@@ -19,13 +19,13 @@ _OF_VOLUMES = {
     "swi": r"swi|swan|t2 ?star(?:w)?",
     "t1ce": rf"(?:{_T1}) ?(?:{_AGENT})|ce ?t1",
     "t1": rf"(?:{_T1})(?: ?(?:n|pre))?",
-    "flair": r"flair|t2 ?f|dark ?fluid",
+    "flair": r"(?:t2)?flair|t2 ?f|dark ?fluid|da fl",
     "stir": r"stir|tirm",
-    "t2": r"t2 ?(?:wi?)?",
+    "t2": rf"[se]?t2 ?{_GLUED}",
     "pd": r"pdw?",
-    "arterial": r"arterial",
-    "venous": r"venous|portal",
-    "delayed": r"delayed",
+    "arterial": r"art(?:erial)?",
+    "venous": r"venous|portal|pvp?",
+    "delayed": r"delay(?:ed)?",
     "unenhanced": r"unenhanced|native|non ?contrast|pre ?contrast",
     "pet": r"pet|suv",
     "ct": r"ct",
@@ -33,6 +33,7 @@ _OF_VOLUMES = {
 _VIEWS = {"cc": r"[lr]?cc", "mlo": r"[lr]?mlo", "frontal": r"frontal|front|pa|ap", "lateral": r"lateral|lat|ll|rl"}
 _PLANES = {"axial": r"axial|ax|tra|transverse", "coronal": r"coronal|cor", "sagittal": r"sagittal|sag"}
 _OF_PICTURES = {name: form for name, form in _OF_VOLUMES.items() if name not in ("ed", "es", "pd", "ct")} | _VIEWS
+_OF_PICTURES |= {"arterial": r"arterial", "venous": r"venous|portal", "delayed": r"delayed"}
 _SEPARATOR = r"[\W_]"
 
 
@@ -52,6 +53,7 @@ class Naming(NamedTuple):
     plane: str = ""
     description: str = ""  # as it is written
     folder: str = ""
+    channel: str = ""  # its numbered name, if it has another
 
     @property
     def names(self) -> tuple[str, str, str]:
@@ -61,18 +63,20 @@ class Naming(NamedTuple):
 
     def fit(self, wanted: str) -> int:
         """Returns how well it fits a result of `usual_name`, or 0. The name t1 is never a part of t1ce."""
-        best = 0
+        best, texts = 0, () if self.channel else (self.description, self.folder)
         for choice in wanted.split("|"):
-            is_part = not _is_usual(choice) and any(
-                squeezed(choice) in squeezed(text) for text in (self.description, self.folder)
-            )
+            is_part = not _is_usual(choice) and any(_squeezed(choice) in _squeezed(text) for text in texts)
             levels = [level for level, name in enumerate(self.names, 2) if name == choice]
-            best = max(best, is_part or choice == self.plane, *levels)
+            best = max(best, is_part or choice in filter(None, (self.plane, self.channel)), *levels)
         return int(best)
 
 
 def plain(text: str) -> str:
     return " ".join(re.findall(r"[^\W_]+", text.casefold()))
+
+
+def _squeezed(text: str) -> str:
+    return plain(text).replace(" ", "")
 
 
 def _is_usual(name: str) -> bool:
@@ -92,9 +96,10 @@ def _first(text: str, names: Sequence[str]) -> str:
     return next((name for name in names if _FORMS[name].search(text)), "")
 
 
-def naming_of(description: str, is_volume: bool) -> Naming:
+def naming_of(description: str, is_volume: bool, has_agent: bool = False) -> Naming:
+    """A header may say that the scan `has_agent`, where its description does not."""
     usual = _first(description, list(_OF_VOLUMES if is_volume else _OF_PICTURES))
-    if usual == "t1" and _WITH_AGENT.search(description) and not _WITHOUT_AGENT.search(description):
+    if usual == "t1" and (has_agent or _WITH_AGENT.search(description)) and not _WITHOUT_AGENT.search(description):
         usual = "t1ce"
     return Naming(usual, _first(description, list(_PLANES)) if is_volume else "", description)
 
