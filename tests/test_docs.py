@@ -68,5 +68,5 @@ def test_the_notebook_of_a_routing_sets_it_against_its_controls(tmp_path, monkey
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     overrides = ["trainer.max_steps=2", "data.train_size=64", "data.test_fraction=0.05", "data.val_fraction=0.05"]
     variables = run_notebook("routing.ipynb", SEEDS="0", OVERRIDES=overrides)
-    assert variables["runs"]["test/nll"].nunique() == 3
+    assert variables["runs"]["test_nll"].nunique() == 3
     assert sorted(variables["paired"]["model"]) == ["routed (rule=uniform)", "routed (rule=vmg)"]
