@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from torch import nn
 
+from capsnets.models.registry import default_options, list_models
+from experiments.config.tree import defaults
 from tests.helpers import ROOT, read_json
 
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
@@ -36,6 +38,16 @@ def test_each_link_leads_to_a_file_and_a_heading(page):
 
     links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose_of(page))
     assert [link for link in links if is_broken(*link)] == []
+
+
+def test_each_option_that_the_manual_names_exists():
+    groups = {name: set(group) for name, group in defaults().items() if isinstance(group, dict) and group}
+    groups["model"] |= {option for name in list_models() for option in default_options(name)}
+    groups["study"] |= {"metrics", "predictions", "group_predictions", "comparisons", "predictor"}  # of a `Study`
+    prose = "\n".join(prose_of(page) for page in ROOT.glob("docs/*.md"))
+    named = set(re.findall(rf"[` ']({'|'.join(groups)})\.([a-z_0-9]+)(?=[=`.])", prose))
+    assert len(named) > 100
+    assert {f"{group}.{name}" for group, name in named if name not in groups[group]} == {"model.onnx"}
 
 
 def run_notebook(name, **parameters):

@@ -1,5 +1,5 @@
 # @package _global_
-# What routing adds: vmg by its own recipe, for 1,000 steps. Run it again with each control, as docs/routing.md shows.
+# What routing adds: vmg by its own recipe, for 1,000 steps. Run it again with each control, as docs/papers.md shows.
 name: routing
 trainer: {max_steps: 1000, monitor: last}
 uncertainty: {samples: 2}
