@@ -44,10 +44,11 @@ def test_each_option_that_the_manual_names_exists():
     groups = {name: set(group) for name, group in defaults().items() if isinstance(group, dict) and group}
     groups["model"] |= {option for name in list_models() for option in default_options(name)}
     groups["study"] |= {"metrics", "predictions", "group_predictions", "comparisons", "predictor"}  # of a `Study`
+    groups["model"].add("onnx")  # This is a file's name.
     prose = "\n".join(prose_of(page) for page in ROOT.glob("docs/*.md"))
     named = set(re.findall(rf"[` ']({'|'.join(groups)})\.([a-z_0-9]+)(?=[=`.])", prose))
     assert len(named) > 100
-    assert {f"{group}.{name}" for group, name in named if name not in groups[group]} == {"model.onnx"}
+    assert {f"{group}.{name}" for group, name in named if name not in groups[group]} == set()
 
 
 def run_notebook(name, **parameters):
