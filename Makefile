@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: setup run test benchmarks results test-gpu test-gpu-kernels
+.PHONY: setup run test benchmarks test-gpu test-gpu-kernels
 
 setup: $(INSTALLED)
 
@@ -24,9 +24,6 @@ test: setup
 benchmarks: setup
 	$(BIN)/python -m benchmarks run $(ARGS)
 	$(BIN)/python -m benchmarks tables
-
-results: setup
-	$(BIN)/python -m tools.publish
 
 test-gpu: setup
 	$(MAKE) test-gpu-kernels PYTHON=$(BIN)/python

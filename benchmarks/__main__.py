@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 from filelock import Timeout
 
 from benchmarks.catalogue import BENCHMARKS, PEERS
+from benchmarks.publish import write_tables
 from benchmarks.records import RESULTS, record
 from benchmarks.runs import Run
 from experiments.config.composing import key_of
@@ -17,7 +19,7 @@ from experiments.config.identity import is_incidental
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("action", choices=["run", "collect"], help="collect scores the finished runs again")
+    parser.add_argument("action", choices=["run", "collect", "tables"], help="collect scores finished runs again")
     parser.add_argument("words", nargs="*", metavar="NAME", help=f"{', '.join(BENCHMARKS)}; or data.cache_gb=100")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--models", nargs="+", help="by default, all that a benchmark has")
@@ -75,6 +77,9 @@ def _run_all(runs: list[Run], incidental: list[str], options: argparse.Namespace
 def main(arguments: list[str] | None = None) -> None:
     parser = _parser()
     options = parser.parse_intermixed_args(arguments)
+    if options.action == "tables":
+        write_tables(options.results)
+        return
     incidental = [word for word in options.words if "=" in word]
     names = [word for word in options.words if word not in incidental]
     for name in set(names) - BENCHMARKS.keys():
@@ -93,4 +98,5 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a stopped run's seconds are recorded
     main()

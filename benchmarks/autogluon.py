@@ -17,7 +17,7 @@ from benchmarks.peer import fits_of, names_of, write_predictions
 from benchmarks.settings import config_of
 from datamodules.load.subset import Subset
 
-# Its default backbone and length would take hours. So short a run needs more steps and a higher rate than its defaults.
+# Its default backbone and length are too slow for a CPU. So short a run needs smaller batches and a higher rate.
 SETTINGS = {
     "model.timm_image.checkpoint_name": "resnet18.a1_in1k",
     **{"optim.max_epochs": 8, "optim.lr": 0.001, "env.batch_size": 32, "env.per_gpu_batch_size": 32},

@@ -4,11 +4,12 @@ import json
 import os
 import shlex
 import shutil
-import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from subprocess import check_output
+from subprocess import run as run_process
 from typing import Any, Self
 
 import torch
@@ -30,7 +31,7 @@ def _commit() -> str:
     """Results and docs change while benchmarks run, and cannot change a figure."""
 
     def git(*arguments: str) -> str:
-        return subprocess.check_output(["git", "--no-optional-locks", *arguments], cwd=CHECKOUT, text=True).strip()
+        return check_output(["git", "--no-optional-locks", *arguments], cwd=CHECKOUT, text=True).strip()
 
     changed = git("status", "--porcelain", "--untracked-files=no", "--", ":!*.csv", ":!*.md", ":!tests")
     return git("rev-parse", "--short", "HEAD") + "-dirty" * bool(changed)
@@ -111,7 +112,7 @@ class Run:
         try:
             with self._beside(".log").open("a") as log:
                 print(shlex.join(command), file=log, flush=True)
-                ended = subprocess.run(command, cwd=CHECKOUT, env=environment, stdout=log, stderr=log)
+                ended = run_process(command, cwd=CHECKOUT, env=environment, stdout=log, stderr=log)
             is_finished = ended.returncode == 0
         finally:
             outcome = {"seconds": round(_seconds_of_children() - start, 1), "finished": is_finished}

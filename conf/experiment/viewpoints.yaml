@@ -1,5 +1,5 @@
 # @package _global_
-# New viewpoints of smallNORB. Each epoch's weights are kept, for `python -m tools.viewpoints`.
+# New viewpoints of smallNORB. Each epoch's weights are kept, for `python -m benchmarks.viewpoints`.
 defaults:
   - override /data: smallnorb_azimuth
 name: viewpoints

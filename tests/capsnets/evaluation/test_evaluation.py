@@ -9,6 +9,7 @@ import torch
 from scipy import special, stats
 from sklearn import metrics
 
+from benchmarks.intervals import STUDIES, difference_trials, score_trials, simulated
 from capsnets import evaluation
 from capsnets.evaluation import intervals as interval_module
 from capsnets.evaluation.bootstrap import scorer_for
@@ -21,7 +22,6 @@ from capsnets.questions.scores import risk_curve
 from capsnets.uncertainty.calibration import Calibration, HeldOut
 from capsnets.uncertainty.thresholds import find_thresholds
 from experiments.reports.scores import add_curves
-from tools.intervals import STUDIES, difference_trials, score_trials, simulated
 
 
 def intervals(table):

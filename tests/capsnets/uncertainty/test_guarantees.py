@@ -7,9 +7,9 @@ import pytest
 import torch
 from scipy import stats
 
+from benchmarks.guarantees import Cohort, coverage_trials, risk_trials, sensitivity_trials
 from capsnets.uncertainty.conformal import conformal_quantile, least_coverage, operating_point, set_bounds
 from capsnets.uncertainty.risk import Answers, risk_threshold
-from tools.guarantees import Cohort, coverage_trials, risk_trials, sensitivity_trials
 
 
 def test_a_risk_is_kept_with_few_patients_of_many_slices():

@@ -9,6 +9,7 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 import capsnets
+from benchmarks.small_studies import TASKS, Task, study_trials
 from capsnets.evaluation import score
 from capsnets.predictions import Predictions
 from capsnets.targets import Classes, Findings
@@ -22,7 +23,6 @@ from capsnets.uncertainty.prediction import interpret
 from capsnets.uncertainty.questions import questions_of
 from capsnets.uncertainty.tabulate import tabulate
 from tests.helpers import TINY_BACKBONE, capsnets_cli, read_json, write_classes
-from tools.small_studies import TASKS, Task, study_trials
 
 
 @pytest.mark.parametrize(

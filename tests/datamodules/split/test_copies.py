@@ -9,12 +9,12 @@ import pytest
 from PIL import Image, ImageDraw
 from scipy.ndimage import gaussian_filter
 
+from benchmarks.near_copies import altered, augmented
 from datamodules import DataOptions, ImageDataModule, Source
 from datamodules.split import copies
 from datamodules.split.copies import copies_of, find_copies
 from datamodules.tables import row_table
 from tests.helpers import load_folder
-from tools.near_copies import altered, augmented
 
 
 def scan(seed):

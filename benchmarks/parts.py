@@ -1,7 +1,7 @@
-"""`python -m tools.parts`: routing against its controls, where parts must be assigned to wholes.
+"""`python -m benchmarks.parts`: routing against its controls, where parts must be assigned to wholes.
 
-Each task trains vmg, vmg with uniform coupling and cnn by their own recipes, with three seeds. It prints their test
-accuracies, and routing's lead with a 95% interval that resamples both the test images and the seeds.
+Each task trains vmg with a 2x2 stem, the same with uniform coupling, and the plain cnn, with three seeds. It prints
+their test accuracies, and routing's lead with a 95% interval that resamples both the test images and the seeds.
 """
 
 import argparse
@@ -19,10 +19,11 @@ _SEEDS = range(3)
 _STEPS = 400
 _TRAIN, _VAL, _TEST = 32 * _STEPS, 300, 2000
 _RESAMPLES = 2000
+_PLAIN_RECIPE: dict[str, Any] = {"muon": 0.0, "schedule": "cosine"}
 _NETWORKS: dict[str, dict[str, Any]] = {
-    "vmg": {"name": "vmg"},
-    "uniform coupling": {"name": "vmg", "uniform_coupling": True},
-    "cnn": {"name": "cnn"},
+    "vmg": {"name": "vmg", "stem_kernel": 2, "noise": 0.0},
+    "uniform coupling": {"name": "vmg", "stem_kernel": 2, "noise": 0.0, "uniform_coupling": True},
+    "cnn": {"name": "cnn", "whiten": False, "noise": 0.0},
 }
 
 Labelled = tuple[Tensor, Tensor]
@@ -109,7 +110,8 @@ def _is_right(task: Task, network: dict[str, Any], seed: int) -> np.ndarray:
     images, labels = task.train
     torch.manual_seed(seed)
     model = capsnets.create_model(**network, num_classes=int(labels.max()) + 1)
-    recipe = capsnets.Recipe.for_model(network["name"], augment=Augmentation(), monitor="last")
+    changes = _PLAIN_RECIPE if network["name"] == "cnn" else {}
+    recipe = capsnets.Recipe.for_model(network["name"], augment=Augmentation(), monitor="last", **changes)
     settings: dict[str, Any] = {"recipe": recipe, "seed": seed, "max_steps": _STEPS, "enable_progress_bar": False}
     capsnets.fit(model, (images[_VAL:], labels[_VAL:]), val=(images[:_VAL], labels[:_VAL]), samples=1, **settings)
     with torch.no_grad():

@@ -1,4 +1,4 @@
-"""Simulated studies, calibrated as real ones are. `python -m tools.guarantees` prints their table."""
+"""Simulated studies, calibrated as real ones are. `python -m benchmarks.guarantees` prints their table."""
 
 from typing import NamedTuple
 

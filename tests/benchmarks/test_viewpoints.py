@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tools import viewpoints
+from benchmarks import viewpoints
 
 # Accuracy on familiar and on new views, by step. Step 1000 sorts before 200 as text.
 STAGES = {

@@ -1,4 +1,4 @@
-"""This checkout's speed against another's: python -m tools.speed OTHER_CHECKOUT [MEASURE ...]
+"""This checkout's speed against another's: python -m benchmarks.speed OTHER_CHECKOUT [MEASURE ...]
 
 Each checkout runs in a process of its own, and the two take short turns, since a shared machine's speed drifts within
 seconds. Run it on an idle machine. It uses only what every release offers.

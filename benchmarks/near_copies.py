@@ -1,4 +1,4 @@
-"""Measures the search for near copies: `python -m tools.near_copies leaks|export|ties|time FOLDER_OF_SCANS`."""
+"""Measures the search for near copies: `python -m benchmarks.near_copies leaks|export|ties|time FOLDER_OF_SCANS`."""
 
 import argparse
 import io

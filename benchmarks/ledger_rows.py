@@ -1,11 +1,8 @@
-"""Rows of runs.csv, chosen and averaged over seeds."""
+"""The runs that test the papers' claims, as rows of papers.csv. They are chosen and averaged over seeds."""
 
 import statistics
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
-
-RESULTS = Path(__file__).parent.parent / "docs" / "results"
 
 
 @dataclass(frozen=True)
@@ -24,7 +21,7 @@ class Rows:
         kinds = {(row["model"], row["variant"], row["images"], row["images_seen"]) for row in rows}
         if len(kinds) > 1 or len({row["seed"] for row in rows}) < len(rows):
             raise ValueError(
-                f"runs.csv has unlike or repeated runs of {rows[0]['model']} on {rows[0]['data']} in the experiment "
+                f"papers.csv has unlike or repeated runs of {rows[0]['model']} on {rows[0]['data']} in the experiment "
                 f"{rows[0]['experiment']!r}. Delete the outdated rows."
             )
         return [float(row[column]) for row in rows]

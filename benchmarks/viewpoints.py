@@ -1,4 +1,4 @@
-"""New views at matched accuracy on familiar ones: python -m tools.viewpoints RUNS TABLE.csv
+"""New views at matched accuracy on familiar ones: python -m benchmarks.viewpoints RUNS TABLE.csv
 
 RUNS holds runs of `experiment=viewpoints`. As Hinton, Sabour and Frosst (2018) do, the better of two networks is
 stopped where it matches the other on familiar views of the test toys. Both are then scored on those toys' new views,

@@ -1,10 +1,10 @@
-"""The tasks and the intervals of tools.parts."""
+"""The tasks and the intervals of benchmarks.parts."""
 
 import numpy as np
 import pytest
 import torch
 
-from tools import parts
+from benchmarks import parts
 
 
 def test_training_shows_one_digit_and_testing_two_of_unlike_classes(monkeypatch):

@@ -1,4 +1,4 @@
-"""Whether risks, prediction sets and operating points keep their promises: python -m tools.guarantees"""
+"""Whether risks, prediction sets and operating points keep their promises: python -m benchmarks.guarantees"""
 
 import argparse
 import math
@@ -9,9 +9,9 @@ import pandas as pd
 import torch
 from scipy import special
 
+from benchmarks.small_studies import TASKS, study_trials
 from capsnets.uncertainty.conformal import conformal_quantile, least_coverage, operating_point
 from capsnets.uncertainty.risk import Answers, risk_threshold
-from tools.small_studies import TASKS, study_trials
 
 RISK, CONFIDENCE, COVERAGE, SENSITIVITY = 0.05, 0.9, 0.9, 0.95
 _POPULATION = 50_000  # patients

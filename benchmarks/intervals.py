@@ -1,4 +1,4 @@
-"""How often intervals hold the truth and tests reject it: python -m tools.intervals [scores|differences|speed]"""
+"""How often intervals hold the truth and tests reject it: python -m benchmarks.intervals [scores|differences|speed]"""
 
 import argparse
 import time
