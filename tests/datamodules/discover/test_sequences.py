@@ -69,9 +69,10 @@ def write_slices(root, is_continuous=True, patients=6):
 @pytest.mark.parametrize(
     ("name", "spellings"),
     [
-        ("t1", ["T1", "t1n", "T1w", "t1_mprage_sag", "Ax T1 PRE", "T1 non contrast"]),
+        ("t1", ["T1", "t1n", "T1w", "t1_mprage_sag", "Ax T1 PRE", "T1 non contrast", "sT1W_3D_TFE", "T1FLAIR"]),
         ("t1ce", ["t1ce", "T1c", "T1Gd", "AX T1 +C", "t1_se_tra_post", "T1wCE", "ce-gad_T1w"]),
-        ("flair", ["FLAIR", "t2f", "Ax T2 FLAIR", "t2_tirm_tra_dark-fluid"]),
+        ("flair", ["FLAIR", "t2f", "Ax T2 FLAIR", "t2_tirm_tra_dark-fluid", "T2FLAIR", "t2_space_da-fl_sag"]),
+        ("t2", ["T2WI", "eT2W_TSE", "T2TSE"]),
         ("adc", ["ADC", "ep2d_diff_3scan_trace_ADC"]),
         ("", ["t10", "sedated", "pt1"]),
     ],
