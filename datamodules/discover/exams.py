@@ -128,7 +128,7 @@ def _of_paths(rows: Sequence[FileRow], root: Path, options: DataOptions, is_volu
             )
             start = rest
         elif is_volume and bids and (is_in_datatype or naming_of(bids[2], True).usual):
-            naming = naming_of(bids[2][1:], True)
+            naming = naming_of(re.sub(r"_run-\d+", "", bids[2])[1:], True)  # Runs are repeats.
             rest = start = [*parts[: -1 - is_in_datatype], bids[1]]
         elif (naming := names.naming(parts)) == Naming():
             rest = start = [*parts[:-1], row.path.name]
