@@ -41,6 +41,14 @@ def longer_recipes(runs: Rows) -> Lines:
         yield [title, *cells, runs.where(experiment=f"best_{data}").accuracy()]
 
 
+def against_cnn(runs: Rows) -> Lines:
+    yield ["Test accuracy %", "Steps", "`vmg`", "`cnn`"]
+    for experiment, data in ("default", "covid"), ("short", "cifar10"), ("short", "fashion_mnist"):
+        found = [runs.where(experiment=experiment, data=data, model=model) for model in ("vmg", "cnn")]
+        cells = (f"{rows.accuracy()} ({len(rows.rows)})" for rows in found)
+        yield [_SETS[data], found[0].number("images_seen", ",.0f", 1 / 32), *cells]
+
+
 def short_runs(runs: Rows) -> Lines:
     yield ["Test accuracy % after 1,000 steps", *_SETS.values()]
     for model in _MODELS:
@@ -85,4 +93,4 @@ def shortcuts(runs: Rows) -> Lines:
     yield ["Test accuracy %", *cells, audit.where(variant="").percent("test_majority_accuracy")]
 
 
-TABLES = paper_protocol, longer_recipes, short_runs, properties, ablation, new_views, shortcuts
+TABLES = paper_protocol, longer_recipes, against_cnn, short_runs, properties, ablation, new_views, shortcuts

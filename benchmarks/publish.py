@@ -35,7 +35,9 @@ def with_tables(text: str, known: Tables) -> str:
     def block(match: re.Match[str]) -> str:
         if match[1] not in known:
             raise ValueError(f"There is no table {match[1]}. Choose from {', '.join(known)}.")
-        return f"<!-- table: {match[1]} -->\n{markdown_table(*known[match[1]]())}\n"
+        header, *rows = known[match[1]]()
+        rows = rows or [["Not measured yet", *[""] * (len(header) - 1)]]
+        return f"<!-- table: {match[1]} -->\n{markdown_table(header, *rows)}\n"
 
     return _BLOCK.sub(block, text)
 

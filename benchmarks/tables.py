@@ -142,12 +142,15 @@ def losses(results: Results) -> Lines:
     """Every model and every compared score counts here, also those that no other table shows."""
     yield ["Data", "Score", "Behind", "By"]
     titles = _SET_TITLES | {benchmark: f"{title}, `vmg`" for title, benchmark, _ in _FROM_SCRATCH}
-    for row in results.differences.to_dict("records"):
+    compared = results.differences.to_dict("records")
+    lost = [row for row in compared if (row["low"] > 0 if row["score"] in _LOWER_IS_BETTER else row["high"] < 0)]
+    for row in lost:
         benchmark, control, name = row["benchmark"], row["control"], row["score"]
-        if row["low"] > 0 if name in _LOWER_IS_BETTER else row["high"] < 0:
-            title = titles[benchmark] + ", on scans not used for choices" * name.startswith("untouched/")
-            score = _score(name).title + " of malignant" * name.endswith("malignant")
-            yield [title, score, _title(control), results.lead(benchmark, control, name)]
+        title = titles[benchmark] + ", on scans not used for choices" * name.startswith("untouched/")
+        score = _score(name).title + " of malignant" * name.endswith("malignant")
+        yield [title, score, _title(control), results.lead(benchmark, control, name)]
+    if compared and not lost:
+        yield [f"None of the {len(compared)} comparisons that were run", "", "", ""]
 
 
 def autogluon(results: Results) -> Lines:

@@ -14,7 +14,10 @@ from benchmarks.records import read_differences, read_runs, stale
 from capsnets.predictions import Predictions
 from tests.helpers import capsnets_cli, read_json, write_classes
 
-TINY = "model.backbone=test_resnet model.weights=random data.image_size=32 trainer.max_steps=2 uncertainty.samples=2"
+TINY = (
+    "model.backbone=test_resnet model.weights=random model.frozen=all model.parts=0 recipe.views=0 data.image_size=32"
+)
+TINY += " trainer.max_steps=2 uncertainty.samples=2"
 
 
 @pytest.fixture

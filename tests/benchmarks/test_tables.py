@@ -71,6 +71,11 @@ def test_a_cell_averages_its_seeds_and_counts_them(results):
     assert ("stale" in text, after) == (False, "After")
 
 
+def test_a_table_without_runs_says_so(results):
+    text = with_tables("<!-- table: peer -->\n", {"peer": lambda: tables.autogluon(results)})
+    assert text.splitlines()[-1].startswith("| Not measured yet |  |")
+
+
 def test_a_loss_is_a_lower_score_or_a_higher_error(results):
     assert list(tables.leads(results))[1][2:] == ["-1.0 [-3.0, +0.0] (1)", "", "**+15.0** [+5.0, +25.0] (2)"]
     assert [row[1:3] for row in tables.losses(results)][1:] == [["AUROC", "`pretrained`"], ["MAE, mm", "Linear model"]]
