@@ -20,6 +20,7 @@ from capsnets.uncertainty.options import CalibrationOptions
 from datamodules.discover.covariate_checks import require_learnable_covariates
 from datamodules.discover.covariates import describe_covariates
 from datamodules.earlier.covariates import keeps_stored_covariates
+from datamodules.earlier.samples import finds_volumes
 from datamodules.load.batches import step_size
 from datamodules.load.module import ImageDataModule
 from datamodules.load.subset import Subset
@@ -88,7 +89,7 @@ def _model_options(choices: Choices, train: Subset, target: Target) -> dict[str,
     if manifest.options.joins_files and not manifest.has_frames:
         raise ValueError(f"data.sample={manifest.options.sample} finds no files to join. Correct it, or leave it out.")
     options: dict[str, Any] = {"pooling": choices.model.get("pooling") or AUTO} if manifest.has_frames else {}
-    if manifest.has_frames and manifest.options.split_as is None and name != covariates.NAME:
+    if manifest.has_frames and finds_volumes(manifest.options) and name != covariates.NAME:
         options |= {"sequences": list(manifest.sequences)} if len(manifest.sequences) > 1 else {}
         options |= {"stacked": True} if train.take(slice(None)).positions is not None else {}
     if name and (for_frames := registration(name).for_frames):

@@ -96,7 +96,7 @@ def test_cached_features_stay_on_the_device_if_they_fit(data, free, monkeypatch)
     model = capsnets.create_model("pretrained", num_classes=2, image_size=32, frozen="all", **TINY_BACKBONE)
     cache, train = FeatureCache(model.stem, data.options), data.subset("train")
     cache.fill(model, train)
-    first = cache.of_filled(model, train.take(np.arange(4)))
-    with mock.patch.object(cache, "_stacked", wraps=cache._stacked) as from_host:
-        assert torch.equal(cache.of_filled(model, train.take(np.array([3, 1]))), first[[3, 1]])
+    first = cache.of_filled(model, train.take(np.arange(4)), np.zeros(4, int))
+    with mock.patch.object(cache, "_found", wraps=cache._found) as from_host:
+        assert torch.equal(cache.of_filled(model, train.take(np.array([3, 1])), np.zeros(2, int)), first[[3, 1]])
     assert from_host.called == (free == 2**10)

@@ -50,6 +50,13 @@ def test_a_stored_run_folder_reports_and_resumes(version, tmp_path):
     assert read_csv(run / "metrics.csv")[-1]["step"] == "8"
 
 
+@pytest.mark.parametrize("name", ["v6-pretrained", "v7-parts"])
+def test_a_stored_model_on_a_backbone_gives_its_stored_answers(name):
+    prediction, expected = capsnets.Predictor.load(STORED / f"{name}.ckpt")(RAMP), read_json(STORED / f"{name}.json")
+    assert prediction.probabilities[0].tolist() == pytest.approx(expected["probabilities"], abs=2e-3)
+    assert prediction.ood_scores["default"].item() == pytest.approx(expected["ood_score"], abs=1e-2)
+
+
 def test_a_run_that_the_first_release_left_stopped_ends_as_it_would_have(tmp_path):
     run = shutil.copytree(STORED / "v1-stopped", tmp_path / "run")
     capsnets_cli(f"resume={run}")

@@ -20,6 +20,7 @@ from datamodules.load.views import moved_as_in_view, views_of
 from tests.capsnets.models.test_models import small
 from tests.capsnets.models.test_pretrained import QUIET, digits
 
+FINE = {"stage": 1, "depths": 2}  # Eight cells a side leave something to route.
 NO_INNER_FOLDS = {"calibration_fraction": 0.4}
 
 
@@ -37,7 +38,7 @@ def arrays(images, labels, tmp_path, **options):
 @pytest.fixture(scope="module")
 def on_digits(tmp_path_factory):
     data = digits(cache_dir=tmp_path_factory.mktemp("cache")).with_options(train_size=200)
-    return fit("vmg_pretrained", data, views=0), data
+    return fit("vmg_pretrained", data, options=FINE, views=0), data
 
 
 def test_poses_are_the_posterior_means_of_the_mixture():
@@ -88,8 +89,8 @@ def test_a_left_out_prediction_is_that_of_a_fit_without_the_patient(monkeypatch)
 
 def test_the_closed_form_head_needs_no_steps_and_routing_beats_uniform_coupling(on_digits):
     routed, data = on_digits
-    uniform = fit("vmg_pretrained", data, options={"uniform_coupling": True}, views=0)
-    without = fit("vmg_pretrained", data, options={"parts": 0}, views=0)
+    uniform = fit("vmg_pretrained", data, options=FINE | {"uniform_coupling": True}, views=0)
+    without = fit("vmg_pretrained", data, options=FINE | {"parts": 0}, views=0)
     images, labels = data.subset("val").take(slice(None))
     losses = [
         -each(images).probabilities[range(len(labels)), labels].log().mean() for each in (routed, uniform, without)
@@ -117,7 +118,7 @@ def test_a_checkpoint_answers_alike_and_has_no_row_for_a_patient(on_digits, tmp_
     predictor.save(tmp_path / "model.ckpt")
     loaded, images = capsnets.load(tmp_path / "model.ckpt"), data.subset("val").pictures(slice(4))
     torch.testing.assert_close(loaded(images), predictor.models[0](images))
-    blank = small("vmg_pretrained").parts.state_dict()
+    blank = small("vmg_pretrained", **FINE).parts.state_dict()
     assert {name: value.shape for name, value in loaded.parts.state_dict().items()} == {
         name: value.shape for name, value in blank.items()
     }
@@ -125,7 +126,7 @@ def test_a_checkpoint_answers_alike_and_has_no_row_for_a_patient(on_digits, tmp_
 
 @pytest.mark.parametrize("useful", [0, 1])
 def test_held_out_patients_give_the_weight_to_the_head_that_is_right(on_digits, useful):
-    model = small("vmg_pretrained")
+    model = small("vmg_pretrained", **FINE)
     model.load_state_dict(on_digits[0].models[0].state_dict())
     torch.manual_seed(0)
     labels, logits, shares = torch.arange(600) % 10, 2 * torch.randn(2, 600, 10), []

@@ -31,6 +31,7 @@ from tests.helpers import (
     read_json,
     refusal,
     start_process,
+    write_classes,
 )
 
 
@@ -125,8 +126,22 @@ def test_checkpoints_become_artifacts_on_request(tmp_path):
     assert f"model-{run['run_id']}".encode() in run["bytes"]
 
 
-def test_the_dashboard_shows_metrics_that_runs_have(trained):
-    known = read_json(trained / "metrics.json").keys() | read_csv(trained / "metrics.csv")[0].keys()
+def write_measured(root, target):
+    folder = write_classes(root / target, {"scans": 60})
+    rows = (
+        f"{file.name},{at % 3 if target == 'grades' else 1.5 * at}" for at, file in enumerate(folder.rglob("*.png"))
+    )
+    (folder / "labels.csv").write_text("\n".join(["file,label", *rows]))
+    return folder
+
+
+def test_the_dashboard_shows_metrics_that_runs_have(trained, tmp_path):
+    runs = [trained]
+    for target in "number", "grades":
+        options = f"data.target={target}", "trainer.max_steps=2", f"out={tmp_path / target}"
+        capsnets_cli("model=cnn", "data=folder", f"data.root={write_measured(tmp_path / 'scans', target)}", *options)
+        runs.append(tmp_path / target)
+    known = {key for run in runs for key in (*read_json(run / "metrics.json"), *read_csv(run / "metrics.csv")[0])}
     panels = [panel for section in build_workspace("team", "project").sections for panel in section.panels]
     titles = {panel.title for panel in panels if "/" in (getattr(panel, "title", None) or "")}
     assert {"test/accuracy", "val/nll"} <= titles <= known

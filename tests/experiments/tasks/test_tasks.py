@@ -194,7 +194,7 @@ def test_predict_reads_one_batch_at_a_time(trained, pictures, monkeypatch):
 
     read = []
     original = ImageReader.scan
-    monkeypatch.setattr(ImageReader, "scan", lambda *arguments: read.append(1) or original(*arguments))
+    monkeypatch.setattr(ImageReader, "scan", lambda *given, **more: read.append(1) or original(*given, **more))
     predictor = capsnets.Predictor.load(trained / "checkpoints/best.ckpt")
     samples = predictor.find_samples(pictures)
     read.clear()  # the search for patients looks at some thumbnails

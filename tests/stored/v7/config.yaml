@@ -57,6 +57,8 @@ recipe:
   kl: 0.01
   kl_warmup: 0.2
   imbalance: 0.0
+  views: 0
+  guide: 0.0
 data:
   name: digits
   root: null
@@ -77,6 +79,8 @@ data:
   uncertain: null
   blank: null
   sample: null
+  sequences: []
+  masks: null
   covariates: []
   skip_unlabelled: false
   use_tables: true
@@ -88,7 +92,7 @@ data:
   near_copies: null
   same_patients: null
   image_size: 32
-  resize: pad
+  resize: null
   channels: null
   bit_depth: null
   guessed_depth: null
@@ -158,7 +162,7 @@ uncertainty:
 eval:
   images: null
   ood_images: 2000
-  robustness_images: null
+  robustness_images: 0
   compare: null
   by: []
   order: null
@@ -176,7 +180,7 @@ explain:
   - integrated_gradients
   - grad_cam
   - occlusion
-  baseline: black
+  baseline: neighbours
   steps: 16
   patches: 8
 planted:
