@@ -53,7 +53,7 @@ def _parts(run: Run) -> dict[str, Predictions]:
 
 def scores_of(run: Run) -> dict[str, float]:
     benchmark = BENCHMARKS[run.benchmark]
-    scores = benchmark.scores(run.folder, run.needed and run.needed.folder)
+    scores = benchmark.scores(run.folder, run.needed_folder)
     for prefix, predictions in _parts(run).items() if benchmark.parts else ():
         scores |= {prefix + name: value for name, value in scoring.scores_of(predictions).items()}
     return scores

@@ -82,8 +82,12 @@ class Run:
         after = BENCHMARKS[self.benchmark].after
         return replace(self, benchmark=after) if after else None
 
+    @property
+    def needed_folder(self) -> Path | None:
+        return self.needed.folder if self.needed else None
+
     def _overrides(self) -> list[str]:
-        ckpt = self.needed and self.needed.folder / "checkpoints" / "best.ckpt"
+        ckpt = self.needed_folder and self.needed_folder / "checkpoints" / "best.ckpt"
         typed = overrides(self.benchmark, self.model, data=self.data, ckpt=ckpt, table=self._beside(".csv"))
         return [*typed, *([] if ckpt else [f"seed={self.seed}"]), f"out={self.folder}"]
 
@@ -94,7 +98,7 @@ class Run:
             self.folder.mkdir(exist_ok=True)
             return ["-m", f"benchmarks.{self.model}", str(self.folder), *self.needed._overrides()]
         if table := BENCHMARKS[self.benchmark].table:
-            write_table(self._beside(".csv"), table(self.data, self.needed and self.needed.folder))
+            write_table(self._beside(".csv"), table(self.data, self.needed_folder))
         if is_run(self.folder) and read_record(self.folder)["task"] in ("train", "study"):
             return ["run.py", f"resume={self.folder}"]
         shutil.rmtree(self.folder, ignore_errors=True)
