@@ -3,6 +3,7 @@
 import io
 import logging
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -11,7 +12,8 @@ from typing import Any
 from tqdm import tqdm
 
 PACKAGES = "capsnets", "datamodules", "experiments"
-_SECONDS_BETWEEN_LOGGED_BARS = 20
+_SECONDS_BETWEEN_LOGGED_BARS = 20  # at first
+_MOST_SECONDS_BETWEEN_LOGGED_BARS = 1800
 _ONLY_BAR: ContextVar[tqdm | None] = ContextVar("only_bar", default=None)
 
 
@@ -26,12 +28,33 @@ class _Step(tqdm):
         return False
 
 
+class _Logged(tqdm):
+    """A log cannot redraw a bar, so it gets whole lines, with a pause that doubles after each."""
+
+    def __init__(self, *args: Any, **settings: Any) -> None:
+        self.pause = _SECONDS_BETWEEN_LOGGED_BARS
+        self.due = time.monotonic() + self.pause
+        line = "{desc}: {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]"
+        super().__init__(*args, bar_format=line, mininterval=min(1, self.pause), **settings)
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+        if msg is None and time.monotonic() >= self.due:
+            self.pause = min(2 * self.pause, _MOST_SECONDS_BETWEEN_LOGGED_BARS)
+            self.due = time.monotonic() + self.pause
+            print(self, file=self.fp, flush=True)
+        return False
+
+    def clear(self, nolock: bool = False) -> None:
+        """A line stays in the log."""
+
+
 def progress(items: Iterable[Any] | None, description: str, total: int | None = None, **settings: Any) -> tqdm:
     """A bar that shows only if the work is long."""
-    pause = 0.5 if sys.stderr.isatty() or "ipykernel" in sys.modules else _SECONDS_BETWEEN_LOGGED_BARS
     if _ONLY_BAR.get() is not None:
         return _Step(items, description, total, leave=False, file=io.StringIO(), **settings)
-    return tqdm(items, description, total, leave=False, delay=pause, mininterval=pause, **settings)
+    if sys.stderr.isatty() or "ipykernel" in sys.modules:
+        return tqdm(items, description, total, leave=False, delay=0.5, mininterval=0.5, **settings)
+    return _Logged(items, description, total, leave=False, **settings)
 
 
 @contextmanager

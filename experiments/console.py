@@ -47,6 +47,22 @@ def only_warnings(shows: Callable[[str], bool]) -> Iterator[None]:
             logger.setLevel(level)
 
 
+@contextmanager
+def without_notes(*names: str) -> Iterator[None]:
+    """Within this, the loggers with these names give only their warnings."""
+
+    def is_warning(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.WARNING
+
+    for name in names:
+        logging.getLogger(name).addFilter(is_warning)
+    try:
+        yield
+    finally:
+        for name in names:
+            logging.getLogger(name).removeFilter(is_warning)
+
+
 def wants_traceback() -> bool:
     return os.environ.get("CAPSNETS_DEBUG", "") not in ("", "0")
 

@@ -39,7 +39,7 @@ def error_table(predictions: Predictions, metrics: Mapping[str, Any], unit: str,
         ["Mean width of intervals", cell("interval_width"), ""],
     ]
     header = ["Score", "The model", "Always predicting the mean"]
-    return Table("patient_errors" if unit == "patient" else "errors", header, rows, note)
+    return Table("patient_errors" if unit == "patient" else "errors", header, rows, notes=[note])
 
 
 def referral_table(predictions: Predictions, predictor: Predictor) -> Table:

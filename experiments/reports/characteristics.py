@@ -10,7 +10,7 @@ from datamodules.discover.words import is_missing, words_of
 from datamodules.manifest import Manifest
 from datamodules.progress import printable
 from datamodules.tables import sample_table, users_titles
-from experiments.reports.page import Page, Table
+from experiments.reports.page import Folded, Page, Table
 
 SPLITS = {"train": "Training", "val": "Validation", "calibration": "Calibration", "test": "Test"}
 _MOST_CATEGORIES = 10
@@ -47,7 +47,7 @@ def _lines(title: str, cells: pd.Series, parts: Sequence[pd.Index]) -> list[list
         if (is_text := values.notna() & numbers.isna()).any():
             lines.append([f"{name}: not one number", *(_share(int(is_text[part].sum()), len(part)) for part in parts)])
     missing = [f"{name}: missing", *(_share(int(values[part].isna().sum()), len(part)) for part in parts)]
-    return [*lines, missing] if lines else []
+    return [*lines, missing] if lines and values.isna().any() else lines
 
 
 def _table(key: str, title: str, unit: str, rows: pd.DataFrame, parts: Mapping[str, pd.Series]) -> Table:
@@ -62,12 +62,12 @@ def _table(key: str, title: str, unit: str, rows: pd.DataFrame, parts: Mapping[s
     described = list(filter(None, (_lines(column, rows[column], patients) for column in titles)))
     lines += [line for of_column in described[:_MOST_COLUMNS] for line in of_column]
     caption += (
-        " A category's share is of the known values."
+        " A category's share is of the known values, and a column with missing values has a row for them."
         if described
         else " Add columns such as age and sex to the table of labels, and they appear here."
     )
-    caption += f" These are the first {_MOST_COLUMNS} columns." * (len(described) > _MOST_COLUMNS)
-    return Table(key, ["", *map(printable, parts)], lines, caption, private=True, title=title)
+    shown = f"These are the first {_MOST_COLUMNS} columns." * (len(described) > _MOST_COLUMNS)
+    return Table(key, ["", *map(printable, parts)], lines, private=True, title=title, notes=[caption, shown])
 
 
 def add_characteristics(
@@ -81,7 +81,7 @@ def add_characteristics(
     by_class = {name: is_member & is_used for name, is_member in list(members.items())[:_MOST_PARTS]}
     kind = manifest.labels.noun
     tables = [_table("patients", f"Patients by {kind}", manifest.unit, rows, {"All of them": is_used} | by_class)]
-    tables[0].caption += f" These are the first {_MOST_PARTS} of {len(classes)}." * (len(classes) > _MOST_PARTS)
+    tables[0].caption = f"These are the first {_MOST_PARTS} of {len(classes)}." * (len(classes) > _MOST_PARTS)
     if len(parts := {title: is_member for title, is_member in parts.items() if is_member.any()}) > 1:
         tables.append(
             _table(
@@ -99,4 +99,4 @@ def add_characteristics(
             for name, is_member in by_class.items()
         ]
         tables[1].rows = [*tables[1].rows, *counts]
-    page.add("The patients", *tables)
+    page.add("The patients", tables[0], *(Folded(table.title, [table]) for table in tables[1:]))

@@ -16,7 +16,7 @@ from experiments.reports import gallery, masks, opening, scores, uncertainty
 from experiments.reports.characteristics import SPLITS, add_characteristics
 from experiments.reports.headings import page_about
 from experiments.reports.leading import described_classes
-from experiments.reports.methods import external_methods_text
+from experiments.reports.methods import external_methods
 from experiments.reports.page import Page
 from experiments.reports.submission import FILES_NOTE, write_for_paper
 
@@ -55,10 +55,10 @@ def add_mistakes(page: Page, result: Evaluation, folder: Path) -> None:
     """Adds the mistakes and the curves. An external validation also gets the files for a paper."""
     predictor, positive = result.predictor, result.predictor.calibration.options.positive
     scores.add_curves(page, {predictor.name: result.by_sample}, positive, predictor.decision_rule)
-    if result.test.is_external:
-        write_for_paper(page, folder, external_methods_text(result), is_external=True)
     write_table(folder / "mistakes.csv", mistakes := confident_mistakes(result.by_sample))
     gallery.add_mistakes(page, mistakes, result.test.manifest, lambda _: predictor, positive, predictor.target.wording)
+    if result.test.is_external:
+        write_for_paper(page, folder, external_methods(result), is_external=True)
 
 
 def add_spreads(

@@ -2,18 +2,21 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.figure import Figure
 
-from capsnets.evaluation.study import Study
 from capsnets.targets.base import Wording
 from datamodules.manifest import Manifest
 from datamodules.tables import sample_table
 from experiments.reports.canvas import as_drawing, grid, short
 from experiments.reports.characteristics import SPLITS
 from experiments.reports.page import Table
+
+if TYPE_CHECKING:  # It imports Lightning, which an evaluation does not need.
+    from capsnets.evaluation.study import Study
 
 _CLASSES_LISTED = 6
 _OF_CANDIDATES = "unreadable", "unlabelled", "uncertain"  # Masks, scout views and the like never were samples.
@@ -29,7 +32,7 @@ class Flow:
     unit: str  # what is counted, in the plural
     groups: int  # that the user's table or the files name
     ungrouped: int  # images with no patient
-    copies: int  # images that have one
+    copies: int  # samples that share a picture with another
     leaks: int
     units: int
     folds: int
@@ -51,7 +54,15 @@ def left_out_files(manifest: Manifest) -> dict[str, int]:
     return dict(Counter(file.reason for file in manifest.remarks.left_out if file.reason in reasons).most_common())
 
 
-def flow_of(study: Study) -> Flow:
+def _count_with_copies(manifest: Manifest) -> int:
+    """A sample's own files may be alike, as two phases of one heart are, and that makes no copy."""
+    if manifest.copies is None:
+        return 0
+    rows = pd.DataFrame({"lead": manifest.lead_of_row, "picture": manifest.copies})[manifest.is_in_use]
+    return int(rows["lead"][rows.groupby("picture")["lead"].transform("nunique") > 1].nunique())
+
+
+def flow_of(study: "Study") -> Flow:
     plan = study.plan
     manifest = plan.manifest
     rows = sample_table(manifest)
@@ -75,7 +86,7 @@ def flow_of(study: Study) -> Flow:
         groups=used["group"][used["group"] != ""].nunique(),
         ungrouped=int((used["group"] == "").sum()),
         leaks=study.leaks,
-        copies=int((used["copies"] != "").sum()),
+        copies=_count_with_copies(manifest),
         units=len(np.unique(manifest.units[used.index])),
         folds=len(plan.folds),
         parts={title: span(counts(part)) for part, title in SPLITS.items() if any(counts(part))},
@@ -112,7 +123,8 @@ def flow_chart(flow: Flow) -> Figure:
     def arrow(
         start: Any, end: Any, leaving: tuple[float, float] = (0.5, 0), entering: tuple[float, float] = (0.5, 1)
     ) -> None:
-        style = {"arrowstyle": "-|>", "color": "#566074", "shrinkA": 6, "shrinkB": 6}
+        style = {"arrowstyle": "-|>", "color": "#566074", "shrinkA": 0, "shrinkB": 0}
+        start, end = start.get_bbox_patch(), end.get_bbox_patch()
         axes.annotate("", entering, leaving, xycoords=end, textcoords=start, arrowprops=style)
 
     classes = [f"{short(name, 24)}: {count:,}" for name, count in flow.classes.items()]

@@ -8,12 +8,13 @@ import pandas as pd
 import torch
 from matplotlib.figure import Figure
 
+from datamodules.labels import NumberLabels
 from datamodules.manifest import Manifest
 from datamodules.progress import printable
 from datamodules.remarks import some
 from datamodules.split.shortcuts import Shortcut
 from experiments.reports.canvas import as_png, grid, short, show_image
-from experiments.reports.page import Gallery, Page, Picture, Table, percent
+from experiments.reports.page import Folded, Gallery, Page, Picture, Table, percent
 
 _SPLITS = "train", "val", "calibration", "test", "excluded", "unused"
 _SAMPLES = 8
@@ -26,6 +27,11 @@ _MOST_COPIES = 4
 
 def _groups(rows: pd.DataFrame) -> int:
     return int(rows["group"][rows["group"] != ""].nunique())
+
+
+def _label_title(manifest: Manifest) -> str:
+    labels = manifest.labels
+    return printable(labels.title) if isinstance(labels, NumberLabels) else labels.noun.capitalize()
 
 
 def counts(samples: pd.DataFrame, manifest: Manifest) -> Table:
@@ -41,7 +47,7 @@ def counts(samples: pd.DataFrame, manifest: Manifest) -> Table:
     lines = [line(name, samples[manifest.labels.members(name)[samples.index]]) for name in manifest.labels.names]
     lines.append(line("All", samples))
     caption = manifest.unit.capitalize() + (", and in brackets their groups." if has_groups else ". None has a group.")
-    return Table("counts", [manifest.labels.noun.capitalize(), *splits, "All"], lines, caption, private=True)
+    return Table("counts", [_label_title(manifest), *splits, "All"], lines, caption, private=True)
 
 
 def sequences(manifest: Manifest) -> Table | None:
@@ -57,7 +63,7 @@ def sequences(manifest: Manifest) -> Table | None:
     return Table("sequences", ["Sequence", "Described as", "Exams", "Patients"], lines, caption, private=True)
 
 
-def add_groups(page: Page, table: pd.DataFrame) -> None:
+def add_groups(page: Page, table: pd.DataFrame, unit: str) -> None:
     grouped = table[table["group"] != ""].groupby("group", sort=False)
     sizes = grouped.size().sort_values(ascending=False, kind="stable")
     if sizes.empty:
@@ -67,10 +73,15 @@ def add_groups(page: Page, table: pd.DataFrame) -> None:
         rows = grouped.get_group(name)
         lines.append([printable(name), f"{size:,}", *(", ".join(rows[key].unique()) for key in ("label", "split"))])
     summary = (
-        f"{len(sizes):,} groups have from {sizes.min():,} to {sizes.max():,} images, with a median of "
-        f"{sizes.median():g}. {len(table) - sizes.sum():,} images have no group."
+        f"{len(sizes):,} groups have from {sizes.min():,} to {sizes.max():,} {unit}, with a median of "
+        f"{sizes.median():g}."
     )
-    page.add("Groups", summary, Table("groups", ["Group", "Images", "Classes", "Splits"], lines, "The largest.", True))
+    if sizes.min() == sizes.max():
+        summary = f"{len(sizes):,} groups have {sizes.min():,} {unit if sizes.min() > 1 else unit[:-1]} each."
+    if alone := len(table) - sizes.sum():
+        summary += f" {alone:,} {unit} have no group."
+    largest = Table("groups", ["Group", unit.capitalize(), "Labels", "Splits"], lines, private=True)
+    page.add("Groups", summary, Folded(f"The {len(lines)} largest", [largest]))
 
 
 @as_png
@@ -99,7 +110,7 @@ def add_samples(page: Page, manifest: Manifest) -> None:
         f"Random images as a model gets them: {size} by {size} pixels, {'grey' if channels == 1 else 'in colour'}."
     )
     if len(manifest.labels.stratum_names) > _MOST_CLASSES:
-        caption += f" These are the first {_MOST_CLASSES} classes."
+        caption += f" These are the first {_MOST_CLASSES} rows."
     page.add("Samples", Picture("samples", _rows_of_images(rows, _SAMPLES), caption, not manifest.public))
 
 
@@ -135,7 +146,7 @@ def add_sizes(page: Page, manifest: Manifest) -> None:
         depths = ", ".join(f"{bits} ({count:,})" for bits, count in rows["bits"].value_counts().items())
         commonest = f"{width} x {height} ({percent(sizes.iloc[0] / len(rows), 0)})"
         lines.append([printable(manifest.labels.stratum_names[label]), *spans[:2], commonest, depths])
-    header = ["Class", "Width", "Height", "Commonest size", "Bits (images)"]
+    header = [_label_title(manifest), "Width", "Height", "Commonest size", "Bits (images)"]
     page.add("Sizes and depths", Table("sizes", header, lines, "The images as they are stored.", not manifest.public))
 
 

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 
-from experiments.reports.page import Table
+from experiments.reports.page import Captions, Table
 
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -42,22 +42,32 @@ def markdown_table(header: Sequence[str], *rows: Sequence[str]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows))
 
 
-def to_markdown(tables: Mapping[str, Table], note: str) -> str:
-    parts = ["# Comparison", _markdown(note)]
+def to_text(paragraphs: Mapping[str, str]) -> str:
+    return "\n".join(f"{heading}\n\n{text}\n" for heading, text in paragraphs.items())
+
+
+def to_markdown(heading: str, paragraphs: Mapping[str, str], tables: Mapping[str, Table]) -> str:
+    """The paragraphs come first, each under its key."""
+    parts, captions = [f"# {_markdown(heading)}"], Captions()
+    for title, text in paragraphs.items():
+        parts += [f"## {_markdown(title)}", _markdown(text)]
     for title, table in tables.items():
         rows = ([*map(_markdown, row)] for row in (table.header, *table.rows))
-        parts += [f"## {_markdown(title)}", markdown_table(*rows), _markdown(table.note)]
+        parts += [f"## {_markdown(title)}", markdown_table(*rows), _markdown(captions.of(table))]
     return "\n\n".join(parts) + "\n"
 
 
-def to_latex(tables: Mapping[str, Table], note: str) -> str:
+def to_latex(paragraphs: Mapping[str, str], tables: Mapping[str, Table]) -> str:
     """Returns a whole document, from which each `tabular` can be copied."""
 
     def line(cells: Iterable[str]) -> str:
         return " & ".join(map(_latex, cells)) + r" \\"
 
     lines = [r"\documentclass{article}", r"\usepackage[landscape,margin=15mm]{geometry}"]
-    lines += [r"\usepackage{booktabs,graphicx}", r"\setlength{\parindent}{0pt}", r"\begin{document}", _latex(note)]
+    lines += [r"\usepackage{booktabs,graphicx}", r"\setlength{\parindent}{0pt}", r"\begin{document}"]
+    for title, text in paragraphs.items():
+        lines += ["", rf"\subsection*{{{_latex(title)}}}", _latex(text)]
+    captions = Captions()
     for title, table in tables.items():
         lines += ["", rf"\subsection*{{{_latex(title)}}}"]
         for start in range(0, len(table.rows), 30):  # a tabular cannot break across pages
@@ -68,5 +78,5 @@ def to_latex(tables: Mapping[str, Table], note: str) -> str:
                 r"\ifdim\wd0>\linewidth\resizebox{\linewidth}{!}{\usebox0}\else\usebox0\fi",
                 "",
             ]
-        lines.append(rf"\smallskip {_latex(table.note)}")
+        lines.append(rf"\smallskip {_latex(captions.of(table))}")
     return "\n".join([*lines, r"\end{document}", ""])

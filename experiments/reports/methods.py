@@ -1,26 +1,29 @@
-"""A methods paragraph, from the networks that were really used and the splits that they really had."""
+"""The methods of a paper, from the networks that were really used and the splits that they really had."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import version
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
 import capsnets
 from capsnets.evaluation.methods import statistics_text
 from capsnets.evaluation.result import Evaluation, rare_findings_note
-from capsnets.evaluation.study import FoldResult, Study
 from capsnets.layers.stochastic import Dropout, Matrices
 from capsnets.models import covariates
 from capsnets.models.base import Classifier
 from capsnets.samples import covariates_of
 from capsnets.targets.base import Wording
-from capsnets.training.recipe import Recipe
-from capsnets.training.spec import FitSpec
 from capsnets.uncertainty.predictor import Predictor
 from datamodules.discover.groups.finding import describe_groups
 from datamodules.manifest import Manifest
 from experiments.reports.flow import Flow, left_out_files, span
 from experiments.reports.networks import describe_network, listed
+
+if TYPE_CHECKING:  # They import Lightning, which an evaluation does not need.
+    from capsnets.evaluation.study import FoldResult, Study
+    from capsnets.training.recipe import Recipe
+    from capsnets.training.spec import FitSpec
 
 _SETS = {"marginal": "over all images", "per_class": "in each class", "both": "over all images and in each class"}
 _MONITORS = {"nll": "the lowest negative log-likelihood", "auroc": "the highest AUROC"}
@@ -83,11 +86,11 @@ def _of_groups(metrics: Mapping[str, float], wording: Wording) -> list[str]:
     return [wording.pooling] * ("group/answers" in metrics)
 
 
-def _patients_rule(metrics: Mapping[str, float], model: Study | Predictor) -> list[str]:
+def _patients_rule(metrics: Mapping[str, float], model: "Study | Predictor") -> list[str]:
     return [f"For the patients' answers: {model.group_decision_rule}"] if "group/answers" in metrics else []
 
 
-def _images(study: Study, flow: Flow) -> str:
+def _images(study: "Study", flow: Flow) -> str:
     manifest = study.plan.manifest
     classes = listed([f"{count:,} {flow.wording.having} {label}" for label, count in flow.classes.items()])
     reasons = listed([f"{count:,} ({reason})" for reason, count in flow.excluded.items()])
@@ -109,7 +112,7 @@ def _images(study: Study, flow: Flow) -> str:
     return text
 
 
-def _folds(study: Study, flow: Flow) -> str:
+def _folds(study: "Study", flow: Flow) -> str:
     plan = study.plan
     if plan.leave_out is not None:
         design = f"Each of the {flow.folds} values of {plan.leave_out} was left out in turn"
@@ -130,7 +133,7 @@ def _folds(study: Study, flow: Flow) -> str:
     return text
 
 
-def _loss(recipes: Sequence[Recipe], model: Classifier, is_weighted: bool, spec: FitSpec) -> str:
+def _loss(recipes: Sequence["Recipe"], model: Classifier, is_weighted: bool, spec: "FitSpec") -> str:
     terms = {"nll": spec.target.wording.loss, **_LOSSES}
     if model.decoder is not None:
         terms["reconstruction"] = "squared reconstruction error"
@@ -145,7 +148,7 @@ def _loss(recipes: Sequence[Recipe], model: Classifier, is_weighted: bool, spec:
     return f"{text} {spec.target.describe_weights(imbalance, spec.weights_by_frequency)}"
 
 
-def _views(fits: Sequence[FoldResult]) -> str:
+def _views(fits: Sequence["FoldResult"]) -> str:
     if not (counts := [fit.metrics["views"] for fit in fits if "views" in fit.metrics]):
         return "without augmentation."
     return (
@@ -156,23 +159,27 @@ def _views(fits: Sequence[FoldResult]) -> str:
     )
 
 
-def _model(study: Study, name: str) -> str:
+def _model(study: "Study", name: str) -> dict[str, list[str]]:
+    """Returns the sentences on the network and on its training, by their headings."""
     spec = study.specs[name]
     fits = [result for (model, _), result in study.results.items() if model == name]
     recipes = [spec.choices.with_values(fit.predictor.origin.get("tuned", {})).recipe for fit in fits]
     recipe, model = spec.recipe, fits[0].predictor.models[0]
     if model.spec["name"] == covariates.NAME:
         regression = spec.target.wording.regression
-        return f"The model {name} is a {regression} on {listed(covariates_of(model))} alone, with a ridge penalty."
+        text = f"The model {name} is a {regression} on {listed(covariates_of(model))} alone, with a ridge penalty."
+        return {f"Model: {name}": [text]}
     amounts = {kind: [getattr(used.augment, kind) for used in recipes] for kind in _AUGMENTATIONS}
     changes = [_AUGMENTATIONS[kind].format(_range(values)) for kind, values in amounts.items() if any(values)]
     best = _MONITORS.get(str(recipe.monitor), f"the highest {str(recipe.monitor).replace('_', ' ')}")
     weighted = [fit.metrics.get("class_weight_ratio", 1) > 1 for fit in fits]
     network = describe_network(model, max(fit.metrics.get("finetuned_share", 0) for fit in fits))
-    sentences = [
+    described = [
         f"The model {name} ({span([fit.metrics['params'] for fit in fits])} parameters) is {network}.",
         _pixels(fits[0].predictor, [fit.predictor.input.size for fit in fits]),
-        f"It was trained{' from an earlier checkpoint' * bool(spec.choices.init)} on "
+    ]
+    sentences = [
+        f"The model was trained{' from an earlier checkpoint' * bool(spec.choices.init)} on "
         f"{span([fit.metrics['images_seen'] for fit in fits])} {fits[0].predictor.unit} presentations in batches of "
         f"{span([fit.metrics.get('batch_size', spec.batch_size) for fit in fits])}, by AdamW"
         f"{' and Muon' * any(used.muon or used.matrix_muon for used in recipes)} "
@@ -194,13 +201,13 @@ def _model(study: Study, name: str) -> str:
     if drawn := [
         text for kind, text in kinds.items() if any(isinstance(m, kind) and m.varies for m in model.modules())
     ]:
-        sentences.append(
-            f"Its {spec.target.wording.answers} average {draws} draw{'s' * (draws > 1)} of {listed(drawn)}."
+        described.append(
+            f"The model's {spec.target.wording.answers} average {draws} draw{'s' * (draws > 1)} of {listed(drawn)}."
         )
-    return " ".join(sentences)
+    return {f"Model: {name}": described, f"Training of {name}": sentences}
 
 
-def _calibration(study: Study) -> str:
+def _calibration(study: "Study") -> str:
     options = study.predictor.calibration.options
     wording = study.target.wording
     text = (
@@ -230,7 +237,7 @@ def _calibration(study: Study) -> str:
     return " ".join([text, study.decision_rule, *_of_groups(study.metrics, wording), *study.fold_cautions])
 
 
-def _final(study: Study, flow: Flow) -> str:
+def _final(study: "Study", flow: Flow) -> str:
     predictor, counts = study.predictor, study.final_counts
     name = next(iter(study.specs))
     text = f"The final model averages the {len(predictor.models)} networks of {name} from the folds."
@@ -259,23 +266,36 @@ def _units(count: int, table: pd.DataFrame, unit: str) -> str:
     return unit if count == table["path"].nunique() else "groups of tied images"
 
 
-def methods_text(study: Study, flow: Flow, hardware: str) -> str:
+def _paragraphs(sentences: Mapping[str, Sequence[str]]) -> dict[str, str]:
+    return {heading: " ".join(filter(None, parts)) for heading, parts in sentences.items()}
+
+
+def study_methods(study: "Study", flow: Flow, hardware: str) -> dict[str, str]:
+    """Returns the paragraphs by their headings."""
     count, compared, subgroups = (
         int(study.metrics["test/groups"]),
         study.comparisons is not None,
         study.subgroups is not None,
     )
     units = _units(count, study.predictions, flow.unit)
-    parts = [_images(study, flow), *filter(None, [study.plan.manifest.reader.description]), _folds(study, flow)]
-    parts += [_model(study, name) for name in study.specs]
-    parts += [_calibration(study), *_patients_rule(study.metrics, study)]
-    parts += ["Scores were computed from the out-of-fold predictions of all folds together."]
-    parts += [statistics_text(study.target.wording, count, units, compared, subgroups)]
-    parts += [*rare_findings_note(study.metrics), _final(study, flow)]
-    return " ".join([*parts, f"{_software()}, seed {next(iter(study.specs.values())).choices.seed}, on {hardware}."])
+    seed = next(iter(study.specs.values())).choices.seed
+    sentences = {
+        "Data": [_images(study, flow), study.plan.manifest.reader.description],
+        "Cross-validation": [_folds(study, flow)],
+        **{heading: parts for name in study.specs for heading, parts in _model(study, name).items()},
+        "Calibration and decisions": [_calibration(study), *_patients_rule(study.metrics, study)],
+        "Statistical analysis": [
+            "Scores were computed from the out-of-fold predictions of all folds together.",
+            statistics_text(study.target.wording, count, units, compared, subgroups),
+            *rare_findings_note(study.metrics),
+        ],
+        "The final model": [_final(study, flow)],
+        "Software": [f"{_software()}, seed {seed}, on {hardware}."],
+    }
+    return _paragraphs(sentences)
 
 
-def external_methods_text(result: Evaluation) -> str:
+def external_methods(result: Evaluation) -> dict[str, str]:
     predictor, test, metrics, table = result.predictor, result.test, result.metrics, result.by_sample.scorable
     manifest, count, model = test.manifest, int(metrics["test/groups"]), predictor.models[0]
     having = predictor.target.wording.having
@@ -291,26 +311,30 @@ def external_methods_text(result: Evaluation) -> str:
     unseen = len(result.predictions) - len(table)
     excluded += [f"{unseen:,} {manifest.unit} without a label that the model knows"] * bool(unseen)
     members = f"averages {len(predictor.models)} networks. The first" if len(predictor.models) > 1 else ""
-    parts = [
-        f"We validated the model {predictor.name} on {len(table):,} {manifest.unit} of {manifest.title}: {cases}."
-        + _frames(manifest),
-        *[f"We left out {listed(excluded)}."] * bool(excluded),
-        describe_groups(manifest, with_example=False),
-        f"The model {members} is {describe_network(model, 0)}.".replace("  ", " "),
-        *filter(None, [manifest.reader.description]),
-        _pixels(predictor, [predictor.input.size]),
-        "Its weights and its calibration were fixed before the validation, and nothing was fitted on these data.",
-        predictor.decision_rule,
-        *_of_groups(metrics, predictor.target.wording),
-        *_patients_rule(metrics, predictor),
-        statistics_text(
-            predictor.target.wording,
-            count,
-            _units(count, table.table, manifest.unit),
-            False,
-            result.subgroups is not None,
-        ),
-        *rare_findings_note(metrics),
-        *test.warnings,
-    ]
-    return " ".join([*parts, f"{_software()}."])
+    units = _units(count, table.table, manifest.unit)
+    sentences = {
+        "Data": [
+            f"We validated the model {predictor.name} on {len(table):,} {manifest.unit} of {manifest.title}: {cases}."
+            + _frames(manifest),
+            *[f"We left out {listed(excluded)}."] * bool(excluded),
+            describe_groups(manifest, with_example=False),
+            manifest.reader.description,
+            *test.warnings,
+        ],
+        "Model": [
+            f"The model {members} is {describe_network(model, 0)}.".replace("  ", " "),
+            _pixels(predictor, [predictor.input.size]),
+        ],
+        "Calibration and decisions": [
+            "The weights and the calibration were fixed before the validation, and nothing was fitted on these data.",
+            predictor.decision_rule,
+            *_of_groups(metrics, predictor.target.wording),
+            *_patients_rule(metrics, predictor),
+        ],
+        "Statistical analysis": [
+            statistics_text(predictor.target.wording, count, units, False, result.subgroups is not None),
+            *rare_findings_note(metrics),
+        ],
+        "Software": [f"{_software()}."],
+    }
+    return _paragraphs(sentences)

@@ -1,12 +1,11 @@
 """A report's first sentences, for a clinical co-author: what was tested, on whom, how well it did, and the limits."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from capsnets.amounts import decimals_of
 from capsnets.evaluation.result import Evaluation, rare_findings_note
 from capsnets.evaluation.review import describe_review
-from capsnets.evaluation.study import Study
 from capsnets.models import covariates
 from capsnets.predictions import Predictions
 from capsnets.uncertainty.predictor import Predictor
@@ -14,6 +13,9 @@ from experiments.reports.leading import disease_of
 from experiments.reports.networks import listed
 from experiments.reports.page import quantity, with_interval
 from experiments.reports.scores import of_groups, style_of
+
+if TYPE_CHECKING:  # It imports Lightning, which an evaluation does not need.
+    from capsnets.evaluation.study import Study
 
 Metrics = Mapping[str, Any]
 _FEW_CASES = 30
@@ -58,8 +60,9 @@ def _limits(metrics: Metrics, predictions: Predictions, is_external: bool) -> st
     if not is_external:
         limits = ["Training and test images come from one collection, so results elsewhere may be worse."]
     if (predictions.table["group"] == "").any() and not is_external:
+        which = "Some" if (predictions.table["group"] != "").any() else "The"
         limits.append(
-            "Some images have no patient id. If a patient is in both training and test, the scores are too high."
+            f"{which} images have no patient id. If a patient is in both training and test, the scores are too high."
         )
     cases = {name: rows["unit"][rows["is_true"]].nunique() for name, rows in predictions.contrasts.items()}
     rarest = min(filter(cases.get, cases), key=cases.__getitem__, default=None)
@@ -76,7 +79,7 @@ def of_evaluation(result: Evaluation) -> list[str]:
     return [f"{what} {whom}", results, _limits(result.metrics, table, test.is_external)]
 
 
-def _against_others(study: Study) -> list[str]:
+def _against_others(study: "Study") -> list[str]:
     if (comparisons := study.comparisons) is None:
         return []
     score = study.target.leading_score
@@ -95,7 +98,7 @@ def _against_others(study: Study) -> list[str]:
     return sentences
 
 
-def of_study(study: Study) -> list[str]:
+def of_study(study: "Study") -> list[str]:
     predictor, table, first = study.predictor, study.main.predictions.scorable, next(iter(study.pooled))
     what = f"This study trained a model ({first}) {_task(predictor, table)}."
     whom = (

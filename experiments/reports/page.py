@@ -1,15 +1,16 @@
 """A report as a list of sections, rendered to one self-contained HTML file."""
 
 import base64
+import copy
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from capsnets.amounts import amount
 from capsnets.evaluation.keys import interval_keys
-from experiments.reports.terms import explained
+from experiments.reports.terms import meanings_in
 from experiments.runs.files import write_text
 from experiments.runs.tracking import Tracker
 
@@ -25,10 +26,11 @@ class Table:
     caption: str = ""
     private: bool = False
     title: str = ""  # in the files for a paper; by default its section's
+    notes: Sequence[str] = ()  # These hold for other tables too, and only the first of them gives each.
 
     @property
-    def note(self) -> str:
-        return explained(self.caption, *self.header, *(row[0] for row in self.rows))
+    def footnotes(self) -> list[str]:
+        return [*self.notes, *meanings_in(self.caption, *self.header, *(row[0] for row in self.rows))]
 
 
 @dataclass
@@ -38,14 +40,15 @@ class Picture:
     caption: str
     private: bool = False  # it shows users' images, so it is uploaded only on request
     drawing: "Drawing | None" = None  # if it is wanted for a paper too
+    notes: Sequence[str] = ()  # as a table's
 
     @classmethod
-    def of(cls, key: str, drawing: "Drawing", caption: str) -> "Picture":
-        return cls(key, drawing.render(), caption, drawing=drawing)
+    def of(cls, key: str, drawing: "Drawing", caption: str, *notes: str) -> "Picture":
+        return cls(key, drawing.render(), caption, drawing=drawing, notes=notes)
 
     @property
-    def note(self) -> str:
-        return explained(self.caption)
+    def footnotes(self) -> list[str]:
+        return [*self.notes, *meanings_in(self.caption)]
 
     @property
     def source(self) -> str:
@@ -76,10 +79,31 @@ class Folded:
     """These items are hidden until the reader opens them."""
 
     summary: str
-    items: Sequence[str | Table | Picture]
+    items: Sequence["Item"]
 
 
-Item = str | Table | Picture | Headline | Gallery | Checklist | Folded
+@dataclass
+class Subheading:
+    text: str
+
+
+Item = str | Table | Picture | Headline | Gallery | Checklist | Folded | Subheading
+
+
+class Captions:
+    """Gives the captions of one document in turn, with each footnote only the first time."""
+
+    def __init__(self) -> None:
+        self._given: set[str] = set()
+
+    def of(self, item: Table | Picture) -> str:
+        new = [note for note in dict.fromkeys(item.footnotes) if note not in self._given]
+        self._given.update(new)
+        return " ".join(filter(None, [item.caption, *new]))
+
+    def within_fold(self) -> "Captions":
+        """A reader may never open a fold, so what is said in it does not count for the rest."""
+        return copy.deepcopy(self)
 
 
 def percent(fraction: float | None, digits: int = 1) -> str:
@@ -118,6 +142,16 @@ class Page:
     def add(self, section: str, *items: Item) -> None:
         self.sections.setdefault(section, []).extend(items)
 
+    def fold(self, section: str, summary: str) -> None:
+        self.sections[section] = [Folded(summary, self.sections[section])]
+
+    def items(self) -> Iterator[tuple[str, Item]]:
+        """Yields each item with its section, whether it is folded or not."""
+        for section, items in self.sections.items():
+            for whole in items:
+                for item in whole.items if isinstance(whole, Folded) else [whole]:
+                    yield section, item
+
     def render(self) -> str:
         import jinja2
 
@@ -125,13 +159,12 @@ class Page:
             loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True
         )
         return environment.get_template("page.html").render(
-            page=self, apart=_apart, kind=lambda item: type(item).__name__
+            page=self, captions=Captions(), apart=_apart, kind=lambda item: type(item).__name__
         )
 
     def publish(self, folder: Path, tracker: Tracker) -> None:
         write_text(folder / "report.html", self.render())
-        listed = (item for items in self.sections.values() for item in items)
-        for item in (part for whole in listed for part in (whole.items if isinstance(whole, Folded) else [whole])):
+        for _, item in self.items():
             if isinstance(item, Picture):
                 tracker.image(item.key, item.png, item.private)
             elif isinstance(item, Table) and not item.private:

@@ -96,9 +96,9 @@ def class_table(predictions: Predictions, metrics: Metrics, positive: str | None
         for name in target.contrast_names(predictions.table, positive)
     ]
     header = [target.wording.noun.capitalize(), f"{unit.capitalize()}s", *(title for title, _ in columns.values())]
-    notes = [*filter(None, [target.wording.per_name]), *rare_findings_note(dict(metrics))]
+    notes = [target.wording.per_name, *rare_findings_note(dict(metrics))]
     notes += ["Predictive values hold only at this set's mix of cases.", intervals_note(metrics, unit)]
-    return Table("patient_classes" if unit == "patient" else "classes", header, rows, " ".join(notes))
+    return Table("patient_classes" if unit == "patient" else "classes", header, rows, notes=notes)
 
 
 def subgroup_tables(target: Target, subgroups: pd.DataFrame, classes: Sequence[str], unit: str) -> list[Table]:
@@ -151,7 +151,7 @@ def line_table(metrics: Metrics, classes: Sequence[str]) -> Table:
 
 
 def under(rule: str, table: Table) -> Table:
-    return replace(table, caption=f"{table.caption} {rule}".strip())
+    return replace(table, notes=[*table.notes, rule])
 
 
 def groups_note(metrics: Metrics) -> str:
@@ -182,17 +182,11 @@ def _add_accuracy(page: Page, result: Evaluation, table: Predictions) -> None:
     predictor, metrics = result.predictor, result.metrics
     positive, rule, unit = predictor.calibration.options.positive, predictor.decision_rule, predictor.unit
     section = f"{predictor.target.wording.scores} on {metrics['test/images']:,} test {unit}s"
-    page.add(
-        section, _headline(table, metrics, positive), rule, under(rule, detail_table(table, metrics, positive, unit))
-    )
+    page.add(section, _headline(table, metrics, positive), under(rule, detail_table(table, metrics, positive, unit)))
     if "confusion" in predictor.target.sections:
-        caption = f"{unit.capitalize()}s by true and predicted class. {rule}"
-        page.add(
-            section,
-            Picture.of(
-                "confusion", score_plots.confusion(table.questions[""], disease_first(table, positive)), caption
-            ),
-        )
+        caption = f"{unit.capitalize()}s by true and predicted {predictor.target.wording.noun}."
+        confusion = score_plots.confusion(table.questions[""], disease_first(table, positive))
+        page.add(section, Picture.of("confusion", confusion, caption, rule))
     if "agreement" in predictor.target.sections:
         page.add(section, *agreement.pictures({predictor.name: table}, predictor.target.names[0]))
     if result.by_group is not None:
@@ -220,7 +214,8 @@ def add_curves(page: Page, tables: Mapping[str, Predictions], positive: str | No
         Picture.of(
             "roc",
             score_plots.roc(drawn, score_plots.threshold_in_use(tables)),
-            f"{which}ROC curves. The dotted line is chance, and a dot marks the decisions in use. {rule}",
+            f"{which}ROC curves. The dotted line is chance, and a dot marks the decisions in use.",
+            rule,
         ),
         Picture.of(
             "precision_recall",
@@ -306,10 +301,10 @@ def review_table(target: Target, metrics: Metrics, unit: str) -> Table:
     elif score != "accuracy":
         caption = (
             f"The mean of sensitivity and specificity on the rest, if a person reviews each {target.wording.noun}'s "
-            f"answers that lie nearest to its threshold. {target.wording.means}"
+            f"answers that lie nearest to its threshold."
         )
     header = ["Answers for", "No review", *(f"Least certain {share} reviewed" for share in REVIEWED.values())]
-    return Table("review", header, rows, caption, title="What a review buys")
+    return Table("review", header, rows, caption, title="What a review buys", notes=[target.wording.means])
 
 
 def referral_tables(metrics: Metrics, predictor: Predictor) -> list[Table]:
@@ -319,8 +314,8 @@ def referral_tables(metrics: Metrics, predictor: Predictor) -> list[Table]:
             key,
             [target.wording.noun.capitalize(), *columns],
             [[name, *(percent(metrics.get(f"{score}/{name}")) for score in columns.values())] for name in target.names],
-            predictor.referral_rule,
             title=title,
+            notes=[predictor.referral_rule],
         )
         for key, title, columns in target.referral_tables
     ]
@@ -361,14 +356,14 @@ def add_external(page: Page, result: Evaluation) -> None:
     for score, (title, style) in scores.items():
         if any(cells := [with_interval(metrics, f"{side}/{score}", style) for side in sides]):
             rows.append([title, *cells])
-    caption = f"The stored calibration was used as it is, and one rule decides in all columns. {rule} "
-    caption += intervals_note(metrics, unit)
+    caption = "The stored calibration was used as it is, and one rule decides in all columns."
     if "internal/images" in metrics and f"internal/{result.predictor.target.reviewed_score}" not in metrics:
         caption += " The checkpoint has no internal decisions by this rule."
     if len(sides) == 1:
         caption += " The checkpoint records no internal scores."
     section = "External validation"
-    page.add(section, Table("external", ["Score", *sides.values()], rows, caption))
+    notes = rule, intervals_note(metrics, unit)
+    page.add(section, Table("external", ["Score", *sides.values()], rows, caption, notes=notes))
     unseen = [
         key[len("unseen/") : -len("/images")]
         for key in metrics

@@ -14,13 +14,14 @@ from capsnets.evaluation.study import Pooled, Study
 from capsnets.formats.tables import write_table
 from capsnets.predictions import Predictions
 from capsnets.questions.scores import risk_curve
+from datamodules.progress import printable
 from experiments.reports import agreement, gallery, masks, opening, score_plots, scores
 from experiments.reports.characteristics import add_characteristics
 from experiments.reports.flow import Flow, flow_chart, flow_of, flow_table
-from experiments.reports.headings import data_warnings
+from experiments.reports.headings import conflict_warnings, data_warnings
 from experiments.reports.leading import described_classes, disease_first, disease_of, shown_classes
-from experiments.reports.methods import methods_text
-from experiments.reports.page import Page, Picture, Table, number, percent, quantity, with_interval
+from experiments.reports.methods import study_methods
+from experiments.reports.page import Folded, Page, Picture, Table, number, percent, quantity, with_interval
 from experiments.reports.scores import HEADLINE, Metrics, under
 from experiments.reports.submission import FILES_NOTE, write_for_paper
 from experiments.runs.machine import describe_hardware
@@ -48,12 +49,13 @@ def comparison_table(study: Study, by_patient: bool = False) -> Table:
         [name, *(with_interval(metrics, f"test/{score}", style) for score, (_, style) in columns.items())]
         for name, metrics in each.items()
     ]
-    caption = f"Out-of-fold predictions of {first['test/images']:,} {unit}s. {scores.intervals_note(first, unit)}"
+    caption = f"Out-of-fold predictions of {first['test/images']:,} {unit}s."
     return Table(
         "patient_comparison" if by_patient else "comparison",
         ["Model", *(title for title, _ in columns.values())],
         rows,
         caption,
+        notes=[scores.intervals_note(first, unit)],
     )
 
 
@@ -89,10 +91,8 @@ def _doubt_table(study: Study) -> Table:
         for name, pooled in study.pooled.items()
     ]
     wording = study.target.wording
-    caption = f"A case is referred {wording.referred}. {wording.means}".strip()
-    return Table(
-        "calibration", ["Model", *(title.format(sets=wording.sets) for title, _ in columns.values())], rows, caption
-    )
+    header = ["Model", *(title.format(sets=wording.sets) for title, _ in columns.values())]
+    return Table("calibration", header, rows, f"A case is referred {wording.referred}.", notes=[wording.means])
 
 
 def _for_each_model(study: Study, make: Callable[[Pooled], Table]) -> Table:
@@ -165,12 +165,11 @@ def _add_scores(page: Page, study: Study) -> None:
     if classes:
         page.add(doubt, _for_each_model(study, lambda pooled: scores.line_table(pooled.metrics, classes)))
     for referrals in scores.referral_tables(study.metrics, predictor):
-        page.add(doubt, under(f"These are of {first}, and the thresholds are the final model's.", referrals))
+        page.add(doubt, replace(referrals, caption=f"These are of {first}, and the thresholds are the final model's."))
     if "confusion" in study.target.sections:
         confusion = score_plots.confusion(tables[first].questions[""], disease_first(tables[first], positive))
-        page.add(
-            each, Picture.of("confusion", confusion, f"The predictions of {first}, by true and predicted class. {rule}")
-        )
+        caption = f"The predictions of {first}, by true and predicted {study.target.wording.noun}."
+        page.add(each, Picture.of("confusion", confusion, caption, rule))
     if "reliability" in study.target.sections:
         answers = {name: table.questions[""] for name, table in tables.items()}
         bins = {name: reliability(of_model) for name, of_model in answers.items()}
@@ -185,8 +184,11 @@ def _add_data(page: Page, study: Study, flow: Flow) -> None:
     folds = {f"Fold {fold.name}": fold.split == "test" for fold in study.plan.folds if fold.repeat == 1}
     classes = described_classes(manifest, study.main.predictions, study.predictor.calibration.options.positive)
     add_characteristics(page, manifest, classes, folds)
-    chart = Picture.of("flow", flow_chart(flow), "Each included case is tested once in each repeat.")
-    page.add(f"The {manifest.unit} of {manifest.title}", chart, flow_table(flow))
+    caption = f"Each included case is tested once{' in each repeat' * (study.plan.repeats > 1)}."
+    section = f"The {manifest.unit} of {manifest.title}"
+    page.add(section, Picture.of("flow", flow_chart(flow), caption), Folded("As a table", [flow_table(flow)]))
+    if notes := manifest.remarks.notes:
+        page.add(section, Folded("How the files were understood", list(map(printable, notes))))
 
 
 def _add_errors(page: Page, study: Study, folder: Path) -> None:
@@ -200,6 +202,8 @@ def _add_errors(page: Page, study: Study, folder: Path) -> None:
     )
     folds = study.main.predictions.once.table[["path", "model", "repeat", "fold"]]
     gallery.add_suspects(page, suspects.merge(folds, on="path"), manifest, study.predictor_for)
+    if len(suspects):  # Most of them are among the mistakes above.
+        page.fold("Labels to check", f"The model is fairly sure of another answer for {len(suspects):,}")
 
 
 def write_study(study: Study, folder: Path, hardware: str | None = None) -> Page:
@@ -217,11 +221,11 @@ def write_study(study: Study, folder: Path, hardware: str | None = None) -> Page
         flow.leaks
     )
     subtitle = f"{', '.join(study.pooled)}; {flow.included:,} {flow.unit}, {flow.folds} folds. {FILES_NOTE}"
-    warnings = [*data_warnings(plan.manifest), *qualifiers]
+    warnings = [*data_warnings(plan.manifest), *conflict_warnings(plan.manifest), *qualifiers]
     page = Page(f"Study of {plan.manifest.title}", subtitle, warnings, opening=opening.of_study(study))
     _add_scores(page, study)
     _add_data(page, study, flow)
-    write_for_paper(page, folder, methods_text(study, flow, hardware), is_external=False)
     study.metrics.update(masks.add_pointing(page, study.main.predictions, plan.manifest, study.predictor_for))
     _add_errors(page, study, folder)
+    write_for_paper(page, folder, study_methods(study, flow, hardware), is_external=False)
     return page

@@ -1,13 +1,14 @@
 """What a paper needs of a report: its methods, tables and figures as files, and a list for the authors."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import pandas as pd
 
 from capsnets.formats.atomic import write_atomically
 from capsnets.formats.tables import to_csv
-from experiments.reports.markup import to_latex, to_markdown
-from experiments.reports.page import Checklist, Page, Picture, Table
+from experiments.reports.markup import to_latex, to_markdown, to_text
+from experiments.reports.page import Checklist, Page, Picture, Subheading, Table
 from experiments.runs.files import write_text
 
 FILES_NOTE = "For a paper, all of this is also in methods.txt, tables.tex, tables/ and figures/."
@@ -38,17 +39,17 @@ _OF_A_VALIDATION = (
 )
 
 
-def write_for_paper(page: Page, folder: Path, methods: str, is_external: bool) -> None:
+def write_for_paper(page: Page, folder: Path, methods: Mapping[str, str], is_external: bool) -> None:
     """Writes the page's tables and figures so far. The page gains the methods and the authors' list."""
-    items = [(section, item) for section, contents in page.sections.items() for item in contents]
+    items = list(page.items())
     tables: dict[str, Table] = {}
     for section, item in items:
         if isinstance(item, Table):
             title = item.title or section
             tables[f"{title}: {item.key}" if title in tables else title] = item
-    write_text(folder / "methods.txt", methods + "\n")
-    write_text(folder / "tables.md", to_markdown(tables, methods))
-    write_text(folder / "tables.tex", to_latex(tables, methods))
+    write_text(folder / "methods.txt", to_text(methods))
+    write_text(folder / "tables.md", to_markdown(page.title, methods, tables))
+    write_text(folder / "tables.tex", to_latex(methods, tables))
     for table in tables.values():
         cells = pd.DataFrame([table.header, *table.rows], dtype=object)  # two columns may have one title
         write_atomically(folder / "tables" / f"{table.key}.csv", to_csv(cells, header=False))
@@ -59,5 +60,6 @@ def write_for_paper(page: Page, folder: Path, methods: str, is_external: bool) -
     needs = [*_FOR_AUTHORS.items(), _OF_A_VALIDATION if is_external else _OF_A_STUDY]
     lines = [f"- [ ] **{topic}.** {need}" for topic, need in needs]
     write_text(folder / "checklist.md", "\n".join(["# For the authors to add", "", _INTRODUCTION, "", *lines, ""]))
-    page.add("Methods", methods)
+    for heading, text in methods.items():
+        page.add("Methods", Subheading(heading), text)
     page.add("For the authors to add", _INTRODUCTION, Checklist(needs))

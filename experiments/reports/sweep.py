@@ -65,8 +65,8 @@ def _without_paths(runs: Sequence[Result]) -> list[Result]:
 def write_report(runs: Sequence[Result], folder: Path, tracker: Tracker) -> None:
     comparisons = compare(runs)
     tables = {comparison.title: comparison.table() for comparison in comparisons}
-    write_text(folder / "tables.md", to_markdown(tables, _NOTE))
-    write_text(folder / "tables.tex", to_latex(tables, _NOTE))
+    write_text(folder / "tables.md", to_markdown("Comparison", {"The cells": _NOTE}, tables))
+    write_text(folder / "tables.tex", to_latex({"The cells": _NOTE}, tables))
     cells = [
         [comparison.key, *(getattr(cell, name) for name in _CELL_FIELDS)]
         for comparison in comparisons

@@ -1,4 +1,4 @@
-"""Abbreviations in plain words. A table or a figure that uses one says what it means."""
+"""Abbreviations in plain words. The first table or figure that uses one says what it means."""
 
 import re
 
@@ -19,9 +19,6 @@ _MEANINGS = {
 }
 
 
-def explained(caption: str, *shown: str) -> str:
-    """Returns the caption, and the meaning of each abbreviation that is in it or in what is `shown`."""
-    text = " ".join([caption, *shown])
-    return " ".join(
-        filter(None, [caption, *(meaning for term, meaning in _MEANINGS.items() if re.search(rf"\b({term})\b", text))])
-    )
+def meanings_in(*texts: str) -> list[str]:
+    text = " ".join(texts)
+    return [meaning for term, meaning in _MEANINGS.items() if re.search(rf"\b({term})\b", text)]

@@ -56,7 +56,7 @@ def perform(run: Run) -> None:
         page.add("Series and sequences", sequences)
     inspection.add_samples(page, manifest)
     inspection.add_frames(page, manifest)
-    inspection.add_groups(page, samples)
+    inspection.add_groups(page, samples, manifest.unit)
     inspection.add_shortcuts(page, found.shortcuts, len(np.unique(manifest.strata[found.scored])))
     inspection.add_sizes(page, manifest)
     inspection.add_copies(page, rows, manifest)

@@ -33,8 +33,9 @@ from experiments.config.identity import is_incidental
 from experiments.config.schema import Config
 from experiments.config.study_models import model_trees
 from experiments.config.tree import Tree, flatten, to_config, to_tree, with_values
-from experiments.console import print_table
+from experiments.console import print_table, without_notes
 from experiments.fold_jobs import run_fold_jobs
+from experiments.reports.headings import data_in_brief
 from experiments.reports.study import comparison_table, write_study
 from experiments.runs.launchers import launcher_of
 from experiments.runs.records import is_run, read_metrics, read_record
@@ -131,9 +132,8 @@ def _run_jobs(run: Run, trees: dict[str, Tree], plan: FoldPlan, jobs: Sequence[F
         for job, folder in zip(jobs, folders, strict=True)
         if not is_run(folder) or read_record(folder)["status"] != "finished"
     ]
-    log.info(
-        f"Cross-validating {', '.join(trees)} on {len(plan.manifest.leads):,} {plan.manifest.unit}: {len(jobs)} fits."
-    )
+    log.info(data_in_brief(plan.manifest))
+    log.info(f"Cross-validating {', '.join(trees)} in {len(jobs)} fits. task=inspect shows more about the data.")
     if len(waiting) < len(jobs):
         log.info(f"{len(jobs) - len(waiting)} of the study's {len(jobs)} runs are already finished.")
     run_fold_jobs(waiting, run.folder)
@@ -142,6 +142,7 @@ def _run_jobs(run: Run, trees: dict[str, Tree], plan: FoldPlan, jobs: Sequence[F
     return list(map(_read_fold, folders))
 
 
+@without_notes("datamodules.remarks", "capsnets.backend")  # The report says how the files were understood.
 def perform(run: Run) -> None:
     config = run.config
     stored = run.record.get("models")

@@ -11,7 +11,8 @@ from PIL import Image
 import capsnets
 from capsnets.evaluation import score, score_subgroups
 from experiments.reports.flow import flow_of
-from experiments.reports.methods import external_methods_text, methods_text
+from experiments.reports.markup import to_text
+from experiments.reports.methods import external_methods, study_methods
 from experiments.reports.page import with_interval
 from tests.helpers import capsnets_cli
 
@@ -31,7 +32,7 @@ def write_scans(root, count, views=1):
 
 def study_of(data, **settings):
     study = capsnets.cross_validate("covariates", data, covariates="age", folds=2, max_steps=1, **settings)
-    return study, methods_text(study, flow_of(study), "a CPU")
+    return study, to_text(study_methods(study, flow_of(study), "a CPU"))
 
 
 def test_files_that_a_named_table_omits_are_no_samples_and_patients_who_share_a_picture_stay_two(tmp_path):
@@ -71,7 +72,7 @@ def test_masks_are_no_samples_and_the_methods_give_the_grey_scale(tmp_path):
     study, methods = study_of(write_volumes(tmp_path / "here", 0))
     assert [file.reason for file in study.plan.manifest.remarks.left_out] == ["mask"] * 44
     assert "here has 44 samples" in methods
-    external = external_methods_text(capsnets.evaluate(study.predictor, write_volumes(tmp_path / "there", 1)))
+    external = to_text(external_methods(capsnets.evaluate(study.predictor, write_volumes(tmp_path / "there", 1))))
     assert "mask" not in methods + external
     assert "percentile" in (scale := study.plan.manifest.reader.description)
     assert scale in methods

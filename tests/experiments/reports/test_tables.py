@@ -263,7 +263,7 @@ def check(report, table):
 
 
 def items_of(report, kind):
-    return [(title, item) for title, items in report.page.sections.items() for item in items if isinstance(item, kind)]
+    return [(title, item) for title, item in report.page.items() if isinstance(item, kind)]
 
 
 @pytest.mark.parametrize("which", ["evaluation", "external", "study"])
