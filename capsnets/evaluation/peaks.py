@@ -4,16 +4,14 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 
 from capsnets.explain.cases import batches_for
-from capsnets.explain.heatmaps import heatmaps_of
+from capsnets.explain.heatmaps import shown_heatmaps
 from capsnets.explain.outlines import outline_of
 from capsnets.explain.pointing import Focus, FocusTally, strengths
 from capsnets.explain.remembering import remembered_features
 from capsnets.training.features import cached_features
 from capsnets.uncertainty.predictor import Predictor
-from datamodules.load.batch import as_floats
 from datamodules.load.stream import ReadSample, as_batch
 from datamodules.manifest import Manifest
 from datamodules.progress import progress
@@ -53,8 +51,7 @@ def measure_peaks(manifest: Manifest, tested: Sequence[tuple[Predictor, int, int
                 for samples in batches_for(predictor.models[0], manifest, predicted):
                     classes = [predicted[sample.lead] for sample in samples]
                     places = _deciding_frames(predictor, samples, classes)
-                    pixels = np.stack([sample.pixels[place] for sample, place in zip(samples, places, strict=True)])
-                    maps = heatmaps_of(predictor.models, as_floats(pixels), torch.tensor(classes))
+                    maps = shown_heatmaps(predictor.models, samples, places, classes)
                     outlines = enumerate(map(outline_of, samples, places))
                     tally.add(
                         strengths(maps, predictor.target), {index: outline for index, outline in outlines if outline}

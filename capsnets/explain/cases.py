@@ -14,9 +14,10 @@ from torch import Tensor
 
 from capsnets.checks import require_choice
 from capsnets.explain.assessment import BATCH, main_method
+from capsnets.explain.deciding_parts import Part, deciding_parts
 from capsnets.explain.diagnosis import diagnose
 from capsnets.explain.explanation import Explanation
-from capsnets.explain.heatmaps import frame_heatmaps, heatmaps_of
+from capsnets.explain.heatmaps import frame_heatmaps, shown_heatmaps
 from capsnets.explain.outlines import Outline, outline_of
 from capsnets.explain.relevance import DEFAULT_RULE, relevance_path
 from capsnets.explain.remembering import remembered_features
@@ -126,7 +127,7 @@ class Cases:
         """Returns None for a sample without a volume."""
         if not has_volume(sample := self.samples[index]):
             return None
-        return SliceMaps.of(sample, frame_heatmaps(models, sample.pixels, self.shares[index], explained, method, rule))
+        return SliceMaps.of(sample, frame_heatmaps(models, sample, self.shares[index], explained, method, rule))
 
 
 def _frames_at_once(model: Classifier) -> int:
@@ -151,34 +152,37 @@ def explain_samples(
     leads: np.ndarray,
     target: str | None,
     method: str | None = None,
-    with_volumes: bool = True,
+    in_full: bool = True,
 ) -> Explanation:
-    """See `Predictor.explain`."""
+    """See `Predictor.explain`. Only `in_full` adds the volumes and the parts."""
     index, models = target_index(predictor.target.explained, target), predictor.models
     pictures: list[Tensor] = []
     heatmaps: list[Tensor] = []
     slices: list[SliceMaps | None] = []
+    parts: list[list[Part]] = []
     targets, tables = [], []
     with remembered_features(models):
         for batch in batches_for(models[0], manifest, progress(leads, "Explaining", unit=manifest.unit[:-1])):
             cases = Cases.read(predictor, batch, index)
             tables.append(cases.answers)
             chosen = predictor.target.leading(tables[-1]).tolist() if index is None else [index] * len(batch)
-            for place, heatmap in enumerate(heatmaps_of(models, cases.images, torch.tensor(chosen), method)):
+            for place, heatmap in enumerate(shown_heatmaps(models, batch, cases.places, chosen, method)):
                 picture, box = cases.original(place)
                 pictures.append(picture)
                 heatmaps.append(heatmap[box])
-                of_slices = with_volumes and cases.slice_maps(models, place, chosen[place], method, DEFAULT_RULE)
+                of_slices = in_full and cases.slice_maps(models, place, chosen[place], method, DEFAULT_RULE)
                 slices.append(of_slices or None)
+                named = deciding_parts(models[0], batch[place], cases.places[place], chosen[place]) if in_full else []
+                parts.append([part.within(box) for part in named])
             targets += [predictor.target.names[number] for number in chosen]
     answers = pd.concat(tables, ignore_index=True)
-    return Explanation(pictures, heatmaps, targets, answers, method or main_method(models[0]), predictor.target, slices)
+    return Explanation(
+        pictures, heatmaps, targets, answers, method or main_method(models[0]), predictor.target, slices, parts
+    )
 
 
-def explain_batch(
-    predictor: Answering, images: Tensor, answers: pd.DataFrame, target: int | None, rule: str
-) -> dict[str, Tensor]:
-    model = predictor.models[0]
+def explain_batch(predictor: Answering, cases: Cases, target: int | None, rule: str) -> dict[str, Tensor]:
+    model, images, answers = predictor.models[0], cases.images, cases.answers
     leading = torch.tensor(predictor.target.leading(answers)).long()
     classes = leading if target is None else torch.full_like(leading, target)
     arrays = {
@@ -187,12 +191,12 @@ def explain_batch(
     }
     arrays |= {"predictions": leading, "targets": classes}
     arrays |= {"frames": torch.tensor(answers["frame"].tolist())} if is_pooled(model) else {}
-    classes = classes.to(images.device)
+    shown = predictor.models, cases.samples, cases.places, classes.tolist()
     if not has_capsules(model) or predictor.target.is_signed:
-        return arrays | {"heatmaps": heatmaps_of(predictor.models, images, classes, rule=rule)}
+        return arrays | {"heatmaps": shown_heatmaps(*shown, rule=rule)}
     path = relevance_path(model, images, classes, rule)
     diagnosis = diagnose(model, images)
-    maps = heatmaps_of(predictor.models, images, classes, rule=rule, first=path)
+    maps = shown_heatmaps(*shown, rule=rule, first=path)
     arrays |= {"heatmaps": maps, "presence": diagnosis.presence, "agreement": diagnosis.agreement}
     return arrays | {f"relevance_{name}": level.relevance for name, level in path.levels.items()}
 

@@ -9,12 +9,14 @@ from torch import Tensor
 
 from capsnets.explain.assessment import main_method
 from capsnets.explain.cases import Answering, Cases
+from capsnets.explain.deciding_parts import Part, deciding_parts
 from capsnets.explain.diagnosis import diagnose
-from capsnets.explain.heatmaps import heatmaps_of
+from capsnets.explain.heatmaps import shown_heatmaps
 from capsnets.explain.relevance import Level, relevance_path
 from capsnets.explain.surround import field_of_view
 from capsnets.explain.volumes import Plane, SliceMaps
 from capsnets.models import Classifier
+from capsnets.models.with_parts import WithParts
 from capsnets.targets.base import Target
 from datamodules.load.stream import ReadSample, describe_frame
 
@@ -29,6 +31,7 @@ class Capsules:
 
     measures: dict[int, tuple[float, float, float, str]]  # by class: likelihood, presence, agreement, verdict
     levels: dict[str, Level]
+    weight: float  # in the answer, where a second head has the rest
 
 
 @dataclass
@@ -49,6 +52,7 @@ class Case:
     planes: Sequence[Plane]  # through the peak of a volume
     features: dict[str, Tensor]
     capsules: Capsules | None
+    parts: Sequence[Part]
 
 
 def _main_patterns(maps: Tensor, image: Tensor) -> Tensor:
@@ -95,10 +99,12 @@ def _capsules(model: Classifier, image: Tensor, listed: Sequence[int], target: i
         k: (float(likelihoods[k]), float(presence[k]), float(agreement[k]), diagnosis.verdict(0, k)) for k in listed
     }
     levels = relevance_path(model, image, target, rule).levels
-    return Capsules(measures, {name: level._replace(relevance=level.relevance.cpu()) for name, level in levels.items()})
+    levels = {name: level._replace(relevance=level.relevance.cpu()) for name, level in levels.items()}
+    weight = float(model.parts.mix[0, target]) if isinstance(model, WithParts) and model.parts else 1.0
+    return Capsules(measures, levels, weight)
 
 
-def _title(sample: ReadSample) -> str:
+def title_of(sample: ReadSample) -> str:
     """A sample is called by its own name and its patient's, and not after the one slice that is shown."""
     manifest, name = sample.manifest, Path(sample.name).name
     patient = manifest.groups[sample.lead] if manifest.groups else None
@@ -122,7 +128,7 @@ def _answer(target: Target, row: dict, probability: float) -> str:
 def study_case(
     predictor: Answering, cases: Cases, index: int, arrays: dict[str, Tensor], rule: str, slices: SliceMaps | None
 ) -> Case:
-    """Of an ensemble, the capsules and the feature maps are the first member's."""
+    """Of an ensemble, the capsules, the parts and the feature maps are the first member's."""
     models, model, row = predictor.models, predictor.models[0], cases.answers.iloc[index].to_dict()
     sample, place, outline = cases.samples[index], cases.places[index], cases.outlines.get(index)
     image = cases.images[index : index + 1]
@@ -131,11 +137,11 @@ def study_case(
     listed = list(dict.fromkeys([*probabilities.argsort(descending=True)[:_LISTED].tolist(), target]))
     heatmaps = {target: arrays["heatmaps"][index]}
     if rivals := [k for k in listed if k != target and probabilities[k] >= _LEAST_DRAWN]:
-        maps = heatmaps_of(models, image.expand(len(rivals), -1, -1, -1), torch.tensor(rivals), rule=rule)
+        maps = shown_heatmaps(models, [sample] * len(rivals), [place] * len(rivals), rivals, rule=rule)
         heatmaps |= zip(rivals, maps, strict=True)
     original, box = cases.original(index)
     return Case(
-        name=_title(sample),
+        name=title_of(sample),
         image=image[0].cpu(),
         original=original,
         mask=outline.inside[box] if outline else None,
@@ -151,4 +157,5 @@ def study_case(
         planes=slices.planes(sample.origins[place][0], outline is not None) if slices else (),
         features=_feature_maps(model, image),
         capsules=_capsules(model, image, listed, target, rule) if "presence" in arrays else None,
+        parts=deciding_parts(model, sample, place, target),
     )

@@ -12,6 +12,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from capsnets.explain.deciding_parts import Part
 from capsnets.explain.volumes import SliceMaps, file_names
 from capsnets.targets.base import Target
 from datamodules.load.stream import describe_frame
@@ -49,6 +50,7 @@ class Explanation:
     method: str
     target: Target
     slices: Sequence[SliceMaps | None]  # the maps of all slices, for each sample that has a volume
+    parts: Sequence[Sequence[Part]]  # the learned parts that decided each sample, if the model has such parts
 
     def __len__(self) -> int:
         return len(self.heatmaps)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from capsnets.explain.sample_slopes import FrameSlopes
 from capsnets.explain.surround import field_of_view
 from capsnets.explain.trace import has_capsules
 from capsnets.layers.backbone import Backbone
@@ -66,14 +67,17 @@ def _capsule_parts(model: Classifier, output: Output) -> list[tuple[str, Tensor]
 
 
 def _through_routing(
-    model: Classifier, start: Tensor, end: Tensor, classes: Tensor, steps: int
+    model: Classifier, start: Tensor, end: Tensor, classes: Tensor, steps: int, in_sample: FrameSlopes | None
 ) -> tuple[dict[str, Tensor], Tensor]:
     """Each capsule's effect as the stem's features go from `start` to `end`, and the features' mean slope."""
     by_step = []
     for features in _midpoints(start, end, steps):
         output = model.classify(features)
         parts = [part for _, part in _capsule_parts(model, output)]
-        log_odds = target_of(model).explained_odds(output.logits).gather(1, classes[:, None])
+        if in_sample:
+            log_odds = in_sample.log_odds(output)
+        else:
+            log_odds = target_of(model).explained_odds(output.logits).gather(1, classes[:, None])
         by_step.append(torch.autograd.grad(log_odds.sum(), [features, *parts]))
     of_features, *of_parts = (torch.stack(slopes).mean(0) for slopes in zip(*by_step, strict=True))
 
@@ -100,9 +104,16 @@ def _through_stem(model: Classifier, start: Tensor, end: Tensor, slopes: Tensor)
     return (total / _STEM_STEPS * (end - start)).sum(1)
 
 
-def _side_of_grid(model: Classifier) -> int:
+def side_of_grid(model: Classifier) -> int:
     """A backbone pads its images to a whole number of cells."""
     return model.stem.side if isinstance(model.stem, Backbone) else model.input.size
+
+
+def cells_in_view(model: Classifier, images: Tensor, features: Tensor) -> Tensor:
+    """Returns [batch, 1, height, width], false for the cells that lie wholly in the black surround."""
+    margin = side_of_grid(model) - model.input.size
+    in_view = nn.functional.pad(field_of_view(model.mask(images)).to(features), (margin // 2, margin - margin // 2) * 2)
+    return nn.functional.adaptive_max_pool2d(in_view[:, None], features.shape[-1]) > 0
 
 
 def _mean_cell_baseline(model: Classifier, images: Tensor, features: Tensor) -> Tensor:
@@ -110,35 +121,41 @@ def _mean_cell_baseline(model: Classifier, images: Tensor, features: Tensor) -> 
 
     A transformer keeps notes on the whole image in its empty cells, but there is nothing to see in them.
     """
-    margin = _side_of_grid(model) - model.input.size
-    in_view = nn.functional.pad(field_of_view(model.mask(images)).to(features), (margin // 2, margin - margin // 2) * 2)
-    is_seen = nn.functional.adaptive_max_pool2d(in_view[:, None], features.shape[-1]) > 0
+    is_seen = cells_in_view(model, images, features)
     mean = (features * is_seen).sum((2, 3), keepdim=True) / is_seen.sum((2, 3), keepdim=True)
     return torch.where(is_seen, mean, features)
 
 
 def _spread(model: Classifier, cells: Tensor) -> Tensor:
     """Each cell's effect over the pixels around it."""
-    size, side = model.input.size, _side_of_grid(model)
+    size, side = model.input.size, side_of_grid(model)
     pixels = nn.functional.interpolate(cells[:, None], side, mode="bilinear")[:, 0] * cells[0].numel() / side**2
     inside = slice((side - size) // 2, (side - size) // 2 + size)
     return model.mask(pixels[:, inside, inside])
 
 
 def integrate_effects(
-    model: Classifier, images: Tensor, features: Tensor, classes: Tensor, by_cells: bool = False
+    model: Classifier,
+    images: Tensor,
+    features: Tensor,
+    classes: Tensor,
+    by_cells: bool = False,
+    in_sample: FrameSlopes | None = None,
 ) -> Effects:
-    """`features` are `model.encode(images)`. A layer's effects, or the pixels', sum to about the whole change."""
+    """`features` are `model.encode(images)`. A layer's effects, or the pixels', sum to about the whole change.
+
+    With `in_sample`, the effects are on the log-odds of the samples that the images are frames of.
+    """
     with torch.inference_mode(False), torch.enable_grad():  # callers often run without gradients
         images, features, classes = (tensor.detach().clone() for tensor in (images, features, classes))
         if next(model.parameters()).is_inference():
             model = copy.deepcopy(model)
         if by_cells:
             baseline = _mean_cell_baseline(model, images, features)
-            capsules, slopes = _through_routing(model, baseline, features, classes, _CELL_STEPS)
+            capsules, slopes = _through_routing(model, baseline, features, classes, _CELL_STEPS, in_sample)
             return Effects(capsules, _spread(model, (slopes * (features - baseline)).sum(1)))
         with torch.no_grad():
             blurred = blurred_baseline(model, images)
             baseline = model.encode(blurred)
-        capsules, slopes = _through_routing(model, baseline, features, classes, _ROUTING_STEPS)
+        capsules, slopes = _through_routing(model, baseline, features, classes, _ROUTING_STEPS, in_sample)
         return Effects(capsules, _through_stem(model, blurred, images, slopes))

@@ -87,7 +87,7 @@ def _to_pixels(relevance: Tensor, field: Field, images: Tensor) -> Tensor:
     return ink * (sees.T @ (relevance.sum(-1) / (sees @ ink @ sees.T)) @ sees)
 
 
-def _as_heatmap(model: Classifier, effects: Tensor) -> Tensor:
+def as_heatmap(model: Classifier, effects: Tensor) -> Tensor:
     """What speaks for the class, or an even map if nothing does."""
     heat = smooth_effects(model, effects).relu()
     heat = torch.where(heat.amax((1, 2), keepdim=True) > 0, heat, model.mask(torch.ones_like(heat)))
@@ -122,6 +122,9 @@ def relevance_path(
 ) -> RelevancePath:
     """Follow a class's relevance down through the capsule layers to the pixels, at the posterior mean.
 
+    A model's learned parts are a second head beside its capsules. With the rule `weights`, the heat map passes through
+    both heads. The levels, and the maps of the other rules, are of the capsules alone.
+
     Args:
         model: A capsule network in evaluation mode.
         images: Floats in [0, 1], of shape [batch, channels, size, size], on any device.
@@ -148,7 +151,7 @@ def relevance_path(
     else:
         effects = integrate_effects(model, images, features, classes, model.has_grid)
         levels = _propagate(links, [_by_effect(link, effects.capsules[link.name]) for link in links], unit)
-        heatmap = _as_heatmap(model, effects.pixels)
+        heatmap = as_heatmap(model, effects.pixels)
     return RelevancePath(
         classes.to(device), heatmap.to(device), {name: level.to(device) for name, level in levels.items()}
     )

@@ -93,7 +93,7 @@ def explain_to_disk(
 
     def add(cases: Cases, advance: Callable[[], object]) -> None:
         cases.images = cases.images.to(device)
-        arrays = explain_batch(predictor, cases.images, cases.answers, index, rule)
+        arrays = explain_batch(predictor, cases, index, rule)
         result.names += cases.names
         stream.append({name: value.cpu().numpy() for name, value in arrays.items()})
         result.focus.add(strengths(arrays["heatmaps"], predictor.target), cases.outlines)

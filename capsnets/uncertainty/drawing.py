@@ -11,6 +11,7 @@ from capsnets.layers.pooling import Layout
 from capsnets.layers.stochastic import is_stochastic
 from capsnets.models import Classifier, Output
 from capsnets.models.base import stem_owners
+from capsnets.models.with_parts import WithParts
 from capsnets.samples import chunks_of, is_pooled, joined, layout_and_covariates, pool_frames
 from capsnets.targets import target_of
 from capsnets.uncertainty.density import encode_for_all, features_of
@@ -48,9 +49,21 @@ def as_draws(members: Sequence[FrameDraws]) -> Draws:
     return Draws(logits.float().cpu(), evidence.float().cpu(), [member.features.cpu() for member in members])
 
 
+def _logits_in_place(model: Classifier, frames: Output, layout: Layout) -> Tensor:
+    """Returns [samples, frames, classes]. The parts read each frame as of its own sequence and position.
+
+    The mean of their logits over a sample's frames is their logit for that sample.
+    """
+    if not (isinstance(model, WithParts) and model.parts and frames.heads):
+        return frames.logits[layout.places]
+    weights = model.parts.frame_weights(layout) * layout.mask.sum(1)[:, None, None]
+    of_parts = (weights[..., None] * frames.heads.parts[layout.places]).sum(2) + model.parts.biases
+    return model.parts.mixed(frames.heads.network[layout.places], of_parts)
+
+
 def _shares(model: Classifier, frames: Output, layout: Layout) -> Tensor:
     """A frame's weight times its own odds for the class, as a share of the sample's."""
-    log_odds = target_of(model).log_odds(frames.logits.float())[layout.places]
+    log_odds = target_of(model).log_odds(_logits_in_place(model, frames, layout).float())
     scores = pool_frames(model, frames, layout, None).log_weights + log_odds
     return scores.masked_fill(~layout.mask[..., None], -torch.inf).softmax(1)[layout.mask].cpu()
 

@@ -8,12 +8,14 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from torch import Tensor
 
+from capsnets.explain.deciding_parts import Part
 from capsnets.explain.explanation import overlay
 from capsnets.explain.relevance import Level
 from capsnets.explain.volumes import Plane
 from experiments.reports.canvas import BLUE, ORANGE, PALETTE, as_png, grid, legend_below, short, show_image
 
 _PARTS_DRAWN = 5
+_PART_COLOURS = "#E69F00", "#56B4E9", "#CC79A7"  # These stand out on a dark scan.
 _SIDE = 2.9  # inches, of a picture that a person reads
 
 
@@ -64,6 +66,35 @@ def exhibit(picture: Tensor, heatmap: Tensor, is_signed: bool = False) -> Figure
     figure, ((plain, marked),) = grid(1, 2, 1.6, 1.6)
     show_image(plain, picture)
     _overlay(marked, picture, heatmap, "", is_signed=is_signed)
+    return figure
+
+
+def _show_patches(axes: Any, patches: Sequence[tuple[str, Tensor]], columns: int, colour: str) -> None:
+    """One pair of axes holds the whole row, since many would be slow to lay out."""
+    for column, (title, patch) in enumerate(patches):
+        left = column + 0.25 * (column > 0)
+        axes.imshow(patch.expand(3, -1, -1).permute(1, 2, 0).numpy(), extent=(left, left + 0.92, 0, 0.92))
+        style = {"fontsize": 8, "weight": "normal" if column else "bold", "parse_math": False}
+        axes.text(left + 0.46, 0.98, short(title, 17), ha="center", va="bottom", **style)
+    axes.add_patch(Rectangle((0, 0), 0.92, 0.92, fill=False, color=colour, linewidth=3))
+    axes.set(xlim=(-0.1, columns + 0.25), ylim=(-0.04, 1.15))
+    axes.axis("off")
+
+
+@as_png
+def deciding_parts(
+    image: Tensor, parts: Sequence[Part], similar: Sequence[Sequence[tuple[str, Tensor]]] = ()
+) -> Figure:
+    """Marks each part on the image, and gives it a row with its patch and any `similar` ones under their titles."""
+    columns = 1 + max(map(len, similar), default=0)
+    figure = Figure((4.4 + 1.05 * columns, 3.8), layout="constrained")
+    places = figure.add_gridspec(len(parts), 2, width_ratios=(3.8, 0.4 + 1.05 * columns))
+    show_image(whole := figure.add_subplot(places[:, 0]), image)
+    for row, (part, colour) in enumerate(zip(parts, _PART_COLOURS, strict=False)):
+        top, left, side = part.box
+        whole.add_patch(Rectangle((left - 0.5, top - 0.5), side, side, fill=False, color=colour, linewidth=2))
+        patches = [(f"Part {part.number}: {part.effect:+.2f}", part.patch), *(similar[row] if similar else ())]
+        _show_patches(figure.add_subplot(places[row, 1]), patches, columns, colour)
     return figure
 
 

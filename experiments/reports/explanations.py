@@ -143,16 +143,28 @@ def _heatmaps(key: str, case: Case, target: Target, private: bool) -> list[Pictu
     return pictures
 
 
+def describe_parts(target: Target, explained: int) -> str:
+    shows = "what moves the answer most" if target.is_signed else target.describe_heatmap(target.names[explained])
+    unit = "the model's own scale" if target.is_signed else "the log-odds"
+    return f"The marked parts are {shows}. The figure beside a part's number is its effect on {unit}."
+
+
 def _details(key: str, case: Case, target: Target, private: bool) -> list[Table | Picture]:
     header, caption = [target.wording.noun.capitalize(), "Probability"], ""
     rows = [[target.names[k], percent(probability)] for k, probability in case.probabilities.items()]
     pictures = []
+    if case.parts:
+        figure = plots.deciding_parts(case.image, case.parts)
+        pictures.append(Picture(f"{key}/deciding_parts", figure, describe_parts(target, case.target), private))
     if case.capsules:
         for row, (*measures, verdict) in zip(rows, case.capsules.measures.values(), strict=True):
             row += [*(number(value, 2) for value in measures), _VERDICTS[verdict]]
         header += ["Capsule's likelihood", "Signs found", "Signs that fit together", "In words"]
         caption = "The network looks for small signs of each class, and checks that they fit together."
         caption += " Both are relative to the leading class."
+        if (weight := case.capsules.weight) < 1:
+            caption += f" The capsules have {percent(weight, 0)} of the weight in this answer, and the learned parts "
+            caption += "have the rest. The heat map follows both, but these measures and the graph are of the capsules."
         graph = plots.part_whole(case.image, case.capsules.levels, case.target, target.names[case.target])
         legend = "The most relevant capsules of each layer, the pixels that each sees, and what flows between them."
         pictures.append(Picture(f"{key}/parts", graph, legend, private))

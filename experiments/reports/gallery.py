@@ -35,7 +35,7 @@ def _pictures(
             explained = predictor.target.describe_heatmap_of_answer()
             with cached_features(predictor.models, manifest.options):
                 name = predictor.target.explained_in(row, target)
-                maps = explain_samples(predictor, manifest, np.array([leads[row["path"]]]), name, with_volumes=False)
+                maps = explain_samples(predictor, manifest, np.array([leads[row["path"]]]), name, in_full=False)
             shown = maps.predictions.iloc[0].to_dict()
             said = f"{row['finding']}. {say(row)}" if is_named else say(row)
             caption = "\n".join(

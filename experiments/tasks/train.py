@@ -15,7 +15,7 @@ from capsnets.uncertainty.predictor import Predictor
 from datamodules.load.subset import Subset
 from datamodules.pipeline import build_split_manifest
 from experiments.config.schema import Config
-from experiments.reports import plots
+from experiments.reports import parts, plots
 from experiments.reports.headings import page_about
 from experiments.reports.page import Page, Picture
 from experiments.runs.processes import joined_processes
@@ -63,6 +63,8 @@ def _test(run: Run, page: Page, predictor: Predictor, test: TestSet, ood: Mappin
         write_checkpoint(evidence._asdict(), run.folder / EVIDENCE)
     predictor.keep_test(run.metrics, result.by_sample)
     predictor.save_in_run(run.folder)
+    if not predictor.calibration.options.awaits_folds:  # A study shows the parts of one fold.
+        parts.add_parts(page, predictor, test.manifest, test.manifest.split_names)
     if "eval" in run.config.then:
         evaluation.analyse(run, page, result, ood)
     if "explain" in run.config.then:
