@@ -3,10 +3,10 @@
 import io
 import logging
 import sys
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from time import monotonic
 from typing import Any
 
 from tqdm import tqdm
@@ -33,14 +33,14 @@ class _Logged(tqdm):
 
     def __init__(self, *args: Any, **settings: Any) -> None:
         self.pause = _SECONDS_BETWEEN_LOGGED_BARS
-        self.due = time.monotonic() + self.pause
+        self.due = monotonic() + self.pause
         line = "{desc}: {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]"
         super().__init__(*args, bar_format=line, mininterval=min(1, self.pause), **settings)
 
     def display(self, msg: str | None = None, pos: int | None = None) -> bool:
-        if msg is None and time.monotonic() >= self.due:
+        if msg is None and monotonic() >= self.due:
             self.pause = min(2 * self.pause, _MOST_SECONDS_BETWEEN_LOGGED_BARS)
-            self.due = time.monotonic() + self.pause
+            self.due = monotonic() + self.pause
             print(self, file=self.fp, flush=True)
         return False
 

@@ -7,6 +7,7 @@ import pandas as pd
 
 from datamodules.columns import REASON
 from datamodules.discover.words import is_missing, words_of
+from datamodules.labels import NumberLabels
 from datamodules.manifest import Manifest
 from datamodules.progress import printable
 from datamodules.tables import sample_table, users_titles
@@ -81,7 +82,9 @@ def add_characteristics(
     by_class = {name: is_member & is_used for name, is_member in list(members.items())[:_MOST_PARTS]}
     kind = manifest.labels.noun
     tables = [_table("patients", f"Patients by {kind}", manifest.unit, rows, {"All of them": is_used} | by_class)]
-    tables[0].caption = f"These are the first {_MOST_PARTS} of {len(classes)}." * (len(classes) > _MOST_PARTS)
+    of_number = f" of {printable(manifest.labels.title)}" if isinstance(manifest.labels, NumberLabels) else ""
+    tables[0].caption = f"The columns are by {kind}{of_number}."
+    tables[0].caption += f" These are the first {_MOST_PARTS} of {len(classes)}." * (len(classes) > _MOST_PARTS)
     if len(parts := {title: is_member for title, is_member in parts.items() if is_member.any()}) > 1:
         tables.append(
             _table(

@@ -47,6 +47,7 @@ class Comparison:
     caption: str
     cells: list[Cell]
     sizes: Mapping[str, str] = field(default_factory=dict)  # each model's parameters, for a last column
+    note: str = ""  # It holds for several tables.
 
     def table(self) -> Table:
         by_place = {(cell.model, cell.measure, cell.data): cell for cell in self.cells}
@@ -63,7 +64,7 @@ class Comparison:
                 cell = by_place.get((model, measure, data))
                 row += ([str(cell), cell.paper] if cell else ["", ""])[: 1 + (data in in_paper)]
             rows.append([*row, self.sizes[model]] if self.sizes else row)
-        return Table(self.key, [*header, "Parameters"] if self.sizes else header, rows, self.caption)
+        return Table(self.key, [*header, "Parameters"] if self.sizes else header, rows, self.caption, notes=[self.note])
 
 
 def _cells(runs: Sequence[Result], measures: Sequence[Measure]) -> Iterator[Cell]:
@@ -197,9 +198,9 @@ def compare(runs: Sequence[Result]) -> list[Comparison]:
         return f"Table {number}: {subject}" if in_paper else f"{subject.capitalize()} on {sets}"
 
     tables = [
-        ("error", title(1, "validation error (%)"), f"{ranked} {theirs}", [error]),
-        ("parameters", title(2, "parameters"), theirs, [size]),
-        ("accuracy", title(3, "test accuracy (%)"), theirs, [accuracy]),
+        ("error", title(1, "validation error (%)"), ranked, [error]),
+        ("parameters", title(2, "parameters"), "", [size]),
+        ("accuracy", title(3, "test accuracy (%)"), "", [accuracy]),
         ("findings", "Findings", "Means over the findings. Rows are ranked by the validation AUROC.", findings),
         ("grades", "Grades", "Kappa is quadratic. Validation takes each image's most probable grade.", grades),
         ("numbers", "Numbers", "Rows are ranked by the validation MAE.", numbers),
@@ -228,6 +229,8 @@ def compare(runs: Sequence[Result]) -> list[Comparison]:
         ),
     ]
     for comparison in comparisons:
+        if comparison.key in ("error", "parameters", "accuracy"):
+            comparison.note = theirs.strip()
         if comparison.key in ("accuracy", "findings", "numbers"):
             comparison.sizes = _sizes(runs)
     comparisons.insert([comparison.key for comparison in comparisons].index("time"), _paired(runs))

@@ -14,6 +14,7 @@ from datamodules.progress import printable
 from datamodules.remarks import some
 from datamodules.split.shortcuts import Shortcut
 from experiments.reports.canvas import as_png, grid, short, show_image
+from experiments.reports.flow import span
 from experiments.reports.page import Folded, Gallery, Page, Picture, Table, percent
 
 _SPLITS = "train", "val", "calibration", "test", "excluded", "unused"
@@ -85,12 +86,16 @@ def add_groups(page: Page, table: pd.DataFrame, unit: str) -> None:
 
 
 @as_png
-def _rows_of_images(rows: Mapping[str, np.ndarray], columns: int) -> Figure:
+def _rows_of_images(
+    rows: Mapping[str, np.ndarray], columns: int, titles: Mapping[str, Sequence[str]] | None = None
+) -> Figure:
     """Each row is uint8 [images, channels, size, size]."""
-    figure, axes = grid(len(rows), columns, 1.2, 1.2)
+    figure, axes = grid(len(rows), columns, 1.2, 1.4 if titles else 1.2)
     for line, (name, chosen) in zip(axes, rows.items(), strict=True):
         for panel, pixels in zip(line, chosen, strict=False):
             show_image(panel, torch.from_numpy(pixels / 255))
+        for panel, title in zip(line, titles[name] if titles else (), strict=False):
+            panel.set_title(short(title, 14))
         for panel in line[len(chosen) :]:
             panel.set_axis_off()
         line[0].set_ylabel(short(name, 16))
@@ -118,17 +123,19 @@ def add_frames(page: Page, manifest: Manifest) -> None:
     if not manifest.has_frames:
         return
     rows: dict[str, np.ndarray] = {}
+    titles: dict[str, list[str]] = {}
     counts = manifest.frame_counts[manifest.leads]
     for lead in np.random.default_rng(0).permutation(manifest.leads)[:_SAMPLES_WITH_FRAMES].tolist():
         ids = manifest.pictures.frame_ids(manifest.members[lead])
         name = f"{len(rows) + 1}. {Path(manifest.sample_name(lead)).name}"
-        rows[name] = manifest.pictures.pixels(
-            ids[np.unique(np.linspace(0, len(ids) - 1, _SAMPLES).round().astype(int))]
-        )
-    caption = (
-        f"Each row shows up to {_SAMPLES} frames of one sample. Samples have {counts.min():,} to {counts.max():,}."
-    )
-    png = _rows_of_images(rows, max(2, *map(len, rows.values())))
+        shown = np.unique(np.linspace(0, len(ids) - 1, _SAMPLES).round().astype(int))
+        rows[name] = manifest.pictures.pixels(ids[shown])
+        if len(manifest.sequences) > 1:
+            titles[name] = [manifest.sequence_name(row) for row in manifest.frame_rows[ids[shown]]]
+    caption = f"Each row shows up to {_SAMPLES} frames of one sample. Samples have {span(counts)} frames."
+    if len(manifest.sequences) > 1:
+        caption += " Above each frame is its sequence."
+    png = _rows_of_images(rows, max(2, *map(len, rows.values())), titles)
     page.add("Samples", Picture("frames", png, caption, not manifest.public))
 
 
@@ -147,7 +154,8 @@ def add_sizes(page: Page, manifest: Manifest) -> None:
         commonest = f"{width} x {height} ({percent(sizes.iloc[0] / len(rows), 0)})"
         lines.append([printable(manifest.labels.stratum_names[label]), *spans[:2], commonest, depths])
     header = [_label_title(manifest), "Width", "Height", "Commonest size", "Bits (images)"]
-    page.add("Sizes and depths", Table("sizes", header, lines, "The images as they are stored.", not manifest.public))
+    caption = "The sizes are those in the files. The bits are those of the pixels as they were read."
+    page.add("Sizes and depths", Table("sizes", header, lines, caption, not manifest.public))
 
 
 def add_shortcuts(page: Page, shortcuts: Sequence[Shortcut], classes: int) -> None:

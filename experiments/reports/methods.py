@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
+import numpy as np
 import pandas as pd
 
 import capsnets
@@ -16,9 +17,11 @@ from capsnets.samples import covariates_of
 from capsnets.targets.base import Wording
 from capsnets.uncertainty.predictor import Predictor
 from datamodules.discover.groups.finding import describe_groups
+from datamodules.labels import NumberLabels
 from datamodules.manifest import Manifest
 from experiments.reports.flow import Flow, left_out_files, span
 from experiments.reports.networks import describe_network, listed
+from experiments.reports.page import quantity
 
 if TYPE_CHECKING:  # They import Lightning, which an evaluation does not need.
     from capsnets.evaluation.study import FoldResult, Study
@@ -53,6 +56,13 @@ _LOSSES = {"spread": "spread loss", "margin": "margin loss"}
 def _range(values: Iterable[float]) -> str:
     """A search may have chosen differently in each fold."""
     return span(list(values), "g")
+
+
+def _outcome(manifest: Manifest) -> str:
+    if not isinstance(labels := manifest.labels, NumberLabels):
+        return ""
+    median, low, high = map(quantity, np.quantile(labels.values[manifest.leads], [0.5, 0.25, 0.75]))
+    return f" The outcome was {labels.title}, with a median of {median} (quartiles {low} to {high})."
 
 
 def _frames(manifest: Manifest) -> str:
@@ -95,9 +105,8 @@ def _images(study: "Study", flow: Flow) -> str:
     classes = listed([f"{count:,} {flow.wording.having} {label}" for label, count in flow.classes.items()])
     reasons = listed([f"{count:,} ({reason})" for reason, count in flow.excluded.items()])
     found = f"Of {flow.found:,} {flow.unit} found in {manifest.title}, we excluded {reasons}, which left"
-    text = (
-        f"{found if reasons else f'{manifest.title} has'} {flow.included:,} {flow.unit}: {classes}.{_frames(manifest)}"
-    )
+    opening = found if reasons else f"The data set {manifest.title} has"
+    text = f"{opening} {flow.included:,} {flow.unit}: {classes}.{_outcome(manifest)}{_frames(manifest)}"
     if flow.files:
         text += f" Before files were joined into samples, we left out {listed(_files(flow.files))}."
     if flow.groups:
@@ -120,8 +129,8 @@ def _folds(study: "Study", flow: Flow) -> str:
         repeated = f", repeated {plan.repeats} times" if plan.repeats > 1 else ""
         design = f"We used stratified {flow.folds // plan.repeats}-fold cross-validation{repeated}"
     text = (
-        f"{design}, with the same folds for all models. Each fold had {flow.parts['Training']} {flow.unit} for "
-        f"training and {flow.parts['Validation']} for validation."
+        f"{design}{', with the same folds for all models' * (len(study.specs) > 1)}. Each fold had "
+        f"{flow.parts['Training']} {flow.unit} for training and {flow.parts['Validation']} for validation."
     )
     if "Calibration" in flow.parts:
         text += f" Another {flow.parts['Calibration']} were kept for calibration."
@@ -315,6 +324,7 @@ def external_methods(result: Evaluation) -> dict[str, str]:
     sentences = {
         "Data": [
             f"We validated the model {predictor.name} on {len(table):,} {manifest.unit} of {manifest.title}: {cases}."
+            + _outcome(manifest)
             + _frames(manifest),
             *[f"We left out {listed(excluded)}."] * bool(excluded),
             describe_groups(manifest, with_example=False),

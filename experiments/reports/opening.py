@@ -1,5 +1,6 @@
 """A report's first sentences, for a clinical co-author: what was tested, on whom, how well it did, and the limits."""
 
+import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -43,14 +44,21 @@ def _how_well(metrics: Metrics, predictions: Predictions, predictor: Predictor, 
     return predictor.target.describe_result(metrics, say, predictions.table, disease, unit)
 
 
+def _without_definitions(text: str, earlier: str) -> str:
+    """Drops each clause that was said earlier and gives no score, such as what an AUROC of 0.5 means."""
+    first, *others = re.split(r"(?=[.;](?: |$))", text)
+    return first + "".join(part for part in others if part == "." or part not in earlier or re.search("[(%]", part))
+
+
 def _results(
     metrics: Metrics, predictions: Predictions, groups: Predictions | None, predictor: Predictor, *compared: str
 ) -> str:
     sentences = [_how_well(metrics, predictions, predictor, predictor.unit), "In brackets are 95% intervals."]
+    sentences += [*compared, describe_review(predictor.target, metrics, predictor.unit)]
     if groups is not None:
-        text = _how_well(of_groups(metrics), groups.scorable, predictor, "patient")
+        text = _without_definitions(_how_well(of_groups(metrics), groups.scorable, predictor, "patient"), sentences[0])
         sentences.append(f"With one answer for each patient, {text[0].lower()}{text[1:]}")
-    return " ".join([*sentences, *compared, describe_review(predictor.target, metrics, predictor.unit)]).strip()
+    return " ".join(filter(None, sentences))
 
 
 def _limits(metrics: Metrics, predictions: Predictions, is_external: bool) -> str:
@@ -67,7 +75,8 @@ def _limits(metrics: Metrics, predictions: Predictions, is_external: bool) -> st
     cases = {name: rows["unit"][rows["is_true"]].nunique() for name, rows in predictions.contrasts.items()}
     rarest = min(filter(cases.get, cases), key=cases.__getitem__, default=None)
     if rarest and cases[rarest] < _FEW_CASES:
-        limits.append(f"Only {cases[rarest]} independent cases of {rarest} were tested, so its scores are uncertain.")
+        name = f"{predictions.target.wording.noun} {rarest}" if rarest[0].isdigit() else rarest
+        limits.append(f"Only {cases[rarest]} independent cases of {name} were tested, so its scores are uncertain.")
     return " ".join([*limits, *rare_findings_note(dict(metrics))])
 
 

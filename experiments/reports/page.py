@@ -17,6 +17,8 @@ from experiments.runs.tracking import Tracker
 if TYPE_CHECKING:
     from experiments.reports.canvas import Drawing
 
+_MOST_INTERVALS_IN_A_LINE = 4
+
 
 @dataclass
 class Table:
@@ -30,7 +32,7 @@ class Table:
 
     @property
     def footnotes(self) -> list[str]:
-        return [*self.notes, *meanings_in(self.caption, *self.header, *(row[0] for row in self.rows))]
+        return [*self.notes, *meanings_in(self.caption, *self.header, *(cell for row in self.rows for cell in row[:2]))]
 
 
 @dataclass
@@ -131,6 +133,16 @@ def _apart(cell: str) -> tuple[str, str]:
     return (match[1], match[2]) if match else (cell, "")
 
 
+def _text_columns(table: Table) -> list[int]:
+    """Returns the places of the columns that hold words, which are aligned left."""
+    return [0, *{place for row in table.rows for place, cell in enumerate(row) if re.match(r"[^-+<\d]", cell)}]
+
+
+def _is_crowded(table: Table) -> bool:
+    """So many intervals do not fit beside their values, and all go below them."""
+    return any(sum(bool(_apart(cell)[1]) for cell in row) > _MOST_INTERVALS_IN_A_LINE for row in table.rows)
+
+
 @dataclass
 class Page:
     title: str = "capsnets"
@@ -141,6 +153,9 @@ class Page:
 
     def add(self, section: str, *items: Item) -> None:
         self.sections.setdefault(section, []).extend(items)
+
+    def put_last(self, section: str) -> None:
+        self.sections[section] = self.sections.pop(section)
 
     def fold(self, section: str, summary: str) -> None:
         self.sections[section] = [Folded(summary, self.sections[section])]
@@ -159,7 +174,12 @@ class Page:
             loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True
         )
         return environment.get_template("page.html").render(
-            page=self, captions=Captions(), apart=_apart, kind=lambda item: type(item).__name__
+            page=self,
+            captions=Captions(),
+            apart=_apart,
+            text_columns=_text_columns,
+            is_crowded=_is_crowded,
+            kind=lambda item: type(item).__name__,
         )
 
     def publish(self, folder: Path, tracker: Tracker) -> None:

@@ -120,7 +120,7 @@ def calibration(reliabilities: Tables, risks: Mapping[str, np.ndarray]) -> Figur
     for name, risk in risks.items():
         selective.plot(np.arange(1, len(risk) + 1) / len(risk), risk, color=colours[name], linewidth=1.3)
     selective.set(
-        xlabel="share of images answered, most confident first", ylabel="error rate", title="Risk and coverage"
+        xlabel="share of cases answered, most confident first", ylabel="error rate", title="Risk and coverage"
     )
     legend_below(figure, diagram)
     return figure
@@ -137,7 +137,8 @@ def confusion(answers: Answers, classes: Sequence[str]) -> Figure:
     axes.pcolormesh(range(len(classes)), range(len(classes)), shares, cmap="Blues", vmin=0, vmax=1)
     axes.set(xlabel="predicted", ylabel="true", aspect="equal", ylim=(len(classes) - 0.5, -0.5))
     if len(classes) <= 25:
-        axes.set_xticks(range(len(classes)), map(short, classes), rotation=45, ha="right")
+        slanted = {"rotation": 45, "ha": "right"} if max(map(len, classes)) > 3 else {}
+        axes.set_xticks(range(len(classes)), map(short, classes), **slanted)
         axes.set_yticks(range(len(classes)), map(short, classes))
         for row, column in np.argwhere(counts):
             colour = "white" if shares[row, column] > 0.5 else "black"

@@ -156,7 +156,7 @@ def under(rule: str, table: Table) -> Table:
 
 def groups_note(metrics: Metrics) -> str:
     mixed = metrics["group/mixed_labels"]
-    return "A patient's samples are combined, and the answers are in group_predictions.csv." + (
+    return "A patient's answers are combined, and the results are in group_predictions.csv." + (
         f" {mixed:,} patients are in no score, because their samples have different labels." * bool(mixed)
     )
 
@@ -253,7 +253,7 @@ def _add_calibration(page: Page, answers: Answers, metrics: Metrics, calibration
 
 
 def _add_sets(page: Page, metrics: Metrics, predictor: Predictor) -> None:
-    options = predictor.calibration.options
+    options, wording = predictor.calibration.options, predictor.target.wording
     kinds = {f"In use: {options.sets}": "conformal/"}
     kinds |= {kind: f"conformal/{kind}/" for kind in ("marginal", "per_class") if kind != options.sets}
     rows = [
@@ -265,16 +265,17 @@ def _add_sets(page: Page, metrics: Metrics, predictor: Predictor) -> None:
         for name, prefix in kinds.items()
     ]
     caption = (
-        f"Sets are built to hold the true class {options.coverage:.0%} of the time: over all images "
-        f"(marginal), within each class, or both. They rest on {predictor.judge.basis}."
+        f"{wording.sets.capitalize()} are built to hold the true {wording.noun} {options.coverage:.0%} of the time: "
+        f"over all {predictor.unit}s (marginal), within each {wording.noun}, or both. "
+        f"They rest on {predictor.judge.basis}."
     )
     if "conformal/least_coverage" in metrics:
         caption += f" By the luck of those, coverage may be as low as {metrics['conformal/least_coverage']:.0%}"
         if options.sets != "marginal":
-            caption += f", and {metrics['conformal/least_class_coverage']:.0%} in the rarest class"
+            caption += f", and {metrics['conformal/least_class_coverage']:.0%} in the rarest {wording.noun}"
         caption += " (a 95% bound)."
-    header = ["Sets", "Coverage", "Worst class", "Single class", "Mean size"]
-    page.add("Prediction sets", Table("conformal", header, rows, caption))
+    header = ["Sets", "Coverage", f"Worst {wording.noun}", f"Single {wording.noun}", "Mean size"]
+    page.add(f"Prediction {wording.sets}", Table("conformal", header, rows, caption))
 
 
 def _add_referral(page: Page, table: pd.DataFrame, predictor: Predictor) -> None:

@@ -15,7 +15,7 @@ from capsnets.formats.tables import write_table
 from capsnets.predictions import Predictions
 from capsnets.questions.scores import risk_curve
 from datamodules.progress import printable
-from experiments.reports import agreement, gallery, masks, opening, score_plots, scores
+from experiments.reports import agreement, gallery, masks, opening, parts, score_plots, scores
 from experiments.reports.characteristics import add_characteristics
 from experiments.reports.flow import Flow, flow_chart, flow_of, flow_table
 from experiments.reports.headings import conflict_warnings, data_warnings
@@ -227,5 +227,6 @@ def write_study(study: Study, folder: Path, hardware: str | None = None) -> Page
     _add_data(page, study, flow)
     study.metrics.update(masks.add_pointing(page, study.main.predictions, plan.manifest, study.predictor_for))
     _add_errors(page, study, folder)
+    parts.add_parts(page, study.results[next(iter(study.pooled)), 0].predictor, plan.manifest, plan.folds[0].split)
     write_for_paper(page, folder, study_methods(study, flow, hardware), is_external=False)
     return page

@@ -127,8 +127,10 @@ def _add_patients(page: Page, predictor: Predictor, groups: pd.DataFrame) -> Non
         for row in shown.astype(object).where(shown.notna(), None).to_dict("records")
     ]
     caption = f"{len(rows):,} of the {len(groups):,} in group_predictions.csv, the referred ones first."
-    caption += f" {predictor.group_decision_rule}"
-    page.add("Patients", Table("patients", ["Patient", "Samples", "Answer", "Referred, because"], rows, caption, True))
+    if predictor.group_decision_rule != predictor.decision_rule:
+        caption += f" {predictor.group_decision_rule}"
+    header = ["Patient", f"{predictor.unit.capitalize()}s", "Answer", "Referred, because"]
+    page.add("Patients", Table("patients", header, rows, caption, True))
 
 
 def _shift_note(shift: Shift | None) -> str:
@@ -142,8 +144,9 @@ def _shift_note(shift: Shift | None) -> str:
 
 def _add_summary(page: Page, triage: Triage, unit: str, notes: Sequence[str]) -> None:
     counts, classes = triage.counts, triage.target.explained
+    answer = "an answer" if triage.target.has_probabilities else f"an estimate of {classes[0]}"
     page.opening = [
-        f"A model gave an answer for {counts['images'] - counts['unreadable']:,} new {unit}s, and asks a person "
+        f"A model gave {answer} for {counts['images'] - counts['unreadable']:,} new {unit}s, and asks a person "
         f"to look at {counts['referred']:,}. No labels were used, so this page cannot say how many answers are right."
     ]
     figures = {
@@ -153,7 +156,8 @@ def _add_summary(page: Page, triage: Triage, unit: str, notes: Sequence[str]) ->
     }
     rows = [[name, *(f"{triage.classes[name, referred]:,}" for referred in (False, True))] for name in classes]
     page.add("Summary", Headline({title: f"{count:,}" for title, count in figures.items()}), *notes)
-    page.add("Summary", Table("predicted", ["Prediction", "Not referred", "Referred"], rows, private=True))
+    if triage.target.has_probabilities:
+        page.add("Summary", Table("predicted", ["Prediction", "Not referred", "Referred"], rows, private=True))
 
 
 def fill_page(

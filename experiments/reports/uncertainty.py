@@ -14,7 +14,7 @@ from experiments.reports import plots
 from experiments.reports.page import Page, Picture, Table, number, percent
 
 _SECTION = "Uncertainty and unfamiliar images"
-_OF_PAPER = "The paper's measures are of the weights' draws alone, with no flattening on unfamiliar images."
+_OF_PAPER = "The VMG paper's measures are of the weights' draws alone, with no flattening on unfamiliar images."
 _FLATTENED_SCORES = "max_probability", "entropy", "mutual_information"
 _MEANS: dict[str, tuple[str, Callable[[float], str]]] = {
     "ood": ("Flagged as OOD", percent),
@@ -55,9 +55,11 @@ def add_ood(
         for name, table in tables.items()
     ]
     header = ["Images", "Count", *(title for title, _ in means.values())]
-    caption = f"The threshold on the {default} score lets {options.ood_keep:.0%} of validation images pass."
+    caption = f"The threshold on the {default} score lets {options.ood_keep:.0%} of held-out images pass."
     caption += f" Confidence and epistemic uncertainty are means. {_OF_PAPER}" * target.has_probabilities
     page.add(_SECTION, Picture("uncertainty", figure, kinds), Table("flagged", header, rows, caption))
+    if not strange:
+        page.fold(_SECTION, "How unsure the model was, and how unfamiliar the images were")
     titles = {score: f"{score} (default)" if score == default else score for score in get_args(OodScore)}
     titles = {score: title for score, title in titles.items() if score not in target.idle_ood_scores}
     if calibration.novelty.ramp and target.has_probabilities:
@@ -67,7 +69,7 @@ def add_ood(
             [title, *(number(metrics.get(f"ood/{name}/{score}/{key}")) for key in ("auroc", "aupr", "fpr95"))]
             for score, title in titles.items()
         ]
-        caption = f"Telling {name} (the positives) from test images. An AUROC of 0.5 is chance."
+        caption = f"Telling {name} (the positives) from test images."
         header = [f"Score, against {name}", "AUROC", "AUPR", "FPR at 95% TPR"]
         page.add(_SECTION, Table(f"ood/{name}", header, rows, caption))
 
@@ -91,9 +93,13 @@ def add_spreads(
     private: bool,
 ) -> None:
     """Adds the VMG paper's figures 3, 4 and 5. `key` is `familiar` or `unfamiliar`."""
-    caption = (
-        f"{'Test' if key == 'familiar' else 'Out-of-distribution'} images, chosen at random. Bars are mean "
-        "probabilities, and dots are single draws of the weights or of dropout. A deterministic model has no spread. "
-        "Unless uncertainty.flatten is false, as in the paper, they are flattened where the image is unfamiliar."
+    caption = f"{'Test' if key == 'familiar' else 'Out-of-distribution'} images, chosen at random."
+    note = (
+        "Bars are mean probabilities, and dots are single draws of the weights or of dropout. A deterministic model "
+        "has no spread. Unless uncertainty.flatten is false, as in the VMG paper, they are flattened where the image "
+        "is unfamiliar."
     )
-    page.add("Single predictions", Picture(key, plots.spreads(images, titles, samples, classes), caption, private))
+    page.add(
+        "Single predictions",
+        Picture(key, plots.spreads(images, titles, samples, classes), caption, private, notes=[note]),
+    )

@@ -93,6 +93,7 @@ def conclude(run: Run, page: Page, training: RunTraining, ood: Mapping[str, Subs
     if "export" in run.config.then:
         export.add_to(run, predictor)
     run.tracker.checkpoint(best)
+    page.put_last("Training")
     page.publish(run.folder, run.tracker)
     if has_test and not predictor.calibration.options.awaits_folds:  # A fold's referrals are not calibrated yet.
         evaluation.summarise(run, predictor)

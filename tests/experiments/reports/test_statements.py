@@ -11,6 +11,7 @@ from PIL import Image
 import capsnets
 from capsnets.evaluation import score, score_subgroups
 from experiments.reports.flow import flow_of
+from experiments.reports.headings import conflict_warnings
 from experiments.reports.markup import to_text
 from experiments.reports.methods import external_methods, study_methods
 from experiments.reports.page import with_interval
@@ -44,6 +45,15 @@ def test_files_that_a_named_table_omits_are_no_samples_and_patients_who_share_a_
     assert "not used" not in repr(study)
     assert "the 50 patients count as 49 independent groups" in methods
     assert "49 patients" not in methods
+
+
+def test_a_samples_own_files_are_no_copies_and_copies_with_two_labels_are_reported(tmp_path):
+    table = write_scans(tmp_path / "scans", 50, views=2)
+    for source, copy in (10, 11), (0, 2):  # The first are of one patient, and the others have different labels.
+        shutil.copy(table["file"][source], table["file"][copy])
+    study, methods = study_of(table, sample="patient", groups="patient")
+    assert "(2 samples have one)" in methods
+    assert conflict_warnings(study.plan.manifest)[0].startswith("In 1 case, copies of one picture have different")
 
 
 @pytest.mark.parametrize(

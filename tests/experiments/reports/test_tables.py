@@ -122,7 +122,7 @@ def calibration(report, row, title):
 
 def conformal(report, row, title):
     columns = {"In use": "prediction_set", "marginal": "marginal_set", "per_class": "per_class_set"}
-    return again.of_all(report.rows(), title, sets=columns[row["Sets"].partition(":")[0]])
+    return again.of_all(report.rows(), title.replace("grade", "class"), sets=columns[row["Sets"].partition(":")[0]])
 
 
 def referral(report, row, title):
@@ -294,6 +294,19 @@ def test_a_wrong_number_and_an_unknown_table_or_column_are_noticed(reports):
     for unknown in replace(table, key="new"), replace(table, header=[*table.header[:-1], "New"]):
         with pytest.raises(KeyError):
             check(report, unknown)
+
+
+@pytest.mark.parametrize("which", ["external", "study"])
+def test_each_definition_is_given_once_and_the_methods_have_headings(reports, which):
+    page, folder = reports[which].page, reports[which].folder
+    for text in page.render(), (folder / "tables.md").read_text(), (folder / "tables.tex").read_text():
+        for definition in "AUROC is the chance", "PPV and NPV are", "Predictive values hold", "counts once":
+            assert text.count(definition) == 1, definition
+    for heading in "Data", "Calibration and decisions", "Statistical analysis", "Software":
+        assert f"<h3>{heading}</h3>" in page.render()
+        assert heading in (folder / "methods.txt").read_text().splitlines()
+        assert f"## {heading}\n" in (folder / "tables.md").read_text()
+    assert max(map(page.opening[1].count, ["is guessing", "is chance"])) <= 1
 
 
 def test_the_methods_give_the_patients_their_own_decision_rule(reports):

@@ -152,7 +152,10 @@ def test_a_study_prints_its_result_and_resumes_after_its_folds_were_thinned(home
     out, err = capsys.readouterr()
     assert (next(counts), err.count("images are left")) == (3, 1)
     assert "Report: " in out
-    assert not re.search("Job|Epoch|Checkpoint:", out)
+    assert not re.search("Job|Epoch|Checkpoint:|Columns not used", out)
+    assert out.startswith("scans: 96 images. Classes: benign (64), malignant (32).\nThe images are grouped by")
+    assert out.splitlines()[2].startswith("Cross-validating cnn in 3 fits.")
+    assert "Columns not used for training: site, sex." in page_text(tmp_path)
     before = read_csv(tmp_path / "predictions.csv")
     (tmp_path / "run.json").write_text(json.dumps(read_json(tmp_path / "run.json") | {"status": "interrupted"}))
     capsnets_cli(f"resume={tmp_path}")
