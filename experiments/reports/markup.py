@@ -48,7 +48,7 @@ def to_text(paragraphs: Mapping[str, str]) -> str:
 
 def to_markdown(heading: str, paragraphs: Mapping[str, str], tables: Mapping[str, Table]) -> str:
     """The paragraphs come first, each under its key."""
-    parts, captions = [f"# {_markdown(heading)}"], Captions()
+    parts, captions = [f"# {_markdown(heading)}"], Captions(repeats_notes=True)
     for title, text in paragraphs.items():
         parts += [f"## {_markdown(title)}", _markdown(text)]
     for title, table in tables.items():
@@ -67,7 +67,7 @@ def to_latex(paragraphs: Mapping[str, str], tables: Mapping[str, Table]) -> str:
     lines += [r"\usepackage{booktabs,graphicx}", r"\setlength{\parindent}{0pt}", r"\begin{document}"]
     for title, text in paragraphs.items():
         lines += ["", rf"\subsection*{{{_latex(title)}}}", _latex(text)]
-    captions = Captions()
+    captions = Captions(repeats_notes=True)
     for title, table in tables.items():
         lines += ["", rf"\subsection*{{{_latex(title)}}}"]
         for start in range(0, len(table.rows), 30):  # a tabular cannot break across pages

@@ -28,11 +28,11 @@ class Table:
     caption: str = ""
     private: bool = False
     title: str = ""  # in the files for a paper; by default its section's
-    notes: Sequence[str] = ()  # These hold for other tables too, and only the first of them gives each.
+    notes: Sequence[str] = ()  # These hold for other tables too, and a page gives each once.
 
     @property
-    def footnotes(self) -> list[str]:
-        return [*self.notes, *meanings_in(self.caption, *self.header, *(cell for row in self.rows for cell in row[:2]))]
+    def meanings(self) -> list[str]:
+        return meanings_in(self.caption, *self.header, *(cell for row in self.rows for cell in row[:2]))
 
 
 @dataclass
@@ -49,8 +49,8 @@ class Picture:
         return cls(key, drawing.render(), caption, drawing=drawing, notes=notes)
 
     @property
-    def footnotes(self) -> list[str]:
-        return [*self.notes, *meanings_in(self.caption)]
+    def meanings(self) -> list[str]:
+        return meanings_in(self.caption)
 
     @property
     def source(self) -> str:
@@ -93,14 +93,15 @@ Item = str | Table | Picture | Headline | Gallery | Checklist | Folded | Subhead
 
 
 class Captions:
-    """Gives the captions of one document in turn, with each footnote only the first time."""
+    """Gives the captions of one document in turn, with each note and definition only the first time."""
 
-    def __init__(self) -> None:
+    def __init__(self, repeats_notes: bool = False) -> None:
+        self._repeats_notes = repeats_notes  # A table that is copied into a paper must say how it was scored.
         self._given: set[str] = set()
 
     def of(self, item: Table | Picture) -> str:
-        new = [note for note in dict.fromkeys(item.footnotes) if note not in self._given]
-        self._given.update(new)
+        new = [note for note in dict.fromkeys([*item.notes, *item.meanings]) if note not in self._given]
+        self._given.update(item.meanings if self._repeats_notes else new)
         return " ".join(filter(None, [item.caption, *new]))
 
     def within_fold(self) -> "Captions":

@@ -300,8 +300,9 @@ def test_a_wrong_number_and_an_unknown_table_or_column_are_noticed(reports):
 def test_each_definition_is_given_once_and_the_methods_have_headings(reports, which):
     page, folder = reports[which].page, reports[which].folder
     for text in page.render(), (folder / "tables.md").read_text(), (folder / "tables.tex").read_text():
-        for definition in "AUROC is the chance", "PPV and NPV are", "Predictive values hold", "counts once":
+        for definition in "AUROC is the chance", "PPV and NPV are":
             assert text.count(definition) == 1, definition
+    assert [page.render().count(note) for note in ("Predictive values hold", "counts once")] == [1, 1]
     for heading in "Data", "Calibration and decisions", "Statistical analysis", "Software":
         assert f"<h3>{heading}</h3>" in page.render()
         assert heading in (folder / "methods.txt").read_text().splitlines()
