@@ -8,12 +8,14 @@ import pandas as pd
 import torch
 from matplotlib.figure import Figure
 
+from datamodules.labels import NumberLabels
 from datamodules.manifest import Manifest
 from datamodules.progress import printable
 from datamodules.remarks import some
 from datamodules.split.shortcuts import Shortcut
 from experiments.reports.canvas import as_png, grid, short, show_image
-from experiments.reports.page import Gallery, Page, Picture, Table, percent
+from experiments.reports.flow import span
+from experiments.reports.page import Folded, Gallery, Page, Picture, Table, percent
 
 _SPLITS = "train", "val", "calibration", "test", "excluded", "unused"
 _SAMPLES = 8
@@ -26,6 +28,11 @@ _MOST_COPIES = 4
 
 def _groups(rows: pd.DataFrame) -> int:
     return int(rows["group"][rows["group"] != ""].nunique())
+
+
+def _label_title(manifest: Manifest) -> str:
+    labels = manifest.labels
+    return printable(labels.title) if isinstance(labels, NumberLabels) else labels.noun.capitalize()
 
 
 def counts(samples: pd.DataFrame, manifest: Manifest) -> Table:
@@ -41,7 +48,7 @@ def counts(samples: pd.DataFrame, manifest: Manifest) -> Table:
     lines = [line(name, samples[manifest.labels.members(name)[samples.index]]) for name in manifest.labels.names]
     lines.append(line("All", samples))
     caption = manifest.unit.capitalize() + (", and in brackets their groups." if has_groups else ". None has a group.")
-    return Table("counts", [manifest.labels.noun.capitalize(), *splits, "All"], lines, caption, private=True)
+    return Table("counts", [_label_title(manifest), *splits, "All"], lines, caption, private=True)
 
 
 def sequences(manifest: Manifest) -> Table | None:
@@ -57,7 +64,7 @@ def sequences(manifest: Manifest) -> Table | None:
     return Table("sequences", ["Sequence", "Described as", "Exams", "Patients"], lines, caption, private=True)
 
 
-def add_groups(page: Page, table: pd.DataFrame) -> None:
+def add_groups(page: Page, table: pd.DataFrame, unit: str) -> None:
     grouped = table[table["group"] != ""].groupby("group", sort=False)
     sizes = grouped.size().sort_values(ascending=False, kind="stable")
     if sizes.empty:
@@ -67,19 +74,28 @@ def add_groups(page: Page, table: pd.DataFrame) -> None:
         rows = grouped.get_group(name)
         lines.append([printable(name), f"{size:,}", *(", ".join(rows[key].unique()) for key in ("label", "split"))])
     summary = (
-        f"{len(sizes):,} groups have from {sizes.min():,} to {sizes.max():,} images, with a median of "
-        f"{sizes.median():g}. {len(table) - sizes.sum():,} images have no group."
+        f"{len(sizes):,} groups have from {sizes.min():,} to {sizes.max():,} {unit}, with a median of "
+        f"{sizes.median():g}."
     )
-    page.add("Groups", summary, Table("groups", ["Group", "Images", "Classes", "Splits"], lines, "The largest.", True))
+    if sizes.min() == sizes.max():
+        summary = f"{len(sizes):,} groups have {sizes.min():,} {unit if sizes.min() > 1 else unit[:-1]} each."
+    if alone := len(table) - sizes.sum():
+        summary += f" {alone:,} {unit} have no group."
+    largest = Table("groups", ["Group", unit.capitalize(), "Labels", "Splits"], lines, private=True)
+    page.add("Groups", summary, Folded(f"The {len(lines)} largest", [largest]))
 
 
 @as_png
-def _rows_of_images(rows: Mapping[str, np.ndarray], columns: int) -> Figure:
+def _rows_of_images(
+    rows: Mapping[str, np.ndarray], columns: int, titles: Mapping[str, Sequence[str]] | None = None
+) -> Figure:
     """Each row is uint8 [images, channels, size, size]."""
-    figure, axes = grid(len(rows), columns, 1.2, 1.2)
+    figure, axes = grid(len(rows), columns, 1.2, 1.4 if titles else 1.2)
     for line, (name, chosen) in zip(axes, rows.items(), strict=True):
         for panel, pixels in zip(line, chosen, strict=False):
             show_image(panel, torch.from_numpy(pixels / 255))
+        for panel, title in zip(line, titles[name] if titles else (), strict=False):
+            panel.set_title(short(title, 14))
         for panel in line[len(chosen) :]:
             panel.set_axis_off()
         line[0].set_ylabel(short(name, 16))
@@ -99,7 +115,7 @@ def add_samples(page: Page, manifest: Manifest) -> None:
         f"Random images as a model gets them: {size} by {size} pixels, {'grey' if channels == 1 else 'in colour'}."
     )
     if len(manifest.labels.stratum_names) > _MOST_CLASSES:
-        caption += f" These are the first {_MOST_CLASSES} classes."
+        caption += f" These are the first {_MOST_CLASSES} rows."
     page.add("Samples", Picture("samples", _rows_of_images(rows, _SAMPLES), caption, not manifest.public))
 
 
@@ -107,17 +123,19 @@ def add_frames(page: Page, manifest: Manifest) -> None:
     if not manifest.has_frames:
         return
     rows: dict[str, np.ndarray] = {}
+    titles: dict[str, list[str]] = {}
     counts = manifest.frame_counts[manifest.leads]
     for lead in np.random.default_rng(0).permutation(manifest.leads)[:_SAMPLES_WITH_FRAMES].tolist():
         ids = manifest.pictures.frame_ids(manifest.members[lead])
         name = f"{len(rows) + 1}. {Path(manifest.sample_name(lead)).name}"
-        rows[name] = manifest.pictures.pixels(
-            ids[np.unique(np.linspace(0, len(ids) - 1, _SAMPLES).round().astype(int))]
-        )
-    caption = (
-        f"Each row shows up to {_SAMPLES} frames of one sample. Samples have {counts.min():,} to {counts.max():,}."
-    )
-    png = _rows_of_images(rows, max(2, *map(len, rows.values())))
+        shown = np.unique(np.linspace(0, len(ids) - 1, _SAMPLES).round().astype(int))
+        rows[name] = manifest.pictures.pixels(ids[shown])
+        if len(manifest.sequences) > 1:
+            titles[name] = [manifest.sequence_name(row) for row in manifest.frame_rows[ids[shown]]]
+    caption = f"Each row shows up to {_SAMPLES} frames of one sample. Samples have {span(counts)} frames."
+    if len(manifest.sequences) > 1:
+        caption += " Above each frame is its sequence."
+    png = _rows_of_images(rows, max(2, *map(len, rows.values())), titles)
     page.add("Samples", Picture("frames", png, caption, not manifest.public))
 
 
@@ -135,8 +153,9 @@ def add_sizes(page: Page, manifest: Manifest) -> None:
         depths = ", ".join(f"{bits} ({count:,})" for bits, count in rows["bits"].value_counts().items())
         commonest = f"{width} x {height} ({percent(sizes.iloc[0] / len(rows), 0)})"
         lines.append([printable(manifest.labels.stratum_names[label]), *spans[:2], commonest, depths])
-    header = ["Class", "Width", "Height", "Commonest size", "Bits (images)"]
-    page.add("Sizes and depths", Table("sizes", header, lines, "The images as they are stored.", not manifest.public))
+    header = [_label_title(manifest), "Width", "Height", "Commonest size", "Bits (images)"]
+    caption = "The sizes are those in the files. The bits are those of the pixels as they were read."
+    page.add("Sizes and depths", Table("sizes", header, lines, caption, not manifest.public))
 
 
 def add_shortcuts(page: Page, shortcuts: Sequence[Shortcut], classes: int) -> None:

@@ -1,12 +1,12 @@
 """A report's first sentences, for a clinical co-author: what was tested, on whom, how well it did, and the limits."""
 
+import re
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from capsnets.amounts import decimals_of
 from capsnets.evaluation.result import Evaluation, rare_findings_note
 from capsnets.evaluation.review import describe_review
-from capsnets.evaluation.study import Study
 from capsnets.models import covariates
 from capsnets.predictions import Predictions
 from capsnets.uncertainty.predictor import Predictor
@@ -14,6 +14,9 @@ from experiments.reports.leading import disease_of
 from experiments.reports.networks import listed
 from experiments.reports.page import quantity, with_interval
 from experiments.reports.scores import of_groups, style_of
+
+if TYPE_CHECKING:  # It imports Lightning, which an evaluation does not need.
+    from capsnets.evaluation.study import Study
 
 Metrics = Mapping[str, Any]
 _FEW_CASES = 30
@@ -41,14 +44,21 @@ def _how_well(metrics: Metrics, predictions: Predictions, predictor: Predictor, 
     return predictor.target.describe_result(metrics, say, predictions.table, disease, unit)
 
 
+def _without_definitions(text: str, earlier: str) -> str:
+    """Drops each clause that was said earlier and gives no score, such as what an AUROC of 0.5 means."""
+    first, *others = re.split(r"(?=[.;](?: |$))", text)
+    return first + "".join(part for part in others if part == "." or part not in earlier or re.search("[(%]", part))
+
+
 def _results(
     metrics: Metrics, predictions: Predictions, groups: Predictions | None, predictor: Predictor, *compared: str
 ) -> str:
     sentences = [_how_well(metrics, predictions, predictor, predictor.unit), "In brackets are 95% intervals."]
+    sentences += [*compared, describe_review(predictor.target, metrics, predictor.unit)]
     if groups is not None:
-        text = _how_well(of_groups(metrics), groups.scorable, predictor, "patient")
+        text = _without_definitions(_how_well(of_groups(metrics), groups.scorable, predictor, "patient"), sentences[0])
         sentences.append(f"With one answer for each patient, {text[0].lower()}{text[1:]}")
-    return " ".join([*sentences, *compared, describe_review(predictor.target, metrics, predictor.unit)]).strip()
+    return " ".join(filter(None, sentences))
 
 
 def _limits(metrics: Metrics, predictions: Predictions, is_external: bool) -> str:
@@ -58,13 +68,15 @@ def _limits(metrics: Metrics, predictions: Predictions, is_external: bool) -> st
     if not is_external:
         limits = ["Training and test images come from one collection, so results elsewhere may be worse."]
     if (predictions.table["group"] == "").any() and not is_external:
+        which = "Some" if (predictions.table["group"] != "").any() else "The"
         limits.append(
-            "Some images have no patient id. If a patient is in both training and test, the scores are too high."
+            f"{which} images have no patient id. If a patient is in both training and test, the scores are too high."
         )
     cases = {name: rows["unit"][rows["is_true"]].nunique() for name, rows in predictions.contrasts.items()}
     rarest = min(filter(cases.get, cases), key=cases.__getitem__, default=None)
     if rarest and cases[rarest] < _FEW_CASES:
-        limits.append(f"Only {cases[rarest]} independent cases of {rarest} were tested, so its scores are uncertain.")
+        name = f"{predictions.target.wording.noun} {rarest}" if rarest[0].isdigit() else rarest
+        limits.append(f"Only {cases[rarest]} independent cases of {name} were tested, so its scores are uncertain.")
     return " ".join([*limits, *rare_findings_note(dict(metrics))])
 
 
@@ -76,7 +88,7 @@ def of_evaluation(result: Evaluation) -> list[str]:
     return [f"{what} {whom}", results, _limits(result.metrics, table, test.is_external)]
 
 
-def _against_others(study: Study) -> list[str]:
+def _against_others(study: "Study") -> list[str]:
     if (comparisons := study.comparisons) is None:
         return []
     score = study.target.leading_score
@@ -95,7 +107,7 @@ def _against_others(study: Study) -> list[str]:
     return sentences
 
 
-def of_study(study: Study) -> list[str]:
+def of_study(study: "Study") -> list[str]:
     predictor, table, first = study.predictor, study.main.predictions.scorable, next(iter(study.pooled))
     what = f"This study trained a model ({first}) {_task(predictor, table)}."
     whom = (

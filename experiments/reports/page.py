@@ -1,20 +1,23 @@
 """A report as a list of sections, rendered to one self-contained HTML file."""
 
 import base64
+import copy
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from capsnets.amounts import amount
 from capsnets.evaluation.keys import interval_keys
-from experiments.reports.terms import explained
+from experiments.reports.terms import meanings_in
 from experiments.runs.files import write_text
 from experiments.runs.tracking import Tracker
 
 if TYPE_CHECKING:
     from experiments.reports.canvas import Drawing
+
+_MOST_INTERVALS_IN_A_LINE = 4
 
 
 @dataclass
@@ -25,10 +28,11 @@ class Table:
     caption: str = ""
     private: bool = False
     title: str = ""  # in the files for a paper; by default its section's
+    notes: Sequence[str] = ()  # These hold for other tables too, and a page gives each once.
 
     @property
-    def note(self) -> str:
-        return explained(self.caption, *self.header, *(row[0] for row in self.rows))
+    def meanings(self) -> list[str]:
+        return meanings_in(self.caption, *self.header, *(cell for row in self.rows for cell in row[:2]))
 
 
 @dataclass
@@ -38,14 +42,15 @@ class Picture:
     caption: str
     private: bool = False  # it shows users' images, so it is uploaded only on request
     drawing: "Drawing | None" = None  # if it is wanted for a paper too
+    notes: Sequence[str] = ()  # as a table's
 
     @classmethod
-    def of(cls, key: str, drawing: "Drawing", caption: str) -> "Picture":
-        return cls(key, drawing.render(), caption, drawing=drawing)
+    def of(cls, key: str, drawing: "Drawing", caption: str, *notes: str) -> "Picture":
+        return cls(key, drawing.render(), caption, drawing=drawing, notes=notes)
 
     @property
-    def note(self) -> str:
-        return explained(self.caption)
+    def meanings(self) -> list[str]:
+        return meanings_in(self.caption)
 
     @property
     def source(self) -> str:
@@ -76,10 +81,32 @@ class Folded:
     """These items are hidden until the reader opens them."""
 
     summary: str
-    items: Sequence[str | Table | Picture]
+    items: Sequence["Item"]
 
 
-Item = str | Table | Picture | Headline | Gallery | Checklist | Folded
+@dataclass
+class Subheading:
+    text: str
+
+
+Item = str | Table | Picture | Headline | Gallery | Checklist | Folded | Subheading
+
+
+class Captions:
+    """Gives the captions of one document in turn, with each note and definition only the first time."""
+
+    def __init__(self, repeats_notes: bool = False) -> None:
+        self._repeats_notes = repeats_notes  # A table that is copied into a paper must say how it was scored.
+        self._given: set[str] = set()
+
+    def of(self, item: Table | Picture) -> str:
+        new = [note for note in dict.fromkeys([*item.notes, *item.meanings]) if note not in self._given]
+        self._given.update(item.meanings if self._repeats_notes else new)
+        return " ".join(filter(None, [item.caption, *new]))
+
+    def within_fold(self) -> "Captions":
+        """A reader may never open a fold, so what is said in it does not count for the rest."""
+        return copy.deepcopy(self)
 
 
 def percent(fraction: float | None, digits: int = 1) -> str:
@@ -107,6 +134,16 @@ def _apart(cell: str) -> tuple[str, str]:
     return (match[1], match[2]) if match else (cell, "")
 
 
+def _text_columns(table: Table) -> list[int]:
+    """Returns the places of the columns that hold words, which are aligned left."""
+    return [0, *{place for row in table.rows for place, cell in enumerate(row) if re.match(r"[^-+<\d]", cell)}]
+
+
+def _is_crowded(table: Table) -> bool:
+    """So many intervals do not fit beside their values, and all go below them."""
+    return any(sum(bool(_apart(cell)[1]) for cell in row) > _MOST_INTERVALS_IN_A_LINE for row in table.rows)
+
+
 @dataclass
 class Page:
     title: str = "capsnets"
@@ -118,6 +155,19 @@ class Page:
     def add(self, section: str, *items: Item) -> None:
         self.sections.setdefault(section, []).extend(items)
 
+    def put_last(self, section: str) -> None:
+        self.sections[section] = self.sections.pop(section)
+
+    def fold(self, section: str, summary: str) -> None:
+        self.sections[section] = [Folded(summary, self.sections[section])]
+
+    def items(self) -> Iterator[tuple[str, Item]]:
+        """Yields each item with its section, whether it is folded or not."""
+        for section, items in self.sections.items():
+            for whole in items:
+                for item in whole.items if isinstance(whole, Folded) else [whole]:
+                    yield section, item
+
     def render(self) -> str:
         import jinja2
 
@@ -125,13 +175,17 @@ class Page:
             loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True
         )
         return environment.get_template("page.html").render(
-            page=self, apart=_apart, kind=lambda item: type(item).__name__
+            page=self,
+            captions=Captions(),
+            apart=_apart,
+            text_columns=_text_columns,
+            is_crowded=_is_crowded,
+            kind=lambda item: type(item).__name__,
         )
 
     def publish(self, folder: Path, tracker: Tracker) -> None:
         write_text(folder / "report.html", self.render())
-        listed = (item for items in self.sections.values() for item in items)
-        for item in (part for whole in listed for part in (whole.items if isinstance(whole, Folded) else [whole])):
+        for _, item in self.items():
             if isinstance(item, Picture):
                 tracker.image(item.key, item.png, item.private)
             elif isinstance(item, Table) and not item.private:

@@ -11,7 +11,9 @@ from PIL import Image
 import capsnets
 from capsnets.evaluation import score, score_subgroups
 from experiments.reports.flow import flow_of
-from experiments.reports.methods import external_methods_text, methods_text
+from experiments.reports.headings import conflict_warnings
+from experiments.reports.markup import to_text
+from experiments.reports.methods import external_methods, study_methods
 from experiments.reports.page import with_interval
 from tests.helpers import capsnets_cli
 
@@ -31,7 +33,7 @@ def write_scans(root, count, views=1):
 
 def study_of(data, **settings):
     study = capsnets.cross_validate("covariates", data, covariates="age", folds=2, max_steps=1, **settings)
-    return study, methods_text(study, flow_of(study), "a CPU")
+    return study, to_text(study_methods(study, flow_of(study), "a CPU"))
 
 
 def test_files_that_a_named_table_omits_are_no_samples_and_patients_who_share_a_picture_stay_two(tmp_path):
@@ -43,6 +45,15 @@ def test_files_that_a_named_table_omits_are_no_samples_and_patients_who_share_a_
     assert "not used" not in repr(study)
     assert "the 50 patients count as 49 independent groups" in methods
     assert "49 patients" not in methods
+
+
+def test_a_samples_own_files_are_no_copies_and_copies_with_two_labels_are_reported(tmp_path):
+    table = write_scans(tmp_path / "scans", 50, views=2)
+    for source, copy in (10, 11), (0, 2):  # The first are of one patient, and the others have different labels.
+        shutil.copy(table["file"][source], table["file"][copy])
+    study, methods = study_of(table, sample="patient", groups="patient")
+    assert "(2 samples have one)" in methods
+    assert conflict_warnings(study.plan.manifest)[0].startswith("In 1 case, copies of one picture have different")
 
 
 @pytest.mark.parametrize(
@@ -71,7 +82,7 @@ def test_masks_are_no_samples_and_the_methods_give_the_grey_scale(tmp_path):
     study, methods = study_of(write_volumes(tmp_path / "here", 0))
     assert [file.reason for file in study.plan.manifest.remarks.left_out] == ["mask"] * 44
     assert "here has 44 samples" in methods
-    external = external_methods_text(capsnets.evaluate(study.predictor, write_volumes(tmp_path / "there", 1)))
+    external = to_text(external_methods(capsnets.evaluate(study.predictor, write_volumes(tmp_path / "there", 1))))
     assert "mask" not in methods + external
     assert "percentile" in (scale := study.plan.manifest.reader.description)
     assert scale in methods
