@@ -95,7 +95,7 @@ def describe_network(model: Classifier, finetuned: float) -> str:
     elif any(isinstance(layer, VectorClassCapsules) for layer in model.modules()):
         head = f"vector capsules, with {coupling.format('k-means' if spec['name'] == 'multilane' else 'dynamic')}"
     else:
-        head = "a linear classifier"
+        head = "a linear layer"
     for layer in model.modules():
         if isinstance(layer, Attention):
             head = (
