@@ -116,7 +116,7 @@ def similar_patches(model: Classifier, parts: Sequence[Part], train: Subset) -> 
         firsts = np.sort(np.unique(train.units[owners[frames[ranked]]], return_index=True)[1])
         similar = []
         for at in ranked[firsts[:_SIMILAR]]:
-            patch = _patch_at(model, batch.frames([frames[at]]).pixels[0], int(best_cells[at]), features.shape[-1])[1]
+            patch = _patch_at(model, batch.frames(frames[[at]]).pixels[0], int(best_cells[at]), features.shape[-1])[1]
             similar.append(Similar(patch, train.labels[owners[frames[at]]]))
         return similar
 

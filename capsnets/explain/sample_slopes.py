@@ -25,7 +25,7 @@ class FrameSlopes(NamedTuple):
     parts: Tensor | None  # [frames, blocks, classes]
 
     def at(self, frames: Sequence[int] | slice) -> "FrameSlopes":
-        return self._make(None if slopes is None else slopes[frames] for slopes in self)
+        return FrameSlopes._make(None if slopes is None else slopes[frames] for slopes in self)
 
     def log_odds(self, output: Output) -> Tensor:
         """Returns what each frame adds to its sample's log-odds, but for a constant."""

@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from PIL import Image
 
 import capsnets
 from capsnets.explain import deciding_parts as deciding
@@ -20,6 +21,7 @@ from experiments.reports.parts import add_parts
 from tests.capsnets.models.test_models import small
 from tests.capsnets.models.test_pretrained import QUIET
 from tests.capsnets.training.test_parts import arrays, fit, lesions
+from tests.helpers import capsnets_cli, small_options
 
 
 def spotted(count, seed):
@@ -130,3 +132,24 @@ def test_a_class_that_is_the_sequence_of_a_spot_has_its_share_and_its_peak_on_th
         torch.testing.assert_close(
             _logits_in_place(model, frames, layout).mean(1), model.pooled(frames, layout, None)[0]
         )
+
+
+@pytest.mark.parametrize("labels", ["data.columns.label=size", "data.findings=[spot,other]"])
+def test_a_runs_pages_show_the_parts_for_a_number_and_for_findings(labels, tmp_path):
+    images, has_spot, _ = spotted(60, 0)
+    names = [f"scan{index}.png" for index in range(60)]
+    for name, image in zip(names, images, strict=True):
+        Image.fromarray(image).save(tmp_path / name)
+    columns = {"spot": has_spot, "other": np.arange(60) // 2 % 2, "size": 10.5 * has_spot + np.arange(60) / 41}
+    pd.DataFrame({"path": names, **columns}).to_csv(tmp_path / "labels.csv", index=False)
+    data = f"data.root={tmp_path}", labels, "data.near_copies=false"
+    model = (
+        "model=vmg_pretrained",
+        "model.parts=4",
+        *(f"model.{key}={value}" for key, value in small_options("vmg_pretrained").items()),
+    )
+    options = "data.calibration_fraction=0.4", "recipe.views=0", "trainer.max_steps=1", "explain.examples=1"
+    capsnets_cli(*model, "data=folder", "data.image_size=64", *data, *options, "then=[explain]", f"out={tmp_path}/run")
+    page = (tmp_path / "run/report.html").read_text()
+    assert 'alt="parts/1"' in page
+    assert 'alt="case1/deciding_parts"' in page
