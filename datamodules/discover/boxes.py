@@ -51,7 +51,8 @@ def boxes_in(table: Table) -> list[Box | None]:
     for row, (left, top, right, bottom) in enumerate(four or [0, 0, 0, 0] for four in numbers):
         right, bottom = (right, bottom) if corners else (left + right, top + bottom)
         sides = math.floor(left), math.floor(top), math.ceil(right), math.ceil(bottom)
-        box = Box(*sides, *map(round, _numbers(table, depths, row)))
+        first, last = map(round, ends) if (ends := _numbers(table, depths, row)) else (None, None)
+        box = Box(*sides, first, last)
         boxes.append(_with_image_size(box, _numbers(table, of_image, row)) if right > left and bottom > top else None)
     return boxes
 
@@ -71,7 +72,8 @@ def masks_in_cell(cell: str) -> tuple[list[Path], list[Box]]:
     for part in filter(None, cell.split("|")):
         if found := _WRITTEN.fullmatch(part):
             sides, *size = filter(None, found.groups())
-            boxes.append(Box(*map(int, sides.split()))._replace(drawn_on=tuple(map(int, size))))
+            numbers = [*map(int, sides.split()), None, None][:6]
+            boxes.append(Box._make([*numbers, 1, tuple(map(int, size))]))
         else:
             masks.append(Path(part))
     return masks, boxes

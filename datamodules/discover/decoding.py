@@ -13,6 +13,7 @@ from datamodules.options import CROP, DataOptions
 from datamodules.read.decoded import Decoded, decode_once, digests_of_ids
 from datamodules.read.headers import read_header
 from datamodules.read.image import ImageReader, Scan, UnreadableImage
+from datamodules.read.label_maps import Masks
 from datamodules.read.pictures import Pictures
 from datamodules.read.reporting import report_reading
 from datamodules.read.unread import UnreadScan, state_of_scans
@@ -46,7 +47,7 @@ def patient_keys(ids: np.ndarray) -> list[str | None] | None:
 
 def _unread(row: FileRow, options: DataOptions) -> UnreadScan:
     """Masks are read with their scans only if the answers depend on them."""
-    masks = (*row.masks, *row.boxes) if options.predicts_with_masks else ()
+    masks: Masks = [*row.masks, *row.boxes] if options.predicts_with_masks else []
     channel = channel_of(row.path, row.sequence, options.channel_names)
     return UnreadScan(str(row.path), row.path, row.series, masks, options.masks == CROP, row.sequence, channel)
 

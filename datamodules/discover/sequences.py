@@ -33,7 +33,7 @@ def _tells_more(of_exams: Sequence[set[tuple[str, ...]]], finer: int) -> bool:
     return told_apart > _FEW * len(of_exams) and max(holders.values()) >= (1 - _FEW) * len(of_exams)
 
 
-def _sequence_names(exams: Exams) -> dict[tuple[str, ...], str]:
+def _sequence_names(exams: Exams) -> dict[tuple[str, str, str], str]:
     """Chooses among each scan's `Naming.names`. Axial series need no finer names just because coronal ones have one."""
     chosen = {scan.naming.names: scan.naming.names[0] for scans in exams.values() for scan in scans}
     for finer in 1, 2:
