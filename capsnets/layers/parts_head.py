@@ -59,6 +59,11 @@ class PartsHead(Stochastic):
         self.register_buffer("block_biases", torch.zeros(blocks, classes))
         self.register_buffer("covariates", torch.zeros(classes, covariate_columns))
 
+    def forget(self) -> None:
+        """Leaves the answers to the network, until the head is fitted again."""
+        self.mix[0], self.mix[1] = 1, 0
+        self.is_fitted.fill_(False)
+
     @property
     def varies(self) -> bool:
         return True

@@ -136,7 +136,7 @@ class ClassifierModule(LightningModule):
         self._finetuned_share = self.recipe.finetuned_share(self.model, train.size if train else self.train_size or 0)
         self._hold_backbone(not self._finetuned_share)
         if train is None:
-            if self._with_parts:
+            if self._with_parts and not self._with_parts.is_alone:
                 log.info("The closed-form head is fitted on an ImageDataModule. With this loader, it is not fitted.")
             if self.recipe.imbalance and self.class_weights is None:
                 log.info(
@@ -188,6 +188,8 @@ class ClassifierModule(LightningModule):
                 self._fit_parts(model, self._frozen.features, self._frozen.views)
             if self._frozen:
                 self._frozen.views = int(model.parts.views)
+        elif model and model.parts:  # What it was fitted to before may no longer hold.
+            model.parts.forget()
 
     @property
     def _with_parts(self) -> WithParts | None:

@@ -1,10 +1,13 @@
 """The learned parts, their closed-form head, cached views, masks as a guide, and the comparison of sequences."""
 
+import copy
+
 import nibabel
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from lightning import Trainer
 from PIL import Image
 
 import capsnets
@@ -14,6 +17,7 @@ from capsnets.layers.stochastic import sampling
 from capsnets.routing.mixture import update_parameters
 from capsnets.training import regression
 from capsnets.training.mixing import USUAL_SHARE, HeldOutHeads, mix_heads
+from capsnets.training.module import ClassifierModule
 from capsnets.training.recipe import Recipe
 from datamodules import DataOptions, ImageDataModule
 from datamodules.load.views import moved_as_in_view, views_of
@@ -247,3 +251,13 @@ def test_a_model_gets_its_sequences_from_the_data_and_must_have_them(tmp_path):
     assert (spec["sequences"], spec["stacked"]) == (["t1", "t2"], True)
     with pytest.raises(ValueError, match=r"Create it with sequences=\['t1', 't2'\]"):
         capsnets.fit(small("cnn", classes=2, pooling="auto", sequences=["t2", "t1"]), data, **QUIET)
+
+
+def test_training_on_from_a_plain_loader_leaves_no_stale_parts(on_digits):
+    model, (images, labels) = copy.deepcopy(on_digits[0].models[0]), on_digits[1].subset("val").take(slice(8))
+    trainer = Trainer(
+        max_steps=1, accelerator="cpu", logger=False, enable_checkpointing=False, enable_progress_bar=False
+    )
+    trainer.fit(ClassifierModule(model, train_size=8), torch.utils.data.DataLoader([(images, labels)], batch_size=None))
+    output = model.eval().run(images)
+    assert torch.equal(output.logits, output.heads.network)
