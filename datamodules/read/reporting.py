@@ -89,7 +89,7 @@ def report_reading(asked: ImageReader, decoded: Decoded, remarks: Remarks, name_
         remarks.note(reader.description + _alternatives(asked, reader))
         plain = sum(not (deep or scan.values) for deep, scan in zip(is_deep, evidence, strict=True))
         if reader.window and plain:
-            remarks.note(f"data.window does not apply to the {plain:,} pictures of 8 bits.")
+            remarks.warn(f"data.window does not apply to the {plain:,} pictures of 8 bits.")
     volumes = [scan.geometry for scan in evidence if scan.geometry]
     if reader.plane == ACQUIRED:
         counts = Counter(volume.plane or "axial" for volume in volumes if volume.plane is not None)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -55,7 +56,8 @@ def _audit_ties(manifest: Manifest, parts: np.ndarray) -> None:
         (conflicts(units, parts, used), "groups or copies cross the stored split, which flatters test scores"),
     ):
         if pairs:
-            examples = [f"{manifest.name_of(first)} and {manifest.name_of(second)}" for first, second in pairs]
+            first, second = (Path(*Path(manifest.name_of(row)).parts[-2:]) for row in pairs[0])
+            examples = [f"{first} and {second}{' are one. task=inspect shows more.' * (len(pairs) > 1)}"]
             manifest.remarks.warn(f"In {len(pairs):,} case{'s' * (len(pairs) > 1)}, {problem}.", examples)
 
 
