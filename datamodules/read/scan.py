@@ -87,11 +87,6 @@ class Scan(NamedTuple):
         evenly = (np.arange(len(self.frames)) + 0.5) / max(1, len(self.frames))
         return [frame.source.position if frame.source else at for frame, at in zip(self.frames, evenly, strict=True)]
 
-    @property
-    def slice_files(self) -> Sequence[int]:
-        """Each slice along the third axis of a series has this place among its files."""
-        return self.source.upright.volume.files if self.source else ()
-
     def without_voxels(self) -> "Scan":
         """Returns a copy that keeps only its frames, so that its volume is freed before the next is read."""
         if not self.source:
