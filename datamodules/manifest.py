@@ -13,7 +13,7 @@ import pandas as pd
 from datamodules.channels import channel_of
 from datamodules.columns import CALIBRATION, FITTED, SPLIT_NAMES, VAL
 from datamodules.labels import Labels, label_keys
-from datamodules.options import CROP, GUIDE, DataOptions
+from datamodules.options import CROP, GUIDE, MEASURE, DataOptions
 from datamodules.read.frames import PLANES, Frame
 from datamodules.read.guiding_masks import GuidingMasks, decode_masks
 from datamodules.read.image import ImageReader, Scan
@@ -92,7 +92,9 @@ class Manifest:
     @property
     def offers_masks(self) -> bool:
         """Then the masks of its training rows may guide a model."""
-        return self.options.masks in (None, GUIDE) and self.parts is not None and bool(self.masks or self.boxes)
+        return (
+            self.options.masks in (None, GUIDE, MEASURE) and self.parts is not None and bool(self.masks or self.boxes)
+        )
 
     @cached_property
     def guiding_masks(self) -> GuidingMasks:

@@ -38,6 +38,7 @@ class PartsHead(Stochastic):
     biases: Tensor
     covariates: Tensor
     mix: Tensor  # [2, k]: the weights of the network and of the parts
+    foretold: Tensor  # the share of what this head knows that the covariates know alone
     views: Tensor  # how many views of each image were learned from
     is_fitted: Tensor
 
@@ -48,6 +49,7 @@ class PartsHead(Stochastic):
         self.parts = Parts(depths, count)
         self.register_buffer("biases", torch.zeros(classes))
         self.register_buffer("mix", torch.tensor([[1.0], [0.0]]).repeat(1, classes))
+        self.register_buffer("foretold", torch.zeros(()))
         self.register_buffer("views", torch.tensor(0))
         self.register_buffer("is_fitted", torch.tensor(False))
         self.shape_for(1, False, 0)

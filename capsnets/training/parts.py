@@ -12,7 +12,7 @@ from capsnets.layers.parts_head import PartsHead
 from capsnets.models.with_parts import WithParts
 from capsnets.samples import chunks_of, layout_and_covariates
 from capsnets.targets import Target, target_of
-from capsnets.training.mixing import USUAL_SHARE, mix_with
+from capsnets.training.mixing import mix_with, share_prior
 from capsnets.training.regression import Regression, fit_regression, gram, unexplained
 from capsnets.training.small_fits import minimise, total_loss
 from datamodules.load.batch import Batch
@@ -28,6 +28,7 @@ _VIEWS_MAY_COST = 0.04  # of the left-out error. They pay at other hospitals, wh
 _VIEWS_MAY_BE_HARDER = 2.5  # times. Beyond that, a view has changed the answer.
 # The prior variance of what differs between a sample's sequences, against that of the anatomy that they share.
 _CONTRASTS = 1.0, 6.0, 36.0
+_LEAST_GAIN = 0.3  # nats a sample. Weak covariates settle nothing, however little the parts add to them.
 _LOG_SCALE_DEVIATIONS = 2.0, 0.25  # of all logits together, and of each beside the others
 
 
@@ -35,6 +36,13 @@ class _Rows(NamedTuple):
     poses: Tensor  # [samples, blocks, pose entries]
     presence: Tensor  # [samples, blocks]: whether the sample has that block's sequence
     design: Tensor  # [samples, columns of covariates]
+
+
+class _Logits(NamedTuple):
+    scales: Tensor
+    terms: Tensor  # the weights of the covariates
+    biases: Tensor
+    loss: float  # for each sample
 
 
 def _learn_parts(model: WithParts, head: PartsHead, train: Subset, encode: Encode, seed: int) -> None:
@@ -108,8 +116,8 @@ def _best_fit(rows: _Rows, sequences: int, codes: Tensor, units: np.ndarray) -> 
 
 def _as_logits(
     target: Target, left_out: Tensor, design: Tensor, labels: Tensor, class_weights: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the scales, the covariates' weights and the biases that make the left-out predictions likeliest."""
+) -> _Logits:
+    """Returns what makes the left-out predictions likeliest."""
     count = left_out.shape[1]
     first = -(left_out.std(0, correction=0).amax() + 0.05).log()
     of_all, of_each, terms, biases = parameters = [
@@ -126,7 +134,16 @@ def _as_logits(
         return (loss + sum(part.square().sum() for part in standard) / 2) / len(labels)
 
     minimise(objective, parameters, 60)
-    return scales().detach(), terms.detach(), biases.detach()
+    return _Logits(scales().detach(), terms.detach(), biases.detach(), float(objective()))
+
+
+def _foretold(target: Target, loss: float, design: Tensor, labels: Tensor, class_weights: Tensor | None) -> float:
+    """Returns the share of the way from guessing to this `loss` that the covariates go without the images."""
+    if not design.shape[1]:
+        return 0.0
+    blind = design.new_zeros(len(design), len(target.names))
+    guessing, alone = (_as_logits(target, blind, part, labels, class_weights).loss for part in (design[:, :0], design))
+    return (guessing - alone) / max(guessing - loss, _LEAST_GAIN)
 
 
 @torch.inference_mode(False)
@@ -148,7 +165,9 @@ def fit_parts(
     fit, contrast, size = _best_fit(rows, head.sequences, codes, train.units)
     recoding = target.recoding(fit.left_out[:count], train.labels)
     fit = fit._replace(dual=fit.dual @ recoding, left_out=fit.left_out @ recoding)
-    scales, terms, biases = _as_logits(target, fit.left_out[:count], rows.design[:count], train.labels, class_weights)
+    design = rows.design[:count]
+    scales, terms, biases, loss = _as_logits(target, fit.left_out[:count], design, train.labels, class_weights)
+    head.foretold.fill_(_foretold(target, loss, design, train.labels, class_weights))
     dual = scales * fit.dual
     chunks = zip(dual.float().split(256), rows.poses[: len(dual)].flatten(1).split(256), strict=True)
     weights = torch.stack([part.T @ poses.float() for part, poses in chunks]).sum(0) / size
@@ -158,6 +177,6 @@ def fit_parts(
     head.block_biases.copy_(-(weights * means[:, None]).sum(-1))
     head.covariates.copy_(terms + _COVARIATE_VARIANCE * dual.T @ rows.design[: len(dual)])
     head.biases.copy_(biases + dual.sum(0))
-    head.mix.copy_(mix_with(torch.tensor(USUAL_SHARE), has_code))
+    head.mix.copy_(mix_with(share_prior(head)[0].sigmoid(), has_code))
     head.views.fill_(len(dual) // count - 1)
     head.is_fitted.fill_(True)

@@ -261,3 +261,14 @@ def test_training_on_from_a_plain_loader_leaves_no_stale_parts(on_digits):
     trainer.fit(ClassifierModule(model, train_size=8), torch.utils.data.DataLoader([(images, labels)], batch_size=None))
     output = model.eval().run(images)
     assert torch.equal(output.logits, output.heads.network)
+
+
+@pytest.mark.parametrize(("gap", "least", "most"), [(6, 0.9, 1), (0.5, 0.3, 0.8)])
+def test_a_covariate_that_settles_the_answer_is_not_drowned_by_the_network(gap, least, most, tmp_path):
+    random, labels = np.random.default_rng(0), np.arange(60) % 2
+    for index in range(60):
+        Image.fromarray(random.integers(256, size=(32, 32), dtype=np.uint8)).save(tmp_path / f"scan{index}.png")
+    files, sizes = [f"scan{index}.png" for index in range(60)], (random.normal(20, 1, 60) + gap * labels).round(2)
+    pd.DataFrame({"file": files, "label": labels, "size": sizes}).to_csv(tmp_path / "labels.csv", index=False)
+    predictor = fit("pretrained", lesions(tmp_path, covariates=["size"]), 20, {"covariates": {"size": None}})
+    assert least < predictor.models[0].parts.mix[1, 0] < most
