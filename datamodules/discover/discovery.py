@@ -1,5 +1,6 @@
 """Which of the tables that lie with the images are about them, and which of those give the labels."""
 
+import os
 import re
 from collections.abc import Sequence
 from functools import cached_property
@@ -77,7 +78,8 @@ class Tables:
         try:
             if format_of(path) in (*MARKUP_SUFFIXES, *BINARY_SUFFIXES):
                 raise ValueError(f"{path} is in a format that is not read. Save it as CSV, and name it with data.csv.")
-            sheets = read_sheets(path, self.locator.knows)
+            # A list may name files that lie outside the folder.
+            sheets = read_sheets(path, lambda name: self.locator.knows(name) or os.path.isfile(path.parent / name))
         except (ValueError, OSError) as error:
             if is_named:
                 raise

@@ -71,7 +71,8 @@ def test_a_study_of_measurements_adds_their_own_model_and_predicts_with_masks(tm
     lead = measured.samples.index(str(root / "ill/P01"))
     sizes = {name: round(np.expm1(float(cell))) for name, (cell,) in measured.covariates([lead]).items()}
     assert sizes == {"log size of label 1 in ed (mm3)": 9 * 9 * 8, "log size of label 1 in es (mm3)": 8 * 8 * 8}
-    assert whole(measured, "train").masks is None
+    assert whole(measured, "train").masks.nansum() > 0
+    assert whole(measured, "test").masks.isnan().all()
 
     data = ImageDataModule(DataOptions(image_size=16), data=root)
     study = capsnets.cross_validate("cnn", data, folds=2, masks="measure", max_steps=1)

@@ -202,6 +202,16 @@ def test_predict_reads_one_batch_at_a_time(trained, pictures, monkeypatch):
     assert len(read) == 64
 
 
+@pytest.mark.parametrize("is_absolute", [True, False])
+def test_a_list_of_paths_with_spaces_may_point_out_of_its_folder(trained, tmp_path, is_absolute):
+    files = sorted(write_classes(tmp_path / "my new scans", {"viral pneumonia": 3}).rglob("*.png"))
+    (table := tmp_path / "lists/new.csv").parent.mkdir()
+    names = [str(file) if is_absolute else f"../{file.relative_to(tmp_path)}" for file in files]
+    table.write_text("\n".join(["path", *names]))
+    answers = capsnets.Predictor.load(trained / "checkpoints/best.ckpt").predict(table)
+    assert answers["prediction"].notna().tolist() == [True] * 3
+
+
 def test_predict_refers_everything_without_a_calibration(tmp_path, inbox, caplog):
     capsnets.save(capsnets.create_model("cnn"), tmp_path / "bare.ckpt")
     (row,) = experiments.predict(tmp_path / "bare.ckpt", inbox / "IM0001", samples=2)
