@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from capsnets.explain.sample_slopes import FrameSlopes
 from capsnets.explain.surround import field_of_view
 from capsnets.explain.trace import has_capsules
-from capsnets.layers.backbone import Backbone
+from capsnets.layers.backbone import Backbone, padded_to
 from capsnets.models import Classifier, Output
 from capsnets.targets import target_of
 from datamodules.read.blur import gaussian_blur
@@ -111,8 +111,7 @@ def side_of_grid(model: Classifier) -> int:
 
 def cells_in_view(model: Classifier, images: Tensor, features: Tensor) -> Tensor:
     """Returns [batch, 1, height, width], false for the cells that lie wholly in the black surround."""
-    margin = side_of_grid(model) - model.input.size
-    in_view = nn.functional.pad(field_of_view(model.mask(images)).to(features), (margin // 2, margin - margin // 2) * 2)
+    in_view = padded_to(field_of_view(model.mask(images)).to(features), side_of_grid(model))
     return nn.functional.adaptive_max_pool2d(in_view[:, None], features.shape[-1]) > 0
 
 

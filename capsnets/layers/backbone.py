@@ -133,6 +133,12 @@ def _read(backbone: Source, stages: tuple[int, ...], side: int, weights: str) ->
 _published = lru_cache(maxsize=1)(_read)  # for the next fit of a study
 
 
+def padded_to(squares: Tensor, side: int) -> Tensor:
+    """Centres [..., size, size] on zeros, as a backbone does to get a whole number of cells."""
+    margin = side - squares.shape[-1]
+    return nn.functional.pad(squares, (margin // 2, margin - margin // 2) * 2) if margin else squares
+
+
 def has_fast_bfloat16(device: torch.device) -> bool:
     """Elsewhere it is emulated, and many times slower than float32."""
     if device.type == "cuda":
@@ -278,9 +284,7 @@ class Backbone(nn.Module):
         return self._encode(images, in_bfloat16)
 
     def _encode(self, images: Tensor, in_bfloat16: bool) -> Tensor:
-        pixels = (images - self.mean) / self.std  # a grey image becomes RGB here
-        if margin := self.side - self.size:
-            pixels = nn.functional.pad(pixels, (margin // 2, margin - margin // 2) * 2)
+        pixels = padded_to((images - self.mean) / self.std, self.side)  # a grey image becomes RGB here
         features = self._features(pixels, in_bfloat16)
         if self.mirror and not self.network.training:
             features = (features + self._features(pixels.flip(-1), in_bfloat16).flip(-1)) / 2

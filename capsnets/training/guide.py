@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from capsnets.layers.backbone import padded_to
 from capsnets.training.features import FeatureCache
 from datamodules.load.batch import Batch
 from datamodules.load.views import moved_as_in_view
@@ -19,11 +20,10 @@ class Guide:
         self._known: dict[tuple[int, int], Tensor] = {}
 
     def _on_cells(self, mask: Tensor, frame: int, view: int) -> Tensor:
-        backbone, mask = self._cache.backbone, mask.nan_to_num()[None, None]
+        mask = mask.nan_to_num()[None, None]
         if view:
             mask = moved_as_in_view(mask, self._cache.seed_of_view(frame, view))
-        margin = backbone.side - backbone.size
-        mask = nn.functional.pad(mask, (margin // 2, margin - margin // 2) * 2)
+        mask = padded_to(mask, self._cache.backbone.side)
         return nn.functional.adaptive_avg_pool2d(mask, self._cache.cells_a_side).flatten()
 
     def loss(self, batch: Batch, views: np.ndarray, cells: Tensor, shares: Tensor) -> Tensor:
