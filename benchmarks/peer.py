@@ -5,9 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import torch
 
 from benchmarks import scoring
 from capsnets.formats.tables import write_table
+from capsnets.questions.order import expected_grades, line_for, rounded_grades
 from capsnets.targets import Findings, Grades, Number
 from capsnets.targets.grades import EXPECTED
 from datamodules.load.subset import Subset
@@ -40,9 +42,10 @@ def write_predictions(folder: Path, ours: Path, answers: pd.DataFrame) -> None:
         table["prediction"] = values[:, 0]
     else:
         table[target.probability_columns] = values
-    if isinstance(target, Grades):  # It gets the expected grade too, since that raises the kappa.
-        expected = values @ np.arange(values.shape[1])
-        table[EXPECTED], table["prediction"] = expected, np.array(target.names)[expected.round().astype(int)]
+    if isinstance(target, Grades):  # It gets our rule, which raises the kappa and needs no labels.
+        p = torch.tensor(values)
+        table[EXPECTED] = expected_grades(p).numpy()
+        table["prediction"] = np.array(target.names)[rounded_grades(p, line_for(p)).numpy()]
     elif not isinstance(target, Number | Findings):
         table["prediction"] = np.array(target.names)[values.argmax(1)]
     write_table(folder / "predictions.csv", table)

@@ -41,7 +41,7 @@ _SETS = [
     ("500 of the X-rays", "xrays500", ("accuracy",)),
     ("BreastMNIST", "breastmnist", ("macro_auroc",)),
     ("PneumoniaMNIST", "pneumoniamnist", ("macro_auroc",)),
-    ("Knee grades", "knees", ("macro_auroc", "quadratic_kappa", "referred")),
+    ("Knee grades", "knees", ("macro_auroc", "quadratic_kappa", "accuracy", "referred")),
     ("Eight eye findings", "odir", ("macro_auroc",)),
     ("Diabetes from both eyes", "diabetes", ("macro_auroc",)),
     ("Fetal head circumference", "hc18", ("mae", "coverage")),

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 CLEAR_ORDER = 2.0  # standard errors of `order_evidence`
+_MOST_STRETCH = 1.25
+Line = tuple[float, float]  # the centre and the stretch of the expected grade
 
 
 def or_worse(probabilities: Tensor) -> Tensor:
@@ -15,6 +17,21 @@ def or_worse(probabilities: Tensor) -> Tensor:
 
 def expected_grades(probabilities: Tensor) -> Tensor:
     return (probabilities * torch.arange(probabilities.shape[-1], device=probabilities.device)).sum(-1)
+
+
+def line_for(probabilities: Tensor) -> Line:
+    """Expected grades vary less than true ones. They agree best, by quadratic kappa, once they vary as much."""
+    shares = probabilities.mean(0)
+    centre = float(expected_grades(shares))
+    variance = float((shares * (torch.arange(len(shares)) - centre).square()).sum())
+    deviation = max(float(expected_grades(probabilities).std(correction=0)), 1e-9)
+    return centre, min(_MOST_STRETCH, variance**0.5 / deviation)
+
+
+def rounded_grades(probabilities: Tensor, line: Line) -> Tensor:
+    centre, stretch = line
+    stretched = centre + stretch * (expected_grades(probabilities) - centre)
+    return stretched.round().clamp(0, probabilities.shape[1] - 1).long()
 
 
 def order_evidence(probabilities: Tensor, labels: Tensor) -> float:

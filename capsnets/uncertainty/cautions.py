@@ -44,9 +44,10 @@ def of_sets(calibration: Calibration, classes: Sequence[str], bounds: Tensor) ->
     overall, by_class = least_coverages(calibration, bounds)
     parts = [(overall, "all classes", labels >= 0)]
     if calibration.options.sets != "marginal":
-        parts = [(by_class[k], classes[k], labels == k) for k in sorted(range(len(classes)), key=by_class.__getitem__)]
+        worst_first = sorted(range(len(classes)), key=by_class.__getitem__)
+        parts = [(by_class[k], f"'{classes[k]}'", labels == k) for k in worst_first]
     straying = [
-        f"{least:.0%} for {name} ({int(rows.sum()) if groups is None else len(groups[rows].unique()):,})"
+        f"{least:.0%} for {name} (n={int(rows.sum()) if groups is None else len(groups[rows].unique()):,})"
         for least, name, rows in parts
         if least < coverage - _TOLERATED_STRAY
     ]

@@ -11,11 +11,13 @@ from torch import Tensor
 from capsnets.questions.answers import WIDE_RANGE, Rule, decide
 from capsnets.questions.order import (
     CLEAR_ORDER,
-    expected_grades,
+    Line,
     filled_between,
+    line_for,
     or_worse,
     order_evidence,
     range_scores,
+    rounded_grades,
 )
 from capsnets.targets.classes import Classes
 from capsnets.uncertainty import cautions
@@ -37,7 +39,6 @@ from capsnets.uncertainty.thresholds import (
 )
 
 _WIDEST_ACCEPTED = 2  # grades
-_MOST_STRETCH = 1.25
 
 
 def _on_all_held_out(calibration: Calibration) -> Calibration:
@@ -66,18 +67,14 @@ def _bounds(calibration: Calibration, grades: int, kind: str | None = None) -> T
 
 @dataclass(frozen=True)
 class RangeThresholds(Thresholds):
-    line: tuple[float, float] | None = None  # the centre and the stretch of the expected grade, if that decides
+    line: Line | None = None  # if the expected grade decides
 
     @property
     def rule(self) -> Rule:
         return self.decide
 
     def decide(self, probabilities: Tensor) -> Tensor:
-        grades = decide(probabilities, self.factors)
-        if self.line is not None:
-            centre, stretch = self.line
-            stretched = centre + stretch * (expected_grades(probabilities) - centre)
-            grades = stretched.round().clamp(0, probabilities.shape[1] - 1).long()
+        grades = decide(probabilities, self.factors) if self.line is None else rounded_grades(probabilities, self.line)
         if self.operating_point is None:
             return grades
         cut, threshold = self.operating_point
@@ -107,16 +104,9 @@ class RangeThresholds(Thresholds):
         return grades, members, members.sum(1) > _WIDEST_ACCEPTED
 
 
-def _line(known: HeldOut) -> tuple[float, float] | None:
-    """Expected grades vary less than true ones. They agree best, by quadratic kappa, once they vary as much."""
-    if not len(known.labels) or order_evidence(known.probabilities, known.labels) <= CLEAR_ORDER:
-        return None
-    shares = known.probabilities.mean(0)
-    centre = float(expected_grades(shares))
-    variance = float((shares * (torch.arange(len(shares)) - centre).square()).sum())
-    return centre, min(
-        _MOST_STRETCH, variance**0.5 / max(float(expected_grades(known.probabilities).std(correction=0)), 1e-9)
-    )
+def _line(known: HeldOut) -> Line | None:
+    shows_order = len(known.labels) and order_evidence(known.probabilities, known.labels) > CLEAR_ORDER
+    return line_for(known.probabilities) if shows_order else None
 
 
 def _point_at_cut(calibration: Calibration, grades: Sequence[str]) -> OperatingPoint | None:

@@ -105,7 +105,21 @@ def test_the_linear_model_is_tuned_to_the_signal():
     random = np.random.default_rng(0)
     x, new = random.normal(size=(2, 120, 20))
     patients = np.arange(120) // 2
-    learned = logistic.classify(x, x[:, 0] > 0, patients, new)[:, 1]
-    of_noise = logistic.classify(x, random.random(120) > 0.5, patients, new)[:, 1]
+    learned = logistic.classify(x[None], x[:, 0] > 0, patients, new)[:, 1]
+    of_noise = logistic.classify(x[None], random.random(120) > 0.5, patients, new)[:, 1]
     assert ((learned > 0.5) == (new[:, 0] > 0)).mean() > 0.85
     assert of_noise.std() < learned.std() / 3
+
+
+def test_the_linear_model_takes_views_only_where_they_help():
+    random = np.random.default_rng(0)
+    x, fresh, new = random.normal(size=(3, 90, 60))
+    patients = np.arange(90)
+    fresh[:, 0] = x[:, 0]  # This view has the same signal under other noise, and the negative has the wrong answer.
+    for fit, labels, truth in (
+        (logistic.classify, x[:, 0] > 0, new[:, 0] > 0),
+        (logistic.regress, np.exp(x[:, 0]), np.exp(new[:, 0])),
+    ):
+        alone, helped, misled = (fit(np.stack(views), labels, patients, new) for views in ([x], [x, fresh], [x, -x]))
+        assert np.array_equal(misled, alone)
+        assert np.abs(helped[:, -1] - truth).mean() < np.abs(alone[:, -1] - truth).mean()

@@ -163,7 +163,7 @@ def test_a_thin_class_is_named_and_does_not_join_every_default_set():
     )
     assert bounds_of_sets(calibration, 2).tolist() == pytest.approx([0.1, 0.7])
     (caution,) = Judge(calibration, Classes(["common", "rare"])).cautions()
-    assert "as little as 37% for rare (3)." in caution
+    assert "as little as 37% for 'rare' (n=3)." in caution
 
 
 @pytest.mark.parametrize("overconfidence", [1, 3])
