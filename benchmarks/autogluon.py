@@ -17,13 +17,7 @@ from benchmarks.peer import fits_of, names_of, write_predictions
 from benchmarks.settings import config_of
 from datamodules.load.subset import Subset
 
-# Its default backbone and length are too slow for a CPU. So short a run needs smaller batches and a higher rate.
-SETTINGS = {
-    "model.timm_image.checkpoint_name": "resnet18.a1_in1k",
-    **{"optim.max_epochs": 8, "optim.lr": 0.001, "env.batch_size": 32, "env.per_gpu_batch_size": 32},
-    **{"env.num_workers": 0, "env.num_workers_inference": 0},
-}
-_MOST_VALIDATION_IMAGES = 200  # It validates twice an epoch, and more would take longer than the training.
+SETTINGS = {"presets": "medium_quality"}  # Its default preset would take many hours on a CPU.
 
 
 def _as_files(samples: Subset, part: str, folder: Path) -> pd.DataFrame:
@@ -41,7 +35,6 @@ def main() -> None:
     asked = config_of(arguments)
     ((_, manifest),) = fits_of(Path(asked.out), asked)
     parts = {part: Subset.of(manifest, part) for part in ("train", "val", "test")}
-    parts["val"] = parts["val"].sample(_MOST_VALIDATION_IMAGES)
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
         pd.concat([_as_files(samples, part, work) for part, samples in parts.items()]).to_csv(work / "images.csv")

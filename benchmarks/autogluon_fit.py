@@ -15,7 +15,7 @@ def main() -> None:
     images = pd.read_csv(work / "images.csv")
     train, val, test = (images.loc[images["part"] == part, ["image", "label"]] for part in ("train", "val", "test"))
     predictor = MultiModalPredictor(label="label", path=str(work / "model"), enable_progress_bar=False)
-    predictor.fit(train, tuning_data=val, hyperparameters=settings, seed=0)
+    predictor.fit(train, tuning_data=val, seed=0, **settings)
     predictor.predict_proba(test[["image"]]).sort_index(axis=1).to_csv(work / "probabilities.csv", index=False)
 
 
