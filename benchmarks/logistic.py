@@ -15,6 +15,7 @@ import torch
 from sklearn.linear_model import LogisticRegressionCV, RidgeCV
 from sklearn.model_selection import GroupKFold, StratifiedGroupKFold
 from sklearn.preprocessing import StandardScaler
+from threadpoolctl import threadpool_limits
 
 from benchmarks.peer import fits_of, names_of, write_predictions
 from benchmarks.settings import config_of
@@ -69,6 +70,7 @@ def _with_and_without_views(
         yield np.concatenate(x[:count]), np.tile(y, count), [((starts + train).ravel(), held) for train, held in folds]
 
 
+@threadpool_limits.wrap(1)  # NumPy's and SciPy's threads get in each other's way, which takes many times as long.
 def classify(x: np.ndarray, labels: np.ndarray, patients: np.ndarray, new: np.ndarray) -> np.ndarray:
     """Cross-validating the training patients chooses the penalty, and whether the views are used."""
     folds = list(StratifiedGroupKFold(SETTINGS["folds"], shuffle=True, random_state=0).split(x[0], labels, patients))
