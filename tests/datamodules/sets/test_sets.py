@@ -7,6 +7,7 @@ import os
 import pickle
 import shutil
 import struct
+import subprocess
 import sys
 import tarfile
 import threading
@@ -155,6 +156,13 @@ def test_xrays_split_alike_in_every_layout_zipped_or_not(tmp_path, caplog):
             prints.add(data.split().fingerprint)
     assert len(prints) == 1
     assert "not the published class counts (COVID 50 of 3,616" in caplog.text
+
+
+def test_the_real_kaggle_has_all_that_it_imports(tmp_path):
+    """It logs in when it is imported, so it gets no connections and no credentials."""
+    code = "import socket; socket.socket.connect = socket.getaddrinfo = None; import kaggle.cli"
+    ended = subprocess.run([sys.executable, "-c", code], env={"HOME": str(tmp_path)}, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stderr
 
 
 @pytest.fixture
