@@ -137,7 +137,9 @@ def _heatmaps(key: str, case: Case, target: Target, private: bool) -> list[Pictu
             title + " " * place: heat
             for place, (title, heat) in enumerate(zip(titles, case.heatmaps.values(), strict=True))
         }
-        caption = shows + " A less probable answer is drawn fainter." * (len(maps) > 1)
+        caption = shows + " Each other map is for the answer above it, and is fainter if that is less probable." * (
+            len(maps) > 1
+        )
         figure = plots.heatmaps(case.original, maps, case.mask, strengths, target.is_signed)
         pictures.append(Picture(f"{key}/heatmaps", figure, caption, private))
     return pictures
