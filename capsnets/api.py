@@ -37,7 +37,7 @@ from datamodules.discover.inputs import is_path
 from datamodules.earlier.splits import folds_as_stored
 from datamodules.load.module import ImageDataModule
 from datamodules.manifest import Manifest
-from datamodules.progress import showing_messages
+from datamodules.progress import only_bar, showing_messages
 from datamodules.settings import as_list
 
 log = logging.getLogger(__name__)
@@ -295,12 +295,12 @@ def cross_validate(
 
     def run_jobs(jobs: Sequence[FoldJob]) -> list[FoldResult]:
         results = []
-        for number, job in enumerate(jobs, 1):
-            log.info(f"Fit {number} of {len(jobs)}: {job.model}, {job.name}")
-            model, own_callbacks = copy.deepcopy((models[job.model], callbacks))
-            results.append(
-                finish_and_test(_train(model, job.choices, prepared[job.model].with_split(job.split), own_callbacks))
-            )
+        with only_bar("Study", len(jobs), "fit", disable=settings.get("enable_progress_bar") is False) as bar:
+            for job in jobs:
+                model, copied = copy.deepcopy((models[job.model], callbacks))
+                training = _train(model, job.choices, prepared[job.model].with_split(job.split), copied)
+                results.append(finish_and_test(training))
+                bar.update()
         return results
 
     plan = folds_as_stored(next(iter(prepared.values())).read(), folds, repeats, leave_out)

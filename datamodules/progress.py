@@ -58,9 +58,9 @@ def progress(items: Iterable[Any] | None, description: str, total: int | None = 
 
 
 @contextmanager
-def only_bar(description: str, total: int, unit: str) -> Iterator[tqdm]:
+def only_bar(description: str, total: int, unit: str, disable: bool = False) -> Iterator[tqdm]:
     """Within this, other bars become a note on this one."""
-    with progress(None, description, total, unit=unit, miniters=0, smoothing=0) as bar:
+    with progress(None, description, total, unit=unit, miniters=0, smoothing=0, disable=disable) as bar:
         token = _ONLY_BAR.set(bar)
         try:
             yield bar

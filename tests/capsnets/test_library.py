@@ -1,5 +1,7 @@
 """The whole job from Python: the same recipes, data path and study as on the command line."""
 
+import itertools
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -195,6 +197,17 @@ def test_a_study_takes_arrays_and_models_with_options(tmp_path):
     assert sorted(study.predictions["path"]) == sorted(f"image {row}" for row in range(40))
     torch.testing.assert_close(narrow.state_dict(), before)
     assert "narrow" in experiments.report(study, tmp_path).read_text()
+
+
+@pytest.mark.parametrize("is_shown", [True, False])
+def test_a_study_shows_one_bar_for_all_its_fits(monkeypatch, capsys, is_shown):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    monkeypatch.setattr("tqdm.std.time", itertools.count().__next__)  # A bar shows only if the work is long.
+    images = np.random.default_rng(0).integers(256, size=(40, 8, 8), dtype=np.uint8)
+    hidden = {} if is_shown else {"enable_progress_bar": False}
+    capsnets.cross_validate("cnn", (images, np.arange(40) % 2), folds=2, **QUICK, **hidden)
+    shown = capsys.readouterr().err
+    assert ("Study: 100%" in shown, "Training:" in shown) == (is_shown, False)
 
 
 def test_the_packages_list_their_names():
