@@ -22,6 +22,7 @@ from datamodules.load.stream import ReadSample, describe_frame
 
 _LISTED = 3
 _LEAST_DRAWN = 0.1  # The map of a class that is less probable shows only the least bad place.
+_FAINTEST_PREDICTED = 0.5
 _PATTERNS = 6
 
 
@@ -49,6 +50,7 @@ class Case:
     probabilities: dict[int, float]  # of the leading classes and the target
     method: str
     heatmaps: dict[int, Tensor]  # the target's first
+    strengths: Sequence[float]  # of their colours
     planes: Sequence[Plane]  # through the peak of a volume
     features: dict[str, Tensor]
     capsules: Capsules | None
@@ -107,6 +109,9 @@ def _capsules(model: Classifier, image: Tensor, listed: Sequence[int], target: i
 def title_of(sample: ReadSample) -> str:
     """A sample is called by its own name and its patient's, and not after the one slice that is shown."""
     manifest, name = sample.manifest, Path(sample.name).name
+    files = {Path(str(place["path"])).name for place in sample.places}
+    if name in files and (others := len(files) - 1):  # Alone, the left eye's name could stand over the right eye.
+        name += f" and {others:,} more file{'s' * (others > 1)}"
     patient = manifest.groups[sample.lead] if manifest.groups else None
     return f"{name} (patient {patient})" if patient and patient not in name else name
 
@@ -125,6 +130,20 @@ def _answer(target: Target, row: dict, probability: float) -> str:
     return f"{row['prediction']}, {target.describe_value(probability)}"
 
 
+def _strengths(target: Target, row: dict, probabilities: Tensor, explained: int) -> dict[int, float]:
+    """Returns how strongly each listed answer is drawn. A rare finding is predicted at a low probability."""
+    called = {target.names.index(name) for name, _ in target.calls(row)}
+    p = probabilities.tolist()
+
+    def strength(k: int) -> float:
+        if k == explained:
+            return 1.0
+        return max(p[k] / max(p), _FAINTEST_PREDICTED) if k in called else p[k] / max(p) * (p[k] >= _LEAST_DRAWN)
+
+    listed = sorted(range(len(p)), key=lambda k: (k not in called, -p[k]))[:_LISTED]
+    return {k: strength(k) for k in (*listed, explained)}
+
+
 def study_case(
     predictor: Answering, cases: Cases, index: int, arrays: dict[str, Tensor], rule: str, slices: SliceMaps | None
 ) -> Case:
@@ -134,9 +153,10 @@ def study_case(
     image = cases.images[index : index + 1]
     probabilities = arrays["probabilities"][index, : len(predictor.target.explained)]
     target = int(arrays["targets"][index])
-    listed = list(dict.fromkeys([*probabilities.argsort(descending=True)[:_LISTED].tolist(), target]))
+    strengths = _strengths(predictor.target, row, probabilities, target)
+    listed = list(strengths)
     heatmaps = {target: arrays["heatmaps"][index]}
-    if rivals := [k for k in listed if k != target and probabilities[k] >= _LEAST_DRAWN]:
+    if rivals := [k for k in listed if k != target and strengths[k]]:
         maps = shown_heatmaps(models, [sample] * len(rivals), [place] * len(rivals), rivals, rule=rule)
         heatmaps |= zip(rivals, maps, strict=True)
     original, box = cases.original(index)
@@ -154,6 +174,7 @@ def study_case(
         probabilities={k: float(probabilities[k]) for k in listed},
         method=main_method(model),
         heatmaps={k: heatmap[box].cpu() for k, heatmap in heatmaps.items()},
+        strengths=[strengths[k] for k in heatmaps],
         planes=slices.planes(sample.origins[place][0], outline is not None) if slices else (),
         features=_feature_maps(model, image),
         capsules=_capsules(model, image, listed, target, rule) if "presence" in arrays else None,

@@ -88,7 +88,7 @@ def describe_frame(row: Mapping[str, Any]) -> str:
         return ""
     numbered = f"Frame {row['frame']}" if row["frame"] else "This frame"
     which = f"{row['plane'].capitalize()} slice {row['frame']}" if row["plane"] else numbered
-    return f"{which} has the largest share of {row['frames']:,}: {row['share']:.0%}"
+    return f"{which} has the largest share ({row['share']:.0%}) of {row['frames']:,} frames"
 
 
 def read_batches(

@@ -119,7 +119,6 @@ def add_decoding(page: Page, decoding: Decoding, classes: Sequence[str], private
 
 
 def _heatmaps(key: str, case: Case, target: Target, private: bool) -> list[Picture]:
-    """A rival class is drawn as much fainter as it is less probable."""
     shows = f"Colour shows {target.describe_heatmap(target.names[case.target])}."
     shows += " The mask is outlined." * (case.mask is not None)
     pictures = []
@@ -127,8 +126,6 @@ def _heatmaps(key: str, case: Case, target: Target, private: bool) -> list[Pictu
         caption = f"The three planes through the heat map's peak. Slices count from 0, as the file stores them. {shows}"
         pictures.append(Picture(f"{key}/planes", plots.planes(case.planes, target.is_signed), caption, private))
     if not case.planes or len(case.heatmaps) > 1:
-        most = max(case.probabilities.values())
-        strengths = [1.0 if k == case.target else case.probabilities[k] / most for k in case.heatmaps]
         titles = [
             f"{short(target.names[k], 22)}: {target.describe_value(case.probabilities[k])}" for k in case.heatmaps
         ]
@@ -137,10 +134,10 @@ def _heatmaps(key: str, case: Case, target: Target, private: bool) -> list[Pictu
             title + " " * place: heat
             for place, (title, heat) in enumerate(zip(titles, case.heatmaps.values(), strict=True))
         }
-        caption = shows + " Each other map is for the answer above it, and is fainter if that is less probable." * (
+        caption = shows + " The other maps are for the answers above them, and fainter if less probable." * (
             len(maps) > 1
         )
-        figure = plots.heatmaps(case.original, maps, case.mask, strengths, target.is_signed)
+        figure = plots.heatmaps(case.original, maps, case.mask, case.strengths, target.is_signed)
         pictures.append(Picture(f"{key}/heatmaps", figure, caption, private))
     return pictures
 

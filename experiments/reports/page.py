@@ -114,7 +114,7 @@ def percent(fraction: float | None, digits: int = 1) -> str:
 
 
 def number(value: float | None, digits: int = 3) -> str:
-    return "" if value is None or value != value else f"{value:.{digits}f}"
+    return "" if value is None or value != value else f"{value:z.{digits}f}"
 
 
 def quantity(value: float | None) -> str:

@@ -13,9 +13,12 @@ import capsnets
 import experiments
 from capsnets.explain import relevance_path
 from capsnets.explain import stream as explanation_stream
+from capsnets.explain.drawn import _strengths, title_of
 from capsnets.explain.methods import METHODS
 from capsnets.formats.upgrade import upgrade_config
+from capsnets.targets import Findings
 from datamodules import DataOptions, ImageDataModule
+from datamodules.load.stream import read_batches
 from datamodules.read.image import read_image
 from experiments.config.identity import differences, identity
 from tests.capsnets.formats.test_formats import STORED
@@ -101,6 +104,27 @@ def test_an_unlikely_class_gets_no_map_and_the_details_are_folded(best, pictures
     assert np.sort(np.load(tmp_path / "explanations.npz")["probabilities"][0])[1] < 0.1
     assert [title.split(":")[0] for title in drawn] == ["left"]
     assert page.index("case1/heatmaps") < page.index("<details>") < page.index("case1/features")
+
+
+def test_a_rare_finding_that_is_predicted_is_drawn_before_common_ones_that_are_not():
+    found = {"usual": (0.4, 0), "common": (0.2, 0), "other": (0.15, 0), "rare": (0.06, 1), "rarer": (0.04, 1)}
+    row = {f"{column}_{name}": called for name, (_, called) in found.items() for column in ("prediction", "refer")}
+    probabilities = torch.tensor([p for p, _ in found.values()])
+    strengths = _strengths(Findings(tuple(found)), row, probabilities, 1)
+    assert list(strengths.items()) == [(3, 0.5), (4, 0.5), (0, 1), (1, 1)]
+
+
+def test_a_sample_of_two_eyes_is_not_called_after_one(tmp_path):
+    rows = ["left,right,label"]
+    for patient in range(12):
+        for side in "left", "right":
+            pixels = np.random.default_rng([patient, len(side)]).integers(256, size=(16, 16), dtype=np.uint8)
+            Image.fromarray(pixels).save(tmp_path / f"{patient}_{side}.png")
+        rows.append(f"{patient}_left.png,{patient}_right.png,{'ab'[patient % 2]}")
+    (tmp_path / "eyes.csv").write_text("\n".join(rows))
+    manifest = ImageDataModule(DataOptions(image_size=16), data=tmp_path).read()
+    ((sample,),) = read_batches(manifest, manifest.leads[:1], 1, 16, 8)
+    assert title_of(sample) == "0_left.png and 1 more file"
 
 
 @pytest.fixture
