@@ -42,11 +42,10 @@ def longer_recipes(runs: Rows) -> Lines:
 
 
 def against_cnn(runs: Rows) -> Lines:
-    yield ["Test accuracy %", "Steps", "`vmg`", "`cnn`"]
-    for experiment, data in ("default", "covid"), ("short", "cifar10"), ("short", "fashion_mnist"):
-        found = [runs.where(experiment=experiment, data=data, model=model) for model in ("vmg", "cnn")]
-        cells = (f"{rows.accuracy()} ({len(rows.rows)})" for rows in found)
-        yield [_SETS[data], found[0].number("images_seen", ",.0f", 1 / 32), *cells]
+    yield ["Test accuracy % after 1,000 steps", "`vmg` with our additions", "`cnn` with them too"]
+    for data in "cifar10", "fashion_mnist":
+        found = runs.where(experiment="short", data=data)
+        yield [_SETS[data], *(found.where(model=model).accuracy() for model in ("vmg", "cnn"))]
 
 
 def short_runs(runs: Rows) -> Lines:

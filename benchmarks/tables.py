@@ -53,6 +53,7 @@ _SETS = [
 ]
 _SET_TITLES = {benchmark: title for title, benchmark, _ in reversed(_SETS)}
 _FROM_SCRATCH = [("Handwritten digits", "digits", ("accuracy",)), ("Chest X-rays", "paper", _BOTH)]
+_TIMED = [name for name, benchmark in BENCHMARKS.items() if AUTOGLUON in benchmark.models]
 _HEADLINES = "busi", "hospital", "xrays", "xrays500", "knees", "odir", "hc18", "acdc"
 _DISEASES = {
     "new_tuberculosis": "Tuberculosis",
@@ -154,12 +155,17 @@ def losses(results: Results) -> Lines:
 
 
 def autogluon(results: Results) -> Lines:
-    yield ["Data", "Score", _title(MAIN), "AutoGluon", "Our lead", "Our seconds", "AutoGluon's"]
-    sets = [(title, name, _BOTH) for title, name, _ in _SETS if len(results.of(name, AUTOGLUON))]
-    for titles, benchmark, name in _rows(sets):
-        means = [results.mean(benchmark, model, name) for model in (MAIN, AUTOGLUON)]
-        seconds = results.seconds(benchmark, MAIN, "empty"), results.seconds(benchmark, AUTOGLUON)
-        yield [*titles, *means, results.lead(benchmark, AUTOGLUON, name), *seconds]
+    yield ["Data", "Score", _title(MAIN), "AutoGluon", "Our lead"]
+    for titles, benchmark, name in _rows((_SET_TITLES[name], name, _BOTH) for name in _TIMED):
+        if theirs := results.mean(benchmark, AUTOGLUON, name):
+            yield [*titles, results.mean(benchmark, MAIN, name), theirs, results.lead(benchmark, AUTOGLUON, name)]
+
+
+def times(results: Results) -> Lines:
+    models = MAIN, LOGISTIC, AUTOGLUON
+    yield ["Processor seconds", *map(_title, models)]
+    for benchmark in _TIMED:
+        yield from _filled([_SET_TITLES[benchmark]], [results.seconds(benchmark, model, "empty") for model in models])
 
 
 def measurements_alone(results: Results) -> Lines:
@@ -174,6 +180,11 @@ def from_scratch(results: Results) -> Lines:
     for titles, benchmark, name in _rows(_FROM_SCRATCH):
         means = [results.mean(benchmark, model, name) for model in ("vmg", "cnn")]
         yield from _filled(titles, [*means, results.lead(benchmark, "cnn", name)])
+
+
+def paper_sweep(results: Results) -> Lines:
+    yield ["Our reduced X-rays", "`vmg`", "`cnn` of its size, with the same tricks"]
+    yield from _filled(["Test accuracy %"], [results.mean("paper", model, "accuracy") for model in ("vmg", "cnn")])
 
 
 def sharper(results: Results) -> Lines:
@@ -221,6 +232,6 @@ def machines(results: Results) -> Lines:
 
 
 TABLES = (
-    *(headline, scores, leads, losses, autogluon, measurements_alone, from_scratch),
+    *(headline, scores, leads, losses, autogluon, times, measurements_alone, from_scratch, paper_sweep),
     *(sharper, new_diseases, planted, peaks, commands, machines),
 )

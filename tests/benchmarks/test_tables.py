@@ -32,6 +32,13 @@ def test_each_quoted_run_has_the_settings_that_its_command_has_today():
     assert outdated == [], "A default has changed. Run these again with python -m benchmarks run."
 
 
+def test_the_readme_sweeps_the_commands_of_its_table():
+    (sweep,) = re.findall(r"^python run.py -m (.*?) +#", pages()[0].read_text(encoding="utf-8"), re.MULTILINE)
+    paper = BENCHMARKS["paper"]
+    typed = paper.command.removesuffix(" data.root={data}")
+    assert sweep == f"model={','.join(paper.models)} {typed} seed=0,1,2"
+
+
 def test_a_changed_default_outdates_its_runs_and_those_that_use_them(monkeypatch, request):
     cases = [("busi", MAIN), ("hospital", MAIN), ("busi", "logistic"), ("digits", "cnn")]
     runs = pd.DataFrame([(*case, digest(*case)) for case in cases], columns=["benchmark", "model", "settings"])
