@@ -7,7 +7,7 @@ from torch import nn
 from capsnets.layers.attention import TRAINING_CELLS, Attention
 from capsnets.layers.backbone import Backbone
 from capsnets.layers.backbone_weights import RANDOM
-from capsnets.layers.matrix import RoutedCapsules
+from capsnets.layers.matrix import PrimaryCapsules, RoutedCapsules
 from capsnets.layers.vector import VectorClassCapsules
 from capsnets.models.base import Classifier
 from capsnets.models.with_parts import WithParts
@@ -26,10 +26,11 @@ def listed(items: Sequence[str]) -> str:
 def _stem(model: Classifier, finetuned: float) -> str:
     stem = model.stem
     if not isinstance(stem, Backbone):
-        convolutions = sum(isinstance(layer, nn.Conv2d) for layer in model.modules())
-        return f"a network of {convolutions} convolutional layers" + " on whitened patches" * bool(
-            model.spec.get("whiten")
-        )
+        # The primary capsules' two convolutions lie side by side, and are described with the capsules.
+        layers = stem if isinstance(getattr(model, "primary", None), PrimaryCapsules) else model
+        count = sum(isinstance(layer, nn.Conv2d) for layer in layers.modules())
+        whitened = " on whitened patches" * bool(model.spec.get("whiten"))
+        return f"a network of {count} convolutional layer{'s' * (count != 1)}{whitened}"
     frozen = "all frozen" if stem.is_frozen else f"the first {stem.frozen} frozen" if stem.frozen else "none frozen"
     if finetuned:
         frozen = f"all frozen until the last {finetuned:.0%} of the steps, and then the first {stem.frozen}"

@@ -14,6 +14,7 @@ from experiments.reports.flow import flow_of
 from experiments.reports.headings import conflict_warnings
 from experiments.reports.markup import to_text
 from experiments.reports.methods import external_methods, study_methods
+from experiments.reports.networks import describe_network
 from experiments.reports.page import with_interval
 from tests.helpers import capsnets_cli
 
@@ -145,3 +146,10 @@ def test_the_printed_result_and_the_terminal_say_what_a_review_buys(tmp_path, ca
     data = "data=folder", f"data.root={tmp_path}/scans", "data.covariates=[age]"
     capsnets_cli(*data, "model=covariates", "trainer.max_steps=1", f"out={tmp_path}/run")
     assert "If a person reviews the least certain tenth, quarter or half" in "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize(
+    ("name", "said"), [("vmg", "1 convolutional layer "), ("vmg_plus", "6 conv"), ("cnn", "4 conv")]
+)
+def test_the_methods_count_the_convolutions_as_the_manual_does(name, said):
+    assert f"a network of {said}" in describe_network(capsnets.create_model(name, image_size=32), 0)
