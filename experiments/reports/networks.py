@@ -12,6 +12,7 @@ from capsnets.layers.vector import VectorClassCapsules
 from capsnets.models.base import Classifier
 from capsnets.models.with_parts import WithParts
 from capsnets.models.wrapped import WrappedModule
+from capsnets.routing.rule import Rule
 from capsnets.targets import target_of
 
 _ROUTINGS = {"VMGRouting": "variational mixture of Gaussians", "VBRouting": "variational Bayes", "EMRouting": "EM"}
@@ -30,7 +31,9 @@ def _stem(model: Classifier, finetuned: float) -> str:
         layers = stem if isinstance(getattr(model, "primary", None), PrimaryCapsules) else model
         count = sum(isinstance(layer, nn.Conv2d) for layer in layers.modules())
         whitened = " on whitened patches" * bool(model.spec.get("whiten"))
-        return f"a network of {count} convolutional layer{'s' * (count != 1)}{whitened}"
+        noise = model.spec.get("noise")
+        noisy = f" (trained under pixel noise with a standard deviation of up to {noise:g})" if noise else ""
+        return f"a network of {count} convolutional layer{'s' * (count != 1)}{whitened}{noisy}"
     frozen = "all frozen" if stem.is_frozen else f"the first {stem.frozen} frozen" if stem.frozen else "none frozen"
     if finetuned:
         frozen = f"all frozen until the last {finetuned:.0%} of the steps, and then the first {stem.frozen}"
@@ -86,7 +89,8 @@ def describe_network(model: Classifier, finetuned: float) -> str:
     )
     if routed:
         routing = type(routed[0].routing).__name__
-        if getattr(routed[0].routing, "balanced", False) and not spec.get("uniform_coupling"):
+        rule = getattr(routed[0].routing, "rule", None)  # A user's own routing may have none.
+        if isinstance(rule, Rule) and rule.is_balanced and not spec.get("uniform_coupling"):
             coupling += " (tempered, and without the terms that favour a parent for its mass)"
         head = f"{len(routed)} routed layer{'s' * (len(routed) > 1)} of 4 by 4 matrix capsules on {routed[0].in_types} "
         if spec.get("findings") and not spec.get("uniform_coupling"):

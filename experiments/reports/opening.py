@@ -103,7 +103,7 @@ def _against_others(study: "Study") -> list[str]:
             else "not clearly better or worse than"
         )
         digits = decimals_of(row["difference"]) if style_of(score) is quantity else 3
-        sentences.append(f"By {title}, it was {verdict} {other} ({row['difference']:+z.{digits}f}).")
+        sentences.append(f"By {title}, it was {verdict} {other} ({row['difference']:+.{digits}f}).")
     return sentences
 
 

@@ -153,3 +153,12 @@ def test_the_printed_result_and_the_terminal_say_what_a_review_buys(tmp_path, ca
 )
 def test_the_methods_count_the_convolutions_as_the_manual_does(name, said):
     assert f"a network of {said}" in describe_network(capsnets.create_model(name, image_size=32), 0)
+
+
+def test_the_methods_say_where_the_network_departs_from_the_paper():
+    ours, papers = (
+        describe_network(capsnets.create_model("vmg", image_size=32, **options), 0)
+        for options in ({}, {"balanced": False, "noise": 0})
+    )
+    for departure in "tempered", "pixel noise with a standard deviation of up to 0.04":
+        assert (departure in ours, departure in papers) == (True, False)
