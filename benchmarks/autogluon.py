@@ -17,7 +17,7 @@ from benchmarks.peer import fits_of, names_of, write_predictions
 from benchmarks.settings import config_of
 from datamodules.load.subset import Subset
 
-SETTINGS = {"presets": "medium_quality"}  # Its default preset would take many hours on a CPU.
+SETTINGS = {"presets": "medium_quality"}  # The default preset's backbone is too large for a CPU.
 
 
 def _as_files(samples: Subset, part: str, folder: Path) -> pd.DataFrame:

@@ -134,9 +134,8 @@ def _heatmaps(key: str, case: Case, target: Target, private: bool) -> list[Pictu
             title + " " * place: heat
             for place, (title, heat) in enumerate(zip(titles, case.heatmaps.values(), strict=True))
         }
-        caption = shows + " The other maps are for the answers above them, and fainter if less probable." * (
-            len(maps) > 1
-        )
+        of_others = " The other maps are for the answers above them, and fainter if less probable."
+        caption = shows + of_others * (len(maps) > 1)
         figure = plots.heatmaps(case.original, maps, case.mask, case.strengths, target.is_signed)
         pictures.append(Picture(f"{key}/heatmaps", figure, caption, private))
     return pictures
