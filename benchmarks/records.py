@@ -37,9 +37,14 @@ def stale(runs: pd.DataFrame) -> pd.Series:
     return pd.Series([digest(name, model) != settings for name, model, settings in rows], runs.index, bool)
 
 
+def _shortened(cell: object) -> object:
+    """To significant digits, since an interval that just leaves out zero must not come to end on it."""
+    return float(f"{cell:.5g}") if isinstance(cell, float) else cell
+
+
 def _write(file: Path, kept: pd.DataFrame, new: Sequence[Mapping[str, object]], keys: list[str]) -> None:
     if rows := [*kept.to_dict("records"), *new]:
-        write_table(file, pd.DataFrame(rows).dropna(axis=1, how="all").sort_values(keys).round(5))
+        write_table(file, pd.DataFrame(rows).dropna(axis=1, how="all").sort_values(keys).map(_shortened))
     else:
         file.unlink(missing_ok=True)
 

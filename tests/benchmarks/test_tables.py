@@ -9,7 +9,7 @@ from benchmarks import paper_tables, tables
 from benchmarks.catalogue import BENCHMARKS, MAIN
 from benchmarks.ledger_rows import Rows
 from benchmarks.publish import all_tables, pages, with_tables
-from benchmarks.records import read_runs, stale
+from benchmarks.records import _write, read_differences, read_runs, stale
 from benchmarks.settings import digest
 from capsnets.models.registry import registration
 
@@ -76,6 +76,13 @@ def test_a_cell_averages_its_seeds_and_counts_them(results):
     *_, row, _, after = text.splitlines()
     assert row == "| Breast ultrasound (BUSI) | Accuracy % | 85.0 ± 7.1 (2) |  |  | 70.0 (1) |"
     assert ("stale" in text, after) == (False, "After")
+
+
+def test_a_loss_whose_interval_just_leaves_out_zero_is_still_one_when_it_is_read_back(results, tmp_path):
+    loss = results.differences[1:2].assign(high=-2e-16)
+    _write(tmp_path / "differences.csv", loss, [], ["benchmark"])
+    _, row = tables.losses(tables.Results(results.runs, read_differences(tmp_path)))
+    assert row[2:] == ["Uniform coupling", "**-1.0** [-3.0, -0.0] (1)"]
 
 
 def test_a_table_without_runs_says_so(results):
