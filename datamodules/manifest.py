@@ -260,6 +260,10 @@ class Manifest:
         """So many samples are excluded as leaks."""
         return int(self.is_leak[self.leads].sum())
 
+    @property
+    def leads_in_use(self) -> np.ndarray:
+        return self.leads[self.is_in_use[self.leads]]
+
     def leads_in(self, *names: str) -> np.ndarray:
         """Returns the samples of these parts, in the order of their batches. Leaks are in no part."""
         assert self.parts is not None, "The manifest has not been split."

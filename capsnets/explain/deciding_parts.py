@@ -13,7 +13,7 @@ from capsnets.explain.sample_slopes import sample_slopes
 from capsnets.explain.trace import device_of
 from capsnets.layers.parts_head import PartsHead
 from capsnets.models import Classifier
-from capsnets.models.with_parts import WithParts
+from capsnets.models.with_parts import parts_head_of
 from capsnets.targets import target_of
 from datamodules.load.stream import ReadSample, as_batch
 from datamodules.load.subset import Subset
@@ -48,7 +48,7 @@ class Similar(NamedTuple):
 
 def routed_head(model: Classifier) -> PartsHead | None:
     """Returns the model's head of parts, if it has a say and there are several parts to tell apart."""
-    head = model.parts if isinstance(model, WithParts) else None
+    head = parts_head_of(model)
     return head if head and head.parts.count > 1 and head.is_fitted and head.mix[1].any() else None
 
 

@@ -16,7 +16,7 @@ from capsnets.explain.relevance import Level, relevance_path
 from capsnets.explain.surround import field_of_view
 from capsnets.explain.volumes import Plane, SliceMaps
 from capsnets.models import Classifier
-from capsnets.models.with_parts import WithParts
+from capsnets.models.with_parts import parts_head_of
 from capsnets.targets.base import Target
 from datamodules.load.stream import ReadSample, describe_frame
 
@@ -102,7 +102,7 @@ def _capsules(model: Classifier, image: Tensor, listed: Sequence[int], target: i
     }
     levels = relevance_path(model, image, target, rule).levels
     levels = {name: level._replace(relevance=level.relevance.cpu()) for name, level in levels.items()}
-    weight = float(model.parts.mix[0, target]) if isinstance(model, WithParts) and model.parts else 1.0
+    weight = float(head.mix[0, target]) if (head := parts_head_of(model)) else 1.0
     return Capsules(measures, levels, weight)
 
 
@@ -138,7 +138,10 @@ def _strengths(target: Target, row: dict, probabilities: Tensor, explained: int)
     def strength(k: int) -> float:
         if k == explained:
             return 1.0
-        return max(p[k] / max(p), _FAINTEST_PREDICTED) if k in called else p[k] / max(p) * (p[k] >= _LEAST_DRAWN)
+        relative = p[k] / max(p)
+        if k in called:
+            return max(relative, _FAINTEST_PREDICTED)
+        return relative if p[k] >= _LEAST_DRAWN else 0.0
 
     listed = sorted(range(len(p)), key=lambda k: (k not in called, -p[k]))[:_LISTED]
     return {k: strength(k) for k in (*listed, explained)}

@@ -11,7 +11,7 @@ from torch import Tensor
 from capsnets.explain.trace import device_of
 from capsnets.layers.parts_head import Heads
 from capsnets.models import Classifier, Output
-from capsnets.models.with_parts import WithParts
+from capsnets.models.with_parts import WithParts, parts_head_of
 from capsnets.samples import chunks_of, joined, layout_and_covariates
 from capsnets.targets import target_of
 from datamodules.load.batch import Batch
@@ -41,7 +41,7 @@ def _said(output: Output) -> tuple[Tensor, Tensor | None, Tensor | None]:
 
 def reads_layout(model: Classifier) -> bool:
     """Tells whether a frame means something else to this model in another sequence, or elsewhere in its stack."""
-    head, parts = model.sample_head, model.parts if isinstance(model, WithParts) else None
+    head, parts = model.sample_head, parts_head_of(model)
     return bool(head and (head.sequences > 1 or (parts and parts.waves)))
 
 

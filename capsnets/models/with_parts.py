@@ -67,6 +67,10 @@ class WithParts(Classifier):
         return self.parts.mixed(network, parts), log_weights
 
 
+def parts_head_of(model: Classifier) -> PartsHead | None:
+    return model.parts if isinstance(model, WithParts) else None
+
+
 @contextmanager
 def network_alone(model: Classifier) -> Iterator[None]:
     """Within this, a model that has parts answers without them."""

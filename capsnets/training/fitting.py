@@ -14,7 +14,7 @@ from lightning import Callback
 from capsnets.formats.checkpoint import Checkpoint, load_weights, origin_of, read_checkpoint
 from capsnets.leaks import find_leaks
 from capsnets.models.base import Classifier
-from capsnets.models.with_parts import WithParts
+from capsnets.models.with_parts import WithParts, parts_head_of
 from capsnets.provenance import Provenance, data_origin, merged_digests
 from capsnets.questions.scorer import prefixed
 from capsnets.training.calibrating import divided, evidence_of_test, fit_on_parts
@@ -177,7 +177,7 @@ class Training:
         self.metrics |= {f"{part}/images": len(self.fitted.leads_in(part)) for part in FITTED}
         self.metrics |= {"excluded_as_leaks": manifest.leaks, "batch_size": spec.batch_size}
         views = self.aids.views
-        if isinstance(self.model, WithParts) and (head := self.model.parts):
+        if head := parts_head_of(self.model):
             self.metrics["parts/share"], views = float(head.mix[1, 0]), int(head.views)
         self.metrics |= {
             name: value for name, value in (("views", views), ("guided", int(self.aids.is_guided))) if value

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -103,11 +104,12 @@ def teach_lesions(
     As in an ordinary fit, a frozen backbone sees a fixed set once, and a head of parts is fitted beside the network.
     """
     batch_size = data.options.batch_size or DEFAULT_BATCH_SIZE
-    fixed = _planted_once(data.subset("train"), lesions, min(steps * batch_size, _FIXED_SCANS), data.seed)
+    count = min(steps * batch_size, _FIXED_SCANS)
+    fixed = cache(lambda: _planted_once(data.subset("train"), lesions, count, data.seed))  # Most models need none.
     is_frozen = model.has_grid and frozen_backbone(model) and not recipe.finetuned_share(model, steps * batch_size)
     batches: Iterable[Any] = _PlantedBatches(data, lesions, steps)
     if is_frozen:
-        scans = TensorDataset(fixed.images, fixed.labels)
+        scans = TensorDataset(fixed().images, fixed().labels)
         sampler = RandomSampler(
             scans, num_samples=steps * batch_size, generator=torch.Generator().manual_seed(data.seed)
         )
@@ -119,4 +121,4 @@ def teach_lesions(
             trainer = run_trainer(module, planted, tracked, [ProgressDisplay(tracked)], 1, accelerator=accelerator)
         model.to(device := trainer.strategy.root_device).eval()
         if isinstance(model, WithParts) and model.parts:
-            fit_parts(model, fixed, lambda frames, _: model.encode(frames.pixels.to(device)), 0, None, data.seed)
+            fit_parts(model, fixed(), lambda frames, _: model.encode(frames.pixels.to(device)), 0, None, data.seed)

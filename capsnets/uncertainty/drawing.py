@@ -11,7 +11,7 @@ from capsnets.layers.pooling import Layout
 from capsnets.layers.stochastic import is_stochastic
 from capsnets.models import Classifier, Output
 from capsnets.models.base import stem_owners
-from capsnets.models.with_parts import WithParts
+from capsnets.models.with_parts import parts_head_of
 from capsnets.samples import chunks_of, is_pooled, joined, layout_and_covariates, pool_frames
 from capsnets.targets import target_of
 from capsnets.uncertainty.density import encode_for_all, features_of
@@ -54,11 +54,11 @@ def _logits_in_place(model: Classifier, frames: Output, layout: Layout) -> Tenso
 
     The mean of their logits over a sample's frames is their logit for that sample.
     """
-    if not (isinstance(model, WithParts) and model.parts and frames.heads):
+    if not ((head := parts_head_of(model)) and frames.heads):
         return frames.logits[layout.places]
-    weights = model.parts.frame_weights(layout) * layout.mask.sum(1)[:, None, None]
-    of_parts = (weights[..., None] * frames.heads.parts[layout.places]).sum(2) + model.parts.biases
-    return model.parts.mixed(frames.heads.network[layout.places], of_parts)
+    weights = head.frame_weights(layout) * layout.mask.sum(1)[:, None, None]
+    of_parts = (weights[..., None] * frames.heads.parts[layout.places]).sum(2) + head.biases
+    return head.mixed(frames.heads.network[layout.places], of_parts)
 
 
 def _shares(model: Classifier, frames: Output, layout: Layout) -> Tensor:

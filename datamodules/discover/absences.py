@@ -9,7 +9,7 @@ from datamodules.manifest import Manifest
 
 def _given_away(manifest: Manifest, rows_have: np.ndarray) -> str | None:
     """Says who has something, for the label that it gives away most clearly."""
-    leads = manifest.leads[manifest.is_in_use[manifest.leads]]
+    leads = manifest.leads_in_use
     samples_have = manifest.sample_totals(rows_have.astype(int))[leads] > 0
     if samples_have.all() or not (found := list(_labels_given_away(manifest, leads, samples_have))):
         return None

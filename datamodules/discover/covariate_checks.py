@@ -96,7 +96,7 @@ def require_learnable_covariates(manifest: Manifest) -> None:
     """Checks the whole set before a fit."""
     if not manifest.covariate_titles:
         return
-    leads = manifest.leads[manifest.is_in_use[manifest.leads]]
+    leads = manifest.leads_in_use
     for name, cells in manifest.covariates(leads).items():
         if not is_title_of(name, title := manifest.covariate_titles[name]):
             raise ValueError(

@@ -34,7 +34,7 @@ class Subset:
     @classmethod
     def of(cls, manifest: Manifest, part: str | None) -> Self:
         """With no part, it has all samples of the classes in use."""
-        leads = manifest.leads_in(part) if part else manifest.leads[manifest.is_in_use[manifest.leads]]
+        leads = manifest.leads_in(part) if part else manifest.leads_in_use
         return cls.labelled(manifest, leads, manifest.numbered_labels)
 
     @classmethod

@@ -15,7 +15,8 @@ from torch import Tensor
 from datamodules.progress import printable
 
 BLUE, ORANGE, GREEN, GREY = "#0072b2", "#e69f00", "#009e73", "#8a93a3"
-PALETTE = [BLUE, ORANGE, GREEN, "#cc79a7", "#d55e00", "#56b4e9", "#333333", "#999933", "#882255", GREY]
+PINK, SKY = "#cc79a7", "#56b4e9"
+PALETTE = [BLUE, ORANGE, GREEN, PINK, "#d55e00", SKY, "#333333", "#999933", "#882255", GREY]
 _STYLE: Any = {
     "text.parse_math": False,  # a class may be called $5
     "font.size": 9,

@@ -12,10 +12,10 @@ from capsnets.explain.deciding_parts import Part
 from capsnets.explain.explanation import overlay
 from capsnets.explain.relevance import Level
 from capsnets.explain.volumes import Plane
-from experiments.reports.canvas import BLUE, ORANGE, PALETTE, as_png, grid, legend_below, short, show_image
+from experiments.reports.canvas import BLUE, ORANGE, PALETTE, PINK, SKY, as_png, grid, legend_below, short, show_image
 
 _PARTS_DRAWN = 5
-_PART_COLOURS = "#E69F00", "#56B4E9", "#CC79A7"  # These stand out on a dark scan.
+_PART_COLOURS = ORANGE, SKY, PINK  # These stand out on a dark scan.
 _SIDE = 2.9  # inches, of a picture that a person reads
 
 

@@ -35,7 +35,7 @@ def conflict_warnings(manifest: Manifest) -> list[str]:
 
 def data_in_brief(manifest: Manifest) -> str:
     """Returns what a user should check before a long study: the labels, the inputs and the patients."""
-    used = manifest.leads[manifest.is_in_use[manifest.leads]]
+    used = manifest.leads_in_use
     totals = manifest.labels.counts(used)
     counts = some(f"{name} ({totals[name]:,})" for name in manifest.classes)
     labels = f"{manifest.labels.kind.capitalize()}: {counts}."

@@ -10,7 +10,7 @@ from capsnets.layers.backbone_weights import RANDOM
 from capsnets.layers.matrix import PrimaryCapsules, RoutedCapsules
 from capsnets.layers.vector import VectorClassCapsules
 from capsnets.models.base import Classifier
-from capsnets.models.with_parts import WithParts
+from capsnets.models.with_parts import parts_head_of
 from capsnets.models.wrapped import WrappedModule
 from capsnets.routing.rule import Rule
 from capsnets.targets import target_of
@@ -47,7 +47,7 @@ def _stem(model: Classifier, finetuned: float) -> str:
 
 
 def _of_parts(model: Classifier) -> str:
-    if not (isinstance(model, WithParts) and (head := model.parts) and head.is_fitted):
+    if not ((head := parts_head_of(model)) and head.is_fitted):
         return ""
     poses = "the mean of the cells"
     if (count := head.parts.count) > 1:
